@@ -1,0 +1,36 @@
+"""Hock-Schittkowski problem 71 with IPOPT and SciPy, then a real power grid with IPOPT."""
+
+from importlib.util import find_spec
+
+import power_flow
+
+import nlpbridge as nb
+
+
+def main():
+    problem = nb.Problem(
+        lambda x: x[0] * x[3] * x[:3].sum() + x[2],
+        x0=[1, 5, 5, 1],
+        lower=1,
+        upper=5,
+        constraints={
+            "product": nb.Constraint(lambda x: x.prod(), lower=25),
+            "sphere": nb.Constraint(lambda x: x.square().sum(), equals=40),
+        },
+    )
+    have_ipopt = find_spec("cyipopt") is not None
+    print("HS071: 4 variables, 2 constraints, published optimum 17.0140173")
+    for solver in ["ipopt", "SLSQP", "trust-constr"] if have_ipopt else ["SLSQP", "trust-constr"]:
+        result = problem.solve(solver)
+        print(f"  {solver:<13}{result.status.name} in {result.nit:>2} iterations: {result.fun:.7f}", end="")
+        print(f" at {result.x.numpy().round(4)}")
+
+    print()
+    if have_ipopt:
+        power_flow.main("case2000_goc")
+    else:
+        print("The power grid needs IPOPT: `conda install -c conda-forge cyipopt`, or see the README.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+"""Write a nonlinear program in PyTorch, and solve it with IPOPT or SciPy on exact sparse derivatives."""
+
+from nlpbridge.constraints import Constraint
+from nlpbridge.errors import ModelError, PerformanceWarning, SolverError
+from nlpbridge.problem import Problem
+from nlpbridge.result import Result
+from nlpbridge.scipy_style import minimize
+from nlpbridge.solvers import Status
+
+__all__ = [
+    "Constraint",
+    "ModelError",
+    "PerformanceWarning",
+    "Problem",
+    "Result",
+    "SolverError",
+    "Status",
+    "minimize",
+]

@@ -1,0 +1,132 @@
+"""Call a user's module with other weights, without ever changing the module itself."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nlpbridge.errors import ModelError
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def require_substitutable(module: nn.Module, what: str) -> None:
+    """Refuse the modules whose weights cannot be replaced."""
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise ModelError(
+            f"{what} holds a TorchScript module, whose weights cannot be replaced. Pass the nn.Module it was made from."
+        )
+    if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
+        raise ModelError(f"{what} holds a lazy module with no weights yet. Call it once on an input first.")
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and then the buffers, a tied one under each of its names."""
+    return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+
+
+def first_difference(module: nn.Module, other: nn.Module, replaced: set[str]) -> str | None:
+    """Where `other` differs from `module` in more than the tensors named in `replaced`, if anywhere."""
+    ours, theirs = dict(module.named_modules()), dict(other.named_modules())
+    if ours.keys() != theirs.keys():
+        return "its layers"
+    for path, part in ours.items():
+        prefix = f"{path}." if path else ""
+        if type(part).__name__ != type(theirs[path]).__name__:
+            return f"the type of {path or 'the module'}"
+        settings, other_settings = _settings(part), _settings(theirs[path])
+        for name in settings.keys() | other_settings.keys():
+            if prefix + name not in replaced and not _same(settings.get(name), other_settings.get(name)):
+                return prefix + name
+    return None
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    state = public | module._parameters | module._buffers
+    return {name: value for name, value in state.items() if name not in ("training", "num_batches_tracked")}
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
+        return torch.equal(ours, theirs.to(ours.device))
+    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
+        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
+    if isinstance(ours, _PLAIN) and isinstance(theirs, _PLAIN) or isinstance(ours, types.BuiltinFunctionType):
+        return ours == theirs
+    if isinstance(ours, types.FunctionType) and isinstance(theirs, types.FunctionType):
+        return ours.__qualname__ == theirs.__qualname__
+    return type(ours) is type(theirs)
+
+
+class Substitution:
+    """Makes shallow copies of modules in which some tensors, given by their `id`, are replaced.
+
+    `torch.func.functional_call` swaps the weights of the module itself for the length of a call,
+    which another thread could see. A copy shares every tensor that is not replaced.
+    """
+
+    def __init__(self, replacements: Mapping[int, Tensor]) -> None:
+        self._replacements = replacements
+        self._copies: dict[int, nn.Module] = {}
+
+    def module(self, original: nn.Module) -> nn.Module:
+        """The copy of `original`. A layer that is reached twice is copied once."""
+        if id(original) in self._copies:
+            return self._copies[id(original)]
+        if "_orig_mod" in original._modules:  # torch.compile's wrapper calls the original through a closure
+            return self.module(original.get_submodule("_orig_mod"))
+        copy = self._copies[id(original)] = object.__new__(type(original))
+        state = vars(copy)
+        state.update({name: self._swap(value) for name, value in list(vars(original).items())})
+        state.pop("_compiled_call_impl", None)
+        if isinstance(copy, nn.RNNBase):
+            # With no references to compare, it will not repack the weights in place for cuDNN.
+            state["_flat_weights"] = [getattr(copy, name, None) for name in copy._flat_weights_names]
+            state["_flat_weight_refs"] = [None] * len(copy._flat_weights_names)
+        return copy
+
+    def _swap(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _PLAIN:
+            return value
+        if kind is dict or kind is OrderedDict:
+            return kind({key: self._swap(item) for key, item in value.items()}) if value else kind()
+        if kind is list or kind is tuple or kind is set:
+            return kind(map(self._swap, value))
+        if isinstance(value, Tensor):
+            return self._replacements.get(id(value), value)
+        if isinstance(value, nn.Module):
+            return value if isinstance(value, torch.jit.ScriptModule) else self.module(value)
+        if kind is types.MethodType and isinstance(value.__self__, nn.Module):
+            return types.MethodType(value.__func__, self._swap(value.__self__))
+        if kind is functools.partial:
+            return functools.partial(self._swap(value.func), *self._swap(value.args), **self._swap(value.keywords))
+        if kind is types.FunctionType and value.__closure__:
+            return self._function(value)
+        return value
+
+    def _function(self, function: Any) -> Any:
+        """A hook or a stored lambda that closes over a layer must see that layer's copy."""
+        cells = tuple(map(self._cell, function.__closure__))
+        copy = types.FunctionType(
+            function.__code__, function.__globals__, function.__name__, function.__defaults__, cells
+        )
+        copy.__kwdefaults__ = function.__kwdefaults__
+        vars(copy).update(vars(function))
+        return copy
+
+    def _cell(self, cell: types.CellType) -> types.CellType:
+        try:
+            contents = cell.cell_contents
+        except ValueError:  # a name that is not bound yet
+            return cell
+        if isinstance(contents, nn.Module) or id(contents) in self._replacements:
+            return types.CellType(self._swap(contents))
+        return cell

@@ -1,0 +1,1 @@
+"""IPOPT, through its C interface where that can be reached, and through cyipopt otherwise."""

@@ -1,0 +1,143 @@
+"""What IPOPT calls, by either route. No exception and no non-finite number gets past here."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from nlpbridge.errors import SolverError
+from nlpbridge.nlp import Evaluator, Structure, Vector
+from nlpbridge.solvers.monitor import Monitor, all_finite, excess
+
+LARGEST_INDEX = 2**31 - 1
+NO_ENTRIES: Structure = (np.zeros(0, dtype=np.int32), np.zeros(0, dtype=np.int32))
+ONE_ENTRY: Structure = (np.zeros(1, dtype=np.int32), np.zeros(1, dtype=np.int32))
+NO_CONSTRAINTS = np.zeros(0)
+SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
+
+
+class Callbacks:
+    """Evaluates at IPOPT's current point. Each callback returns whether IPOPT may use what it got.
+
+    The first exception is kept in `error`; from then on every callback fails at once, so IPOPT ends.
+    """
+
+    def __init__(self, monitor: Monitor, evaluator: Evaluator, exact_hessian: bool, keep_inside: bool) -> None:
+        task = monitor.task
+        self.monitor = monitor
+        self.error: BaseException | None = None
+        self.not_finite = ""
+        self.x = task.x0
+        self._evaluator = evaluator
+        self._clip = keep_inside
+        self._fun: float | None = None
+        self._constraints: Vector | None = None
+        self._catching = False
+        self._functions: dict[str, Callable[..., object]] = {
+            "objective": self._fill_objective,
+            "gradient": evaluator.gradient,
+            "constraints": self._fill_constraints,
+            "jacobian": evaluator.jacobian,
+            "hessian": evaluator.hessian,
+        }
+        self.hessian_structure = evaluator.hessianstructure() if exact_hessian else NO_ENTRIES
+        self.jacobian_structure = evaluator.jacobianstructure() if evaluator.m else NO_ENTRIES
+        if not self.jacobian_structure[0].size:
+            self._functions["jacobian"] = lambda x, out: out.fill(0.0)
+            if evaluator.m:
+                self.jacobian_structure = ONE_ENTRY  # IPOPT refuses constraints with an empty Jacobian
+        size = evaluator.n + evaluator.m + self.jacobian_structure[0].size + self.hessian_structure[0].size
+        if size > LARGEST_INDEX:
+            raise SolverError(f"The problem's {size:,} entries are more than IPOPT's 32-bit indices can count.")
+
+    def move_to(self, x: Vector) -> None:
+        """Take a copy of IPOPT's new point."""
+        # IPOPT shifts a bound by about 1e-12 when an iterate gets too close to it.
+        task = self.monitor.task
+        self.x = np.minimum(np.maximum(x, task.lb), task.ub) if self._clip else x.copy()
+        self._fun = self._constraints = None
+
+    def fill(self, name: str, out: Vector, *weights: Any) -> bool:
+        """Write one function's values into `out`; the Hessian's `weights` are the multipliers and obj_factor."""
+        if self.error is not None:
+            return False
+        started = perf_counter()
+        try:
+            self._catching = True
+            self._functions[name](self.x, *weights, out)
+            self._catching = False
+        except BaseException as error:
+            self._catching = False
+            self.error = error
+            return False
+        timing = self.monitor.timings[name]
+        timing.seconds += perf_counter() - started
+        timing.calls += 1
+        if all_finite(out):
+            return True
+        self.not_finite = name
+        return False
+
+    def _fill_objective(self, x: Vector, out: Vector) -> None:
+        out[0] = self._fun = float(self._evaluator.objective(x))
+
+    def _fill_constraints(self, x: Vector, out: Vector) -> None:
+        self._constraints = self._evaluator.constraints(x, out).copy()
+
+    def intermediate(self, iteration: int, dual_infeasibility: float, barrier: float) -> bool:
+        """Record the iterate, which is the last point evaluated: older IPOPTs have no way to ask for it."""
+        # Numbers repeat on the way into and out of the restoration phase.
+        if self.error is None and iteration >= self.monitor.recorded:
+            try:
+                self._catching = True
+                self._record(dual_infeasibility, barrier)
+                self._catching = False
+            except BaseException as error:
+                self._catching = False
+                self.error = error
+        return self.error is None
+
+    def _record(self, dual_infeasibility: float, barrier: float) -> None:
+        # IPOPT's own figures are scaled, and during restoration they belong to another problem.
+        task, x, fun, constraints = self.monitor.task, self.x, self._fun, self._constraints
+        if fun is None:
+            fun = float(self._evaluator.objective(x))
+        if constraints is None:
+            constraints = self._evaluator.constraints(x) if self._evaluator.m else NO_CONSTRAINTS
+        violation = excess(constraints, task.cl, task.cu)
+        self.monitor.record(x, fun, constraints, violation, dual_infeasibility=dual_infeasibility, barrier=barrier)
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Keep Ctrl-C from being lost.
+
+        A signal that comes while IPOPT works is handled on the first line of the next callback,
+        before any `try`, and what its handler raises there would be dropped.
+        """
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        handlers = {number: signal.getsignal(number) for number in SIGNALS if in_main_thread}
+        replaced = {number: handler for number, handler in handlers.items() if callable(handler)}
+        try:
+            for number, handler in replaced.items():
+                signal.signal(number, partial(self._handle, handler))
+            yield
+        finally:
+            for number, handler in replaced.items():
+                signal.signal(number, handler)
+
+    def _handle(self, handler: Callable[..., object], number: int, frame: FrameType | None) -> None:
+        try:
+            handler(number, frame)
+        except BaseException as error:
+            if self._catching:
+                raise
+            if self.error is None:
+                self.error = error

@@ -1,0 +1,43 @@
+"""The options that IPOPT gets unless the user says otherwise; docs/solvers.md gives the reasons."""
+
+from __future__ import annotations
+
+from nlpbridge.solvers.ipopt.options import LARGEST_INTEGER, QUIET
+from nlpbridge.solvers.ipopt.request import Value
+from nlpbridge.solvers.types import Task
+
+ALWAYS: dict[str, Value] = QUIET | {
+    "bound_relax_factor": 0.0,
+    "honor_original_bounds": "no",
+}
+WARM_START: dict[str, Value] = {
+    "warm_start_init_point": "yes",
+    "warm_start_bound_push": 1e-9,
+    "warm_start_bound_frac": 1e-9,
+    "warm_start_slack_bound_push": 1e-9,
+    "warm_start_slack_bound_frac": 1e-9,
+    "warm_start_mult_bound_push": 1e-9,
+    "mu_init": 1e-6,
+}
+
+
+def default_options(task: Task, exact_hessian: bool) -> dict[str, Value]:
+    """The options that follow from the task."""
+    options, evaluator = dict(ALWAYS), task.evaluator
+    if task.tol is not None:
+        options["tol"] = float(task.tol)
+    if task.max_iter is not None:
+        options["max_iter"] = min(int(task.max_iter), LARGEST_INTEGER)
+    if task.multipliers is not None and task.bound_multipliers is not None:
+        options |= WARM_START
+    if not exact_hessian:
+        options["hessian_approximation"] = "limited-memory"
+    elif evaluator.is_quadratic():
+        options["hessian_constant"] = "yes"
+    if evaluator.m:
+        curved_equalities = (task.cl == task.cu)[~evaluator.linear_rows()]
+        if not curved_equalities.any():
+            options["jac_c_constant"] = "yes"
+        if curved_equalities.all():
+            options["jac_d_constant"] = "yes"
+    return options

@@ -1,0 +1,124 @@
+"""One solve by IPOPT."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from nlpbridge.errors import SolverError, warn
+from nlpbridge.nlp import Vector
+from nlpbridge.solvers.ipopt import c_route
+from nlpbridge.solvers.ipopt.callbacks import Callbacks
+from nlpbridge.solvers.ipopt.defaults import default_options
+from nlpbridge.solvers.ipopt.options import checked_options
+from nlpbridge.solvers.ipopt.request import Request, Value
+from nlpbridge.solvers.monitor import Halt, Monitor
+from nlpbridge.solvers.settings import has_exact_hessian
+from nlpbridge.solvers.types import Status, Task
+from nlpbridge.solvers.verdict import Ending, Tolerances
+
+INVALID_OPTION, INVALID_NUMBER = -12, -13
+RELAXATION = 1e-8
+ENDINGS = {
+    0: (Status.SOLVED, "A locally optimal point was found."),
+    1: (Status.ACCEPTABLE, "A point was found that meets IPOPT's looser, acceptable tolerances."),
+    2: (Status.INFEASIBLE, "IPOPT converged to a locally infeasible point; the constraints may conflict."),
+    3: (Status.FAILED, "The steps became too small to make progress."),
+    4: (Status.DIVERGED, "The iterates grew without limit; the problem may be unbounded."),
+    5: (Status.STOPPED, "The solve was stopped."),
+    6: (Status.SOLVED, "A point was found that satisfies the square system of equations."),
+    -1: (Status.ITERATION_LIMIT, "The iteration limit was reached."),
+    -2: (Status.FAILED, "IPOPT's restoration phase could not reduce the constraint violation."),
+    -3: (Status.FAILED, "IPOPT could not compute a step."),
+    -4: (Status.TIME_LIMIT, "The limit on processor time was reached."),
+    -5: (Status.TIME_LIMIT, "The time limit was reached."),
+    -10: (Status.FAILED, "There are more equality constraints than free variables; remove the redundant ones."),
+    -11: (Status.FAILED, "IPOPT found the problem's bounds or limits inconsistent."),
+    -13: (Status.EVALUATION_ERROR, "IPOPT met a number that is not finite."),
+    -102: (Status.FAILED, "IPOPT ran out of memory."),
+}
+
+
+def solve_with_ipopt(monitor: Monitor) -> Ending:
+    """Run IPOPT on the monitor's task. An exception from any callback is raised once IPOPT has ended."""
+    task = monitor.task
+    chosen = checked_options(task.options or {})
+    exact_hessian = _uses_exact_hessian(task, chosen)
+    options = default_options(task, exact_hessian) | chosen
+    tolerances = _tolerances(options)
+    # IPOPT's own test is on a scaled problem, and alone it lets the true gradient be as large as 1.
+    options.setdefault("dual_inf_tol", tolerances.optimality)
+    keep_inside = options["bound_relax_factor"] == 0
+    request = _request(task, options, relax_inequalities="bound_relax_factor" not in chosen)
+    callbacks = Callbacks(monitor, task.evaluator, exact_hessian, keep_inside)
+    library = c_route.load()
+    if library is None:
+        warn("IPOPT's C interface cannot be reached here, so derivatives go through cyipopt.Problem, which is slower.")
+
+    monitor.begin("solver")
+    with callbacks.catching_signals():
+        if library is None:
+            from nlpbridge.solvers.ipopt import cyipopt_route
+
+            code = cyipopt_route.run(request, callbacks)
+        else:
+            code = c_route.run(library, request, callbacks)
+
+    x = np.minimum(np.maximum(request.x, task.lb), task.ub) if keep_inside else request.x
+    status, message = ENDINGS.get(code, (Status.FAILED, f"IPOPT failed with its status {code}."))
+    if isinstance(callbacks.error, Halt):
+        x, status, message = monitor.x, callbacks.error.status, callbacks.error.message
+    elif callbacks.error is not None:
+        raise callbacks.error
+    elif code == INVALID_OPTION:
+        raise SolverError(
+            f"IPOPT cannot run with the options {chosen}; a linear solver that they name may not be installed. "
+            "Add print_level=5 to see IPOPT's own explanation."
+        )
+    elif code == INVALID_NUMBER and callbacks.not_finite:
+        x = callbacks.x
+        place = f"iteration {monitor.recorded - 1}" if monitor.recorded > 1 else "the start"
+        message = f"There is a NaN or an infinity in the {callbacks.not_finite} at {place}."
+    callbacks.error = None  # its traceback would keep the whole solve alive until the next garbage collection
+    raw = {
+        "status": code,
+        "x": request.x,
+        "mult_g": request.multipliers,
+        "mult_x_L": request.lower_multipliers,
+        "mult_x_U": request.upper_multipliers,
+        "options": dict(options),
+    }
+    bound_multipliers = request.upper_multipliers - request.lower_multipliers
+    return Ending(x, status, message, raw, tolerances, request.multipliers.copy(), bound_multipliers)
+
+
+def _uses_exact_hessian(task: Task, chosen: dict[str, Value]) -> bool:
+    if "hessian_approximation" in chosen:
+        task = replace(task, hessian=str(chosen["hessian_approximation"]).lower())
+    return has_exact_hessian(task, "IPOPT's limited-memory approximation")
+
+
+def _tolerances(options: dict[str, Value]) -> Tolerances:
+    tol = max(float(options.get(name, 0.0)) for name in ("tol", "acceptable_tol", "mu_target"))
+    unscaled = max(float(options.get(name, 0.0)) for name in ("dual_inf_tol", "compl_inf_tol"))
+    violation = max(float(options.get("constr_viol_tol", 1e-4)), float(options.get("acceptable_constr_viol_tol", 0.0)))
+    return Tolerances().at_least(feasibility=violation, optimality=max(10 * tol, unscaled))
+
+
+def _request(task: Task, options: dict[str, Value], relax_inequalities: bool) -> Request:
+    cl, cu = task.cl, task.cu
+    if relax_inequalities and (cl < cu).any():
+        # Turning off `bound_relax_factor` for the bounds' sake also turns it off for inequalities,
+        # where it gives an interior to sets that have none.
+        most = float(options.get("constr_viol_tol", 1e-4)) / 2
+        cl, cu = cl - _relaxation(task.cl, task, most), cu + _relaxation(task.cu, task, most)
+    # IPOPT scales the problem by the derivatives at the start as given, even outside the bounds.
+    x = np.minimum(np.maximum(task.x0, task.lb), task.ub)
+    multipliers = np.zeros(cl.size) if task.multipliers is None else np.array(task.multipliers, dtype=np.float64)
+    forces = np.zeros(x.size) if task.bound_multipliers is None else task.bound_multipliers
+    return Request(task.lb, task.ub, cl, cu, options, x, multipliers, np.maximum(-forces, 0), np.maximum(forces, 0))
+
+
+def _relaxation(limits: Vector, task: Task, most: float) -> Vector:
+    return np.minimum(RELAXATION * np.maximum(np.abs(limits), 1.0), most) * (task.cl < task.cu)

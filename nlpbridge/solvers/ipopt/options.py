@@ -1,0 +1,88 @@
+"""The user's IPOPT options, checked by the installed IPOPT itself and given the exact types it wants."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from nlpbridge.errors import SolverError
+from nlpbridge.solvers.ipopt.request import Value
+from nlpbridge.solvers.settings import plain, suggestion
+
+QUIET: dict[str, Value] = {"print_level": 0, "sb": "yes", "option_file_name": ""}
+LARGEST_INTEGER = 2**31 - 1
+
+
+def checked_options(options: Mapping[str, Any]) -> dict[str, Value]:
+    """The options as IPOPT takes them. Raises SolverError, naming the option, for one that it does not."""
+    checked = {}
+    for name, value in options.items():
+        accepted = [form for form in _forms(plain(value)) if isinstance(name, str) and _accepts(_probe(), name, form)]
+        if not accepted:
+            raise SolverError(_complaint(name, value))
+        checked[name.lower()] = accepted[0]
+    return checked
+
+
+def _forms(value: object) -> list[Value]:
+    """What the value could stand for; only IPOPT knows each option's type."""
+    if isinstance(value, bool):
+        return ["yes" if value else "no"]
+    if isinstance(value, str | bytes | os.PathLike):
+        return [os.fsdecode(value)]
+    if not isinstance(value, int | float) or math.isnan(value):
+        return []
+    if abs(value) <= LARGEST_INTEGER and value == int(value):
+        return [float(value), int(value)]
+    return [float(value)]
+
+
+def _accepts(problem: Any, name: str, value: Value) -> bool:
+    try:
+        problem.add_option(name, value)
+    except TypeError:
+        return False
+    return True
+
+
+def _solved_problem(**options: Value) -> Any:
+    """A trivial problem, solved with whichever of the options this IPOPT knows."""
+    import cyipopt
+
+    functions = SimpleNamespace(objective=lambda x: 0.0, gradient=lambda x: [0.0])
+    problem = cyipopt.Problem(1, 0, functions)
+    for name, value in (QUIET | options).items():
+        problem.add_option(name, value)
+    problem.solve([0.0])
+    return problem
+
+
+@functools.cache
+def _probe() -> Any:
+    """A problem to try options on. IPOPT prints its refusals until a solve has put `print_level` into force."""
+    return _solved_problem()
+
+
+@functools.cache
+def _manual() -> dict[str, str]:
+    """IPOPT's own description of each of its options."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "options.txt")
+        advanced = {"print_advanced_options": "yes"} if _accepts(_probe(), "print_advanced_options", "yes") else {}
+        _solved_problem(output_file=path, file_print_level=5, print_options_documentation="yes", **advanced).close()
+        with open(path, encoding="utf-8", errors="replace") as file:
+            entries = re.finditer(r"^([a-z]\w+) +\S.*\n(?: +\S.*\n)+", file.read(), re.MULTILINE)
+    return {entry[1]: entry[0].rstrip() for entry in entries}
+
+
+def _complaint(name: object, value: object) -> str:
+    manual = _manual()
+    if name in manual:
+        return f"IPOPT's option {name!r} cannot be {value!r}. IPOPT describes it so:\n{manual[str(name)]}"
+    return f"This IPOPT has no option {name!r}.{suggestion(name, manual)}"

@@ -1,0 +1,24 @@
+"""What both routes to IPOPT are given."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nlpbridge.nlp import Vector
+
+Value = str | int | float
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """The limits and options of a solve, and its start, which IPOPT overwrites with its answer."""
+
+    lb: Vector
+    ub: Vector
+    cl: Vector
+    cu: Vector
+    options: dict[str, Value]
+    x: Vector
+    multipliers: Vector
+    lower_multipliers: Vector
+    upper_multipliers: Vector

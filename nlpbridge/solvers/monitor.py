@@ -1,0 +1,126 @@
+"""The bookkeeping of one solve: its history, clocks and limits, and the user's callback."""
+
+from __future__ import annotations
+
+import math
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nlpbridge.nlp import Vector
+from nlpbridge.solvers.progress import Progress
+from nlpbridge.solvers.types import Iterate, Outcome, Status, Task, Timing
+
+PARTS = ("setup", "solver", "objective", "gradient", "constraints", "jacobian", "hessian", "callback", "verdict")
+
+
+class Halt(BaseException):
+    """Unwinds a solver that has to stop. Not an Exception, so that no solver swallows it."""
+
+    def __init__(self, status: Status, message: str) -> None:
+        self.status = status
+        self.message = message
+
+
+def excess(values: Vector, lower: Vector, upper: Vector) -> float:
+    """How far the worst value lies outside its limits; NaN if a value is not finite."""
+    if not values.size:
+        return 0.0
+    if not all_finite(values):
+        return math.nan
+    return max(float(np.maximum(lower - values, values - upper).max()), 0.0)
+
+
+def all_finite(values: NDArray[np.float64]) -> bool:
+    """`np.isfinite(values).all()`, at a third of its cost on short vectors."""
+    return np.count_nonzero(np.isfinite(values)) == values.size
+
+
+class Monitor:
+    """Follows one solve. `x`, `fun` and `constraints` are those of the latest iterate."""
+
+    def __init__(self, task: Task, solver: str) -> None:
+        self.task = task
+        self.solver = solver
+        self.timings = {part: Timing() for part in PARTS}
+        self.x = task.x0
+        self.fun = math.nan
+        self.constraints: Vector | None = None
+        self._rows: list[dict[str, float]] = []
+        self._progress: Progress | None = None
+        self._started = self._phase_started = perf_counter()
+        self._phase = "setup"
+        self._booked = 0.0
+        self._deadline = math.inf if task.max_time is None else self._started + float(task.max_time)
+
+    @property
+    def recorded(self) -> int:
+        """How many iterates there have been, the start included."""
+        return len(self._rows)
+
+    def begin(self, phase: str) -> None:
+        """Book the time since the last call, less what callbacks took of it, and start the next phase."""
+        now = perf_counter()
+        booked = sum(timing.seconds for timing in self.timings.values())
+        own = max(now - self._phase_started - (booked - self._booked), 0.0)
+        self.timings[self._phase].seconds += own
+        self.timings[self._phase].calls = 1
+        self._phase, self._phase_started, self._booked = phase, now, booked + own
+        if phase == "solver" and self.task.verbose:
+            self._progress = Progress(self.task, self.solver)
+
+    def record(self, x: Vector, fun: float, constraints: Vector, violation: float, **columns: float) -> None:
+        """Note the next iterate, keeping its arrays. Raises Halt if the callback or the clock says so."""
+        iteration, seconds = len(self._rows), perf_counter() - self._started
+        self.x, self.fun, self.constraints = x, fun, constraints
+        self._rows.append({"fun": fun, "violation": violation, "seconds": seconds, **columns})
+        if self._progress is not None:
+            self._progress.show(iteration, fun, violation, seconds)
+        if self.task.callback is not None:
+            timing, started = self.timings["callback"], perf_counter()
+            try:
+                self.task.callback(Iterate(iteration, x.copy(), fun, violation))
+            except StopIteration:
+                raise Halt(Status.STOPPED, "The callback stopped the solve.") from None
+            finally:
+                timing.seconds += perf_counter() - started
+                timing.calls += 1
+        self.check_clock()
+
+    def check_clock(self) -> None:
+        """Raise Halt once `max_time` has passed."""
+        if perf_counter() >= self._deadline:
+            raise Halt(Status.TIME_LIMIT, f"The time limit of {float(self.task.max_time or 0):g} s was reached.")
+
+    def outcome(self, **findings: Any) -> Outcome:
+        """Close the books, and join them to what was found at the final point."""
+        self.begin("verdict")
+        names = self._rows[0] if self._rows else ("fun", "violation", "seconds")
+        outcome = Outcome(
+            nit=max(len(self._rows) - 1, 0),
+            solver=self.solver,
+            history={name: np.array([row[name] for row in self._rows]) for name in names},
+            timings=self.timings,
+            **findings,
+        )
+        if self._progress is not None:
+            self._progress.finish(outcome)
+        return outcome
+
+    def interrupted(self, error: BaseException) -> Outcome:
+        """The outcome at the latest iterate, made without running the user's functions again."""
+        n, m = self.task.evaluator.n, self.task.evaluator.m
+        return self.outcome(
+            x=self.x.copy(),
+            fun=self.fun,
+            constraints=np.full(m, math.nan) if self.constraints is None else self.constraints,
+            multipliers=np.zeros(m),
+            bound_multipliers=np.zeros(n),
+            status=Status.STOPPED,
+            message=f"Interrupted by {type(error).__name__}; this is the last iterate, without multipliers.",
+            violation=self._rows[-1]["violation"] if self._rows else math.nan,
+            optimality=math.nan,
+            raw=None,
+        )

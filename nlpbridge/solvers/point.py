@@ -1,0 +1,77 @@
+"""A point's values and first derivatives, and the multipliers that fit them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nlpbridge.nlp import Mask, Vector
+from nlpbridge.solvers.monitor import all_finite
+from nlpbridge.solvers.types import Task
+
+LARGEST_DENSE_FIT = 250_000
+
+
+class Point:
+    """Everything of first order at `x`, freshly evaluated."""
+
+    def __init__(self, task: Task, x: Vector) -> None:
+        evaluator = task.evaluator
+        self.task = task
+        self.x = x
+        self.fun = float(evaluator.objective(x))
+        self.gradient = evaluator.gradient(x)
+        if evaluator.m:
+            self.constraints = evaluator.constraints(x)
+            self.jacobian = evaluator.jacobian(x)
+            self.rows, self.columns = evaluator.jacobianstructure()
+        else:
+            self.constraints = self.jacobian = np.zeros(0)
+            self.rows = self.columns = np.zeros(0, dtype=np.intp)
+
+    def slope(self, multipliers: Vector) -> Vector:
+        """`∇f + Jᵀ multipliers`."""
+        return self.gradient + np.bincount(self.columns, self.jacobian * multipliers[self.rows], self.x.size)
+
+    def slope_size(self, multipliers: Vector) -> Vector:
+        """Per variable, the size of the terms that cancel in `slope`."""
+        terms = np.abs(self.jacobian * multipliers[self.rows])
+        return np.abs(self.gradient) + np.bincount(self.columns, terms, self.x.size)
+
+    def fit_bound_multipliers(self, multipliers: Vector, reach: float) -> Vector:
+        """Let each bound within `reach` take up the slope that presses against it."""
+        slope = self.slope(multipliers)
+        at_lower, at_upper = active_sides(self.x, self.task.lb, self.task.ub, reach)
+        return np.where((at_lower & (slope > 0)) | (at_upper & (slope < 0)), -slope, 0.0)
+
+    def fit_multipliers(self, reach: float) -> Vector:
+        """Least-squares multipliers of the right signs, for the constraints within `reach` of a limit."""
+        task, multipliers = self.task, np.zeros(self.constraints.size)
+        row_lower, row_upper = active_sides(self.constraints, task.cl, task.cu, reach)
+        active = np.flatnonzero(row_lower | row_upper)
+        if not (active.size and all_finite(self.gradient) and all_finite(self.jacobian)):
+            return multipliers
+
+        from scipy import optimize, sparse
+
+        bound_lower, bound_upper = active_sides(self.x, task.lb, task.ub, reach)
+        bounded = np.flatnonzero(bound_lower | bound_upper)
+        jacobian = sparse.csr_array((self.jacobian, (self.rows, self.columns)), (multipliers.size, self.x.size))
+        normals = sparse.vstack([jacobian[active], sparse.eye_array(self.x.size, format="csr")[bounded]])
+        lengths = np.sqrt(normals.multiply(normals).sum(axis=1))
+        lengths[lengths == 0] = 1.0
+        matrix = (sparse.diags_array(1 / lengths) @ normals).T
+        least = np.where(np.concatenate([row_lower[active], bound_lower[bounded]]), -np.inf, 0.0)
+        most = np.where(np.concatenate([row_upper[active], bound_upper[bounded]]), np.inf, 0.0)
+        if matrix.shape[0] * matrix.shape[1] <= LARGEST_DENSE_FIT:
+            fit = optimize.lsq_linear(matrix.toarray(), -self.gradient, (least, most), method="bvls")
+        else:
+            fit = optimize.lsq_linear(matrix, -self.gradient, (least, most), lsmr_tol=1e-10, max_iter=20)
+        multipliers[active] = (fit.x / lengths)[: active.size]
+        return multipliers
+
+
+def active_sides(values: Vector, lower: Vector, upper: Vector, reach: float) -> tuple[Mask, Mask]:
+    """Which values are at, past or within a relative `reach` of their lower limit, and of their upper one."""
+    margin = reach * np.maximum(np.abs(values), 1.0)
+    equal = lower == upper
+    return equal | (values - lower <= margin), equal | (upper - values <= margin)

@@ -1,0 +1,167 @@
+"""A task as the keyword arguments of `scipy.optimize.minimize`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import optimize
+from scipy.sparse.linalg import LinearOperator
+
+from nlpbridge.errors import HessianUnavailableError, SolverError
+from nlpbridge.nlp import Evaluator, Indices, Vector
+from nlpbridge.solvers.scipy.functions import Functions
+from nlpbridge.solvers.scipy.methods import METHODS, Method
+from nlpbridge.solvers.settings import announce_approximation, has_exact_hessian
+from nlpbridge.solvers.types import Task
+
+NO_LIMIT = 1e19  # IPOPT's convention, kept so that every solver sees the same problem
+LARGEST_DENSE_ARRAY = 10**8
+PUSH = 1e-2
+DIFFERENCES = "finite differences of gradients"
+
+
+class Arguments:
+    """Builds `keywords` for one method, and reads that method's multipliers back."""
+
+    def __init__(self, method: Method, task: Task, evaluator: Evaluator) -> None:
+        self._method = method
+        self._task = task
+        self._lb, self._ub = _with_infinities(task.lb, task.ub)
+        self._cl, self._cu = _with_infinities(task.cl, task.cu)
+        # SciPy raises on a row without limits.
+        self._rows = np.flatnonzero(np.isfinite(self._cl) | np.isfinite(self._cu))
+        self._has_bounds = bool(np.isfinite(self._lb).any() or np.isfinite(self._ub).any())
+        equal = self._cl == self._cu
+        self._equalities = np.flatnonzero(equal)
+        self._lower_sides = np.flatnonzero(np.isfinite(self._cl) & ~equal)
+        self._upper_sides = np.flatnonzero(np.isfinite(self._cu) & ~equal)
+        self._refuse_if_unfit()
+        self.functions = Functions(evaluator, self._cl, self._cu, method.needs_finite_values)
+
+        start = np.clip(task.x0, self._lb, self._ub)
+        self.keywords: dict[str, Any] = {"fun": self.functions.objective, "x0": start, "method": method.name}
+        if method.gradient:
+            self.keywords["jac"] = self.functions.gradient
+        if method.hessian:
+            self.keywords |= self._second_order()
+        if self._has_bounds:
+            self.keywords["bounds"] = optimize.Bounds(self._lb, self._ub)
+        if self._rows.size:
+            self.keywords["constraints"] = self._constraints()
+
+    def start_inside(self) -> Vector:
+        """The start, moved off its bounds as IPOPT would move it."""
+        x, room = self.keywords["x0"], PUSH * (self._ub - self._lb)
+        margin = np.minimum(PUSH * np.maximum(np.abs(x), 1.0), room)
+        return np.clip(x, self._lb + margin, self._ub - margin)
+
+    def multipliers(self, found: optimize.OptimizeResult) -> tuple[Vector | None, Vector | None]:
+        """The method's multipliers for the rows and the bounds, in our signs; None for those it lacks."""
+        multipliers = np.zeros(self._cl.size)
+        if "v" in found:
+            if self._rows.size:
+                multipliers[self._rows] = found.v[0]
+            return multipliers, np.array(found.v[-1]) if self._has_bounds else None
+        if "multipliers" in found:
+            sizes = [self._equalities.size, self._lower_sides.size]
+            equalities, lower_sides, upper_sides = np.split(found.multipliers, np.cumsum(sizes))
+            multipliers[self._equalities] -= equalities
+            multipliers[self._lower_sides] -= lower_sides
+            multipliers[self._upper_sides] += upper_sides
+            return multipliers, None
+        return None, None
+
+    def _refuse_if_unfit(self) -> None:
+        method, n, m = self._method, self._lb.size, self._rows.size
+        is_large = n * (n + m) > LARGEST_DENSE_ARRAY
+        if m and not method.constraints:
+            reason = "would ignore the problem's constraints"
+        elif self._has_bounds and not method.bounds:
+            reason = "would ignore the problem's bounds"
+        elif method.dense and is_large:
+            reason = f"keeps dense matrices, which would take over {8e-9 * n * (n + m):.1f} GB each"
+        elif method.name == "trust-constr" and self._equalities.size > n:
+            reason = f"cannot take more equality constraints ({self._equalities.size}) than variables ({n})"
+        else:
+            return
+        fit = [
+            other.name
+            for other in METHODS
+            if (other.constraints or not m) and (other.bounds or not self._has_bounds)
+            if other is not method and not (other.dense and is_large)
+        ]
+        raise SolverError(f"{method.name} {reason}. Use one of: {', '.join(['ipopt', *fit])}.")
+
+    def _second_order(self) -> dict[str, Any]:
+        method, task, functions = self._method, self._task, self.functions
+        if method.hessian == "dense":
+            if task.hessian == "limited-memory":
+                raise SolverError(f"{method.name} needs the exact Hessian. Use ipopt, L-BFGS-B or trust-ncg instead.")
+            task.evaluator.hessianstructure()
+            return {"hess": lambda x: functions.hessian(x).toarray()}
+        if method.hessian == "sparse" and has_exact_hessian(task, DIFFERENCES):
+            return {"hess": functions.hessian}
+        if method.hessian == "product" and task.hessian != "limited-memory" and self._has_products():
+            return {"hessp": functions.hessian_vector}
+        # Unlike SciPy's quasi-Newton updates, differences keep no n × n array.
+        return {"hess": lambda x: _differences(functions.gradient, x)}
+
+    def _has_products(self) -> bool:
+        evaluator = self._task.evaluator
+        try:
+            evaluator.hessian_vector(self.keywords["x0"], np.ones(evaluator.n), np.zeros(evaluator.m), 1.0)
+        except HessianUnavailableError as error:
+            if self._task.hessian == "exact":
+                raise
+            announce_approximation(error, DIFFERENCES)
+            return False
+        return True
+
+    def _constraints(self) -> list[Any]:
+        functions, rows = self.functions, self._rows
+        if self._method.name == "SLSQP":
+            sides = [
+                ("eq", self._equalities, 1.0, self._cl),
+                ("ineq", self._lower_sides, 1.0, self._cl),
+                ("ineq", self._upper_sides, -1.0, self._cu),
+            ]
+            return [self._one_side(*side) for side in sides if side[1].size]
+
+        def jacobian(x: Vector) -> Any:
+            return functions.jacobian(x)[rows]
+
+        def hessian(x: Vector, weights: Vector) -> Any:
+            if self.keywords["hess"] != functions.hessian:
+                return _differences(lambda y: jacobian(y).T @ weights, x)
+            lagrange = np.zeros(self._cl.size)
+            lagrange[rows] = weights
+            return functions.hessian(x, lagrange)
+
+        derivatives = {"jac": jacobian, "hess": hessian} if self._method.gradient else {}
+        limits = self._cl[rows], self._cu[rows]
+        return [optimize.NonlinearConstraint(lambda x: functions.constraints(x)[rows], *limits, **derivatives)]
+
+    def _one_side(self, kind: str, rows: Indices, sign: float, limits: Vector) -> dict[str, Any]:
+        return {
+            "type": kind,
+            "fun": lambda x: sign * (self.functions.constraints(x)[rows] - limits[rows]),
+            "jac": lambda x: sign * self.functions.jacobian(x).toarray()[rows],
+        }
+
+
+def _with_infinities(lower: Vector, upper: Vector) -> tuple[Vector, Vector]:
+    return np.where(lower <= -NO_LIMIT, -np.inf, lower), np.where(upper >= NO_LIMIT, np.inf, upper)
+
+
+def _differences(gradient: Callable[[Vector], Vector], x: Vector) -> LinearOperator:
+    """The derivative of `gradient` at `x`, as forward differences along whichever vector it is applied to."""
+    x = np.array(x, dtype=np.float64)
+    here, length = gradient(x), np.sqrt(np.finfo(np.float64).eps) * max(float(np.abs(x).max()), 1.0)
+
+    def product(v: Vector) -> Vector:
+        size = float(np.abs(v).max())
+        return (gradient(x + v.ravel() * (length / size)) - here) * (size / length) if size else np.zeros(x.size)
+
+    return LinearOperator((x.size, x.size), product, dtype=np.float64)

@@ -1,0 +1,143 @@
+"""One solve by a SciPy method."""
+
+from __future__ import annotations
+
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+from scipy import optimize
+
+from nlpbridge.nlp import Vector
+from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, excess
+from nlpbridge.solvers.scipy.arguments import Arguments
+from nlpbridge.solvers.scipy.functions import NotFiniteError
+from nlpbridge.solvers.scipy.methods import Method
+from nlpbridge.solvers.scipy.options import options_for, tolerances_for
+from nlpbridge.solvers.types import Status
+from nlpbridge.solvers.verdict import Ending
+from nlpbridge.solvers.watched import Watched
+
+HALTED = 99  # SciPy's own status for a run that its callback stopped
+SCIPY_CHATTER = ("ignore", None, Warning, re.compile(r"scipy\.|nlpbridge\.solvers\.scipy\."), 0)
+
+
+class Run:
+    """Drives one method, and reports its iterates in the same way whichever it is."""
+
+    def __init__(self, method: Method, monitor: Monitor) -> None:
+        self._method = method
+        self._monitor = monitor
+        self._task = monitor.task
+        self._options = options_for(method, self._task)
+        self._arguments = Arguments(method, self._task, Watched(monitor))
+        self._functions = self._arguments.functions
+        self._state = optimize.OptimizeResult()
+
+    def solve(self) -> Ending:
+        """Run the method to its end, or until it is halted."""
+        monitor = self._monitor
+        monitor.begin("solver")
+        try:
+            found = self._minimize()
+            status = Status.SOLVED if found.success else self._method.endings.get(found.status, Status.FAILED)
+            x, message = monitor.x, str(found.message).rstrip(".") + "."
+        except Halt as halt:
+            x, status, message = monitor.x, halt.status, halt.message
+            found = self._halted(x, message)
+        except NotFiniteError as error:
+            place = f"iteration {monitor.recorded - 1}" if monitor.recorded > 1 else "the start"
+            x, status = error.x, Status.EVALUATION_ERROR
+            message = f"There is a NaN or an infinity in the {error.name} at {place}."
+            found = self._halted(x, message)
+        tolerances = tolerances_for(self._method, self._options)
+        x = np.clip(x, self._task.lb, self._task.ub)
+        return Ending(x, status, message, found, tolerances, *self._arguments.multipliers(found))
+
+    def _minimize(self) -> optimize.OptimizeResult:
+        keywords = self._arguments.keywords | {"options": self._options}
+        if self._not_finite_at(keywords["x0"]):
+            keywords["x0"] = self._arguments.start_inside()
+        if name := self._not_finite_at(keywords["x0"]):
+            raise NotFiniteError(name, keywords["x0"])
+        self._record(keywords["x0"])
+        keywords["fun"] = self._objective
+        if self._method.name == "SLSQP":
+            # Its callback gets the first trial point of a line search; its gradients are taken at iterates.
+            keywords["jac"] = self._gradient_at_iterate
+        elif self._method.name == "TNC":
+            keywords["callback"] = self._record
+        else:
+            keywords["callback"] = self._on_iteration
+        with _quietly():
+            found = optimize.minimize(**keywords)
+        self._record_if_moved(found.x)
+        return found
+
+    def _not_finite_at(self, x: Vector) -> str:
+        """The first function that the method needs and that has no finite value at `x`."""
+        needed = ["objective", "gradient"] if self._method.gradient else ["objective"]
+        if self._task.evaluator.m:
+            needed += ["constraints", "jacobian"] if self._method.gradient else ["constraints"]
+        return next((name for name in needed if not all_finite(np.asarray(self._functions.exact(name, x)))), "")
+
+    def _objective(self, x: Vector) -> float:
+        self._monitor.check_clock()
+        return self._functions.objective(x)
+
+    def _gradient_at_iterate(self, x: Vector) -> Vector:
+        self._record_if_moved(x)
+        return self._functions.gradient(x)
+
+    def _on_iteration(self, intermediate_result: optimize.OptimizeResult) -> None:
+        state = intermediate_result
+        if self._method.name == "trust-constr" and state.nit == 1:
+            return  # it counts the start as an iteration
+        self._record(state.x, state.fun)
+        if "v" in state:
+            self._state = optimize.OptimizeResult(v=[np.array(part) for part in state.v])
+
+    def _record_if_moved(self, x: Vector) -> None:
+        if not np.array_equal(x, self._monitor.x):
+            self._record(x)
+
+    def _record(self, x: Vector, fun: float | None = None) -> None:
+        task, x = self._task, np.array(x, dtype=np.float64)
+        # Halting only on the iterate after the last lets a method converge on its last one.
+        if task.max_iter is not None and self._monitor.recorded > task.max_iter:
+            raise Halt(Status.ITERATION_LIMIT, "The iteration limit was reached.")
+        if not all_finite(x):
+            raise Halt(Status.FAILED, f"{self._method.name} broke down: its next iterate is not finite.")
+        if fun is None or not math.isfinite(fun):
+            fun = self._functions.exact("objective", x)
+        constraints = self._functions.exact("constraints", x).copy() if task.evaluator.m else np.zeros(0)
+        violation = float(np.maximum(excess(constraints, task.cl, task.cu), excess(x, task.lb, task.ub)))
+        self._monitor.record(x, float(fun), constraints, violation)
+
+    def _halted(self, x: Vector, message: str) -> optimize.OptimizeResult:
+        """What SciPy would have returned, had it not been unwound."""
+        monitor = self._monitor
+        counts = {"nit": max(monitor.recorded - 1, 0), "nfev": monitor.timings["objective"].calls}
+        return optimize.OptimizeResult(
+            x=x.copy(), fun=monitor.fun, success=False, status=HALTED, message=message, **counts, **self._state
+        )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Silence SciPy's warnings about its own arithmetic; the verdict says how the solve went.
+
+    `catch_warnings` would mix up the filters of solves in different threads.
+    """
+    filters: Any = warnings.filters
+    filters.insert(0, SCIPY_CHATTER)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(SCIPY_CHATTER)

@@ -1,0 +1,53 @@
+"""The options that a SciPy method gets, and the tolerances that follow from them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+from nlpbridge.errors import SolverError
+from nlpbridge.solvers.scipy.methods import Method
+from nlpbridge.solvers.settings import plain, suggestion
+from nlpbridge.solvers.types import Task
+from nlpbridge.solvers.verdict import Tolerances
+
+COUNTS = ("maxiter", "maxfev", "maxfun", "maxcor", "maxls", "maxCGit", "subproblem_maxiter")
+NEVER_REACHED = 10**8
+
+
+def options_for(method: Method, task: Task) -> dict[str, Any]:
+    """Our defaults under the user's options. Raises SolverError, naming the option, for a wrong one."""
+    options: dict[str, Any] = dict(method.defaults)
+    for name, _, default in method.tolerances:
+        options[name] = default if task.tol is None else float(task.tol)
+    if task.max_iter is not None:
+        # We count iterations ourselves, as some methods count only evaluations.
+        options |= dict.fromkeys(method.limits, NEVER_REACHED)
+    known, tolerances = method.options.split(), [name for name, _, _ in method.tolerances]
+    for name, given in (task.options or {}).items():
+        value = plain(given)
+        if name not in known:
+            raise SolverError(
+                f"{method.name} has no option {name!r}.{suggestion(name, known)} It has: {', '.join(known)}."
+            )
+        if name in (*COUNTS, *tolerances, method.feasibility_option):
+            if value is None:
+                continue
+            if not isinstance(value, numbers.Real) or math.isnan(value):
+                raise SolverError(f"{method.name}'s option {name!r} must be a number, not {given!r}.")
+        options[name] = int(min(value, NEVER_REACHED)) if name in COUNTS else value
+    return options
+
+
+def tolerances_for(method: Method, options: dict[str, Any]) -> Tolerances:
+    """The verdict's tolerances, widened to what the method was asked to reach."""
+    tolerances = Tolerances().at_least(feasibility=10 * options.get(method.feasibility_option, 0.0))
+    for name, bounded, _ in method.tolerances:
+        value = max(float(options[name]), 0.0)
+        if bounded == "step":
+            tolerances = tolerances.at_least(step=min(10 * value, 1e-2))
+        else:
+            # Near a minimum, the objective's decrease goes as the square of the gradient.
+            tolerances = tolerances.at_least(optimality=10 * (value if bounded == "gradient" else math.sqrt(value)))
+    return tolerances

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.errors import SolverError, warn
-from nlpbridge.nlp import Evaluator, Vector
 from nlpbridge.solvers.ipopt.driver import solve_with_ipopt
 from nlpbridge.solvers.monitor import Monitor
 from nlpbridge.solvers.scipy.methods import BY_NAME, METHODS
@@ -19,7 +18,8 @@ SOLVERS = ("ipopt", *(method.name for method in METHODS))
 LARGEST_FOR_SLSQP = 500
 HOW_TO_GET_IPOPT = (
     "To get IPOPT, run `conda install -c conda-forge cyipopt`, "
-    "or `pip install cyipopt` where the system has IPOPT (Debian: coinor-libipopt-dev)."
+    "or `pip install cyipopt` where the system has IPOPT "
+    "(on Debian: coinor-libipopt-dev, liblapack-dev and pkg-config)."
 )
 
 
@@ -31,9 +31,9 @@ def solve(solver: str | None, task: Task) -> Outcome:
         if monitor.solver == "ipopt":
             ending = solve_with_ipopt(monitor)
         else:
-            from nlpbridge.solvers.scipy.driver import Run
+            from nlpbridge.solvers.scipy.driver import solve_with_scipy
 
-            ending = Run(BY_NAME[monitor.solver.lower()], monitor).solve()
+            ending = solve_with_scipy(BY_NAME[monitor.solver.lower()], monitor)
         return judge(monitor, ending)
     except BaseException as error:
         if task.on_interrupt is not None and monitor.recorded:
@@ -41,14 +41,12 @@ def solve(solver: str | None, task: Task) -> Outcome:
         raise
 
 
-def scipy_arguments(
-    method: str, evaluator: Evaluator, x0: Vector, lb: Vector, ub: Vector, cl: Vector, cu: Vector
-) -> dict[str, Any]:
+def scipy_arguments(method: str, task: Task) -> dict[str, Any]:
     """Keyword arguments for `scipy.optimize.minimize`, with exactly the derivatives that the method can use."""
     from nlpbridge.solvers.scipy.arguments import Arguments
 
     chosen = BY_NAME[_spelling(method, SOLVERS[1:]).lower()]
-    return Arguments(chosen, Task(evaluator, x0, lb, ub, cl, cu), evaluator).keywords
+    return Arguments(chosen, task, task.evaluator).keywords
 
 
 def choose_solver(solver: str | None, task: Task) -> str:

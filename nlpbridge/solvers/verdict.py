@@ -13,6 +13,7 @@ from nlpbridge.solvers.monitor import Monitor, all_finite, excess
 from nlpbridge.solvers.point import Point, active_sides
 from nlpbridge.solvers.types import Outcome, Status
 
+CLEARLY_OPTIMAL = 1e-6
 ACCEPTABLE_OPTIMALITY = 1e-3
 ACCEPTABLE_STEP = 1e-6
 LOOSEST_RELATIVE = 1e-2  # a relative tolerance near one would pass any point
@@ -109,7 +110,7 @@ def judge(monitor: Monitor, ending: Ending) -> Outcome:
     with np.errstate(all="ignore"):
         conditions = Conditions(point, ending)
         status, message = ending.status, ending.message
-        if status in (*CLAIMS, Status.FAILED):
+        if status in (*CLAIMS, Status.FAILED, Status.INFEASIBLE):
             status, message, conditions = _decide(conditions, ending, violation)
     return monitor.outcome(
         x=point.x,
@@ -127,37 +128,51 @@ def judge(monitor: Monitor, ending: Ending) -> Outcome:
 
 def _decide(conditions: Conditions, ending: Ending, violation: float) -> tuple[Status, str, Conditions]:
     """The status of a solve that ended by itself, whether the solver claims success or gave up."""
-    point, strict, claimed = conditions.point, ending.tolerances, ending.status in CLAIMS
+    point = conditions.point
     report = f"The solver reported: {ending.message}"
     has_values = math.isfinite(point.fun) and math.isfinite(violation)
-    if has_values and _is_feasible(point, violation, strict):
-        grades = [(strict, ending.status if claimed else Status.ACCEPTABLE)]
-        if claimed:
-            grades.append((strict.at_least(optimality=ACCEPTABLE_OPTIMALITY, step=ACCEPTABLE_STEP), Status.ACCEPTABLE))
-        refitted = None
-        for tolerances, status in grades:
-            message = ending.message if status is ending.status else f"The point is nearly optimal. {report}"
-            if conditions.hold(tolerances):
-                return status, message, conditions
-            # The point may be right and only the solver's multipliers poor.
-            refitted = refitted or Conditions(point, replace(ending, multipliers=None, bound_multipliers=None))
-            if refitted.hold(tolerances):
-                return status, message, refitted
-        status, reason = (
-            Status.FAILED,
-            f"The final point is not optimal (first-order error {conditions.optimality:.2g}).",
-        )
-    elif has_values:
-        status, reason = Status.INFEASIBLE, f"The final point violates the constraints by {violation:.2g}."
-        if not claimed:
-            status = Status.FAILED
-    else:
-        status, reason = Status.EVALUATION_ERROR, "The objective or a constraint is not finite at the final point."
-    if has_values and not (all_finite(point.gradient) and all_finite(point.jacobian)):
-        status, reason = Status.EVALUATION_ERROR, "A derivative is not finite at the final point."
+    is_feasible = has_values and _is_feasible(point, violation, ending.tolerances)
+    if is_feasible and (passed := _grade(conditions, ending)):
+        status, conditions = passed
+        quality = "locally optimal" if status is Status.SOLVED else "nearly optimal"
+        return status, ending.message if status is ending.status else f"The point is {quality}. {report}", conditions
+
     if point.fun < -DIVERGED_BEYOND or np.abs(point.x).max() > DIVERGED_BEYOND:
         status, reason = Status.DIVERGED, "The iterates grew without limit; the problem may be unbounded."
+    elif not has_values:
+        status, reason = Status.EVALUATION_ERROR, "The objective or a constraint is not finite at the final point."
+    elif not (all_finite(point.gradient) and all_finite(point.jacobian)):
+        status, reason = Status.EVALUATION_ERROR, "A derivative is not finite at the final point."
+    elif is_feasible:
+        status = Status.FAILED
+        reason = f"The final point is not optimal: its first-order error is {conditions.optimality:.2g}."
+    else:
+        status = Status.FAILED if ending.status is Status.FAILED else Status.INFEASIBLE
+        reason = f"The final point violates the constraints by {violation:.2g}."
     return status, f"{reason} {report}", conditions
+
+
+def _grade(conditions: Conditions, ending: Ending) -> tuple[Status, Conditions] | None:
+    """The best success that a feasible point earns, with the multipliers that earn it."""
+    strict = ending.tolerances
+    if conditions.hold(strict):
+        return _full_marks(conditions, ending), conditions
+    # The point may be right, and only the solver's multipliers poor.
+    refitted = Conditions(conditions.point, replace(ending, multipliers=None, bound_multipliers=None))
+    if refitted.hold(strict):
+        return _full_marks(refitted, ending), refitted
+    loose = strict.at_least(optimality=ACCEPTABLE_OPTIMALITY, step=ACCEPTABLE_STEP)
+    for candidate in (conditions, refitted):
+        if ending.status in CLAIMS and candidate.hold(loose):
+            return Status.ACCEPTABLE, candidate
+    return None
+
+
+def _full_marks(conditions: Conditions, ending: Ending) -> Status:
+    """The solver's own claim. One that gave up, as line searches do when rounding is all that is left, has none."""
+    if ending.status in CLAIMS:
+        return ending.status
+    return Status.SOLVED if conditions.optimality <= CLEARLY_OPTIMAL else Status.ACCEPTABLE
 
 
 def _is_feasible(point: Point, violation: float, tolerances: Tolerances) -> bool:

@@ -51,6 +51,14 @@ class Arguments:
         if self._rows.size:
             self.keywords["constraints"] = self._constraints()
 
+    def whole(self, x: Vector) -> Vector:
+        """A copy of `x` with the fixed variables put back: COBYLA and COBYQA leave them out of some calls."""
+        if len(x) == self._lb.size:
+            return np.array(x, dtype=np.float64)
+        whole = self._lb.copy()
+        whole[np.sort(np.argsort(self._lb - self._ub, kind="stable")[: len(x)])] = x  # the widest intervals remain
+        return whole
+
     def start_inside(self) -> Vector:
         """The start, moved off its bounds as IPOPT would move it."""
         x, room = self.keywords["x0"], PUSH * (self._ub - self._lb)
@@ -106,6 +114,8 @@ class Arguments:
         if method.hessian == "product" and task.hessian != "limited-memory" and self._has_products():
             return {"hessp": functions.hessian_vector}
         # Unlike SciPy's quasi-Newton updates, differences keep no n × n array.
+        if method.hessian == "product":
+            return {"hessp": lambda x, v: _differences(functions.gradient, x) @ v}
         return {"hess": lambda x: _differences(functions.gradient, x)}
 
     def _has_products(self) -> bool:
@@ -129,6 +139,9 @@ class Arguments:
             ]
             return [self._one_side(*side) for side in sides if side[1].size]
 
+        def values(x: Vector) -> Vector:
+            return functions.constraints(self.whole(x))[rows]
+
         def jacobian(x: Vector) -> Any:
             return functions.jacobian(x)[rows]
 
@@ -140,8 +153,9 @@ class Arguments:
             return functions.hessian(x, lagrange)
 
         derivatives = {"jac": jacobian, "hess": hessian} if self._method.gradient else {}
-        limits = self._cl[rows], self._cu[rows]
-        return [optimize.NonlinearConstraint(lambda x: functions.constraints(x)[rows], *limits, **derivatives)]
+        # COBYLA stalls on a linear equality that it meets exactly, but not on a thin band.
+        band = 1e-9 if self._method.name == "COBYLA" else 0.0
+        return [optimize.NonlinearConstraint(values, self._cl[rows] - band, self._cu[rows] + band, **derivatives)]
 
     def _one_side(self, kind: str, rows: Indices, sign: float, limits: Vector) -> dict[str, Any]:
         return {

@@ -12,18 +12,28 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
+from nlpbridge.errors import SolverError
 from nlpbridge.nlp import Vector
 from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, excess
 from nlpbridge.solvers.scipy.arguments import Arguments
 from nlpbridge.solvers.scipy.functions import NotFiniteError
 from nlpbridge.solvers.scipy.methods import Method
 from nlpbridge.solvers.scipy.options import options_for, tolerances_for
+from nlpbridge.solvers.scipy.watched import Escape, Watched
 from nlpbridge.solvers.types import Status
 from nlpbridge.solvers.verdict import Ending
-from nlpbridge.solvers.watched import Watched
 
 HALTED = 99  # SciPy's own status for a run that its callback stopped
 SCIPY_CHATTER = ("ignore", None, Warning, re.compile(r"scipy\.|nlpbridge\.solvers\.scipy\."), 0)
+
+
+def solve_with_scipy(method: Method, monitor: Monitor) -> Ending:
+    """Run a SciPy method on the monitor's task."""
+    try:
+        return Run(method, monitor).solve()
+    except Escape as escape:
+        error = escape.error
+    raise error  # outside the handler, so that Escape does not become its context
 
 
 class Run:
@@ -34,9 +44,10 @@ class Run:
         self._monitor = monitor
         self._task = monitor.task
         self._options = options_for(method, self._task)
-        self._arguments = Arguments(method, self._task, Watched(monitor))
+        self._arguments = Arguments(method, self._task, Watched(self._task.evaluator, monitor.timings))
         self._functions = self._arguments.functions
         self._state = optimize.OptimizeResult()
+        self._has_converged = False
 
     def solve(self) -> Ending:
         """Run the method to its end, or until it is halted."""
@@ -48,12 +59,12 @@ class Run:
             x, message = monitor.x, str(found.message).rstrip(".") + "."
         except Halt as halt:
             x, status, message = monitor.x, halt.status, halt.message
-            found = self._halted(x, message)
+            found = self._report(x, message, HALTED)
         except NotFiniteError as error:
             place = f"iteration {monitor.recorded - 1}" if monitor.recorded > 1 else "the start"
             x, status = error.x, Status.EVALUATION_ERROR
             message = f"There is a NaN or an infinity in the {error.name} at {place}."
-            found = self._halted(x, message)
+            found = self._report(x, message, HALTED)
         tolerances = tolerances_for(self._method, self._options)
         x = np.clip(x, self._task.lb, self._task.ub)
         return Ending(x, status, message, found, tolerances, *self._arguments.multipliers(found))
@@ -65,16 +76,32 @@ class Run:
         if name := self._not_finite_at(keywords["x0"]):
             raise NotFiniteError(name, keywords["x0"])
         self._record(keywords["x0"])
+        if np.array_equal(self._task.lb, self._task.ub):
+            # Several methods raise when there is nothing to vary.
+            return self._report(keywords["x0"], "Every variable is fixed by its bounds", status=0)
         keywords["fun"] = self._objective
         if self._method.name == "SLSQP":
             # Its callback gets the first trial point of a line search; its gradients are taken at iterates.
             keywords["jac"] = self._gradient_at_iterate
         elif self._method.name == "TNC":
             keywords["callback"] = self._record
+        elif self._method.name == "trust-constr":
+            keywords["callback"] = self._on_trust_constr_iteration
+            keywords["options"] = self._options | {"gtol": 0.0}
         else:
             keywords["callback"] = self._on_iteration
-        with _quietly():
-            found = optimize.minimize(**keywords)
+        try:
+            with _quietly():
+                found = optimize.minimize(**keywords)
+        except (NotFiniteError, MemoryError):
+            raise
+        except Exception as error:
+            name, options = self._method.name, self._task.options
+            if options and self._monitor.recorded == 1:
+                raise SolverError(f"{name} cannot run with the options {dict(options)}: {error}") from error
+            raise Halt(Status.FAILED, f"{name} broke down: {error}") from error
+        if self._has_converged:
+            found.update(success=True, status=1, message="`gtol` and `barrier_tol` are satisfied")
         self._record_if_moved(found.x)
         return found
 
@@ -94,19 +121,25 @@ class Run:
         return self._functions.gradient(x)
 
     def _on_iteration(self, intermediate_result: optimize.OptimizeResult) -> None:
+        self._record(intermediate_result.x, intermediate_result.fun)
+
+    def _on_trust_constr_iteration(self, intermediate_result: optimize.OptimizeResult) -> None:
         state = intermediate_result
-        if self._method.name == "trust-constr" and state.nit == 1:
-            return  # it counts the start as an iteration
-        self._record(state.x, state.fun)
-        if "v" in state:
-            self._state = optimize.OptimizeResult(v=[np.array(part) for part in state.v])
+        if state.nit > 1:  # it counts the start as an iteration
+            self._record(state.x, state.fun)
+        self._state = optimize.OptimizeResult(v=[np.array(part) for part in state.v])
+        # Its own `gtol` test ignores the barrier, and so ends about 1e-3 short of an active limit.
+        if max(state.optimality, state.constr_violation) < self._options["gtol"]:
+            self._has_converged = state.get("barrier_parameter", 0.0) < self._options["barrier_tol"]
+        if self._has_converged:
+            raise StopIteration
 
     def _record_if_moved(self, x: Vector) -> None:
         if not np.array_equal(x, self._monitor.x):
             self._record(x)
 
     def _record(self, x: Vector, fun: float | None = None) -> None:
-        task, x = self._task, np.array(x, dtype=np.float64)
+        task, x = self._task, self._arguments.whole(x)
         # Halting only on the iterate after the last lets a method converge on its last one.
         if task.max_iter is not None and self._monitor.recorded > task.max_iter:
             raise Halt(Status.ITERATION_LIMIT, "The iteration limit was reached.")
@@ -116,14 +149,17 @@ class Run:
             fun = self._functions.exact("objective", x)
         constraints = self._functions.exact("constraints", x).copy() if task.evaluator.m else np.zeros(0)
         violation = float(np.maximum(excess(constraints, task.cl, task.cu), excess(x, task.lb, task.ub)))
-        self._monitor.record(x, float(fun), constraints, violation)
+        try:
+            self._monitor.record(x, float(fun), constraints, violation)
+        except Exception as error:
+            raise Escape(error) from None
 
-    def _halted(self, x: Vector, message: str) -> optimize.OptimizeResult:
-        """What SciPy would have returned, had it not been unwound."""
+    def _report(self, x: Vector, message: str, status: int) -> optimize.OptimizeResult:
+        """A report like SciPy's, for a run that SciPy did not finish."""
         monitor = self._monitor
         counts = {"nit": max(monitor.recorded - 1, 0), "nfev": monitor.timings["objective"].calls}
         return optimize.OptimizeResult(
-            x=x.copy(), fun=monitor.fun, success=False, status=HALTED, message=message, **counts, **self._state
+            x=x.copy(), fun=monitor.fun, success=not status, status=status, message=message, **counts, **self._state
         )
 
 

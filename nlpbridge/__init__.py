@@ -1,7 +1,9 @@
 """Write a nonlinear program in PyTorch, and solve it with IPOPT or SciPy on exact sparse derivatives."""
 
+from nlpbridge import curvature
 from nlpbridge.constraints import Constraint
 from nlpbridge.errors import ModelError, PerformanceWarning, SolverError
+from nlpbridge.loops import fixed_point
 from nlpbridge.problem import Problem
 from nlpbridge.result import Result
 from nlpbridge.scipy_style import minimize
@@ -15,5 +17,7 @@ __all__ = [
     "Result",
     "SolverError",
     "Status",
+    "curvature",
+    "fixed_point",
     "minimize",
 ]

@@ -1,0 +1,118 @@
+"""Losses, and their curvature with respect to the model's outputs.
+
+A loss over many batches is Σ total, divided by Σ count if it is a mean. Curvature is always that of one batch's total.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlpbridge.errors import ModelError
+from nlpbridge.linearization import Linearization, pull_back
+
+LossFunction = Callable[[Tensor, Tensor], Tensor]
+OutputProduct = Callable[[Tensor], Tensor]
+
+
+class Loss:
+    """What every loss can do by autograd. Subclasses put closed forms in its place."""
+
+    is_mean: bool
+
+    def total(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss of a batch, not yet divided by anything."""
+        raise NotImplementedError
+
+    def count(self, outputs: Tensor, targets: Tensor) -> float:
+        """The batch's share of what a mean divides by."""
+        return outputs.numel()
+
+    def observations(self, outputs: Tensor, targets: Tensor) -> float:
+        """The same for the Fisher information, which knows nothing of class weights."""
+        return self.count(outputs, targets)
+
+    def hessian(self, outputs: Tensor, targets: Tensor) -> OutputProduct:
+        """Products with the second derivative of `total`."""
+        point, gradient = self._gradient(outputs, targets, create_graph=True)
+        return lambda direction: pull_back([gradient], [point], [direction])[0]
+
+    def fisher(self, outputs: Tensor, targets: Tensor) -> OutputProduct:
+        """Products with the covariance of the score, over targets drawn from the model's own prediction."""
+        raise ModelError(
+            "the true Fisher information needs the distribution behind the loss, which is known only for torch's "
+            "MSELoss, CrossEntropyLoss, NLLLoss, BCELoss and BCEWithLogitsLoss and their functional forms. "
+            "Use gauss_newton, which is the same for an exponential family's natural parameters, or empirical=True."
+        )
+
+    def empirical_fisher(self, outputs: Tensor, targets: Tensor) -> OutputProduct:
+        """Products with Σ g gᵀ, where g is the gradient of one row's loss."""
+        rows = self._gradient(outputs, targets, create_graph=False)[1].reshape(len(outputs), -1)
+        return lambda direction: (rows * (rows * direction.reshape(rows.shape)).sum(1, keepdim=True)).view_as(outputs)
+
+    def _gradient(self, outputs: Tensor, targets: Tensor, create_graph: bool) -> tuple[Tensor, Tensor]:
+        point = outputs.detach().requires_grad_()
+        total = self.total(point, targets)
+        return point, pull_back([total], [point], [torch.ones_like(total)], create_graph)[0]
+
+
+class CustomLoss(Loss):
+    """Any function of outputs and targets. Whether it is a mean or a sum is found by watching it."""
+
+    def __init__(self, function: LossFunction) -> None:
+        if not callable(function) or isinstance(function, type):
+            raise TypeError(f"loss must be a loss module or a function of (outputs, targets), not {function!r}")
+        self._function = function
+        # torch's own means are over elements; for others, only the rows are certain to count alike.
+        self._counts_elements = type(function).__module__ == torch.nn.MSELoss.__module__ and (
+            getattr(function, "reduction", None) == "mean"
+        )
+        self._may_be_mean = self._may_be_sum = True
+        self._previous: tuple[Tensor, Tensor] | None = None
+        self.is_mean = False
+
+    def total(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        value = self._value(outputs, targets)
+        return value * self.count(outputs, targets) if self.is_mean else value
+
+    def count(self, outputs: Tensor, targets: Tensor) -> float:
+        return outputs.numel() if self._counts_elements else len(outputs)
+
+    def require_second_derivative(self, outputs: Tensor, targets: Tensor) -> None:
+        """Refuse a loss that autograd would take to have no curvature."""
+        point = outputs.detach().requires_grad_()
+        Linearization(self._value(point, targets), [point]).require_second_derivative("loss")
+
+    def watch(self, outputs: Tensor, targets: Tensor) -> None:
+        """Narrow down the reduction, from the loss of this batch joined to the previous one or to its own first row."""
+        # Shrinking keeps probabilities and rates in their domains, and moves a perfect fit away from zero loss.
+        batch = (0.9 * outputs.detach(), targets)
+        other = self._previous
+        if other is None or [part.shape[1:] for part in other] != [part.shape[1:] for part in batch]:
+            other = (batch[0][:1], batch[1][:1])
+        self._previous = batch
+        with torch.no_grad():
+            joined = float(self._value(torch.cat([other[0], batch[0]]), torch.cat([other[1], batch[1]])))
+            first, second = float(self._value(*other)), float(self._value(*batch))
+        share = len(other[0]) / (len(other[0]) + len(outputs))
+        tolerance = torch.finfo(outputs.dtype).eps ** 0.7 * (abs(first) + abs(second))
+        self._may_be_mean &= abs(joined - (share * first + (1 - share) * second)) <= tolerance
+        self._may_be_sum &= abs(joined - (first + second)) <= tolerance
+        if not (self._may_be_mean or self._may_be_sum):
+            raise ModelError(
+                "loss is neither a plain mean nor a sum over the rows of a batch, so it cannot be split into "
+                "batches or samples. Make it a sum, and scale the operator afterwards."
+            )
+        self.is_mean = self._may_be_mean
+
+    def _value(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        value: Any = self._function(outputs, targets)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise ModelError(f"loss must return one number as a tensor, not {found}; reduce it by 'mean' or 'sum'")
+        if outputs.requires_grad and torch.is_grad_enabled() and not value.requires_grad:
+            raise ModelError("loss does not depend differentiably on the outputs; look for detach, item or argmax")
+        return value.reshape(())

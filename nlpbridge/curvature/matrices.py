@@ -1,0 +1,215 @@
+"""The Hessian, Gauss-Newton, Fisher and Jacobian operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import torch
+from scipy.sparse.linalg import LinearOperator
+from torch import Tensor, nn
+
+from nlpbridge.curvature.batches import CHANGED, Batches
+from nlpbridge.curvature.closed_forms import describe
+from nlpbridge.curvature.losses import CustomLoss, LossFunction
+from nlpbridge.curvature.network import Network
+from nlpbridge.curvature.operator import TorchOperator, recording
+from nlpbridge.errors import ModelError
+from nlpbridge.linearization import Linearization, pull_back
+
+Kind = Literal["hessian", "gauss_newton", "fisher", "empirical_fisher"]
+BatchProduct = Callable[[Sequence[Tensor]], list[Tensor]]
+
+
+def hessian(model: nn.Module, loss: LossFunction, data: Any) -> LinearOperator:
+    """The Hessian of `loss(model(inputs), targets)` in the trainable parameters, as they are now.
+
+    `data` is one `(inputs, targets)` pair, whose forward pass is then shared by all products, or an
+    iterable of them, which stands for all its batches joined into one. The operator's `@` takes a
+    NumPy array, or a tensor, for which it returns a tensor on the model's device and in its dtype.
+    """
+    return _operator(model, loss, data, "hessian")
+
+
+def gauss_newton(model: nn.Module, loss: LossFunction, data: Any) -> LinearOperator:
+    """The generalised Gauss-Newton matrix Jᵀ H J: J is the model's Jacobian and H the loss's Hessian in the outputs.
+
+    Arguments and result are as for `hessian`. With `NLLLoss`, the model's final log-softmax counts as part of the loss.
+    """
+    return _operator(model, loss, data, "gauss_newton")
+
+
+def fisher(model: nn.Module, loss: LossFunction, data: Any, *, empirical: bool = False) -> LinearOperator:
+    """The exact Fisher information of the distribution that the model predicts, summed or averaged like the loss.
+
+    With `empirical=True` it is Σ g gᵀ over the samples' own loss gradients instead, likewise averaged.
+    Arguments and result are otherwise as for `hessian`.
+    """
+    return _operator(model, loss, data, "empirical_fisher" if empirical else "fisher")
+
+
+def jacobian(model: nn.Module, inputs: Any) -> LinearOperator:
+    """The Jacobian J of the flattened `model(inputs)` in the trainable parameters: `J @ v` and `J.T @ w`.
+
+    `inputs` is one batch, or a list or loader of batches in a fixed order, whose targets are ignored.
+    """
+    with recording():
+        matrix = OutputJacobian(Network(model, second_order=False), Batches(inputs, with_targets=False))
+    network = matrix.network
+    return TorchOperator((sum(matrix.sizes), network.size), matrix.push, matrix.pull, network.dtype, network.device)
+
+
+def _operator(model: nn.Module, loss: LossFunction, data: Any, kind: Kind) -> LinearOperator:
+    with recording():
+        network = Network(model, second_order=kind == "hessian")
+        matrix = Curvature(network, loss, Batches(data, with_targets=True), kind)
+    return TorchOperator((network.size, network.size), matrix.times, matrix.times, network.dtype, network.device)
+
+
+def _check_model(network: Network, outputs: Tensor) -> None:
+    network.refuse_direct_use(outputs)
+    Linearization(outputs, network.weights).require_second_derivative("model")
+
+
+class Curvature:
+    """A symmetric matrix that is a sum over batches. One batch's graph is kept; of several, one is alive at a time."""
+
+    def __init__(self, network: Network, loss: LossFunction, batches: Batches, kind: Kind) -> None:
+        self._network = network
+        self._loss = describe(loss, network.adopt)
+        self._batches = batches
+        self._kind = kind
+        self._kept: BatchProduct | None = None
+        self._survey()
+
+    def times(self, vectors: Tensor) -> Tensor:
+        """The products with each row of `vectors`."""
+        if self._kept is not None:
+            return self._scale * self._apply(self._kept, vectors)
+        products, totals = torch.zeros_like(vectors), []
+        for outputs, targets in self._run():
+            totals.append(self._loss.total(outputs.detach(), targets).detach())
+            products += self._apply(self._prepare(outputs, targets), vectors)
+            del outputs
+        if not abs(sum(torch.stack(totals).tolist()) - self._total) <= self._total_tolerance:
+            raise ModelError(CHANGED)
+        return self._scale * products
+
+    def _run(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for inputs, targets in self._batches:
+            yield self._network(inputs), self._network.adopt(targets)
+
+    def _survey(self) -> None:
+        """Go through the data once, to refuse what would go wrong and to find what a mean divides by."""
+        loss = self._loss
+        totals: list[float] = []
+        counts: list[float] = []
+        must_split_loss = not self._batches.is_single or self._kind == "empirical_fisher"
+        for outputs, targets in self._run():
+            if outputs.ndim == 0:
+                raise ModelError("model's outputs need a batch dimension")
+            if isinstance(loss, CustomLoss) and must_split_loss:
+                loss.watch(outputs, targets)
+            total = loss.total(outputs.detach().requires_grad_(), targets)
+            if not total.isfinite():
+                raise ModelError(f"loss is {total.item()} on batch {len(totals)}, so it has no curvature there")
+            count = loss.observations if self._kind == "fisher" else loss.count
+            counts.append(count(outputs, targets))
+            totals.append(total.item())
+            if len(totals) == 1:
+                self._check(outputs, targets, total)
+            del outputs, total
+        if loss.is_mean and sum(counts) == 0:
+            raise ModelError("loss is a mean over nothing: every target is ignored or has no weight")
+        self._scale = 1 / sum(counts) if loss.is_mean else 1.0
+        self._total = sum(totals)
+        self._total_tolerance = torch.finfo(self._network.dtype).eps ** 0.5 * (sum(map(abs, totals)) + 1e-3)
+
+    def _check(self, outputs: Tensor, targets: Tensor, total: Tensor) -> None:
+        self._network.refuse_direct_use(total)
+        _check_model(self._network, outputs)
+        if isinstance(self._loss, CustomLoss) and self._kind in ("hessian", "gauss_newton"):
+            self._loss.require_second_derivative(outputs, targets)
+        product = self._prepare(outputs, targets)
+        if self._batches.is_single:
+            self._kept = product
+
+    def _prepare(self, outputs: Tensor, targets: Tensor) -> BatchProduct:
+        weights = self._network.weights
+        if self._kind == "hessian":
+            total = self._loss.total(outputs, targets)
+            gradient = pull_back([total], weights, [torch.ones_like(total)], create_graph=True)
+            return lambda directions: pull_back(gradient, weights, directions)
+        loss = self._loss
+        middle = {"gauss_newton": loss.hessian, "fisher": loss.fisher, "empirical_fisher": loss.empirical_fisher}
+        in_outputs = middle[self._kind](outputs.detach(), targets)
+        model = Linearization(outputs, weights)
+        return lambda directions: model.pull(in_outputs(model.push(directions)))
+
+    def _apply(self, product: BatchProduct, vectors: Tensor) -> Tensor:
+        return torch.stack([self._network.join(product(self._network.split(vector))) for vector in vectors])
+
+
+class OutputJacobian:
+    """The model's Jacobian, with one block of rows per batch."""
+
+    def __init__(self, network: Network, batches: Batches) -> None:
+        self.network = network
+        self.sizes: list[int] = []
+        self._batches = batches
+        self._kept: Linearization | None = None
+        self._outputs: list[Tensor] = []
+        for inputs, _ in batches:
+            outputs = network(inputs)
+            if not self.sizes:
+                _check_model(network, outputs)
+            if batches.is_single:
+                self._kept = Linearization(outputs, network.weights)
+            self.sizes.append(outputs.numel())
+            self._outputs.append(outputs.detach())
+            del outputs
+
+    def push(self, vectors: Tensor) -> Tensor:
+        """J times each row of `vectors`."""
+        products = vectors.new_empty(len(vectors), sum(self.sizes))
+        blocks = products.split(self.sizes, dim=1)
+
+        def fill(index: int, model: Linearization) -> None:
+            for row, vector in enumerate(vectors):
+                blocks[index][row] = model.push(self.network.split(vector)).reshape(-1)
+
+        self._visit(fill)
+        return products
+
+    def pull(self, vectors: Tensor) -> Tensor:
+        """Jᵀ times each row of `vectors`."""
+        products = vectors.new_zeros(len(vectors), self.network.size)
+        blocks = vectors.split(self.sizes, dim=1)
+
+        def add(index: int, model: Linearization) -> None:
+            for row, weight in enumerate(blocks[index]):
+                products[row] += self.network.join(model.pull(weight.reshape(model.output.shape)))
+
+        self._visit(add)
+        return products
+
+    def _visit(self, action: Callable[[int, Linearization], None]) -> None:
+        if self._kept is not None:
+            action(0, self._kept)
+            return
+        visited = 0
+        for inputs, _ in self._batches:
+            outputs = self.network(inputs)
+            self._require_same(visited, outputs.detach())
+            action(visited, Linearization(outputs, self.network.weights))
+            visited += 1
+            del outputs
+        if visited != len(self.sizes):
+            raise ModelError(CHANGED)
+
+    def _require_same(self, index: int, outputs: Tensor) -> None:
+        if index < len(self._outputs) and outputs.shape == self._outputs[index].shape:
+            tolerance = torch.finfo(outputs.dtype).eps ** 0.5
+            if torch.allclose(outputs, self._outputs[index], tolerance, tolerance, equal_nan=True):
+                return
+        raise ModelError("the batches changed between products; a Jacobian's rows need a fixed order: do not shuffle")

@@ -1,0 +1,117 @@
+"""A module, held at the weights that it had when an operator was made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from nlpbridge.curvature.convolution import LeanConvolutions
+from nlpbridge.errors import ModelError
+
+
+class Network:
+    """Runs `model` on copies of its trainable parameters and buffers, so that neither side can disturb the other."""
+
+    def __init__(self, model: nn.Module, second_order: bool) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        kinds = {(weight.dtype, weight.device) for weight in trainable.values()}
+        if not kinds:
+            raise ModelError("model has no trainable parameters; call requires_grad_() on those that should count")
+        if len(kinds) > 1:
+            found = ", ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
+            raise ModelError(f"model's trainable parameters must share one dtype and device, but there are {found}")
+        self.dtype, self.device = kinds.pop()
+        if not self.dtype.is_floating_point:
+            raise ModelError(f"model's trainable parameters must be real, not {self.dtype}")
+        self.model = model
+        self._second_order = second_order
+        self.originals = list(trainable.values())
+        self.weights = [weight.detach().clone().requires_grad_() for weight in self.originals]
+        self.size = sum(weight.numel() for weight in self.weights)
+        self._named_weights = dict(zip(trainable, self.weights, strict=True))
+        self._buffers = {name: buffer.detach().clone() for name, buffer in model.named_buffers()}
+
+    def __call__(self, inputs: Any) -> Tensor:
+        """One forward pass. A tuple or list holds positional arguments, and a dict keyword arguments."""
+        inputs = self.adopt(inputs)
+        args = () if isinstance(inputs, dict) else tuple(inputs) if isinstance(inputs, list) else (inputs,)
+        keywords = inputs if isinstance(inputs, dict) else {}
+        # Batch normalisation in training mode writes to its buffers.
+        state = self._named_weights | {name: buffer.clone() for name, buffer in self._buffers.items()}
+        with self._refusing_randomness(), self._suitable_kernels():
+            outputs = torch.func.functional_call(self.model, state, args, keywords)
+        if not isinstance(outputs, Tensor) or not outputs.is_floating_point():
+            kind = outputs.dtype if isinstance(outputs, Tensor) else type(outputs).__name__
+            raise ModelError(f"model must return one real tensor, not {kind}; wrap it in a module that does")
+        if not outputs.requires_grad:
+            raise ModelError("model's outputs do not depend on its trainable parameters; look for detach or no_grad")
+        return outputs
+
+    def adopt(self, data: Any) -> Any:
+        """A copy of `data` on the model's device, with floating-point tensors in the model's dtype."""
+        if isinstance(data, np.ndarray):
+            data = torch.from_numpy(data.copy())
+        if isinstance(data, Tensor):
+            return data.detach().to(self.device, self.dtype if data.is_floating_point() else data.dtype, copy=True)
+        if isinstance(data, Mapping):
+            return {name: self.adopt(part) for name, part in data.items()}
+        if isinstance(data, tuple | list):
+            return [self.adopt(part) for part in data]
+        return data
+
+    def refuse_direct_use(self, value: Tensor) -> None:
+        """Refuse a value that reaches the module's own parameters: products would miss that dependence."""
+        originals = [weight for weight in self.originals if weight.requires_grad]
+        if not value.requires_grad or not originals:
+            return
+        gradients = torch.autograd.grad(value, originals, torch.ones_like(value), retain_graph=True, allow_unused=True)
+        if any(gradient is not None for gradient in gradients):
+            raise ModelError(
+                "the model's parameters are used outside its registered attributes, as by weight decay inside the "
+                "loss. Leave that term out and add its curvature (for weight decay, a multiple of the identity)."
+            )
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        """A flat vector as tensors shaped like the weights."""
+        parts = vector.split([weight.numel() for weight in self.weights])
+        return [part.view(weight.shape) for part, weight in zip(parts, self.weights, strict=True)]
+
+    @staticmethod
+    def join(parts: Sequence[Tensor]) -> Tensor:
+        """The inverse of `split`."""
+        return torch.cat([part.reshape(-1) for part in parts])
+
+    def _has(self, *kinds: type[nn.Module]) -> bool:
+        return any(isinstance(part, kinds) for part in self.model.modules())
+
+    def _generator_states(self) -> list[Tensor]:
+        states = [torch.get_rng_state()]
+        if self.device.type != "cpu":
+            states.append(torch.get_device_module(self.device).get_rng_state(self.device))
+        return states
+
+    @contextmanager
+    def _refusing_randomness(self) -> Iterator[None]:
+        before = self._generator_states()
+        yield
+        if not all(map(torch.equal, before, self._generator_states())):
+            raise ModelError("model draws random numbers, as dropout does in training mode; call model.eval() first")
+
+    @contextmanager
+    def _suitable_kernels(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._has(nn.Conv1d, nn.Conv2d, nn.Conv3d):
+                stack.enter_context(LeanConvolutions(mixed=self._second_order))
+            # Fused attention and cuDNN's recurrent layers have only first derivatives.
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            if self.device.type == "cuda" and self._has(nn.RNNBase):
+                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            yield

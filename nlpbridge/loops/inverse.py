@@ -1,0 +1,127 @@
+"""Solving with I - J, where J is the Jacobian of one step at its fixed point.
+
+Where the fixed point is not unique, as with Sinkhorn's potentials, J has the eigenvalue 1. Every route here
+then applies the group inverse, which drops the part of a vector that lies along those directions. It is the
+derivative of one smooth choice of fixed point, so it is exact for whatever does not depend on the choice.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nlpbridge.errors import ModelError, warn
+from nlpbridge.linearization import Linearization
+
+# Up to this size, I - J is inverted as a matrix once iterating has cost as many passes as building it would.
+DENSE_LIMIT = 512
+MOST_SQUARINGS = 24
+
+
+class ConvergenceError(ModelError, torch.linalg.LinAlgError):  # type: ignore[name-defined]
+    """An iteration did not settle. As a LinAlgError it makes a solver back off from a trial point."""
+
+
+class Inverse:
+    """Products with (I - J)⁻¹ or its transpose, for one fixed point."""
+
+    def __init__(self, tol: float, max_iter: int, expected_passes: int) -> None:
+        self._tol = tol
+        # Iterating from a good start takes few steps, but the derivative has no such start.
+        self._max_iter = max(1000, 4 * max_iter)
+        self._passes = expected_passes
+        self._matrix: Tensor | None = None
+        self._projector: Tensor | None = None
+
+    def solve(self, step: Linearization, vector: Tensor, transposed: bool, must_be_consistent: bool) -> Tensor:
+        """The product with a flat `vector`; with `must_be_consistent`, warns if a part of it had to be dropped."""
+        if self._matrix is None and len(step.output) <= min(self._passes, DENSE_LIMIT):
+            self._invert(step)
+        if self._matrix is None:
+            product = (lambda u: step.pull(u)[0]) if transposed else (lambda u: step.push([u]))
+            solution, dropped = self._sum_series(product, vector)
+        else:
+            solution = vector @ (self._matrix if transposed else self._matrix.T)
+            dropped = None
+            if self._projector is not None:
+                dropped = vector @ (self._projector if transposed else self._projector.T)
+        if must_be_consistent and dropped is not None:
+            warn_if_significant(dropped, vector)
+        return solution
+
+    def _sum_series(self, product: Callable[[Tensor], Tensor], vector: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Σ (Jᵏv - limit), and the limit of Jᵏv unless it is zero."""
+        scale = largest(vector)
+        if scale == 0 or not math.isfinite(scale):
+            return vector.clone(), None
+        goal = max(self._tol, torch.finfo(vector.dtype).eps)
+        # Scaled to size one, so that the terms cannot underflow.
+        term = vector / scale
+        total, last_change = term.clone(), math.inf
+        for count in range(2, self._max_iter + 2):
+            term, previous = product(term), term
+            self._passes += 1
+            total += term
+            size, change = largest(term), largest(term - previous)
+            if size <= goal:
+                return scale * total, None
+            if not math.isfinite(size):
+                break
+            if change <= stall(vector.dtype) * size and (change >= last_change or count * change <= goal):
+                return scale * (total - count * term), scale * term
+            last_change = change
+        raise not_differentiable()
+
+    def _invert(self, step: Linearization) -> None:
+        identity = torch.eye(len(step.output), dtype=step.output.dtype, device=step.output.device)
+        jacobian = torch.stack([step.pull(row)[0] for row in identity])
+        projector = limit_of_powers(jacobian)
+        self._matrix = torch.linalg.inv(identity - jacobian + projector) - projector
+        # A projector's trace is its rank.
+        self._projector = projector if projector.trace() > 0.5 else None
+
+
+def limit_of_powers(jacobian: Tensor) -> Tensor:
+    """The projector onto the directions that the Jacobian leaves unchanged; it must shrink all others."""
+    power = jacobian
+    for _ in range(MOST_SQUARINGS):
+        size = largest(power)
+        if not math.isfinite(size):
+            break
+        if largest(power @ jacobian - power) <= stall(jacobian.dtype) * max(size, 1):
+            # Each round moves the eigenvalues quadratically closer to 0 or 1.
+            for _ in range(6):
+                square = power @ power
+                power = 3 * square - 2 * square @ power
+            return power
+        power = power @ power
+    raise not_differentiable()
+
+
+def largest(tensor: Tensor) -> float:
+    return float(tensor.abs().max()) if tensor.numel() else 0.0
+
+
+def stall(dtype: torch.dtype) -> float:
+    """How close to 1 an eigenvalue must be to count as 1."""
+    return max(1e-8, 100 * torch.finfo(dtype).eps)
+
+
+def not_differentiable() -> ConvergenceError:
+    return ConvergenceError(
+        "fixed_point's derivative did not converge: near the fixed point, step must shrink errors and have a "
+        "finite derivative. Raise max_iter if it shrinks them slowly, or damp the step."
+    )
+
+
+def warn_if_significant(dropped: Tensor, vector: Tensor) -> None:
+    # The absolute part lets through a gradient that is only rounding noise, as that of a dual value is.
+    if largest(dropped) > torch.finfo(vector.dtype).eps ** 0.5 * (1 + 100 * largest(vector)):
+        warn(
+            "fixed_point's solution is not unique, and what is being differentiated depends on which one was found, "
+            "so this gradient is incomplete. Pin the solution down inside step, for example by subtracting its mean.",
+            RuntimeWarning,
+        )

@@ -1,0 +1,145 @@
+"""`fixed_point`: running a loop until it settles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nlpbridge.errors import ModelError
+from nlpbridge.linearization import pull_back
+from nlpbridge.loops.implicit import Solution, attach
+from nlpbridge.loops.inverse import DENSE_LIMIT, ConvergenceError, Inverse, largest
+
+# A fixed point this small is inverted as a matrix at once; iterating would take about as many passes.
+TYPICAL_PASSES = 32
+
+
+def fixed_point(step: Callable[..., Any], start: Any, *args: Any, tol: float = 1e-10, max_iter: int = 1000) -> Any:
+    """The `z` with `z = step(z, *args)`, found by repeating `step` from `start`: a tensor, or a tuple of tensors.
+
+    The result is twice differentiable in `args` and in any tensor or module that `step` closes over, and
+    its memory does not depend on the number of iterations. Inside a `Problem`, pass what depends on the
+    variables as tensors in `args`, which keeps the function on the compiled engine.
+
+    The loop ends when no entry moves by more than `tol * (1 + abs(entry))`, or than rounding allows.
+    If that takes more than `max_iter` steps it raises `ModelError`, or makes a solver back off.
+    """
+    if not callable(step):
+        raise TypeError(f"step must be a function, not {type(step).__name__}")
+    if not isinstance(tol, Real) or not 0 <= float(tol) < math.inf:
+        raise ValueError(f"tol must be a finite number that is not negative, not {tol!r}")
+    if not isinstance(max_iter, Integral) or int(max_iter) < 1:
+        raise ValueError(f"max_iter must be a positive integer, not {max_iter!r}")
+    is_tuple = isinstance(start, tuple | list) and any(isinstance(part, Tensor) for part in start)
+    parts = [as_state(part) for part in (start if is_tuple else [start])]
+    loop = Loop(step, [part.shape for part in parts], is_tuple, float(tol), int(max_iter))
+
+    is_recording = torch.is_grad_enabled()
+    point = FixedPoint.apply(loop, not is_recording, flatten(parts), *args)
+    if is_recording:
+        solution = Solution(Inverse(loop.tol, loop.max_iter, TYPICAL_PASSES), checks_uniqueness=True)
+        point = attach(partial(loop.advance, args=args), point, solution)
+    return loop.unflatten(point)
+
+
+def as_state(start: Any) -> Tensor:
+    tensor = start if isinstance(start, Tensor) else torch.tensor(np.array(start, dtype=np.float64))
+    if tensor.is_complex():
+        raise ModelError("fixed_point's start must be real; use torch.view_as_real for a complex state")
+    return tensor if tensor.is_floating_point() else tensor.double()
+
+
+def flatten(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([part.reshape(-1) for part in parts])
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The user's step, seen as a map of flat vectors."""
+
+    step: Callable[..., Any]
+    shapes: list[torch.Size]
+    is_tuple: bool
+    tol: float
+    max_iter: int
+
+    def unflatten(self, point: Tensor) -> Any:
+        """The user's form of `point`, copied so that writing to it does no harm."""
+        pieces = point.split([shape.numel() for shape in self.shapes])
+        parts = tuple(piece.reshape(shape).clone() for piece, shape in zip(pieces, self.shapes, strict=True))
+        return parts if self.is_tuple else parts[0]
+
+    def advance(self, point: Tensor, args: Sequence[Any]) -> Tensor:
+        result = self.step(self.unflatten(point), *args)
+        parts = result if self.is_tuple and isinstance(result, tuple | list) else [result]
+        found = [tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]
+        if found != self.shapes:
+            wanted = [tuple(shape) for shape in self.shapes]
+            raise ModelError(f"fixed_point's step must return tensors shaped like start, {wanted}, but gave {found}")
+        if not all(part.is_floating_point() for part in parts):
+            raise ModelError("fixed_point's step must return real floating-point tensors")
+        return flatten(parts)
+
+    def settle(self, point: Tensor, args: Sequence[Any]) -> Tensor:
+        for count in range(1, self.max_iter + 1):
+            point, previous = self.advance(point, args), point
+            size, change = largest(point), (point - previous).abs()
+            if not math.isfinite(size):
+                raise ConvergenceError(f"fixed_point did not converge: step {count} gave a NaN or an infinity")
+            rounding = 8 * torch.finfo(point.dtype).eps * (1 + size)
+            if (change <= (self.tol * (1 + point.abs())).clamp(min=rounding)).all():
+                return point
+        raise ConvergenceError(
+            f"fixed_point did not converge in {self.max_iter} iterations: the last step moved by "
+            f"{largest(change):.2g}, and tol is {self.tol:g}. Raise max_iter or tol, or damp the step."
+        )
+
+
+class FixedPoint(torch.autograd.Function):
+    """The whole loop as one operation of its tensor arguments.
+
+    Where autograd is recording, `fixed_point` attaches the derivatives itself, so as to reach closures too. A
+    `Problem` captures it while nothing is recorded and applies it again later, and then this backward pass serves.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loop: Loop, is_differentiable: bool, start: Tensor, *args: Any) -> Tensor:
+        point = loop.settle(start, args)
+        if not is_differentiable:
+            ctx.mark_non_differentiable(point)
+            return point
+        ctx.save_for_backward(point, *(arg if isinstance(arg, Tensor) else None for arg in args))
+        ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
+        ctx.loop, ctx.first_order = loop, None
+        # A Problem asks for many rows of the Jacobian, which need not each be consistent.
+        ctx.inverse = Inverse(loop.tol, loop.max_iter, expected_passes=DENSE_LIMIT)
+        return point
+
+    @staticmethod
+    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
+        create_graph = torch.is_grad_enabled()
+        # A second-order pass may free the graph that it runs through, so only first-order passes share one.
+        if not create_graph and ctx.first_order is None:
+            ctx.first_order = FixedPoint.record(ctx)
+        point, inputs = FixedPoint.record(ctx) if create_graph else ctx.first_order
+        gradients = iter(pull_back([point], inputs, [weight], create_graph) if inputs else [])
+        return None, None, None, *(next(gradients) if wanted else None for wanted in ctx.needs_input_grad[3:])
+
+    @staticmethod
+    def record(ctx: Any) -> tuple[Tensor, list[Tensor]]:
+        """The fixed point as a function of the arguments that need a gradient."""
+        point, *tensors = ctx.saved_tensors
+        with torch.enable_grad():
+            # Views keep the derivatives partial where one argument was computed from another.
+            args = [other if x is None else x.view_as(x) for x, other in zip(tensors, ctx.others, strict=True)]
+            solution = Solution(ctx.inverse, checks_uniqueness=False)
+            point = attach(partial(ctx.loop.advance, args=args), point.detach(), solution)
+        return point, [arg for arg, wanted in zip(args, ctx.needs_input_grad[3:], strict=True) if wanted]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nlpbridge.constraints import OBJECTIVE, Rows, named_constraints, read_limits
 from nlpbridge.errors import ModelError
+from nlpbridge.modules import leaves_reached
 from nlpbridge.nlp import Vector
 from nlpbridge.params import Params
 from nlpbridge.variables import Variables, pushed_inside
@@ -91,6 +92,27 @@ class Description:
         if rows is None or rows.shapes != model.shapes:
             rows = self._rows = Rows(model.shapes, self._limits, self.variables.layout.device)
         return rows
+
+    def require_variables_used(self, model: Model, read_params: Callable[[], Sequence[Tensor]]) -> None:
+        """Refuse a function that uses a weight of the user's own module in place of the variable it stands for.
+
+        That function would be a constant, and the solver would report success at the start.
+        """
+        structure = self.variables.structure
+        if not structure.modules:
+            return
+        with torch.inference_mode(False), torch.enable_grad():
+            leaves = [leaf.requires_grad_() for leaf in self.variables.layout.tensors(self.inner_start())]
+            values = model.run_with_autograd(leaves, read_params())
+        for function, value in values.items():
+            reached = leaves_reached(value)
+            for name, weight, position in structure.weights():
+                if id(weight) in reached and id(leaves[position]) not in reached:
+                    raise ModelError(
+                        f"The function {function!r} uses {name!r} of the module that was passed as x0, which is only "
+                        "the start. Call the module that the function receives, as in lambda net: loss(net(inputs)). "
+                        "If the starting weights are meant as constants, use a frozen copy of the module."
+                    )
 
     def claim_setup_seconds(self, model: Model) -> float:
         """The one-time work on `model` that no result has reported yet."""

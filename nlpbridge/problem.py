@@ -15,6 +15,11 @@ from numpy.typing import ArrayLike
 from nlpbridge import solvers
 from nlpbridge.constraints import Constraint, Rows
 from nlpbridge.description import Description
+from nlpbridge.diagnostics import pictures
+from nlpbridge.diagnostics.check import check
+from nlpbridge.diagnostics.findings import Report
+from nlpbridge.diagnostics.memory import MemoryReport
+from nlpbridge.diagnostics.subject import Subject
 from nlpbridge.errors import ModelError
 from nlpbridge.inputs import as_array
 from nlpbridge.nlp import Evaluator, Structure, Vector
@@ -24,6 +29,8 @@ from nlpbridge.solving import Run
 from nlpbridge.structure import entries
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from nlpbridge.model import Model
 
 
@@ -65,6 +72,7 @@ class Problem:
         description = Description(objective, x0, lower, upper, constraints, params, maximize, engine)
         self._adopt(description, dict(entries(params or {})))
         description.rows(self._model)  # captures now, so that a faulty function or limit is reported here
+        description.require_variables_used(self._model, self._read_params)
 
     def _adopt(self, description: Description, sources: Sources) -> None:
         self._description = description
@@ -261,6 +269,34 @@ class Problem:
         """Keyword arguments for `scipy.optimize.minimize`, with the derivatives that `method` can use."""
         task = solvers.Task(self._evaluator, self.x0, self.lb, self.ub, self.cl, self.cu)
         return solvers.scipy_arguments(method, task)
+
+    # Diagnosis.
+
+    def check(self, x: Any = None) -> Report:
+        """Look for what would trouble a solver, and return a printable report with `.ok` and `.findings`.
+
+        It tests for NaN and infinity, derivatives that differ from finite differences, unused variables, constant
+        or duplicate constraints, too many equalities, bad scaling and non-smooth operations. `x` is flat, or
+        structured like `x0`; left out, it is the start, moved inside the bounds.
+        """
+        description = self._description
+        if x is None:
+            point = description.inner_start()
+        else:
+            is_flat = isinstance(x, np.ndarray) and x.shape == (self.n,)
+            point = description.variables.pack(self.unpack(x) if is_flat else x, "x", base=description.inner_start())
+            description.variables.require_finite(point, "x")
+        self.refresh()
+        layouts, limits = (description.variables.layout, self._rows.layout), (self.lb, self.ub, self.cl, self.cu)
+        return check(Subject(self._model, self._read_params(), point, *layouts, *limits))
+
+    def spy(self) -> Figure:
+        """A matplotlib figure of the Jacobian's and the Hessian's patterns, labelled by name."""
+        return pictures.spy(self._evaluator, self._description.variables.layout, self._rows.layout)
+
+    def memory_report(self) -> MemoryReport:
+        """A printable report of the bytes held for derivatives, by source line, largest first."""
+        return MemoryReport(self._model.bytes_by_line())
 
     def __repr__(self) -> str:
         description = self._description

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from nlpbridge.diagnostics import pictures, summary
+from nlpbridge.diagnostics.explain import explain
 from nlpbridge.errors import ModelError
 from nlpbridge.solution import Solution
 from nlpbridge.solvers import Status, Timing
 from nlpbridge.structure import join
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -75,6 +80,20 @@ class Result:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Result, (self._solution,)
+
+    def __repr__(self) -> str:
+        return summary.as_text(self._solution)
+
+    def _repr_html_(self) -> str:
+        return summary.as_html(self._solution)
+
+    def explain(self) -> str:
+        """Why the solve ended as it did: the worst violations, what they conflict with, and where the time went."""
+        return explain(self._solution)
+
+    def plot(self) -> Figure:
+        """A matplotlib figure of the objective and the errors at each iteration."""
+        return pictures.plot(self._solution)
 
     def apply_to(self, module: ModuleT) -> ModuleT:
         """Write the solved weights into `module`, in its own dtype and on its own device, and return it.

@@ -20,6 +20,10 @@ from nlpbridge.solvers import Status
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
 
+# SciPy's codes differ between methods; these are the ones that most of them share.
+_CODES = {Status.SOLVED: 0, Status.ACCEPTABLE: 0, Status.ITERATION_LIMIT: 1, Status.STOPPED: 99}
+_OTHER_FAILURE = 2
+
 
 def minimize(
     fun: Callable[..., Any],
@@ -40,7 +44,7 @@ def minimize(
 
     Returns:
         An OptimizeResult with NumPy values. `success` is checked independently of the solver, and `status` is 0
-        on success.
+        on success, 1 at the iteration limit, and 99 when the callback stopped the solve.
     """
     if isinstance(x0, Mapping | torch.nn.Module):
         raise ModelError("minimize takes x0 as a vector, as SciPy does. For a dict or a module, use Problem.")
@@ -153,7 +157,7 @@ def _optimize_result(result: Result, problem: Problem) -> OptimizeResult:
     answer = OptimizeResult(result.raw if isinstance(result.raw, OptimizeResult) else {})
     x = result.x.cpu().numpy()
     answer.update(x=x, fun=result.fun, success=result.success, message=result.message, nit=result.nit)
-    answer["status"] = 0 if result.success else answer.get("status") or list(Status).index(result.status)
+    answer["status"] = _CODES.get(result.status, answer.get("status") or _OTHER_FAILURE)
     answer["maxcv"] = result.violation
     for count, callback in (("nfev", "objective"), ("njev", "gradient"), ("nhev", "hessian")):
         if count not in answer and callback in result.timings:

@@ -12,12 +12,14 @@ import torch
 
 from nlpbridge import solvers
 from nlpbridge.description import Description
+from nlpbridge.diagnostics.explain import subject_of
+from nlpbridge.diagnostics.nonfinite import nonfinite_findings
 from nlpbridge.errors import ModelError
 from nlpbridge.nlp import Vector
 from nlpbridge.params import Sources
 from nlpbridge.result import Result, State
 from nlpbridge.solution import Solution
-from nlpbridge.solvers import Iterate, Outcome, Status, Task, Timing
+from nlpbridge.solvers import Iterate, Outcome, Status, Task
 
 if TYPE_CHECKING:
     from nlpbridge.model import Model
@@ -33,6 +35,7 @@ class Run:
         self.result: Result | None = None
         self._description = description
         self._model = model
+        self._setup_seconds = 0.0
         self._params = description.params.read(sources)
 
     def prepare(self, x0: Any, lower: Any, upper: Any, limits: Any, warm_start: Result | None) -> None:
@@ -93,12 +96,24 @@ class Run:
             maximize=self._description.maximize,
             **settings,
         )
+        task.evaluator.jacobianstructure()  # builds all of first order now, so that no callback's time includes it
+        self._setup_seconds += self._description.claim_setup_seconds(self._model)
         outcome = solvers.solve(solver, task)
+        started = time.perf_counter()
         try:
-            return outcome, self._model.disagreement(outcome.x, self._params)
+            if outcome.status is Status.EVALUATION_ERROR:
+                outcome = self._with_cause(outcome)
+            difference = self._model.disagreement(outcome.x, self._params)
         except BaseException:
             self._finish(replace(outcome, status=Status.STOPPED, message="Stopped before the point could be checked."))
             raise
+        outcome.timings["verdict"].seconds += time.perf_counter() - started
+        return outcome, difference
+
+    def _with_cause(self, outcome: Outcome) -> Outcome:
+        """The outcome, its message naming the function, the variable and the line that are not finite."""
+        findings = nonfinite_findings(subject_of(self._solution(outcome)))
+        return replace(outcome, message=" ".join([outcome.message, *(finding.message for finding in findings[:1])]))
 
     def _warm_multipliers(self) -> tuple[Vector | None, Vector | None]:
         if self._warm is None:
@@ -117,13 +132,19 @@ class Run:
         fun = -iterate.fun if self._description.maximize else iterate.fun
         return State(iterate.iteration, self._description.variables.layout.unpack(iterate.x), fun, iterate.violation)
 
-    def _finish(self, outcome: Outcome) -> Result:
+    def _solution(self, outcome: Outcome) -> Solution:
         description = self._description
-        setup = outcome.timings["setup"]
-        outcome.timings["setup"] = Timing(max(setup.seconds, description.claim_setup_seconds(self._model)), 1)
         limits = self._lb, self._ub, self._cl, self._cu
         layouts = description.variables.layout, self._rows.layout
-        self.result = Result(Solution(outcome, *limits, self._params, *layouts, description.maximize, description))
+        return Solution(outcome, *limits, self._params, *layouts, description.maximize, description)
+
+    def _finish(self, outcome: Outcome) -> Result:
+        setup, hessian = outcome.timings["setup"], outcome.timings["hessian"]
+        # What the solver's own set-up did not build, the first Hessian product did.
+        late = min(max(self._description.claim_setup_seconds(self._model) - setup.seconds, 0.0), hessian.seconds)
+        hessian.seconds -= late
+        setup.seconds += late + self._setup_seconds
+        self.result = Result(self._solution(outcome))
         return self.result
 
 

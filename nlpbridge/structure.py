@@ -97,20 +97,24 @@ class Structure:
             raise ModelError(f"{argument} has two entries that are both called {name!r}. Rename one.")
         self.positions[name] = position
 
+    def weights(self) -> Iterator[tuple[str, Tensor | None, int]]:
+        """The name, the present tensor and the position of each leaf that lies in a module."""
+        for name, module in self.modules.items():
+            tensors = named_tensors(module)
+            for key, position in self._slots[name].items():
+                yield join(name, key), tensors.get(key), position
+
     def build(self, leaves: Sequence[Tensor]) -> Any:
         """What the user's functions receive: this structure around `leaves`, its modules callable."""
         if not self.modules:
             return fold(self.tree, leaves)
         replacements = {}
-        for name, module in self.modules.items():
-            tensors = named_tensors(module)
-            for key, position in self._slots[name].items():
-                if key not in tensors or tensors[key].shape != leaves[position].shape:
-                    raise ModelError(
-                        f"{join(name, key)!r} was removed or changed its shape after the Problem was made. "
-                        "Make a new Problem."
-                    )
-                replacements[id(tensors[key])] = leaves[position]
+        for name, weight, position in self.weights():
+            if weight is None or weight.shape != leaves[position].shape:
+                raise ModelError(
+                    f"{name!r} was removed or changed its shape after the Problem was made. Make a new Problem."
+                )
+            replacements[id(weight)] = leaves[position]
         return self._build(self.tree, "", leaves, Substitution(replacements))
 
     def _build(self, tree: Tree, name: str, leaves: Sequence[Tensor], substitution: Substitution) -> Any:

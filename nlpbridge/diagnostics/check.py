@@ -1,0 +1,80 @@
+"""`Problem.check`: every test of a problem at a point, gathered in one report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from nlpbridge.constraints import OBJECTIVE
+from nlpbridge.diagnostics import posing
+from nlpbridge.diagnostics.differences import derivative_findings
+from nlpbridge.diagnostics.findings import Finding, Report
+from nlpbridge.diagnostics.nonfinite import nonfinite_findings
+from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.nlp import Vector
+
+_NUDGE = 1e-3
+_NEAR = (0.5, -0.5)
+_FAR = (30.0, -30.0)
+
+
+def check(subject: Subject) -> Report:
+    """Test the problem at its point. The random directions are seeded, so a report can be repeated."""
+    with np.errstate(all="ignore"):
+        findings = [*posing.too_many_equalities(subject), *_kinks(subject)]
+        findings += nonfinite_findings(subject) or _where_finite(subject, np.random.default_rng(0))
+    return Report(sorted(findings, key=lambda finding: finding.severity != "error"))
+
+
+def _where_finite(subject: Subject, rng: np.random.Generator) -> list[Finding]:
+    x = subject.x
+    step = np.maximum(np.abs(x), 1.0) * rng.uniform(0.5, 1.0, x.size) * rng.choice([-1.0, 1.0], x.size)
+    here = subject.slopes(x)
+    # A start is often special: it sits on a kink, or a wrong derivative happens to vanish there.
+    nudged = subject.moved(_NUDGE * step)
+    beside = _probe(subject, [nudged])
+    generic = nudged if beside else x
+    near = beside + _probe(subject, [subject.moved(distance * step) for distance in _NEAR])
+    everywhere = [here, *near, *_probe(subject, [subject.moved(distance * step) for distance in _FAR])]
+
+    findings = derivative_findings(subject, generic, rng)
+    difference = subject.model.disagreement(generic, subject.params)
+    if difference is not None:
+        message = f"A function gives different values when called again at one point: {difference.rstrip('.')}."
+        findings.append(
+            Finding("derivative", "error", message, "Remove its hidden state, or pass that through params.")
+        )
+    findings += posing.unused_variables(subject, everywhere)
+    findings += posing.constant_rows(subject, everywhere)
+    if len(near) > 1:
+        findings += posing.duplicate_rows(subject, near, subject.evaluator.constraints(generic), rng)
+    findings += posing.bad_scaling(subject, here, near)
+    return findings
+
+
+def _probe(subject: Subject, points: list[Vector]) -> list[posing.Slopes]:
+    """The derivatives at those of `points` where the functions are defined."""
+    found = []
+    for point in points:
+        try:
+            values, slopes = subject.values(point), subject.slopes(point)
+        except Exception:  # the user never asked for this point, so a function may refuse it as it likes
+            continue
+        if np.isfinite(values).all() and np.isfinite(slopes.data).all():
+            found.append(slopes)
+    return found
+
+
+def _kinks(subject: Subject) -> Iterator[Finding]:
+    places: dict[str, dict[str, None]] = {}
+    for kink in subject.model.nonsmooth():
+        places.setdefault(kink.function, {})[f"{kink.operation} at {kink.line}"] = None
+    for function, operations in places.items():
+        name = "The objective" if function == OBJECTIVE else f"Constraint {function}"
+        shown = "; ".join(list(operations)[:4]) + ("; ..." if len(operations) > 4 else "")
+        advice = (
+            "This is harmless unless the solution lies on a kink, where solvers stall. Then use a smooth form "
+            "(softplus for relu, logsumexp for max), or a new variable t with t >= a and t >= b for max(a, b)."
+        )
+        yield Finding("non-smooth", "warning", f"{name} is non-smooth: it uses {shown}.", advice)

@@ -1,0 +1,58 @@
+"""Which bounds and constraints stop a violated constraint from being met."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse
+
+from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.nlp import Indices, Vector
+
+_SECONDS = 3.0
+_REACH = 10.0
+_NEGLIGIBLE = 1e-6
+
+
+@dataclass(frozen=True, slots=True)
+class Conflict:
+    """The flat positions of the constraint rows and the bounds that stand in the way."""
+
+    rows: Indices
+    lower_bounds: Indices
+    upper_bounds: Indices
+
+
+def find_conflict(subject: Subject, values: Vector, jacobian: scipy.sparse.csr_array, row: int) -> Conflict | None:
+    """What keeps `row` from its limits, to first order; None if nothing does, or if that cannot be told.
+
+    A linear program mends the row as far as it can without making any other worse. If that is not far
+    enough, its dual values single out the limits to blame, however long the chain between them.
+    """
+    from scipy.optimize import linprog
+
+    x, too_high = subject.x, values[row] > subject.cu[row]
+    violation = values[row] - subject.cu[row] if too_high else subject.cl[row] - values[row]
+    worsening = jacobian[[row]].toarray()[0] * (1.0 if too_high else -1.0)
+    steepest = np.abs(worsening).max()
+    if steepest <= _NEGLIGIBLE * violation:
+        return Conflict(*(np.zeros(0, dtype=np.intp),) * 3)
+
+    others = np.arange(values.size) != row
+    capped, floored = (np.flatnonzero(others & np.isfinite(limit)) for limit in (subject.cu, subject.cl))
+    normals = scipy.sparse.vstack([jacobian[capped], -jacobian[floored]], format="csr")
+    slack = np.concatenate([subject.cu[capped] - values[capped], values[floored] - subject.cl[floored]]).clip(min=0)
+    reach = _REACH * np.maximum(np.abs(x), max(1.0, violation / steepest))
+    down, up = (subject.lb - x).clip(max=0), (subject.ub - x).clip(min=0)
+    moves = np.column_stack([np.maximum(down, -reach), np.minimum(up, reach)])
+    program = linprog(worsening / steepest, normals, slack, bounds=moves, options={"time_limit": _SECONDS})
+    if not program.success or -program.fun * steepest >= 0.99 * violation:
+        return None
+
+    pulls = np.abs(program.ineqlin.marginals) * abs(normals).sum(axis=1)
+    return Conflict(
+        np.unique(np.concatenate([capped, floored])[pulls > _NEGLIGIBLE]),
+        np.flatnonzero((program.lower.marginals > _NEGLIGIBLE) & (down >= -reach)),
+        np.flatnonzero((program.upper.marginals < -_NEGLIGIBLE) & (up <= reach)),
+    )

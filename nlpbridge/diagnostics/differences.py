@@ -1,0 +1,135 @@
+"""Derivatives against finite differences, along random directions so that the cost does not grow with n."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse
+
+from nlpbridge.diagnostics.findings import Finding
+from nlpbridge.diagnostics.nonfinite import nonfinite_curvature
+from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.errors import HessianUnavailableError
+from nlpbridge.nlp import Mask, Vector
+
+_STEPS = (1e-4, 1e-5, 1e-6, 1e-7, 1e-8)
+_TOLERANCE = 1e-5
+_ROUNDING = 16 * np.finfo(np.float64).eps
+_ADVICE = (
+    "Look for a custom autograd.Function, or a gradient hook, whose backward does not match its forward, "
+    "and test it with torch.autograd.{}. If there is none, compare with engine='eager' and report the difference."
+)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That `product(d)` is the derivative of `function` at `x` along `d`."""
+
+    function: Callable[[Vector], Vector]
+    product: Callable[[Vector], Vector]
+    x: Vector
+
+    def differences(self, direction: Vector, step: float) -> tuple[Vector, Vector]:
+        """Central differences, and how far rounding alone could throw them."""
+        ahead, behind = self.function(self.x + step * direction), self.function(self.x - step * direction)
+        return (ahead - behind) / (2 * step), _ROUNDING * (np.abs(ahead) + np.abs(behind)) / step
+
+    def refuted(self, direction: Vector) -> Mask:
+        """The entries on which two step sizes agree with each other, while none agrees with the claim."""
+        claimed = self.product(direction)
+        doubted, settled = np.isfinite(claimed), np.zeros(claimed.size, dtype=bool)
+        previous = np.full(claimed.size, np.nan)
+        for step in _STEPS:
+            estimate, rounding = self.differences(direction, step)
+            error = np.abs(estimate - claimed)
+            doubted &= ~(error <= _TOLERANCE * np.abs(claimed) + rounding)
+            settled |= np.abs(estimate - previous) < error / 100
+            previous = estimate
+            if not doubted.any():
+                break
+        return doubted & settled
+
+    def culprit(self, direction: Vector, entry: int) -> tuple[int, float, float]:
+        """By halving, a variable for which `entry` is wrong, with the claimed and the estimated derivative."""
+
+        def along(columns: slice) -> tuple[float, float]:
+            part = np.zeros_like(direction)
+            part[columns] = direction[columns]
+            return self.product(part)[entry], self.differences(part, _STEPS[1])[0][entry]
+
+        low, high = 0, direction.size
+        while high - low > 1:
+            middle = (low + high) // 2
+            left, right = (abs(np.subtract(*along(half))) for half in (slice(low, middle), slice(middle, high)))
+            low, high = (low, middle) if left >= right else (middle, high)
+        claimed, estimated = np.divide(along(slice(low, high)), direction[low])
+        return low, claimed, estimated
+
+
+def derivative_findings(subject: Subject, x: Vector, rng: np.random.Generator) -> list[Finding]:
+    """Findings for the first derivatives at `x` or, where those are right, the second."""
+    room = np.minimum(x - subject.lb, subject.ub - x).clip(min=0)
+    lengths = np.minimum(np.maximum(np.abs(x), 1.0), room / (2 * _STEPS[0]))
+    direction = lengths * rng.uniform(0.5, 1.0, x.size) * rng.choice([-1.0, 1.0], x.size)
+    findings = _first_order(subject, x, direction)
+    if findings:
+        return findings
+    try:
+        return _second_order(subject, x, direction, rng.uniform(0.5, 1.0, 1 + subject.rows.size))
+    except HessianUnavailableError as error:
+        advice = "Solve with hessian='limited-memory', or with a method that needs no Hessian."
+        return [Finding("derivative", "warning", f"Second derivatives could not be checked: {error}", advice)]
+
+
+def _first_order(subject: Subject, x: Vector, direction: Vector) -> list[Finding]:
+    claim = Claim(subject.values, subject.slopes(x).dot, x)
+    findings = []
+    for _, wrong in subject.by_function(np.flatnonzero(claim.refuted(direction))):
+        position = int(wrong[0])
+        column, claimed, estimated = claim.culprit(direction, position)
+        message = (
+            f"The derivative of {subject.value_name(position)} with respect to {subject.variables.entry(column)} "
+            f"is {claimed:.6g}, but finite differences give {estimated:.6g}."
+        )
+        findings.append(Finding("derivative", "error", message, _ADVICE.format("gradcheck")))
+    return findings
+
+
+def _second_order(subject: Subject, x: Vector, direction: Vector, weights: Vector) -> list[Finding]:
+    findings = nonfinite_curvature(subject, _curvature(subject, subject.x, weights).product(np.ones(x.size)))
+    if findings or not _curvature(subject, x, weights).refuted(direction).any():
+        return findings
+    spans = {"the objective": slice(0, 1)}
+    spans |= {f"constraint {block.name}": slice(block.start + 1, block.stop + 1) for block in subject.rows}
+    for function, span in spans.items():
+        own_weights = np.zeros_like(weights)
+        own_weights[span] = weights[span]
+        claim = _curvature(subject, x, own_weights)
+        wrong = np.flatnonzero(claim.refuted(direction))
+        if wrong.size:
+            pair = (subject.variables.entry(k) for k in (int(wrong[0]), claim.culprit(direction, int(wrong[0]))[0]))
+            message = (
+                f"The second derivative of {function} with respect to {' and '.join(pair)} "
+                "does not match finite differences of the first."
+            )
+            advice = f"{_ADVICE.format('gradgradcheck')} Meanwhile, solve with hessian='limited-memory'."
+            findings.append(Finding("derivative", "error", message, advice))
+    return findings
+
+
+def _curvature(subject: Subject, x: Vector, weights: Vector) -> Claim:
+    """The claim about the Hessian of the weighted functions: the matrix where there is one, or else products."""
+    evaluator = subject.evaluator
+
+    def slope(point: Vector) -> Vector:
+        return weights[0] * evaluator.gradient(point) + weights[1:] @ subject.jacobian(point)
+
+    try:
+        structure = evaluator.hessianstructure()
+    except HessianUnavailableError:
+        return Claim(slope, lambda d: evaluator.hessian_vector(x, d, weights[1:], weights[0]), x)
+    lower = scipy.sparse.csr_array((evaluator.hessian(x, weights[1:], weights[0]), structure), (x.size, x.size))
+    strictly_upper = scipy.sparse.tril(lower, -1).T
+    return Claim(slope, lambda d: lower @ d + strictly_upper @ d, x)

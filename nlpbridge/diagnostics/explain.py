@@ -1,0 +1,172 @@
+"""`Result.explain`: why a solve ended as it did."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nlpbridge.diagnostics.conflicts import Conflict, find_conflict
+from nlpbridge.diagnostics.nonfinite import nonfinite_findings
+from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.diagnostics.summary import headline, measures
+from nlpbridge.diagnostics.wording import Text, by_block, counted, duration, listed, wrapped
+from nlpbridge.layout import Layout
+from nlpbridge.nlp import Indices, Vector
+from nlpbridge.solution import Solution
+from nlpbridge.solvers import Status
+
+_SHOWN = 5
+_NOTICEABLE = 1e-6
+
+_MEANINGS = {
+    Status.SOLVED: "The point is feasible and locally optimal; both were checked apart from the solver.",
+    Status.ACCEPTABLE: (
+        "The point is feasible and nearly optimal: it met a looser tolerance than was asked for. "
+        "If that is not enough, problem.check() may find bad scaling or a kink."
+    ),
+    Status.INFEASIBLE: (
+        "No point that satisfies the constraints was found. The search is local, so either the limits conflict, "
+        "or the solver needs another start."
+    ),
+    Status.DIVERGED: (
+        "The iterates grew without limit, so the problem is probably unbounded. "
+        "Look for a missing bound or constraint, or a wrong sign in the objective."
+    ),
+    Status.ITERATION_LIMIT: (
+        "The solver ran out of iterations. Go on with problem.solve(warm_start=result), or raise max_iter. "
+        "If result.plot() shows no progress, run problem.check(result.x)."
+    ),
+    Status.TIME_LIMIT: "The solver ran out of time. Go on with problem.solve(warm_start=result), or raise max_time.",
+    Status.STOPPED: "The solve was stopped before it converged. Go on with problem.solve(warm_start=result).",
+    Status.EVALUATION_ERROR: "A function or a derivative gave NaN or infinity, and the solver could not get past it.",
+    Status.FAILED: (
+        "The solver gave up, or its answer failed the check. Run problem.check(result.x): "
+        "kinks, bad scaling and redundant constraints are the usual causes."
+    ),
+}
+
+
+def subject_of(solution: Solution) -> Subject:
+    """The problem at the point where the solve ended."""
+    limits = solution.lb, solution.ub, solution.cl, solution.cu
+    return Subject(solution.model(), solution.params, solution.outcome.x, solution.variables, solution.rows, *limits)
+
+
+def explain(solution: Solution) -> Text:
+    """The status in plain words, what stands in the way or holds the solution, and where the time went."""
+    outcome = solution.outcome
+    facts = ", ".join(f"{name} {value}" for name, value in measures(solution).items())
+    sections = [[f"{headline(solution)}: {facts}.", wrapped(_MEANINGS[outcome.status]), wrapped(outcome.message)]]
+    if outcome.success:
+        sections.append(_binding(solution))
+    elif outcome.status is Status.DIVERGED:
+        largest = _largest(np.nan_to_num(np.abs(outcome.x), nan=np.inf))
+        entries = [f"  {solution.variables.entry(k)} = {outcome.x[k]:.3g}" for k in largest]
+        sections.append(["The largest variables:", *entries])
+    else:
+        sections.append(_violations(solution))
+        sections.append(_causes(solution))
+    sections.append(_times(solution))
+    return Text("\n\n".join("\n".join(section) for section in sections if section))
+
+
+def _largest(sizes: Vector) -> list[int]:
+    positions = np.flatnonzero(sizes > _NOTICEABLE)
+    return positions[np.argsort(-sizes[positions], kind="stable")[:_SHOWN]].tolist()
+
+
+def _excess(values: Vector, lower: Vector, upper: Vector) -> Vector:
+    with np.errstate(invalid="ignore"):
+        return np.maximum(lower - values, values - upper)
+
+
+def _limit(layout: Layout, position: int, lower: Vector, upper: Vector, at_upper: bool) -> str:
+    relation = "==" if lower[position] == upper[position] else "<=" if at_upper else ">="
+    return f"{layout.entry(position)} {relation} {(upper if at_upper else lower)[position]:.6g}"
+
+
+def _sides(solution: Solution) -> list[tuple[str, Layout, Vector, Vector, Vector, Vector]]:
+    outcome = solution.outcome
+    return [
+        ("constraint", solution.rows, outcome.constraints, solution.cl, solution.cu, outcome.multipliers),
+        ("bound", solution.variables, outcome.x, solution.lb, solution.ub, outcome.bound_multipliers),
+    ]
+
+
+def _binding(solution: Solution) -> list[str]:
+    lines = []
+    for kind, layout, values, lower, upper, multipliers in _sides(solution):
+        strength = np.abs(multipliers)
+        gaps = np.where(multipliers > 0, upper - values, values - lower)
+        for k in _largest(np.where(gaps < strength, strength, 0.0)):
+            limit = _limit(layout, k, lower, upper, multipliers[k] > 0)
+            lines.append(f"  {kind} {limit}, multiplier {multipliers[k]:.4g}")
+    return ["The limits that hold the solution most firmly:", *lines] if lines else []
+
+
+def _violations(solution: Solution) -> list[str]:
+    lines = []
+    for kind, layout, values, lower, upper, _ in _sides(solution):
+        excess = _excess(values, lower, upper)
+        count = int(np.sum(excess > _NOTICEABLE))
+        if count:
+            lines.append(f"{counted(count, kind)} of {layout.size:,} violated, the worst first:")
+        for k in _largest(excess):
+            limit = _limit(layout, k, lower, upper, values[k] > upper[k])
+            lines.append(f"  {limit}, but it is {values[k]:.6g} (off by {excess[k]:.3g})")
+    return lines
+
+
+def _causes(solution: Solution) -> list[str]:
+    """What only the problem's own functions can tell."""
+    if solution.description is None or not np.isfinite(solution.outcome.x).all():
+        return []
+    values = solution.outcome.constraints
+    subject = subject_of(solution)
+    if subject.evaluator.m != values.size:  # the problem has changed since
+        return []
+    findings = nonfinite_findings(subject)
+    if findings:
+        return [
+            wrapped(finding.advice if finding.message in solution.outcome.message else str(finding))
+            for finding in findings
+        ]
+    lines: list[str] = []
+    explained: set[str] = set()
+    jacobian = subject.jacobian(subject.x)
+    for row in _largest(_excess(values, solution.cl, solution.cu)):
+        if solution.rows.block_at(row).name in explained:
+            continue
+        explained.add(solution.rows.block_at(row).name)
+        conflict = find_conflict(subject, values, jacobian, row)
+        if conflict is not None:
+            explained.update(block.name for block, _ in by_block(solution.rows, conflict.rows))
+            lines += _conflict(solution, row, conflict)
+    return lines
+
+
+def _conflict(solution: Solution, row: int, conflict: Conflict) -> list[str]:
+    name = solution.rows.entry(row)
+    lines = [f"  constraint {listed(solution.rows, rows)}" for _, rows in by_block(solution.rows, conflict.rows)]
+    lines += _bounds(solution, conflict.lower_bounds, "lower", solution.lb)
+    lines += _bounds(solution, conflict.upper_bounds, "upper", solution.ub)
+    if not lines:
+        return [wrapped(f"{name} is flat here, so no small step improves it: its limit may be out of its reach.")]
+    return [f"Near this point, {name} conflicts with:", *lines, "Relax one of these, or try another start."]
+
+
+def _bounds(solution: Solution, positions: Indices, side: str, bounds: Vector) -> list[str]:
+    lines = []
+    for _, inside in by_block(solution.variables, positions):
+        value = f" ({bounds[inside[0]]:.6g})" if np.ptp(bounds[inside]) == 0 else ""
+        lines.append(f"  the {side} bound{value} of {listed(solution.variables, inside)}")
+    return lines
+
+
+def _times(solution: Solution) -> list[str]:
+    timings = {name: timing for name, timing in solution.outcome.timings.items() if timing.calls}
+    total = sum(timing.seconds for timing in timings.values())
+    lines = [f"Where the time went ({duration(total)}):"]
+    for name, timing in sorted(timings.items(), key=lambda item: -item[1].seconds):
+        note = "paid once" if name == "setup" else counted(timing.calls, "call") if timing.calls > 1 else ""
+        lines.append(f"  {name:<12}{duration(timing.seconds):>9}{timing.seconds / total:>6.0%}  {note}".rstrip())
+    return lines

@@ -1,0 +1,73 @@
+"""Tracing a NaN or an infinity to the function, the entry, the variable and the line."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nlpbridge.diagnostics.findings import Finding
+from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.diagnostics.wording import listed
+from nlpbridge.nlp import Indices, Vector
+
+_VALUE_ADVICE = (
+    "Start where every function is defined, and keep the solver there with bounds on the variables "
+    "(such as lower=0 under a log or a square root): constraints may be violated on the way, bounds are not."
+)
+_DERIVATIVE_ADVICE = (
+    "Start elsewhere, bound the variable away from this point, or smooth the operation, "
+    "as in (t**2 + 1e-12).sqrt() for a length."
+)
+
+
+def nonfinite_findings(subject: Subject) -> list[Finding]:
+    """One finding for each function whose value or first derivative is not finite at the point."""
+    values = subject.values(subject.x)
+    slopes = subject.slopes(subject.x).tocoo()
+    steep = ~np.isfinite(slopes.data)
+    bad_values, bad_slopes = np.flatnonzero(~np.isfinite(values)), np.unique(slopes.row[steep])
+    if not (bad_values.size or bad_slopes.size):
+        return []
+    origins = {
+        origin.function: f" It was first made by {origin.operation} at {origin.line}."
+        for origin in reversed(subject.model.first_nonfinite(subject.x, subject.params))
+    }
+    findings = {}
+    for function, positions in subject.by_function(bad_values):
+        message = f"The value of {_named(subject, positions)} is {_spelt(values[positions[0]])}."
+        findings[function] = Finding("non-finite", "error", message + origins.get(function, ""), _VALUE_ADVICE)
+    for function, positions in subject.by_function(bad_slopes):
+        if function not in findings:
+            in_row = steep & (slopes.row == positions[0])
+            columns = slopes.col[in_row]
+            message = (
+                f"The derivative of {_named(subject, positions)} with respect to {listed(subject.variables, columns)} "
+                f"is {_spelt(slopes.data[in_row][0])}, where {_setting(subject, int(columns[0]))}."
+            )
+            findings[function] = Finding("non-finite", "error", message + origins.get(function, ""), _DERIVATIVE_ADVICE)
+    return list(findings.values())
+
+
+def nonfinite_curvature(subject: Subject, product: Vector) -> list[Finding]:
+    """A finding if `product`, the Lagrangian Hessian at the point times some vector, is not finite."""
+    columns = np.flatnonzero(~np.isfinite(product))
+    if not columns.size:
+        return []
+    message = (
+        f"A second derivative with respect to {listed(subject.variables, columns)} is {_spelt(product[columns[0]])}, "
+        f"where {_setting(subject, int(columns[0]))}."
+    )
+    advice = f"{_DERIVATIVE_ADVICE} Or solve with hessian='limited-memory', which needs no second derivatives."
+    return [Finding("non-finite", "error", message, advice)]
+
+
+def _named(subject: Subject, positions: Indices) -> str:
+    others = f" (and {positions.size - 1:,} more of its entries)" if positions.size > 1 else ""
+    return subject.value_name(int(positions[0])) + others
+
+
+def _spelt(value: float) -> str:
+    return "NaN" if np.isnan(value) else "infinite"
+
+
+def _setting(subject: Subject, position: int) -> str:
+    return f"{subject.variables.entry(position)} = {subject.x[position]:.6g}"

@@ -1,0 +1,68 @@
+"""A problem at one point, as the diagnostics see it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import scipy.sparse
+from torch import Tensor
+
+from nlpbridge.constraints import OBJECTIVE
+from nlpbridge.diagnostics.wording import by_block
+from nlpbridge.layout import Layout
+from nlpbridge.nlp import Evaluator, Indices, Vector
+
+if TYPE_CHECKING:
+    from nlpbridge.model import Model
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """The model, the point `x`, and the names and limits that go with them."""
+
+    model: Model
+    params: Sequence[Tensor]
+    x: Vector
+    variables: Layout
+    rows: Layout
+    lb: Vector
+    ub: Vector
+    cl: Vector
+    cu: Vector
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        return self.model.evaluator(self.params)
+
+    def values(self, x: Vector) -> Vector:
+        """The objective, and then the constraint rows."""
+        return np.concatenate([[self.evaluator.objective(x)], self.evaluator.constraints(x)])
+
+    def slopes(self, x: Vector) -> scipy.sparse.csr_array:
+        """The derivatives of `values`: the gradient on top of the Jacobian."""
+        gradient = scipy.sparse.csr_array(self.evaluator.gradient(x)[np.newaxis])
+        return scipy.sparse.vstack([gradient, self.jacobian(x)], format="csr")
+
+    def jacobian(self, x: Vector) -> scipy.sparse.csr_array:
+        evaluator = self.evaluator
+        return scipy.sparse.csr_array(
+            (evaluator.jacobian(x), evaluator.jacobianstructure()), (evaluator.m, evaluator.n)
+        )
+
+    def value_name(self, position: int) -> str:
+        """What to call this position of `values`."""
+        return f"constraint {self.rows.entry(position - 1)}" if position else "the objective"
+
+    def by_function(self, positions: Indices) -> list[tuple[str, Indices]]:
+        """Sorted positions of `values`, split by the function that they belong to."""
+        objective = [(OBJECTIVE, positions[:1])] if positions.size and positions[0] == 0 else []
+        return objective + [(block.name, rows + 1) for block, rows in by_block(self.rows, positions[positions > 0] - 1)]
+
+    def moved(self, step: Vector) -> Vector:
+        """`x + step`, going at most half way to any bound."""
+        inside = np.clip(self.x, self.lb, self.ub)
+        return inside + np.clip(step, (self.lb - inside) / 2, (self.ub - inside) / 2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 import torch
@@ -62,7 +62,7 @@ def fill(target: Array, value: Array, what: str) -> None:
         raise ModelError(f"{what} has shape {value.shape}, which does not broadcast to {target.shape}.") from None
 
 
-def indexed(name: str, index: Iterable[int]) -> str:
+def indexed(name: str, index: Iterable[SupportsInt]) -> str:
     """An entry as users would write it: `name[1, 2]`, or `name` alone for a scalar."""
     inside = ", ".join(str(int(i)) for i in index)
     return f"{name}[{inside}]" if inside else name

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -67,6 +68,10 @@ def _settings(module: nn.Module) -> dict[str, Any]:
 def _same(ours: Any, theirs: Any) -> bool:
     if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
         return torch.equal(ours, theirs.to(ours.device))
+    if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
+        return np.array_equal(ours, theirs)
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return _same(list(ours.items()), list(theirs.items()))
     if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
         return len(ours) == len(theirs) and all(map(_same, ours, theirs))
     if isinstance(ours, _PLAIN) and isinstance(theirs, _PLAIN) or isinstance(ours, types.BuiltinFunctionType):

@@ -28,7 +28,7 @@ wheel: $(ENVIRONMENT)/.extra-dev
 
 ## bench    race CasADi and hand-written autograd; rewrites the table and chart in docs/
 bench: $(ENVIRONMENT)/.extra-bench ipopt
-	$(PYTHON) -m benchmarks.race --write
+	$(PYTHON) -m benchmarks.race --write docs/benchmarks.md
 
 ## targets  run every other benchmark, printing each figure beside its target
 targets: $(ENVIRONMENT)/.extra-bench $(ENVIRONMENT)/.curvlinops ipopt

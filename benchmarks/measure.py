@@ -72,7 +72,7 @@ class Scoreboard:
         self.missed: list[str] = []
 
     def at_most(self, label: str, figure: float, target: float, unit: str = "x") -> None:
-        self.record(label, f"{figure:.3g}{unit}", f"at most {target:g}{unit}", figure <= target)
+        self.record(label, f"{figure:.3g}{unit}", f"at most {target:.3g}{unit}", figure <= target)
 
     def at_least(self, label: str, figure: float, target: float, unit: str = "x") -> None:
         self.record(label, f"{figure:.3g}{unit}", f"at least {target:g}{unit}", figure >= target)

@@ -27,7 +27,7 @@ F64 = torch.float64
 class Workload:
     x0: dict[str, torch.Tensor]
     objective: Callable[..., torch.Tensor]
-    twin: Callable[[dict[str, Any]], tuple[Any, Any]]  # flat CasADi columns -> (f, g)
+    twin: Callable[[dict[str, Any]], tuple[Any, Any]] | None = None  # flat CasADi columns -> (f, g)
     constraints: dict[str, tuple[Callable[..., torch.Tensor], Any, Any]] = field(default_factory=dict)
     bounds: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     casadi_modes: tuple[str, ...] = ("SX", "MX")  # the modes that suit the problem

@@ -1,0 +1,19 @@
+"""Run every benchmark but the race, each in a process of its own."""
+
+import subprocess
+import sys
+
+NAMES = [
+    "scaling",
+    "grids",
+    "large_model",
+    "repeated_hessians",
+    "first_solve",
+    "hoarding",
+    "unrolled_loops",
+    "curvature_products",
+]
+
+missed = [name for name in NAMES if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode]
+if missed:
+    sys.exit(f"Not every target was met in: {', '.join(missed)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from nlpbridge.nlp import Vector
 from nlpbridge.solvers.progress import Progress
+from nlpbridge.solvers.threads import Threads
 from nlpbridge.solvers.types import Iterate, Outcome, Status, Task, Timing
 
 PARTS = ("setup", "solver", "objective", "gradient", "constraints", "jacobian", "hessian", "callback", "verdict")
@@ -45,6 +47,7 @@ class Monitor:
         self.task = task
         self.solver = solver
         self.timings = {part: Timing() for part in PARTS}
+        self.threads = Threads()
         self.x = task.x0
         self.fun = math.nan
         self.constraints: Vector | None = None
@@ -71,6 +74,15 @@ class Monitor:
         if phase == "solver" and self.task.verbose:
             self._progress = Progress(self.task, self.solver)
 
+    def call(self, part: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run the user's code, and book its time."""
+        timing, started = self.timings[part], perf_counter()
+        try:
+            return self.threads.call(timing, function, *arguments)
+        finally:
+            timing.seconds += perf_counter() - started
+            timing.calls += 1
+
     def record(self, x: Vector, fun: float, constraints: Vector, violation: float, **columns: float) -> None:
         """Note the next iterate, keeping its arrays. Raises Halt if the callback or the clock says so."""
         iteration, seconds = len(self._rows), perf_counter() - self._started
@@ -79,15 +91,16 @@ class Monitor:
         if self._progress is not None:
             self._progress.show(iteration, fun, violation, seconds)
         if self.task.callback is not None:
-            timing, started = self.timings["callback"], perf_counter()
             try:
-                self.task.callback(Iterate(iteration, x.copy(), fun, violation))
+                self.call("callback", self.task.callback, Iterate(iteration, x.copy(), fun, violation))
             except StopIteration:
                 raise Halt(Status.STOPPED, "The callback stopped the solve.") from None
-            finally:
-                timing.seconds += perf_counter() - started
-                timing.calls += 1
         self.check_clock()
+
+    def not_finite(self, name: str) -> str:
+        """The message for a solve that ends because the function `name` is not finite."""
+        place = f"after iteration {self.recorded - 1}" if self.recorded else "at the start"
+        return f"There is a NaN or an infinity in the {name} {place}."
 
     def check_clock(self) -> None:
         """Raise Halt once `max_time` has passed."""

@@ -112,6 +112,11 @@ def judge(monitor: Monitor, ending: Ending) -> Outcome:
         status, message = ending.status, ending.message
         if status in (*CLAIMS, Status.FAILED, Status.INFEASIBLE):
             status, message, conditions = _decide(conditions, ending, violation)
+        elif status is Status.EVALUATION_ERROR:
+            # A solver can trip over an infinite derivative at the very minimum, as that of sqrt(x) at zero.
+            decision = _decide(conditions, ending, violation)
+            if decision[0] in CLAIMS:
+                status, message, conditions = decision
     return monitor.outcome(
         x=point.x,
         fun=point.fun,

@@ -7,14 +7,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from time import perf_counter
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from nlpbridge.errors import SolverError
-from nlpbridge.nlp import Evaluator, Structure, Vector
+from nlpbridge.nlp import Structure, Vector
 from nlpbridge.solvers.monitor import Monitor, all_finite, excess
 
 LARGEST_INDEX = 2**31 - 1
@@ -30,8 +29,8 @@ class Callbacks:
     The first exception is kept in `error`; from then on every callback fails at once, so IPOPT ends.
     """
 
-    def __init__(self, monitor: Monitor, evaluator: Evaluator, exact_hessian: bool, keep_inside: bool) -> None:
-        task = monitor.task
+    def __init__(self, monitor: Monitor, exact_hessian: bool, keep_inside: bool) -> None:
+        task, evaluator = monitor.task, monitor.task.evaluator
         self.monitor = monitor
         self.error: BaseException | None = None
         self.not_finite = ""
@@ -41,19 +40,11 @@ class Callbacks:
         self._fun: float | None = None
         self._constraints: Vector | None = None
         self._catching = False
-        self._functions: dict[str, Callable[..., object]] = {
-            "objective": self._fill_objective,
-            "gradient": evaluator.gradient,
-            "constraints": self._fill_constraints,
-            "jacobian": evaluator.jacobian,
-            "hessian": evaluator.hessian,
-        }
         self.hessian_structure = evaluator.hessianstructure() if exact_hessian else NO_ENTRIES
         self.jacobian_structure = evaluator.jacobianstructure() if evaluator.m else NO_ENTRIES
-        if not self.jacobian_structure[0].size:
-            self._functions["jacobian"] = lambda x, out: out.fill(0.0)
-            if evaluator.m:
-                self.jacobian_structure = ONE_ENTRY  # IPOPT refuses constraints with an empty Jacobian
+        self._has_jacobian = self.jacobian_structure[0].size > 0
+        if evaluator.m and not self._has_jacobian:
+            self.jacobian_structure = ONE_ENTRY  # IPOPT refuses constraints with an empty Jacobian
         size = evaluator.n + evaluator.m + self.jacobian_structure[0].size + self.hessian_structure[0].size
         if size > LARGEST_INDEX:
             raise SolverError(f"The problem's {size:,} entries are more than IPOPT's 32-bit indices can count.")
@@ -69,28 +60,25 @@ class Callbacks:
         """Write one function's values into `out`; the Hessian's `weights` are the multipliers and obj_factor."""
         if self.error is not None:
             return False
-        started = perf_counter()
         try:
             self._catching = True
-            self._functions[name](self.x, *weights, out)
+            if name == "objective":
+                out[0] = self._fun = float(self.monitor.call(name, self._evaluator.objective, self.x))
+            elif name == "jacobian" and not self._has_jacobian:
+                out.fill(0.0)
+            else:
+                self.monitor.call(name, getattr(self._evaluator, name), self.x, *weights, out)
+                if name == "constraints":
+                    self._constraints = out.copy()
             self._catching = False
         except BaseException as error:
             self._catching = False
             self.error = error
             return False
-        timing = self.monitor.timings[name]
-        timing.seconds += perf_counter() - started
-        timing.calls += 1
         if all_finite(out):
             return True
         self.not_finite = name
         return False
-
-    def _fill_objective(self, x: Vector, out: Vector) -> None:
-        out[0] = self._fun = float(self._evaluator.objective(x))
-
-    def _fill_constraints(self, x: Vector, out: Vector) -> None:
-        self._constraints = self._evaluator.constraints(x, out).copy()
 
     def intermediate(self, iteration: int, dual_infeasibility: float, barrier: float) -> bool:
         """Record the iterate, which is the last point evaluated: older IPOPTs have no way to ask for it."""

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from nlpbridge.solvers.ipopt.options import LARGEST_INTEGER, QUIET
+import functools
+
+from nlpbridge.solvers.ipopt.options import LARGEST_INTEGER, QUIET, has_option
 from nlpbridge.solvers.ipopt.request import Value
 from nlpbridge.solvers.types import Task
 
 ALWAYS: dict[str, Value] = QUIET | {
     "bound_relax_factor": 0.0,
     "honor_original_bounds": "no",
+    "min_refinement_steps": 0,
 }
+FOR_MUMPS: dict[str, Value] = {"mumps_mem_percent": 20}
 WARM_START: dict[str, Value] = {
     "warm_start_init_point": "yes",
     "warm_start_bound_push": 1e-9,
@@ -21,9 +25,15 @@ WARM_START: dict[str, Value] = {
 }
 
 
+@functools.cache
+def _for_linear_solver() -> dict[str, Value]:
+    """An IPOPT built without MUMPS refuses its options."""
+    return {name: value for name, value in FOR_MUMPS.items() if has_option(name, value)}
+
+
 def default_options(task: Task, exact_hessian: bool) -> dict[str, Value]:
     """The options that follow from the task."""
-    options, evaluator = dict(ALWAYS), task.evaluator
+    options, evaluator = ALWAYS | _for_linear_solver(), task.evaluator
     if task.tol is not None:
         options["tol"] = float(task.tol)
     if task.max_iter is not None:

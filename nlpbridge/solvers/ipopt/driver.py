@@ -51,13 +51,15 @@ def solve_with_ipopt(monitor: Monitor) -> Ending:
     options.setdefault("dual_inf_tol", tolerances.optimality)
     keep_inside = options["bound_relax_factor"] == 0
     request = _request(task, options, relax_inequalities="bound_relax_factor" not in chosen)
-    callbacks = Callbacks(monitor, task.evaluator, exact_hessian, keep_inside)
+    callbacks = Callbacks(monitor, exact_hessian, keep_inside)
     library = c_route.load()
     if library is None:
         warn("IPOPT's C interface cannot be reached here, so derivatives go through cyipopt.Problem, which is slower.")
 
     monitor.begin("solver")
-    with callbacks.catching_signals():
+    # A Hessian with k entries in each of n columns has fronts of about k × k.
+    front = 2 * callbacks.hessian_structure[0].size / task.evaluator.n
+    with monitor.threads.limited("ipopt", front**2), callbacks.catching_signals():
         if library is None:
             from nlpbridge.solvers.ipopt import cyipopt_route
 
@@ -69,6 +71,7 @@ def solve_with_ipopt(monitor: Monitor) -> Ending:
     status, message = ENDINGS.get(code, (Status.FAILED, f"IPOPT failed with its status {code}."))
     if isinstance(callbacks.error, Halt):
         x, status, message = monitor.x, callbacks.error.status, callbacks.error.message
+        callbacks.error = None  # its traceback would keep the evaluator alive until the next garbage collection
     elif callbacks.error is not None:
         raise callbacks.error
     elif code == INVALID_OPTION:
@@ -77,10 +80,7 @@ def solve_with_ipopt(monitor: Monitor) -> Ending:
             "Add print_level=5 to see IPOPT's own explanation."
         )
     elif code == INVALID_NUMBER and callbacks.not_finite:
-        x = callbacks.x
-        place = f"iteration {monitor.recorded - 1}" if monitor.recorded > 1 else "the start"
-        message = f"There is a NaN or an infinity in the {callbacks.not_finite} at {place}."
-    callbacks.error = None  # its traceback would keep the whole solve alive until the next garbage collection
+        x, message = callbacks.x, monitor.not_finite(callbacks.not_finite)
     raw = {
         "status": code,
         "x": request.x,

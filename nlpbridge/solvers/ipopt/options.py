@@ -23,11 +23,20 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Value]:
     """The options as IPOPT takes them. Raises SolverError, naming the option, for one that it does not."""
     checked = {}
     for name, value in options.items():
-        accepted = [form for form in _forms(plain(value)) if isinstance(name, str) and _accepts(_probe(), name, form)]
+        accepted = [form for form in _forms(plain(value)) if isinstance(name, str) and has_option(name, form)]
         if not accepted:
             raise SolverError(_complaint(name, value))
         checked[name.lower()] = accepted[0]
     return checked
+
+
+def has_option(name: str, value: Value) -> bool:
+    """Whether the installed IPOPT takes this option."""
+    try:
+        _probe().add_option(name, value)
+    except TypeError:
+        return False
+    return True
 
 
 def _forms(value: object) -> list[Value]:
@@ -41,14 +50,6 @@ def _forms(value: object) -> list[Value]:
     if abs(value) <= LARGEST_INTEGER and value == int(value):
         return [float(value), int(value)]
     return [float(value)]
-
-
-def _accepts(problem: Any, name: str, value: Value) -> bool:
-    try:
-        problem.add_option(name, value)
-    except TypeError:
-        return False
-    return True
 
 
 def _solved_problem(**options: Value) -> Any:
@@ -74,7 +75,7 @@ def _manual() -> dict[str, str]:
     """IPOPT's own description of each of its options."""
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "options.txt")
-        advanced = {"print_advanced_options": "yes"} if _accepts(_probe(), "print_advanced_options", "yes") else {}
+        advanced = {"print_advanced_options": "yes"} if has_option("print_advanced_options", "yes") else {}
         _solved_problem(output_file=path, file_print_level=5, print_options_documentation="yes", **advanced).close()
         with open(path, encoding="utf-8", errors="replace") as file:
             entries = re.finditer(r"^([a-z]\w+) +\S.*\n(?: +\S.*\n)+", file.read(), re.MULTILINE)

@@ -44,7 +44,7 @@ class Run:
         self._monitor = monitor
         self._task = monitor.task
         self._options = options_for(method, self._task)
-        self._arguments = Arguments(method, self._task, Watched(self._task.evaluator, monitor.timings))
+        self._arguments = Arguments(method, self._task, Watched(monitor))
         self._functions = self._arguments.functions
         self._state = optimize.OptimizeResult()
         self._has_converged = False
@@ -61,16 +61,14 @@ class Run:
             x, status, message = monitor.x, halt.status, halt.message
             found = self._report(x, message, HALTED)
         except NotFiniteError as error:
-            place = f"iteration {monitor.recorded - 1}" if monitor.recorded > 1 else "the start"
-            x, status = error.x, Status.EVALUATION_ERROR
-            message = f"There is a NaN or an infinity in the {error.name} at {place}."
+            x, status, message = error.x, Status.EVALUATION_ERROR, monitor.not_finite(error.name)
             found = self._report(x, message, HALTED)
         tolerances = tolerances_for(self._method, self._options)
         x = np.clip(x, self._task.lb, self._task.ub)
         return Ending(x, status, message, found, tolerances, *self._arguments.multipliers(found))
 
     def _minimize(self) -> optimize.OptimizeResult:
-        keywords = self._arguments.keywords | {"options": self._options}
+        keywords: dict[str, Any] = self._arguments.keywords | {"options": self._options}
         if self._not_finite_at(keywords["x0"]):
             keywords["x0"] = self._arguments.start_inside()
         if name := self._not_finite_at(keywords["x0"]):
@@ -91,7 +89,7 @@ class Run:
         else:
             keywords["callback"] = self._on_iteration
         try:
-            with _quietly():
+            with self._monitor.threads.limited("scipy", self._task.x0.size**2 * self._method.dense), _quietly():
                 found = optimize.minimize(**keywords)
         except (NotFiniteError, MemoryError):
             raise

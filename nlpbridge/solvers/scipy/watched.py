@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from time import perf_counter
+from functools import partial
 from typing import Any
 
-from nlpbridge.nlp import Evaluator
-from nlpbridge.solvers.types import Timing
+from nlpbridge.solvers.monitor import Monitor
 
 TIMED_AS = {
     "objective": "objective",
@@ -27,26 +26,19 @@ class Escape(BaseException):
 
 
 class Watched:
-    """An evaluator whose every evaluation is booked in `timings`, and raises nothing but Escape."""
+    """The task's evaluator, with each evaluation run by the monitor and raising nothing but Escape."""
 
-    def __init__(self, evaluator: Evaluator, timings: dict[str, Timing]) -> None:
-        self._evaluator = evaluator
+    def __init__(self, monitor: Monitor) -> None:
+        self._evaluator = monitor.task.evaluator
         for name, part in TIMED_AS.items():
-            setattr(self, name, _watch(getattr(evaluator, name), timings[part]))
+            setattr(self, name, partial(_evaluate, monitor, part, getattr(self._evaluator, name)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._evaluator, name)
 
 
-def _watch(function: Callable[..., Any], timing: Timing) -> Callable[..., Any]:
-    def call(*arguments: Any) -> Any:
-        started = perf_counter()
-        try:
-            result = function(*arguments)
-        except Exception as error:
-            raise Escape(error) from None
-        timing.seconds += perf_counter() - started
-        timing.calls += 1
-        return result
-
-    return call
+def _evaluate(monitor: Monitor, part: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return monitor.call(part, function, *arguments)
+    except Exception as error:
+        raise Escape(error) from None

@@ -1,0 +1,39 @@
+"""Every solver as a fixture, with IPOPT once for each route to it."""
+
+import warnings
+from dataclasses import dataclass
+
+import pytest
+
+from nlpbridge import solvers
+from nlpbridge.solvers.ipopt import c_route
+
+IPOPT_ROUTES = ["ipopt", "ipopt by cyipopt"]
+CONSTRAINED = [*IPOPT_ROUTES, "SLSQP", "trust-constr", "COBYLA", "COBYQA"]
+BOUNDED = [*CONSTRAINED, "L-BFGS-B", "TNC", "Nelder-Mead", "Powell"]
+EVERY = [*BOUNDED, "CG", "BFGS", "Newton-CG", "trust-ncg", "trust-krylov", "dogleg", "trust-exact"]
+DERIVATIVE_FREE = ["Nelder-Mead", "Powell", "COBYLA", "COBYQA"]
+SECOND_ORDER = [*IPOPT_ROUTES, "trust-constr", "Newton-CG", "trust-ncg", "trust-krylov", "dogleg", "trust-exact"]
+
+
+@dataclass
+class Solver:
+    name: str
+
+    def __call__(self, task):
+        return solvers.solve(self.name, task)
+
+
+def over(names, without=()):
+    """Run a test with `solve` bound to each of these solvers in turn."""
+    chosen = [name for name in names if name not in without]
+    cases = [pytest.param(name, marks=[pytest.mark.ipopt] if name in IPOPT_ROUTES else []) for name in chosen]
+    return pytest.mark.parametrize("solve", cases, indirect=True)
+
+
+@pytest.fixture
+def solve(request, monkeypatch):
+    if request.param == "ipopt by cyipopt":
+        monkeypatch.setattr(c_route, "load", lambda: None)
+        warnings.filterwarnings("ignore", "IPOPT's C interface cannot be reached")
+    return Solver(request.param.split()[0])

@@ -7,10 +7,12 @@ from nlpbridge.loops import fixed_point
 from nlpbridge.problem import Problem
 from nlpbridge.result import Result
 from nlpbridge.scipy_style import minimize
+from nlpbridge.sensitivity.layer import Layer
 from nlpbridge.solvers import Status
 
 __all__ = [
     "Constraint",
+    "Layer",
     "ModelError",
     "PerformanceWarning",
     "Problem",

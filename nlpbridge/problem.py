@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ from nlpbridge.diagnostics.memory import MemoryReport
 from nlpbridge.diagnostics.subject import Subject
 from nlpbridge.errors import ModelError
 from nlpbridge.inputs import as_array
+from nlpbridge.many.driver import solve_many
 from nlpbridge.nlp import Evaluator, Structure, Vector
 from nlpbridge.params import Sources
 from nlpbridge.result import Result, State
@@ -141,6 +143,21 @@ class Problem:
         finally:
             self.last_result = run.result or self.last_result
             self._forget_evaluator()
+
+    def solve_many(
+        self, cases: Iterable[Mapping[str, Any]], *, executor: Executor | None = None, **shared: Any
+    ) -> list[Result]:
+        """Solve once for each case, and return the results in order.
+
+        A case that raises loses no other: its result has `success=False`, and the exception as `raw`.
+
+        Args:
+            cases: Dicts of `solve`'s arguments.
+            executor: Any `concurrent.futures.Executor`, such as Dask's `client.get_executor()`. Each worker
+                compiles the problem once. None solves here, one case after another.
+            shared: `solve`'s arguments for every case; a case's own win. `verbose=True` counts the finished cases.
+        """
+        return solve_many(self, cases, executor, shared)
 
     def with_params(self, params: Mapping[str, Any]) -> Problem:
         """A problem with other values for some or all of the params, sharing all that is compiled."""

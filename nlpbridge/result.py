@@ -95,6 +95,16 @@ class Result:
         """A matplotlib figure of the objective and the errors at each iteration."""
         return pictures.plot(self._solution)
 
+    def covariance(self) -> NDArray[Any]:
+        """The inverse reduced Hessian over the flat variables, as a NumPy array.
+
+        When the objective is a negative log-likelihood, this is the covariance of the estimates. It is zero
+        along whatever the active constraints and bounds hold. A failed or non-unique solution raises.
+        """
+        from nlpbridge.sensitivity.covariance import covariance  # loads SciPy's sparse solvers
+
+        return covariance(self._solution)
+
     def apply_to(self, module: ModuleT) -> ModuleT:
         """Write the solved weights into `module`, in its own dtype and on its own device, and return it.
 

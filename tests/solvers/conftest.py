@@ -8,6 +8,7 @@ import pytest
 from nlpbridge import solvers
 from nlpbridge.solvers.ipopt import c_route
 
+IPOPT = pytest.param("ipopt", marks=pytest.mark.ipopt)
 IPOPT_ROUTES = ["ipopt", "ipopt by cyipopt"]
 CONSTRAINED = [*IPOPT_ROUTES, "SLSQP", "trust-constr", "COBYLA", "COBYQA"]
 BOUNDED = [*CONSTRAINED, "L-BFGS-B", "TNC", "Nelder-Mead", "Powell"]

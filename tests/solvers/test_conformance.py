@@ -368,13 +368,14 @@ def test_solves_in_threads_and_inside_each_other(solve):
     assert warnings.filters == filters
 
 
-@over(IPOPT_ROUTES)
-def test_nothing_keeps_the_evaluator_alive(solve):
+@over(EVERY)
+@pytest.mark.parametrize("settings", [{"max_time": 0}, {"tol": 1e-2}])
+def test_nothing_keeps_the_evaluator_alive(solve, settings):
     gc.disable()
     try:
-        task = hs071(max_time=0)
+        task = (hs071 if solve.name in CONSTRAINED else bowl)(**settings)
         outcome, evaluator = solve(task), weakref.ref(task.evaluator)
         del task
-        assert outcome.status is Status.TIME_LIMIT and evaluator() is None
+        assert outcome.x.size and evaluator() is None
     finally:
         gc.enable()

@@ -29,10 +29,13 @@ SCIPY_CHATTER = ("ignore", None, Warning, re.compile(r"scipy\.|nlpbridge\.solver
 
 def solve_with_scipy(method: Method, monitor: Monitor) -> Ending:
     """Run a SciPy method on the monitor's task."""
+    run = Run(method, monitor)
     try:
-        return Run(method, monitor).solve()
+        return run.solve()
     except Escape as escape:
         error = escape.error
+    finally:
+        run.let_go()
     raise error  # outside the handler, so that Escape does not become its context
 
 
@@ -66,6 +69,11 @@ class Run:
         tolerances = tolerances_for(self._method, self._options)
         x = np.clip(x, self._task.lb, self._task.ub)
         return Ending(x, status, message, found, tolerances, *self._arguments.multipliers(found))
+
+    def let_go(self) -> None:
+        """Drop the evaluator: SciPy's objects form cycles, which would keep it alive until a garbage collection."""
+        for part in (self._functions, self._arguments, self):
+            vars(part).clear()
 
     def _minimize(self) -> optimize.OptimizeResult:
         keywords: dict[str, Any] = self._arguments.keywords | {"options": self._options}

@@ -1,0 +1,78 @@
+"""Result.covariance against closed forms."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.linalg import null_space
+
+import nlpbridge as nb
+from nlpbridge.sensitivity import covariance
+from tests.solvers.conftest import IPOPT
+
+
+@pytest.mark.parametrize("solver", [IPOPT, "L-BFGS-B"])
+def test_a_normal_samples_mean_and_deviation(solver):
+    data = torch.tensor(np.random.default_rng(0).normal(3, 2, 50))
+    problem = nb.Problem(
+        lambda v: torch.distributions.Normal(v["mean"], v["sigma"]).log_prob(data).sum(),
+        {"mean": 0.0, "sigma": 1.0},
+        lower={"sigma": 0},
+        maximize=True,
+    )
+    variance = float(data.var(correction=0))
+    assert_allclose(problem.solve(solver).covariance(), np.diag([variance / 50, variance / 100]), atol=1e-12)
+
+
+@pytest.mark.parametrize("solver", [IPOPT, "SLSQP"])
+def test_multinomial_proportions(solver):
+    counts = torch.tensor([20.0, 30, 50])
+    problem = nb.Problem(
+        lambda p: -(counts * p.log()).sum(), [0.3] * 3, lower=0, constraints=nb.Constraint(torch.sum, equals=1)
+    )
+    p = np.array([0.2, 0.3, 0.5])
+    assert_allclose(problem.solve(solver).covariance(), (np.diag(p) - np.outer(p, p)) / 100)
+
+
+def test_only_active_limits_reduce_it_and_their_curvature_counts(monkeypatch):
+    monkeypatch.setattr(covariance, "COLUMNS_AT_ONCE", 3)
+    problem = nb.Problem(
+        lambda x: x[0] * x[3] * x[:3].sum() + x[2],
+        [1, 5, 5, 1],
+        lower=1,
+        upper=5,
+        constraints={
+            "product": nb.Constraint(torch.prod, lower=25),
+            "sphere": nb.Constraint(lambda x: x.square().sum(), equals=40),
+            "slack": nb.Constraint(torch.sum, upper=50),
+        },
+    )
+    result = problem.solve("SLSQP")
+    x, multipliers = result.x.numpy(), np.array([float(value) for value in result.multipliers.values()])
+    basis = null_space(np.vstack([problem.jacobian_matrix(x).toarray()[:2], [1, 0, 0, 0]]))
+    reduced = basis.T @ problem.hessian_matrix(x, multipliers).toarray() @ basis
+    found = result.covariance()
+    assert_allclose(found, basis @ np.linalg.inv(reduced) @ basis.T, atol=1e-6)
+    assert_array_equal(found, found.T)
+    assert not found[0].any()
+
+
+def test_units_and_conditioning_do_not_look_like_degeneracy():
+    units = torch.tensor([1e-6, 1.0, 1e6], dtype=torch.float64)
+    result = nb.Problem(lambda x: 0.5 * (x / units - 1).square().sum(), units.clone()).solve("trust-exact")
+    assert_allclose(result.covariance(), np.diag(units**2))
+
+    walk = nb.Problem(lambda x: 0.5 * (x[0] ** 2 + (x[1:] - x[:-1]).square().sum()), torch.zeros(500))
+    steps = np.arange(1, 501)
+    assert_allclose(walk.solve("CG").covariance(), np.minimum.outer(steps, steps))
+
+
+def test_what_has_no_covariance_raises(monkeypatch):
+    with pytest.raises(nb.ModelError, match="not unique"):
+        nb.Problem(lambda x: (x.sum() - 1) ** 2, [0.0, 0.0]).solve("BFGS").covariance()
+    problem = nb.Problem(lambda x: x.cosh().sum(), [3.0, 1.0])
+    with pytest.raises(nb.SolverError, match="ITERATION_LIMIT"):
+        problem.solve("BFGS", max_iter=1).covariance()
+    monkeypatch.setattr(covariance, "MOST_VARIABLES", 1)
+    with pytest.raises(nb.ModelError, match="limit is 1 variables"):
+        problem.solve("BFGS").covariance()

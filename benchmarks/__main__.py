@@ -6,6 +6,7 @@ import sys
 NAMES = [
     "scaling",
     "grids",
+    "solving",
     "large_model",
     "repeated_hessians",
     "first_solve",

@@ -35,7 +35,9 @@ class Point:
     def slope_size(self, multipliers: Vector) -> Vector:
         """Per variable, the size of the terms that cancel in `slope`."""
         terms = np.abs(self.jacobian * multipliers[self.rows])
-        return np.abs(self.gradient) + np.bincount(self.columns, terms, self.x.size)
+        gradient = np.abs(self.gradient)
+        # Dependent rows allow huge multipliers that only cancel each other, and must not excuse an error.
+        return gradient + np.minimum(np.bincount(self.columns, terms, self.x.size), gradient.max())
 
     def fit_bound_multipliers(self, multipliers: Vector, reach: float) -> Vector:
         """Let each bound within `reach` take up the slope that presses against it."""

@@ -31,6 +31,11 @@ def test_a_large_force_on_one_variable_does_not_excuse_another():
     assert not verdict(task, [0, 1.1]).success
 
 
+def test_huge_multipliers_that_cancel_each_other_excuse_nothing():
+    task = nearest([0, 0], [[1, 1], [1, 1]], cl=2, cu=2)
+    assert not verdict(task, [0.5, 1.5], [1e9, -1e9 - 2], [0, 0]).success
+
+
 def test_a_point_just_short_of_the_tolerance_is_acceptable():
     assert verdict(nearest([0]), [2e-4]).status is Status.ACCEPTABLE
     assert verdict(nearest([0]), [2e-4], claim=Status.FAILED).status is Status.FAILED

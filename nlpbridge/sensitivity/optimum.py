@@ -49,9 +49,9 @@ class Linearised:
         curvature = np.zeros(sizes.size)
         np.maximum.at(curvature, rows, entries)
         np.maximum.at(curvature, columns, entries)
-        # Where the problem is linear, only the objective's slope gives a scale.
+        # Where the problem is linear, or nearly so, only the objective's slope gives a scale.
         slope = float(np.abs(np.nan_to_num(self.gradient, posinf=0.0, neginf=0.0) * sizes).max())
-        return np.where(curvature > 0, curvature, 1e-2 * slope or curvature.max() or 1.0)
+        return np.maximum(curvature, 1e-3 * slope or 1e-9 * curvature.max() or 1.0)
 
     def kkt(self, unknowns: Mask) -> Kkt:
         """The system in the variables and multipliers that `unknowns` picks."""

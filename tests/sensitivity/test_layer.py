@@ -87,6 +87,21 @@ def test_a_vertex_of_a_linear_program_under_maximize():
     assert_close(price.grad, torch.zeros(2, dtype=F64))
 
 
+@pytest.mark.ipopt
+def test_a_variable_that_curves_only_in_an_inactive_constraint():
+    problem = nb.Problem(
+        lambda x, p: (x[0] - p["a"]) ** 2 + x[0],
+        [0.0, 0.0],
+        lower=-20,
+        upper=20,
+        constraints=nb.Constraint(lambda x, p: [x[1] - 2 * x[0], x[1] ** 2], [0, None], [0, 100]),
+        params={"a": 1.0},
+    )
+    a = torch.tensor(2.0, dtype=F64, requires_grad=True)
+    nb.Layer(problem)({"a": a})[1].backward()
+    assert a.grad == pytest.approx(2)
+
+
 def test_a_batch_beside_a_shared_param():
     problem = nb.Problem(
         lambda x, p: (x - p["target"]).square().sum() + p["ridge"] * x.square().sum(),

@@ -95,6 +95,16 @@ def test_an_option_that_scipy_rejects():
         solve("trust-ncg", bowl(options={"eta": 2}))
 
 
+@pytest.mark.parametrize("scale", [1e6, 1e12])
+def test_slsqp_on_a_steep_objective(scale):
+    task = hs071()
+    f, df = task.evaluator.f, task.evaluator.df
+    task.evaluator.f, task.evaluator.df = lambda x: scale * f(x), lambda x: scale * np.array(df(x))
+    outcome = solve("SLSQP", task)
+    assert outcome.success and outcome.raw.fun == pytest.approx(scale * problems.HS071_FUN)
+    assert_allclose(outcome.multipliers / scale, problems.HS071_MULTIPLIERS, atol=1e-5)
+
+
 def test_trust_constr_reaches_an_active_bound():
     outcome = solve("trust-constr", bowl(lb=[2, -5, -5], ub=[5, 5, 0]))
     assert outcome.status is Status.SOLVED and outcome.raw.success

@@ -1,35 +1,99 @@
-"""One solve by a SciPy method."""
+"""One solve by a SciPy method, with the corrections that three of them need."""
 
 from __future__ import annotations
 
-import math
-import re
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
-from scipy import optimize
+from scipy.optimize import OptimizeResult
 
-from nlpbridge.errors import SolverError
 from nlpbridge.nlp import Vector
-from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, excess
-from nlpbridge.solvers.scipy.arguments import Arguments
-from nlpbridge.solvers.scipy.functions import NotFiniteError
+from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.scipy.methods import Method
-from nlpbridge.solvers.scipy.options import options_for, tolerances_for
-from nlpbridge.solvers.scipy.watched import Escape, Watched
+from nlpbridge.solvers.scipy.run import Run
+from nlpbridge.solvers.scipy.watched import Escape
 from nlpbridge.solvers.types import Status
 from nlpbridge.solvers.verdict import Ending
 
-HALTED = 99  # SciPy's own status for a run that its callback stopped
-SCIPY_CHATTER = ("ignore", None, Warning, re.compile(r"scipy\.|nlpbridge\.solvers\.scipy\."), 0)
+STEEPEST_FOR_SLSQP = 10.0
+WORTH_RESCALING = 1000.0
+MOST_SLSQP_STARTS = 4
+NO_MOVE = 1e-9
+MOST_STALLED_ITERATIONS = 10
+
+
+class TncRun(Run):
+    """TNC's callback takes only a point."""
+
+    def _start(self, keywords: dict[str, Any]) -> OptimizeResult:
+        return self._minimize(keywords | {"callback": self._record})
+
+
+class TrustConstrRun(Run):
+    """Its own `gtol` test ignores the barrier, and so ends about 1e-3 short of an active limit. We make the test."""
+
+    _has_converged = False
+
+    def _start(self, keywords: dict[str, Any]) -> OptimizeResult:
+        found = self._minimize(keywords | {"callback": self._on_iteration, "options": self._options | {"gtol": 0.0}})
+        if self._has_converged:
+            found.update(success=True, status=1, message="`gtol` and `barrier_tol` are satisfied")
+        return found
+
+    def _on_iteration(self, intermediate_result: OptimizeResult) -> None:
+        state = intermediate_result
+        if state.nit > 1:  # it counts the start as an iteration
+            self._record(state.x, state.fun)
+        self._extras = {"v": [np.array(part) for part in state.v]}
+        if max(state.optimality, state.constr_violation) < self._options["gtol"]:
+            self._has_converged = state.get("barrier_parameter", 0.0) < self._options["barrier_tol"]
+        if self._has_converged:
+            raise StopIteration
+
+
+class SlsqpRun(Run):
+    """SLSQP fails on a steep objective, or claims success at its start, so it is given one scaled down."""
+
+    _scale = 1.0
+    _stalled = 0
+
+    def _start(self, keywords: dict[str, Any]) -> OptimizeResult:
+        # Its callback gets the first trial point of each line search, whereas gradients are taken at iterates.
+        keywords |= {"fun": self._scaled_objective, "jac": self._scaled_gradient}
+        has_own_tolerance = self._task.tol is not None or "ftol" in (self._task.options or {})
+        for _ in range(MOST_SLSQP_STARTS):
+            self._scale = self._scale_at(keywords["x0"])
+            ftol = self._options["ftol"] * (self._scale if has_own_tolerance else 1.0)
+            found = self._minimize(keywords | {"options": self._options | {"ftol": ftol}})
+            for name in ("fun", "jac", "multipliers"):
+                found[name] = found[name] / self._scale
+            # Scaled for a far steeper start, the objective seems flat before it is.
+            if not (found.success and self._scale_at(found.x) > WORTH_RESCALING * self._scale):
+                break
+            keywords["x0"] = found.x
+        return found
+
+    def _scale_at(self, x: Vector) -> float:
+        return STEEPEST_FOR_SLSQP / max(float(np.abs(self._functions.gradient(x)).max()), STEEPEST_FOR_SLSQP)
+
+    def _scaled_objective(self, x: Vector) -> float:
+        return self._scale * self._objective(x)
+
+    def _scaled_gradient(self, x: Vector) -> Vector:
+        is_still = np.all(np.abs(x - self._monitor.x) <= NO_MOVE * np.abs(x).max())
+        self._stalled = self._stalled + 1 if is_still else 0
+        self._record_if_moved(x)
+        if self._stalled > MOST_STALLED_ITERATIONS:
+            raise Halt(Status.FAILED, "The steps became too small to make progress.")
+        return self._scale * self._functions.gradient(x)
+
+
+RUNS: dict[str, type[Run]] = {"TNC": TncRun, "trust-constr": TrustConstrRun, "SLSQP": SlsqpRun}
 
 
 def solve_with_scipy(method: Method, monitor: Monitor) -> Ending:
     """Run a SciPy method on the monitor's task."""
-    run = Run(method, monitor)
+    run = RUNS.get(method.name, Run)(method, monitor)
     try:
         return run.solve()
     except Escape as escape:
@@ -37,149 +101,3 @@ def solve_with_scipy(method: Method, monitor: Monitor) -> Ending:
     finally:
         run.let_go()
     raise error  # outside the handler, so that Escape does not become its context
-
-
-class Run:
-    """Drives one method, and reports its iterates in the same way whichever it is."""
-
-    def __init__(self, method: Method, monitor: Monitor) -> None:
-        self._method = method
-        self._monitor = monitor
-        self._task = monitor.task
-        self._options = options_for(method, self._task)
-        self._arguments = Arguments(method, self._task, Watched(monitor))
-        self._functions = self._arguments.functions
-        self._state = optimize.OptimizeResult()
-        self._has_converged = False
-
-    def solve(self) -> Ending:
-        """Run the method to its end, or until it is halted."""
-        monitor = self._monitor
-        monitor.begin("solver")
-        try:
-            found = self._minimize()
-            status = Status.SOLVED if found.success else self._method.endings.get(found.status, Status.FAILED)
-            x, message = monitor.x, str(found.message).rstrip(".") + "."
-        except Halt as halt:
-            x, status, message = monitor.x, halt.status, halt.message
-            found = self._report(x, message, HALTED)
-        except NotFiniteError as error:
-            x, status, message = error.x, Status.EVALUATION_ERROR, monitor.not_finite(error.name)
-            found = self._report(x, message, HALTED)
-        tolerances = tolerances_for(self._method, self._options)
-        x = np.clip(x, self._task.lb, self._task.ub)
-        return Ending(x, status, message, found, tolerances, *self._arguments.multipliers(found))
-
-    def let_go(self) -> None:
-        """Drop the evaluator: SciPy's objects form cycles, which would keep it alive until a garbage collection."""
-        for part in (self._functions, self._arguments, self):
-            vars(part).clear()
-
-    def _minimize(self) -> optimize.OptimizeResult:
-        keywords: dict[str, Any] = self._arguments.keywords | {"options": self._options}
-        if self._not_finite_at(keywords["x0"]):
-            keywords["x0"] = self._arguments.start_inside()
-        if name := self._not_finite_at(keywords["x0"]):
-            raise NotFiniteError(name, keywords["x0"])
-        self._record(keywords["x0"])
-        if np.array_equal(self._task.lb, self._task.ub):
-            # Several methods raise when there is nothing to vary.
-            return self._report(keywords["x0"], "Every variable is fixed by its bounds", status=0)
-        keywords["fun"] = self._objective
-        if self._method.name == "SLSQP":
-            # Its callback gets the first trial point of a line search; its gradients are taken at iterates.
-            keywords["jac"] = self._gradient_at_iterate
-        elif self._method.name == "TNC":
-            keywords["callback"] = self._record
-        elif self._method.name == "trust-constr":
-            keywords["callback"] = self._on_trust_constr_iteration
-            keywords["options"] = self._options | {"gtol": 0.0}
-        else:
-            keywords["callback"] = self._on_iteration
-        try:
-            with self._monitor.threads.limited("scipy", self._task.x0.size**2 * self._method.dense), _quietly():
-                found = optimize.minimize(**keywords)
-        except (NotFiniteError, MemoryError):
-            raise
-        except Exception as error:
-            name, options = self._method.name, self._task.options
-            if options and self._monitor.recorded == 1:
-                raise SolverError(f"{name} cannot run with the options {dict(options)}: {error}") from error
-            raise Halt(Status.FAILED, f"{name} broke down: {error}") from error
-        if self._has_converged:
-            found.update(success=True, status=1, message="`gtol` and `barrier_tol` are satisfied")
-        self._record_if_moved(found.x)
-        return found
-
-    def _not_finite_at(self, x: Vector) -> str:
-        """The first function that the method needs and that has no finite value at `x`."""
-        needed = ["objective", "gradient"] if self._method.gradient else ["objective"]
-        if self._task.evaluator.m:
-            needed += ["constraints", "jacobian"] if self._method.gradient else ["constraints"]
-        return next((name for name in needed if not all_finite(np.asarray(self._functions.exact(name, x)))), "")
-
-    def _objective(self, x: Vector) -> float:
-        self._monitor.check_clock()
-        return self._functions.objective(x)
-
-    def _gradient_at_iterate(self, x: Vector) -> Vector:
-        self._record_if_moved(x)
-        return self._functions.gradient(x)
-
-    def _on_iteration(self, intermediate_result: optimize.OptimizeResult) -> None:
-        self._record(intermediate_result.x, intermediate_result.fun)
-
-    def _on_trust_constr_iteration(self, intermediate_result: optimize.OptimizeResult) -> None:
-        state = intermediate_result
-        if state.nit > 1:  # it counts the start as an iteration
-            self._record(state.x, state.fun)
-        self._state = optimize.OptimizeResult(v=[np.array(part) for part in state.v])
-        # Its own `gtol` test ignores the barrier, and so ends about 1e-3 short of an active limit.
-        if max(state.optimality, state.constr_violation) < self._options["gtol"]:
-            self._has_converged = state.get("barrier_parameter", 0.0) < self._options["barrier_tol"]
-        if self._has_converged:
-            raise StopIteration
-
-    def _record_if_moved(self, x: Vector) -> None:
-        if not np.array_equal(x, self._monitor.x):
-            self._record(x)
-
-    def _record(self, x: Vector, fun: float | None = None) -> None:
-        task, x = self._task, self._arguments.whole(x)
-        # Halting only on the iterate after the last lets a method converge on its last one.
-        if task.max_iter is not None and self._monitor.recorded > task.max_iter:
-            raise Halt(Status.ITERATION_LIMIT, "The iteration limit was reached.")
-        if not all_finite(x):
-            raise Halt(Status.FAILED, f"{self._method.name} broke down: its next iterate is not finite.")
-        if fun is None or not math.isfinite(fun):
-            fun = self._functions.exact("objective", x)
-        constraints = self._functions.exact("constraints", x).copy() if task.evaluator.m else np.zeros(0)
-        violation = float(np.maximum(excess(constraints, task.cl, task.cu), excess(x, task.lb, task.ub)))
-        try:
-            self._monitor.record(x, float(fun), constraints, violation)
-        except Exception as error:
-            raise Escape(error) from None
-
-    def _report(self, x: Vector, message: str, status: int) -> optimize.OptimizeResult:
-        """A report like SciPy's, for a run that SciPy did not finish."""
-        monitor = self._monitor
-        counts = {"nit": max(monitor.recorded - 1, 0), "nfev": monitor.timings["objective"].calls}
-        return optimize.OptimizeResult(
-            x=x.copy(), fun=monitor.fun, success=not status, status=status, message=message, **counts, **self._state
-        )
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Silence SciPy's warnings about its own arithmetic; the verdict says how the solve went.
-
-    `catch_warnings` would mix up the filters of solves in different threads.
-    """
-    filters: Any = warnings.filters
-    filters.insert(0, SCIPY_CHATTER)
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    finally:
-        with suppress(ValueError):
-            filters.remove(SCIPY_CHATTER)

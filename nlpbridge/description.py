@@ -82,7 +82,8 @@ class Description:
         with self._lock, torch.inference_mode(False):
             model = self._model() if self._model is not None else None
             if model is None:
-                model = Model(self.functions, self.variables.layout.tensors(self.inner_start()), params, self.engine)
+                point = self.variables.layout.tensors(self.inner_start())
+                model = Model(self.functions, point, params, self.engine, (self.lb, self.ub))
                 self._model, self._setup_reported = weakref.ref(model), 0.0
             return model
 

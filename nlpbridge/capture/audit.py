@@ -1,0 +1,104 @@
+"""Checks derivatives that nlpbridge did not derive against finite differences, before trusting them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from nlpbridge.capture import faults
+from nlpbridge.errors import HessianUnavailableError, ModelError
+
+STEPS = (1e-5, 1e-3, 1e-7)
+TOLERANCE = 1e-3
+
+
+class Audit:
+    """Call it with an order, 1 or 2: it raises if that derivative of `function` is wrong near `point`.
+
+    It looks for a term that is missing, not for rounding. A trial that cannot be evaluated proves
+    nothing, and the real evaluation will meet the same exception.
+    """
+
+    def __init__(
+        self, subject: str, function: Callable[[Sequence[Tensor]], Tensor], point: Sequence[Tensor], nudge: float
+    ) -> None:
+        self._subject, self._function, self._nudge = subject, function, nudge
+        self._point = [leaf.detach().clone() for leaf in point]
+        self._verdicts: dict[int, bool] = {}
+
+    def __call__(self, order: int) -> None:
+        if order not in self._verdicts:
+            with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self._verdicts[order] = any(self._holds(order, seed, step) for seed, step in enumerate(STEPS))
+        if self._verdicts[order]:
+            return
+        if order == 1:
+            raise ModelError(
+                f"{self._subject} has a gradient that differs from finite differences of its values. "
+                "Correct any custom backward or hook in it, and keep values that depend on the variables in tensors."
+            )
+        raise HessianUnavailableError(
+            f"{self._subject} has a second derivative that differs from finite differences of its gradient. Write any "
+            'custom backward in differentiable operations on its saved inputs, or pass hessian="limited-memory".'
+        )
+
+    def _holds(self, order: int, seed: int, step: float) -> bool:
+        generator = torch.Generator().manual_seed(seed)
+
+        def noise(like: Tensor) -> Tensor:
+            return (2 * torch.rand(like.shape, dtype=torch.float64, generator=generator, device="cpu") - 1).to(
+                like.device
+            )
+
+        # The nudge leaves any kink; steps in proportion to each entry keep its sign, and so most domains.
+        centre = [leaf + self._nudge * noise(leaf) * torch.where(leaf == 0, 1.0, leaf.abs()) for leaf in self._point]
+        direction = [noise(leaf) * torch.where(leaf == 0, 1.0, leaf.abs()) for leaf in centre]
+        weights: list[Tensor] = []
+
+        def probe(distance: float) -> tuple[Tensor, list[Tensor]]:
+            """A weighted sum of the values, or for the second order its slope along `direction`."""
+            leaves = [(leaf + distance * way).requires_grad_() for leaf, way in zip(centre, direction, strict=True)]
+            values = self._function(leaves)
+            if not weights:
+                weights.append(noise(values))
+            total = (values * weights[0]).sum()
+            return (total if order == 1 else _slope(total, leaves, direction, True)), leaves
+
+        try:
+            claimed = _slope(*probe(0.0), direction, False).item()
+            ahead, behind = probe(step)[0].item(), probe(-step)[0].item()
+        except ModelError:
+            raise
+        except Exception as error:
+            if order == 2 and is_missing_derivative(error):
+                raise HessianUnavailableError(
+                    f'{self._subject} has no second derivative in PyTorch ({error}). Pass hessian="limited-memory".'
+                ) from error
+            return True
+        measured = (ahead - behind) / (2 * step)
+        rounding = 1e-14 * (1 + abs(ahead) + abs(behind)) / step
+        return not abs(claimed - measured) > TOLERANCE * max(abs(claimed), abs(measured)) + min(
+            rounding, 1e-6 * (1 + abs(ahead))
+        )
+
+
+def _slope(total: Tensor, leaves: list[Tensor], direction: list[Tensor], differentiable: bool) -> Tensor:
+    if not total.requires_grad:
+        return torch.zeros_like(total)
+    slopes = torch.autograd.grad(total, leaves, create_graph=differentiable, materialize_grads=True)
+    return torch.stack(
+        [(slope * way).sum().to(total.device) for slope, way in zip(slopes, direction, strict=True)]
+    ).sum()
+
+
+def is_missing_derivative(error: Exception) -> bool:
+    """Whether PyTorch itself says that it has no formula."""
+    return isinstance(error, RuntimeError) and "derivative for" in str(error) and "not implemented" in str(error)
+
+
+def custom_subject(name: str, function: type) -> str:
+    return f"In {faults.label(name)}, at {faults.describe(faults.user_line())}: {function.__name__}"

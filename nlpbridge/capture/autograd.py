@@ -1,0 +1,158 @@
+"""Runs a function under autograd so that its graph is complete, or says where it is cut."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlpbridge.capture import faults, private
+from nlpbridge.capture.audit import Audit
+from nlpbridge.capture.custom import CustomCall
+from nlpbridge.capture.private import names
+from nlpbridge.capture.watch import EXPORTS, Function, Needs, Watch, run_plainly
+from nlpbridge.errors import ModelError
+
+_ESCAPES = EXPORTS | {"item", "__float__", "__complex__"}
+# These read no value of their tensor argument, or give one that has no derivative.
+_NO_DERIVATIVE = names(
+    "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor new "
+    "new_empty_strided grad type_as to expand_as view_as reshape_as"
+)
+
+
+class AutogradWatch(Watch):
+    """Differentiates through `detach` and `no_grad`, and refuses whatever else drops a derivative."""
+
+    def __init__(self, name: str, needs: Needs, roots: Sequence[Tensor], audits: dict[type, Audit]) -> None:
+        super().__init__(name, needs)
+        self._roots = {id(root) for root in roots}
+        self._audits = audits
+        self._in_custom = False
+        self._depends: dict[Any, bool] = {}
+        self.widest = 0
+
+    def depends(self, value: Any) -> bool:
+        """Whether a tensor, or one in a list, was computed from the roots."""
+        if isinstance(value, list | tuple):
+            return any(map(self.depends, value))
+        if not isinstance(value, Tensor):
+            return False
+        if private.under_func_transform():
+            value = torch.func.debug_unwrap(value)
+        if value.grad_fn is None:
+            return id(value) in self._roots
+        seen, stack = set(), [value.grad_fn]
+        while stack:
+            step = stack.pop()
+            if self._depends.get(step) or id(getattr(step, "variable", None)) in self._roots:
+                self._depends[value.grad_fn] = True
+                return True
+            if step not in seen and step not in self._depends:
+                seen.add(step)
+                stack.extend(earlier for earlier, _ in step.next_functions if earlier is not None)
+        self._depends.update(dict.fromkeys(seen, False))
+        return False
+
+    def apply_custom(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._in_custom:
+            return private.apply_function(function, args, kwargs)
+        with private.no_function_modes():
+            args = self._widen(args)
+            if function.__module__ == "torch.utils.checkpoint":
+                raise faults.model_error(
+                    self.name, "a reentrant checkpoint hides its graph", "Pass use_reentrant=False to checkpoint."
+                )
+            open_at = [k for k, arg in enumerate(args) if isinstance(arg, Tensor) and self.depends(arg)]
+            if open_at and function not in self._audits:
+                call = CustomCall(self.name, function, args, kwargs, open_at)
+                self._audits[function] = call.audit([args[k] for k in open_at])
+        self._in_custom = True
+        try:
+            with torch.set_grad_enabled(bool(open_at) or torch.is_grad_enabled()):
+                return private.apply_function(function, args, kwargs)
+        finally:
+            self._in_custom = False
+
+    def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._in_custom or name in ("__format__", "__repr__"):
+            return func(*args, **kwargs)
+        if name in _SPECIAL or private.is_higher_order(func):
+            return self._observe_special(name, func, args, kwargs)
+        if not torch.is_grad_enabled() and self.depends([args, list(kwargs.values())]):
+            with torch.enable_grad():
+                return self.observe(name, func, args, kwargs)
+        result = func(*args, **kwargs)
+        if not isinstance(result, Tensor):
+            return result
+        if result.requires_grad:
+            self.widest = max(self.widest, result.numel())
+        elif (
+            result.is_floating_point()
+            and name not in _NO_DERIVATIVE
+            and not private.under_func_transform()
+            and self.depends([args, list(kwargs.values())])
+        ):
+            raise faults.model_error(self.name, f"`{name}` {faults.LEAVES_THE_GRAPH}", faults.STAY_IN_TORCH)
+        return result
+
+    def _observe_special(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func is torch.autograd.grad:
+            self.needs.autograd = True
+            return func(*args, **{**kwargs, "create_graph": True, "retain_graph": True})
+        if name == "grad" or not self.depends(args):
+            return func(*args, **kwargs)
+        if name in ("detach", "data", "detach_"):
+            with torch.enable_grad():
+                return args[0].view_as(args[0])
+        if name in ("register_hook", "requires_grad_"):
+            # A hook could only make the derivative differ from that of the values.
+            return (
+                func(torch.zeros((), requires_grad=True), *args[1:], **kwargs) if name == "register_hook" else args[0]
+            )
+        if name == "__set__":
+            if func.__self__.__name__ == "requires_grad":
+                return None
+            raise writes_outside(self.name)
+        raise faults.model_error(self.name, f"`{name}` {faults.LEAVES_THE_GRAPH}", faults.STAY_IN_TORCH)
+
+
+_SPECIAL = _ESCAPES | {"detach", "data", "detach_", "grad", "register_hook", "requires_grad_", "__set__"}
+
+
+def writes_outside(name: str) -> ModelError:
+    return faults.model_error(
+        name,
+        "a value that depends on the variables is written into a tensor made outside the function",
+        "Make that tensor inside the function. To optimise a module's weights, pass the module as x0.",
+    )
+
+
+def run_with_autograd(
+    watch: AutogradWatch,
+    function: Function,
+    variables: Sequence[Tensor],
+    params: Sequence[Tensor],
+    first_run: bool = False,
+) -> Tensor:
+    """The function's value with its graph. It gets copies, which it may overwrite."""
+    with torch.inference_mode(False), torch.enable_grad():
+        copies = [leaf.clone() for leaf in variables], [leaf.clone() for leaf in params]
+        try:
+            with watch.running(numpy_operands=first_run):
+                return function(*copies)
+        except (RuntimeError, TypeError) as error:
+            if faults.is_failed_evaluation(error) or not _runs_plainly(watch, function, variables, params):
+                raise
+            cause = f"this works on plain tensors, but not on ones that are differentiated ({error})"
+            raise faults.model_error(watch.name, cause, faults.STAY_IN_TORCH, faults.raising_line(error)) from error
+
+
+def _runs_plainly(watch: Watch, function: Function, variables: Sequence[Tensor], params: Sequence[Tensor]) -> bool:
+    try:
+        run_plainly(watch.name, function, Needs(watch=True), variables, [leaf.detach() for leaf in params])
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,105 @@
+"""Interception of what PyTorch's modes cannot see: custom Functions, `torch.cond` and NumPy operands.
+
+A patch exists only while some thread runs a user's function, and acts only on such threads.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nlpbridge.capture import private
+
+_ABSENT = object()
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "pow", "matmul", "mod", "floordiv", "and", "or")
+_BINARY_METHODS = [f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i")]
+_BINARY_METHODS += ["__lt__", "__le__", "__gt__", "__ge__"]
+
+
+class _Running(threading.local):
+    watch: Any = None
+
+
+_running = _Running()
+
+
+class Patch:
+    """Attributes that are replaced for as long as anyone holds the patch."""
+
+    def __init__(self, replacements: Callable[[], list[tuple[Any, str, Any]]]) -> None:
+        self._replacements = replacements
+        self._originals: list[tuple[Any, str, Any]] = []
+        self._holders = 0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._holders:
+                for owner, name, replacement in self._replacements():
+                    self._originals.append((owner, name, vars(owner).get(name, _ABSENT)))
+                    setattr(owner, name, replacement)
+            self._holders += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            while self._originals and not self._holders:
+                owner, name, original = self._originals.pop()
+                if original is _ABSENT:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, original)
+
+
+def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
+    if _running.watch is None or private.under_func_transform():
+        return private.apply_function(function, args, kwargs)
+    return _running.watch.apply_custom(function, args, kwargs)
+
+
+def _cond_as_branch(original: Callable[..., Any]) -> Callable[..., Any]:
+    def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
+        if _running.watch is None:
+            return original(pred, true_fn, false_fn, operands)
+        return true_fn(*operands) if pred else false_fn(*operands)
+
+    return cond
+
+
+def _accepting_arrays(original: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Tensor, other: Any) -> Any:
+        if isinstance(other, np.ndarray) and other.dtype.kind in "biufc" and _running.watch is not None:
+            _running.watch.needs.numpy_operands = True
+            other = torch.as_tensor(np.array(other), device=self.device)
+            if other.dtype != torch.bool and self.is_floating_point() and not other.is_complex():
+                other = other.double()
+        return original(self, other)
+
+    return method
+
+
+CONTROL_FLOW = Patch(
+    lambda: [(private.FUNCTION_BASE, "apply", classmethod(_apply)), (torch, "cond", _cond_as_branch(torch.cond))]
+)
+NUMPY_OPERANDS = Patch(
+    lambda: [
+        (Tensor, name, _accepting_arrays(getattr(Tensor, name))) for name in _BINARY_METHODS if hasattr(Tensor, name)
+    ]
+)
+
+
+@contextmanager
+def watched_by(watch: Any) -> Iterator[None]:
+    """Send this thread's intercepted calls to `watch`."""
+    outer, _running.watch = _running.watch, watch
+    try:
+        with CONTROL_FLOW:
+            yield
+    finally:
+        _running.watch = outer

@@ -1,0 +1,112 @@
+"""Calls that PyTorch would differentiate wrongly or only once, replaced by ones with the same values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+Rewrite = Callable[..., Any]
+
+
+def _holds_tensors(data: Any) -> bool:
+    return isinstance(data, Tensor) or (isinstance(data, list | tuple) and any(map(_holds_tensors, data)))
+
+
+def _stacked(data: Any, device: torch.device | None) -> Tensor:
+    if isinstance(data, Tensor):
+        return data.reshape(()) if data.numel() == 1 else data
+    if not isinstance(data, list | tuple):
+        return torch.as_tensor(data, dtype=torch.float64 if isinstance(data, float) else None, device=device)
+    device = next((item.device for item in data if isinstance(item, Tensor)), device)
+    return torch.stack([_stacked(item, device) for item in data])
+
+
+def _tensor(func: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """`torch.tensor([x[0], x[1]])` would copy the values and lose their history."""
+    if not _holds_tensors(data) or (isinstance(data, Tensor) and func.__name__ != "tensor"):
+        return func(data, *args, **kwargs)
+    result = data.clone() if isinstance(data, Tensor) else _stacked(data, None)
+    result = result.to(dtype=args[0] if args else kwargs.get("dtype"), device=kwargs.get("device"))
+    return result.requires_grad_() if kwargs.get("requires_grad") else result
+
+
+def _new_tensor(func: Any, like: Tensor, data: Any, **kwargs: Any) -> Tensor:
+    if not _holds_tensors(data):
+        return func(like, data, **kwargs)
+    return _tensor(torch.tensor, data, **{"dtype": like.dtype, "device": like.device, **kwargs})
+
+
+def _full(func: Any, size: Any, fill_value: Any, **kwargs: Any) -> Tensor:
+    if not isinstance(fill_value, Tensor):
+        return func(size, fill_value, **kwargs)
+    return fill_value.to(dtype=kwargs.get("dtype"), device=kwargs.get("device")).expand(size).clone()
+
+
+def _full_like(func: Any, input: Tensor, fill_value: Any, **kwargs: Any) -> Tensor:
+    if not isinstance(fill_value, Tensor):
+        return func(input, fill_value, **kwargs)
+    return _full(func, input.shape, fill_value, **{"dtype": input.dtype, "device": input.device, **kwargs})
+
+
+def _linspace(func: Any, start: Any, end: Any, steps: int, **kwargs: Any) -> Tensor:
+    ends = [side for side in (start, end) if isinstance(side, Tensor)]
+    if not ends:
+        return func(start, end, steps, **kwargs)
+    share = torch.linspace(0, 1, steps, dtype=torch.float64, device=ends[0].device)
+    return (start * (1 - share) + end * share).to(dtype=kwargs.get("dtype"), device=kwargs.get("device"))
+
+
+def _cdist(func: Any, x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> Tensor:
+    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
+
+
+def _pdist(func: Any, input: Tensor, p: float = 2.0) -> Tensor:
+    first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
+    return torch.linalg.vector_norm(input[first] - input[second], p, dim=-1)
+
+
+def _unfused_attention(func: Any, *args: Any, **kwargs: Any) -> Any:
+    with sdpa_kernel(SDPBackend.MATH):
+        return func(*args, **kwargs)
+
+
+def _unfused_recurrence(func: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (args and isinstance(args[0], Tensor) and args[0].is_cuda):
+        return func(*args, **kwargs)
+    with torch.backends.cudnn.flags(enabled=False):
+        return func(*args, **kwargs)
+
+
+def _batch_norm(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """In training mode the running statistics play no part in the result, and must not be updated."""
+    if func is torch.nn.functional.batch_norm and kwargs.get("training"):
+        args = (args[0], None, None, *args[3:])
+    return func(*args, **kwargs)
+
+
+def _instance_norm(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if func is torch.nn.functional.instance_norm and kwargs.get("use_input_stats"):
+        kwargs = {**kwargs, "running_mean": None, "running_var": None}
+    return func(*args, **kwargs)
+
+
+REWRITES: dict[str, Rewrite] = {
+    **dict.fromkeys(("tensor", "as_tensor", "asarray"), _tensor),
+    "new_tensor": _new_tensor,
+    "full": _full,
+    "full_like": _full_like,
+    "linspace": _linspace,
+    "cdist": _cdist,
+    "pdist": _pdist,
+    "batch_norm": _batch_norm,
+    "instance_norm": _instance_norm,
+    "__deepcopy__": lambda func, tensor, memo: (
+        func(tensor, memo) if isinstance(tensor, torch.nn.Parameter) else tensor.clone()
+    ),
+    **dict.fromkeys(("scaled_dot_product_attention", "multi_head_attention_forward"), _unfused_attention),
+    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _unfused_recurrence),
+}

@@ -1,0 +1,1 @@
+"""Evaluates a program and its derivatives: native kernels, dense stages and plain autograd."""

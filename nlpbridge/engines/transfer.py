@@ -1,0 +1,39 @@
+"""The only place where a stage's numbers cross between the host and its device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nlpbridge.nlp import Vector
+
+
+def is_remote(device: torch.device) -> bool:
+    """Whether the device has memory of its own, so that a function that touches it runs wholly there."""
+    return device.type != "cpu"
+
+
+def to_device(array: Vector, device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device)
+
+
+def to_host(tensor: Tensor) -> Vector:
+    return tensor.cpu().numpy()
+
+
+def upload(arrays: Sequence[Vector], device: torch.device) -> list[Tensor]:
+    """In one transfer; on the CPU, in none, sharing the arrays' memory."""
+    if not arrays or not is_remote(device):
+        return [torch.from_numpy(array) for array in arrays]
+    return list(to_device(np.concatenate(arrays), device).split([len(array) for array in arrays]))
+
+
+def download(tensors: Sequence[Tensor], device: torch.device) -> list[Vector]:
+    """Flat arrays, likewise."""
+    flat = [tensor.detach().reshape(-1) for tensor in tensors]
+    if not flat or not is_remote(device):
+        return [tensor.numpy() for tensor in flat]
+    return np.split(to_host(torch.cat(flat)), np.cumsum([len(tensor) for tensor in flat[:-1]], dtype=int))

@@ -1,0 +1,1 @@
+"""The intermediate forms: tensor graphs, scalar expressions and the operator table that both use."""

@@ -1,0 +1,245 @@
+"""The user's functions as an evaluator, kept true to the Python that they are written in."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nlpbridge import inspection
+from nlpbridge.build import Build, build, by_node
+from nlpbridge.capture import faults
+from nlpbridge.capture.user import UserFunction
+from nlpbridge.capture.watch import Function
+from nlpbridge.engines.engine import Engine
+from nlpbridge.errors import ModelError, warn
+from nlpbridge.evaluator import BoundEvaluator
+from nlpbridge.inspection import Kink, NonFinite
+from nlpbridge.nlp import Evaluator, Vector
+
+__all__ = ["Function", "Kink", "Model", "NonFinite"]
+
+# Compiled values may differ from plain ones by this much, relatively, plus what moving each variable
+# by the second figure does to them; that allows for cancellation.
+AGREEMENT, JITTER = 1e-7, 1e-11
+PROBE_DISTANCE = 0.05
+
+
+class Model:
+    """Captures the functions at `point`, which lies inside the flat `bounds`.
+
+    The first function is the objective. Each takes the variables' leaves and the params' leaves.
+    """
+
+    def __init__(
+        self,
+        functions: Mapping[str, Function],
+        point: Sequence[Tensor],
+        params: Sequence[Tensor],
+        engine: str,
+        bounds: tuple[Vector, Vector],
+    ) -> None:
+        self._functions, self._route = functions, engine
+        self._lock = threading.RLock()
+        self._announced: set[str] = set()
+        self._seconds = 0.0
+        with torch.inference_mode(False):
+            self._point = [leaf.detach().clone() for leaf in point]
+        self._start = np.concatenate([leaf.cpu().numpy().reshape(-1) for leaf in self._point])
+        self._generic = _generic_point(self._start, *bounds)
+        self._build: Build
+        self.recapture(params)
+
+    @property
+    def engine(self) -> Engine:
+        return self._build.engine
+
+    @property
+    def setup_seconds(self) -> float:
+        """All time spent so far on capturing and compiling."""
+        return self._seconds + self.engine.build_seconds
+
+    def evaluator(self, params: Sequence[Tensor]) -> Evaluator:
+        """It has its own copy of the params, and follows any later capture."""
+        return BoundEvaluator(self, by_node(_copies(params)))
+
+    def refresh(self, params: Sequence[Tensor]) -> bool:
+        """Capture again, and say so, if the functions no longer give what they gave after the last capture."""
+        with self._lock:
+            try:
+                now = self._plain_values(self._probe, self._probe_params, self._build.captured)
+            except Exception:  # capturing either copes with what changed, or raises this again
+                now = None
+            if now is not None and all(_repeats(now[name], self._probed[name]) for name in now):
+                with self.engine.lock:
+                    self.engine.forget()  # stages that call the user's code see its changes by themselves
+                return False
+            self.recapture(params)
+            return True
+
+    def recapture(self, params: Sequence[Tensor]) -> None:
+        with self._lock, torch.inference_mode(False):
+            start = time.perf_counter()
+            self._seconds = self.setup_seconds if hasattr(self, "_build") else 0.0
+            self._users = [UserFunction(name, function) for name, function in self._functions.items()]
+            self._probe_params = _copies(params)
+            eager = dict.fromkeys(self._functions, "") if self._route == "eager" else {}
+            built = build(self._users, self._point, self._probe_params, eager)
+            self._take_probe()
+            wrong = self._differences(built.engine, built, self._probe, self._probe_params, self._probed)
+            if wrong:
+                reason = (
+                    "its recording gives other values than it does, so some value must leave PyTorch unseen, and it"
+                )
+                eager = built.eager | dict.fromkeys(wrong, f"{reason} cannot be replayed")
+                built = build(self._users, self._point, self._probe_params, eager)
+            self._accept(built)
+            built.engine.build_seconds = 0.0
+            self._seconds += time.perf_counter() - start
+
+    def disagreement(self, x: Vector, params: Sequence[Tensor]) -> str | None:
+        """In words, where the compiled values at `x` differ from those of the functions themselves."""
+        with self._lock, torch.inference_mode(False):
+            params = _copies(params)
+            plain = self._plain_values(x, params, self._build.captured)
+            return next(iter(self._differences(self.engine, self._build, x, params, plain).values()), None)
+
+    def run_with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Every function on these leaves, with its graph."""
+        with torch.inference_mode(False), torch.enable_grad():
+            return {user.name: user.with_autograd(variables, params) for user in self._users}
+
+    def first_nonfinite(self, x: Vector, params: Sequence[Tensor]) -> list[NonFinite]:
+        """For each function whose value or derivative is not finite at `x`, the operation that first made it so."""
+        with self._lock, torch.inference_mode(False):
+            return inspection.first_nonfinite(self._build, self._users, self._leaves(x), _copies(params))
+
+    def nonsmooth(self) -> list[Kink]:
+        return inspection.kinks(self._build)
+
+    def bytes_by_line(self) -> dict[str, int]:
+        """The memory held for derivatives, by the source line that needs it."""
+        with self._lock, torch.inference_mode(False):
+            return inspection.bytes_by_line(self._build, self._users, self._point, self._probe_params)
+
+    def _accept(self, built: Build) -> None:
+        for user in self._users:
+            if user.name not in built.eager:
+                continue
+            reason, subject = built.eager[user.name], faults.subject(user.name)
+            if self._route == "compiled":
+                raise ModelError(f'{subject} cannot be compiled: {reason}. Or pass engine="auto".')
+            user.audit_near(self._leaves(self._probe), self._probe_params)
+            if reason and user.name not in self._announced:
+                self._announced.add(user.name)
+                warn(f"{subject} runs on the eager engine, which is slower and dense: {reason}.")
+        self._build = built
+        self.shapes = {name: node.shape for name, node in built.results.items()}
+        self.engines = {name: "eager" if name in built.eager else "compiled" for name in built.results}
+
+    def _take_probe(self) -> None:
+        """Run the functions twice at a generic point, which shows any randomness that PyTorch does not see."""
+        self._probe = self._generic
+        try:
+            self._probed = self._plain_values(self._probe, self._probe_params, self._functions)
+            is_usable = all(np.isfinite(values).all() for values in self._probed.values())
+        except ModelError:
+            raise
+        except Exception:
+            is_usable = False
+        if not is_usable:  # outside the functions' domain
+            self._probe = self._start
+            self._probed = self._plain_values(self._probe, self._probe_params, self._functions)
+        for name, values in self._plain_values(self._probe, self._probe_params, self._functions).items():
+            if not _repeats(values, self._probed[name]):
+                raise ModelError(
+                    f"{faults.subject(name)} gave different values when it was run twice at one point, so it draws "
+                    f"random numbers or changes state of its own. {faults.FIX_THE_DRAW}"
+                )
+
+    def _leaves(self, x: Vector) -> list[Tensor]:
+        whole = torch.tensor(x, dtype=torch.float64, device=self._point[0].device)
+        parts = whole.split([leaf.numel() for leaf in self._point])
+        return [part.view(leaf.shape) for part, leaf in zip(parts, self._point, strict=True)]
+
+    def _plain_values(self, x: Vector, params: Sequence[Tensor], names: Mapping[str, object]) -> dict[str, Vector]:
+        leaves, found = self._leaves(x), {}
+        for user in self._users:
+            if user.name in names:
+                try:
+                    found[user.name] = user.plainly(leaves, params).cpu().numpy()
+                except Exception as error:
+                    if not faults.is_failed_evaluation(error):
+                        raise
+                    found[user.name] = np.array(math.nan)
+        return found
+
+    def _differences(
+        self, engine: Engine, built: Build, x: Vector, params: Sequence[Tensor], plain: dict[str, Vector]
+    ) -> dict[str, str]:
+        if not built.captured:
+            return {}
+        bound, point = by_node(params), np.array(x, np.float64)
+        with engine.lock:
+            flat = np.concatenate([engine.evaluate(name, bound, point, None) for name in ("objective", "constraints")])
+        ends = np.cumsum([node.size for node in built.results.values()])
+        found = {}
+        for name, ours in zip(built.results, np.split(flat, ends), strict=False):
+            if name not in built.captured:
+                continue
+            theirs = plain[name].reshape(-1)
+            if len(theirs) not in (1, len(ours)):
+                found[name] = f"{faults.label(name)} now returns {len(theirs)} numbers, not {len(ours)}"
+                continue
+            wrong = _differs(ours, theirs, 0.0)
+            if wrong.any():
+                moves = JITTER * point * np.random.default_rng(0).choice([-1.0, 1.0], (2, len(point)))
+                nearby = [
+                    self._plain_values(point + move, params, {name: None})[name].reshape(-1)
+                    for move in (*moves, *-moves)
+                ]
+                with np.errstate(invalid="ignore"):
+                    wrong = _differs(
+                        ours, theirs, sum(np.nan_to_num(abs(values - theirs), nan=0.0) for values in nearby)
+                    )
+            if wrong.any():
+                entry = int(wrong.argmax())
+                expected = np.broadcast_to(theirs, ours.shape)[entry]
+                found[name] = (
+                    f"{faults.label(name)} gives {expected:.10g} in plain PyTorch, but {ours[entry]:.10g} compiled"
+                )
+        return found
+
+
+def _copies(params: Sequence[Tensor]) -> list[Tensor]:
+    with torch.inference_mode(False):
+        return [leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in params]
+
+
+def _generic_point(start: Vector, lower: Vector, upper: Vector) -> Vector:
+    """A point near the start and inside the bounds, at which nothing vanishes or ties by accident."""
+    rng = np.random.default_rng(0)
+    move = PROBE_DISTANCE * np.where(start == 0, 1.0, np.abs(start)) * rng.uniform(0.2, 1.0, len(start))
+    room = np.minimum(start - lower, upper - start) / 2
+    return start + np.minimum(move, room * rng.uniform(0.2, 1.0, len(start))) * rng.choice([-1.0, 1.0], len(start))
+
+
+def _repeats(a: Vector, b: Vector) -> bool:
+    """Equal but for the order of sums, which threads and devices may change."""
+    if a.shape != b.shape:
+        return False
+    if a.tobytes() == b.tobytes():
+        return True
+    scale = np.abs(b, where=np.isfinite(b), out=np.zeros(b.shape)).max(initial=0.0)
+    return bool(np.allclose(a, b, rtol=1e-12, atol=1e-14 * scale, equal_nan=True))
+
+
+def _differs(ours: Vector, theirs: Vector, allowance: Vector | float) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        close = np.abs(ours - theirs) <= AGREEMENT * (1 + np.abs(ours)) + allowance
+    return np.where(np.isfinite(ours) & np.isfinite(theirs), ~close, np.isfinite(ours) != np.isfinite(theirs))

@@ -1,0 +1,1 @@
+"""Machine code without a C compiler, through llvmlite."""

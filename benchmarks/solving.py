@@ -24,7 +24,7 @@ import nlpbridge as nb
 from benchmarks.by_hand import DenseAutograd
 from benchmarks.measure import Scoreboard, timed
 from benchmarks.peer import Casadi, flat_limits
-from benchmarks.workloads import WORKLOADS, Workload, as_problem, casadi_mlp, mlp, t
+from benchmarks.workloads import WORKLOADS, Workload, as_float64, as_problem, casadi_mlp, mlp
 from nlpbridge.solvers.ipopt import c_route
 from nlpbridge.solvers.ipopt.callbacks import Callbacks
 from nlpbridge.solvers.ipopt.defaults import WARM_START
@@ -111,8 +111,8 @@ class Mpc:
 
     def __init__(self) -> None:
         self.net = mlp(3, 16, 2).requires_grad_(False)
-        self.x0 = {"s": t(np.zeros((HORIZON, 2))), "u": t(np.zeros((HORIZON, 1)))}
-        self.state = t([1.0, -1.0])
+        self.x0 = {"s": as_float64(np.zeros((HORIZON, 2))), "u": as_float64(np.zeros((HORIZON, 1)))}
+        self.state = as_float64([1.0, -1.0])
         self.workload = Workload(
             self.x0,
             self.cost,
@@ -204,7 +204,7 @@ def dask_executor() -> Iterator[Executor]:
 def workers(board: Scoreboard) -> None:
     print(f"{CASES} cold solves of that MPC on two workers, already started, against serially", flush=True)
     problem = Mpc().problem()
-    cases = [{"params": {"state": t(state)}} for state in np.random.default_rng(0).uniform(-2, 2, (CASES, 2))]
+    cases = [{"params": {"state": as_float64(state)}} for state in np.random.default_rng(0).uniform(-2, 2, (CASES, 2))]
     pools = {
         "process pool": lambda: ProcessPoolExecutor(2, mp_context=multiprocessing.get_context("spawn")),
         "Dask": dask_executor,

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import nlpbridge as nb
 from tests.solvers.conftest import IPOPT
@@ -211,6 +212,19 @@ def test_no_silent_gradient_for_what_a_layer_cannot_follow():
         x.sum().backward()
 
 
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # or entering the mode imports the compiler
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **keywords or {})
+        self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
+        return result
+
+
 @pytest.mark.ipopt
 def test_the_backward_pass_builds_nothing_dense_at_ten_thousand_variables(monkeypatch):
     from nlpbridge.sensitivity import kkt
@@ -229,11 +243,12 @@ def test_the_backward_pass_builds_nothing_dense_at_ten_thousand_variables(monkey
     target = (4 * support - 2).requires_grad_()
     upstream = torch.linspace(0, 1, n, dtype=F64)
     x = nb.Layer(problem)({"target": target})
+    torch.autograd.grad(target.sum(), target, torch.ones((), dtype=F64))  # torch imports a lot on its first pass
     tracemalloc.start()
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with LargestTensor() as largest:
         x.backward(upstream)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert_close(target.grad, support * (upstream - upstream @ support / support.sum()))
     assert peak < 2000 * n and max(factor_sizes) < 10 * n
-    assert max(event.cpu_memory_usage for event in profile.events()) < 100 * n
+    assert n <= largest.size < 10 * n

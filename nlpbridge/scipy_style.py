@@ -59,7 +59,9 @@ def minimize(
         _with_args(fun, args, "fun"), torch.tensor(start, device=device), lower=lower, upper=upper, constraints=rows
     )
     options = dict(options or {})
-    max_iter, verbose = options.pop("maxiter", None), bool(options.pop("disp", False))
+    verbose = bool(options.pop("disp", False))
+    # The other methods count their own iterations, and then give their full report, such as hess_inv.
+    max_iter = options.pop("maxiter", None) if str(method).lower() in ("ipopt", "tnc") else None
     result = problem.solve(
         method, tol=tol, max_iter=max_iter, verbose=verbose, callback=_callback(callback, method), options=options
     )

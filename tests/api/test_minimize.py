@@ -58,6 +58,12 @@ def test_it_takes_the_steps_that_scipy_takes_with_the_exact_gradient():
     assert_allclose(result.hess_inv, expected.hess_inv)
 
 
+@pytest.mark.parametrize("method", [IPOPT, "TNC", "SLSQP", "trust-constr", "L-BFGS-B"])
+def test_maxiter_works_with_every_method(method):
+    result = nb.minimize(rosenbrock, [-1.2, 1], method=method, options={"maxiter": 3})
+    assert (result.success, result.status) == (False, 1) and 2 <= result.nit <= 3
+
+
 def test_a_number_is_a_start_of_length_one():
     assert nb.minimize(lambda x: (x - 3) ** 2, 0).x.tolist() == pytest.approx([3])
 

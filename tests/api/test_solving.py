@@ -64,7 +64,8 @@ def test_the_callback_sees_the_users_structure():
 
 def test_functions_are_first_called_strictly_inside_the_bounds():
     def entropy(x):
-        assert (x[:3] > 0).all() and (x[:3] < 1).all()
+        if (x[:3] * (1 - x[:3]) <= 0).any():
+            raise AssertionError("called on or outside a bound")
         return (x * x.log()).sum()
 
     result = nb.Problem(entropy, [0, 1, -5, 0], lower=[0, 0, 0, 2], upper=[1, 1, 1, 2]).solve("SLSQP", x0=[0.5] * 4)

@@ -78,6 +78,8 @@ def test_an_infinite_second_derivative_is_found():
 
 
 class WrongCube(torch.autograd.Function):
+    """Right at the start, where a Problem tests it, but wrong beyond 5."""
+
     @staticmethod
     def forward(context, x):
         context.save_for_backward(x)
@@ -85,7 +87,8 @@ class WrongCube(torch.autograd.Function):
 
     @staticmethod
     def backward(context, incoming):
-        return incoming * 2 * context.saved_tensors[0] ** 2
+        (x,) = context.saved_tensors
+        return incoming * 3 * x * x.clamp(max=5)
 
 
 class CubeWithWrongCurvature(torch.autograd.Function):
@@ -110,7 +113,7 @@ class CubeWithWrongCurvature(torch.autograd.Function):
 def test_a_wrong_backward_is_found_and_located(function, message):
     rows = nb.Constraint(lambda x: [x[0], function.apply(x[3]) + x[1]], upper=99)
     problem = nb.Problem(squares, [1, 1, 1, 2, 1], constraints={"volume": rows})
-    assert message in only_finding(problem, "derivative").message
+    assert message in only_finding(problem, "derivative", [1, 1, 1, 8, 1]).message
 
 
 def test_unused_variables_are_named():

@@ -113,33 +113,27 @@ class FixedPoint(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loop: Loop, is_differentiable: bool, start: Tensor, *args: Any) -> Tensor:
         point = loop.settle(start, args)
-        if not is_differentiable:
+        # A node has next functions only if it is being recorded.
+        if not is_differentiable or not ctx.next_functions:
             ctx.mark_non_differentiable(point)
             return point
-        ctx.save_for_backward(point, *(arg if isinstance(arg, Tensor) else None for arg in args))
-        ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
-        ctx.loop, ctx.first_order = loop, None
         # A Problem asks for many rows of the Jacobian, which need not each be consistent.
-        ctx.inverse = Inverse(loop.tol, loop.max_iter, expected_passes=DENSE_LIMIT)
+        inverse = Inverse(loop.tol, loop.max_iter, expected_passes=DENSE_LIMIT)
+        with torch.enable_grad():
+            # Views keep the derivatives partial where one argument was computed from another.
+            views = [arg.view_as(arg) if isinstance(arg, Tensor) else arg for arg in args]
+            step = partial(loop.advance, args=views)
+            # `step` must run now, under the caller's torch modes. Second-order passes get a graph of their
+            # own, because the last of them may free it before this node's turn comes.
+            ctx.first_order, ctx.second_order = (
+                attach(step, point.detach(), Solution(inverse, checks_uniqueness=False)) for _ in range(2)
+            )
+        ctx.inputs = [view for view, wanted in zip(views, ctx.needs_input_grad[3:], strict=True) if wanted]
         return point
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
         create_graph = torch.is_grad_enabled()
-        # A second-order pass may free the graph that it runs through, so only first-order passes share one.
-        if not create_graph and ctx.first_order is None:
-            ctx.first_order = FixedPoint.record(ctx)
-        point, inputs = FixedPoint.record(ctx) if create_graph else ctx.first_order
-        gradients = iter(pull_back([point], inputs, [weight], create_graph) if inputs else [])
+        point = ctx.second_order if create_graph else ctx.first_order
+        gradients = iter(pull_back([point], ctx.inputs, [weight], create_graph) if ctx.inputs else [])
         return None, None, None, *(next(gradients) if wanted else None for wanted in ctx.needs_input_grad[3:])
-
-    @staticmethod
-    def record(ctx: Any) -> tuple[Tensor, list[Tensor]]:
-        """The fixed point as a function of the arguments that need a gradient."""
-        point, *tensors = ctx.saved_tensors
-        with torch.enable_grad():
-            # Views keep the derivatives partial where one argument was computed from another.
-            args = [other if x is None else x.view_as(x) for x, other in zip(tensors, ctx.others, strict=True)]
-            solution = Solution(ctx.inverse, checks_uniqueness=False)
-            point = attach(partial(ctx.loop.advance, args=args), point.detach(), solution)
-        return point, [arg for arg, wanted in zip(args, ctx.needs_input_grad[3:], strict=True) if wanted]

@@ -6,6 +6,8 @@ import power_flow
 
 import nlpbridge as nb
 
+GRID = "case2000_goc"
+
 
 def main():
     problem = nb.Problem(
@@ -27,7 +29,7 @@ def main():
 
     print()
     if have_ipopt:
-        power_flow.main("case2000_goc")
+        power_flow.main(GRID)
     else:
         print("The power grid needs IPOPT: `conda install -c conda-forge cyipopt`, or see the README.")
 

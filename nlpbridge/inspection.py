@@ -55,7 +55,7 @@ def _entry(bad: Tensor) -> tuple[int, ...]:
 
 
 def kinks(built: Build) -> list[Kink]:
-    found = {}
+    found: dict[Kink, None] = {}
     for name, captured in built.captured.items():
         for node in ancestry([captured.value], lambda node: not node.is_operator("frozen")):
             rule = OPERATORS[node.data] if node.kind is Kind.ELEMENTWISE else node.data

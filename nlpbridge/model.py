@@ -53,11 +53,8 @@ class Model:
         self._start = np.concatenate([leaf.cpu().numpy().reshape(-1) for leaf in self._point])
         self._generic = _generic_point(self._start, *bounds)
         self._build: Build
+        self.engine: Engine
         self.recapture(params)
-
-    @property
-    def engine(self) -> Engine:
-        return self._build.engine
 
     @property
     def setup_seconds(self) -> float:
@@ -76,8 +73,7 @@ class Model:
             except Exception:  # capturing either copes with what changed, or raises this again
                 now = None
             if now is not None and all(_repeats(now[name], self._probed[name]) for name in now):
-                with self.engine.lock:
-                    self.engine.forget()  # stages that call the user's code see its changes by themselves
+                self.engine.forget()  # stages that call the user's code see its changes by themselves
                 return False
             self.recapture(params)
             return True
@@ -91,7 +87,7 @@ class Model:
             eager = dict.fromkeys(self._functions, "") if self._route == "eager" else {}
             built = build(self._users, self._point, self._probe_params, eager)
             self._take_probe()
-            wrong = self._differences(built.engine, built, self._probe, self._probe_params, self._probed)
+            wrong = self._differences(built, self._probe, self._probe_params, self._probed)
             if wrong:
                 reason = (
                     "its recording gives other values than it does, so some value must leave PyTorch unseen, and it"
@@ -107,7 +103,7 @@ class Model:
         with self._lock, torch.inference_mode(False):
             params = _copies(params)
             plain = self._plain_values(x, params, self._build.captured)
-            return next(iter(self._differences(self.engine, self._build, x, params, plain).values()), None)
+            return next(iter(self._differences(self._build, x, params, plain).values()), None)
 
     def run_with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> dict[str, Tensor]:
         """Every function on these leaves, with its graph."""
@@ -129,16 +125,15 @@ class Model:
 
     def _accept(self, built: Build) -> None:
         for user in self._users:
-            if user.name not in built.eager:
-                continue
-            reason, subject = built.eager[user.name], faults.subject(user.name)
-            if self._route == "compiled":
+            reason, subject = built.eager.get(user.name), faults.subject(user.name)
+            if reason and self._route == "compiled":
                 raise ModelError(f'{subject} cannot be compiled: {reason}. Or pass engine="auto".')
-            user.audit_near(self._leaves(self._probe), self._probe_params)
+            if user.name in built.eager or user.needs.audit:
+                user.audit_near(self._leaves(self._probe), self._probe_params)
             if reason and user.name not in self._announced:
                 self._announced.add(user.name)
                 warn(f"{subject} runs on the eager engine, which is slower and dense: {reason}.")
-        self._build = built
+        self._build, self.engine = built, built.engine
         self.shapes = {name: node.shape for name, node in built.results.items()}
         self.engines = {name: "eager" if name in built.eager else "compiled" for name in built.results}
 
@@ -180,13 +175,14 @@ class Model:
         return found
 
     def _differences(
-        self, engine: Engine, built: Build, x: Vector, params: Sequence[Tensor], plain: dict[str, Vector]
+        self, built: Build, x: Vector, params: Sequence[Tensor], plain: dict[str, Vector]
     ) -> dict[str, str]:
         if not built.captured:
             return {}
         bound, point = by_node(params), np.array(x, np.float64)
-        with engine.lock:
-            flat = np.concatenate([engine.evaluate(name, bound, point, None) for name in ("objective", "constraints")])
+        flat = np.concatenate(
+            [built.engine.evaluate(name, bound, point, None) for name in ("objective", "constraints")]
+        )
         ends = np.cumsum([node.size for node in built.results.values()])
         found = {}
         for name, ours in zip(built.results, np.split(flat, ends), strict=False):

@@ -21,8 +21,11 @@ class Evaluator(Protocol):
     failed evaluation gives NaN; other exceptions from the user's code pass through.
     """
 
-    n: int
-    m: int
+    @property
+    def n(self) -> int: ...
+
+    @property
+    def m(self) -> int: ...
 
     def objective(self, x: Vector) -> float: ...
 

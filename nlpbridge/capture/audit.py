@@ -71,9 +71,9 @@ class Audit:
         try:
             claimed = _slope(*probe(0.0), direction, False).item()
             ahead, behind = probe(step)[0].item(), probe(-step)[0].item()
-        except ModelError:
-            raise
         except Exception as error:
+            if isinstance(error, ModelError) and not faults.is_failed_evaluation(error):
+                raise
             if order == 2 and is_missing_derivative(error):
                 raise HessianUnavailableError(
                     f'{self._subject} has no second derivative in PyTorch ({error}). Pass hessian="limited-memory".'

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nlpbridge.capture import faults, private
 from nlpbridge.capture.audit import Audit
-from nlpbridge.capture.custom import CustomCall
+from nlpbridge.capture.custom import CustomCall, is_our_own
 from nlpbridge.capture.private import names
 from nlpbridge.capture.watch import EXPORTS, Function, Needs, Watch, run_plainly
 from nlpbridge.errors import ModelError
@@ -23,6 +23,9 @@ _NO_DERIVATIVE = names(
 )
 
 
+_ASSIGNMENTS = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__")
+
+
 class AutogradWatch(Watch):
     """Differentiates through `detach` and `no_grad`, and refuses whatever else drops a derivative."""
 
@@ -32,6 +35,7 @@ class AutogradWatch(Watch):
         self._audits = audits
         self._in_custom = False
         self._depends: dict[Any, bool] = {}
+        self._label = object()  # on the storage of each constant that the function makes
         self.widest = 0
 
     def depends(self, value: Any) -> bool:
@@ -66,7 +70,7 @@ class AutogradWatch(Watch):
                     self.name, "a reentrant checkpoint hides its graph", "Pass use_reentrant=False to checkpoint."
                 )
             open_at = [k for k, arg in enumerate(args) if isinstance(arg, Tensor) and self.depends(arg)]
-            if open_at and function not in self._audits:
+            if open_at and function not in self._audits and not is_our_own(function):
                 call = CustomCall(self.name, function, args, kwargs, open_at)
                 self._audits[function] = call.audit([args[k] for k in open_at])
         self._in_custom = True
@@ -84,6 +88,8 @@ class AutogradWatch(Watch):
         if not torch.is_grad_enabled() and self.depends([args, list(kwargs.values())]):
             with torch.enable_grad():
                 return self.observe(name, func, args, kwargs)
+        if _writes(name) and self._is_foreign(args[0]) and self.depends([args[1:], list(kwargs.values())]):
+            raise writes_outside(self.name)
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor):
             return result
@@ -96,7 +102,21 @@ class AutogradWatch(Watch):
             and self.depends([args, list(kwargs.values())])
         ):
             raise faults.model_error(self.name, f"`{name}` {faults.LEAVES_THE_GRAPH}", faults.STAY_IN_TORCH)
+        if not result.requires_grad and not _shares_storage(result, args):
+            self.adopt(result)
         return result
+
+    def adopt(self, tensor: Tensor) -> None:
+        if tensor.layout is torch.strided and not private.under_func_transform():
+            tensor.untyped_storage().nlpbridge_run = self._label  # type: ignore[attr-defined]
+
+    def _is_foreign(self, tensor: Any) -> bool:
+        """Whether the tensor was there before the function ran. One made from a NumPy array may not have been."""
+        if not isinstance(tensor, Tensor) or tensor.grad_fn is not None or private.under_func_transform():
+            return False
+        storage, widened = tensor.untyped_storage(), [copy for _, _, copy in self._widened.values()]
+        is_own = getattr(storage, "nlpbridge_run", None) is self._label or _shares_storage(tensor, widened)
+        return storage.resizable() and not is_own
 
     def _observe_special(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is torch.autograd.grad:
@@ -107,11 +127,10 @@ class AutogradWatch(Watch):
         if name in ("detach", "data", "detach_"):
             with torch.enable_grad():
                 return args[0].view_as(args[0])
-        if name in ("register_hook", "requires_grad_"):
-            # A hook could only make the derivative differ from that of the values.
-            return (
-                func(torch.zeros((), requires_grad=True), *args[1:], **kwargs) if name == "register_hook" else args[0]
-            )
+        if name == "register_hook":  # a hook could only make the derivative differ from that of the values
+            return func(torch.zeros((), requires_grad=True), *args[1:], **kwargs)
+        if name == "requires_grad_":
+            return func(args[0], True)
         if name == "__set__":
             if func.__self__.__name__ == "requires_grad":
                 return None
@@ -120,6 +139,14 @@ class AutogradWatch(Watch):
 
 
 _SPECIAL = _ESCAPES | {"detach", "data", "detach_", "grad", "register_hook", "requires_grad_", "__set__"}
+
+
+def _writes(name: str) -> bool:
+    return (name.endswith("_") and not name.endswith("__")) or name in _ASSIGNMENTS
+
+
+def _shares_storage(tensor: Tensor, others: Sequence[Any]) -> bool:
+    return any(isinstance(other, Tensor) and private.is_alias(tensor, other) for other in others)
 
 
 def writes_outside(name: str) -> ModelError:
@@ -140,6 +167,8 @@ def run_with_autograd(
     """The function's value with its graph. It gets copies, which it may overwrite."""
     with torch.inference_mode(False), torch.enable_grad():
         copies = [leaf.clone() for leaf in variables], [leaf.clone() for leaf in params]
+        for copy in copies[1]:
+            watch.adopt(copy)
         try:
             with watch.running(numpy_operands=first_run):
                 return function(*copies)

@@ -13,6 +13,11 @@ from nlpbridge.capture.audit import Audit, custom_subject
 from nlpbridge.capture.watch import Needs, Watch
 
 
+def is_our_own(function: type) -> bool:
+    """`fixed_point` may leave part of its result free, so only the function around it can be audited."""
+    return function.__module__.startswith("nlpbridge.")
+
+
 class CustomCall:
     """The call, with the tensors at positions `open_at` among its arguments left open."""
 

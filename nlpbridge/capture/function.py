@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nlpbridge.capture import faults, private
 from nlpbridge.capture.autograd import writes_outside
-from nlpbridge.capture.custom import CustomCall
+from nlpbridge.capture.custom import CustomCall, is_our_own
 from nlpbridge.capture.faults import NotCapturable
 from nlpbridge.capture.recorder import Recorder, TookOtherBranch, tensors_in
 from nlpbridge.capture.watch import EXPORTS, Function, Needs, Watch
@@ -94,7 +94,8 @@ class _CaptureWatch(Watch):
             operands = [memory.read(args[k]) for k in open_at]
             copies = tuple(arg.clone() if k in open_at else arg for k, arg in enumerate(args))
             repeat = CustomCall(self.name, function, args, kwargs, open_at)
-            audit = repeat.audit([copies[k] for k in open_at])
+            audit = None if is_our_own(function) else repeat.audit([copies[k] for k in open_at])
+            self.needs.audit |= audit is None and bool(open_at)
             versions = [private.version(copies[k]) for k in open_at]
         with recorder.unrecorded(sealed=True):
             result = private.apply_function(function, copies, kwargs)

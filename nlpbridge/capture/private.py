@@ -17,6 +17,7 @@ __all__ = ["tree_flatten", "tree_unflatten"]
 # The class behind `autograd.Function.apply`; patching it also reaches `apply` methods bound earlier.
 FUNCTION_BASE: type = torch.autograd.function._SingleLevelFunction
 no_function_modes = torch._C.DisableTorchFunction
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 under_func_transform = torch._C._are_functorch_transforms_active
 
 

@@ -19,7 +19,7 @@ from nlpbridge.capture.memory import Memory
 from nlpbridge.capture.private import names
 from nlpbridge.capture.rules.site import Site
 from nlpbridge.ir.arithmetic import call
-from nlpbridge.ir.graph import Graph, Kind, Node, ancestry
+from nlpbridge.ir.graph import Graph, Kind, Node
 from nlpbridge.ir.operators import TRUTH_VALUED
 
 # Operations that read only the shape and dtype of their tensor argument.
@@ -98,12 +98,8 @@ class Recorder(private.DispatchMode):
 
     def escape(self, how: str, tensor: Tensor) -> BaseException:
         """The fault of taking a varying tensor's values out of PyTorch."""
-        nodes = ancestry([self.memory.read(tensor)])
-        if tensor.is_floating_point() or tensor.is_complex():
-            if nodes[-1].active and any(node.kind is Kind.VARIABLE for node in nodes):
-                return self.fail(
-                    faults.model_error(self.name, f"{how} {faults.LEAVES_THE_GRAPH}", faults.STAY_IN_TORCH)
-                )
+        if (tensor.is_floating_point() or tensor.is_complex()) and self.memory.read(tensor).active:
+            return self.fail(faults.model_error(self.name, f"{how} {faults.LEAVES_THE_GRAPH}", faults.STAY_IN_TORCH))
         return self.fail(NotCapturable("turns a tensor that varies into a Python value"))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

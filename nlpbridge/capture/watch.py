@@ -49,6 +49,7 @@ class Needs:
     watch: bool = False
     autograd: bool = False
     numpy_operands: bool = False
+    audit: bool = False  # of its gradient, even if it is compiled
 
 
 def call_name(func: Any) -> str:

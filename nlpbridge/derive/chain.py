@@ -24,7 +24,7 @@ class Vectors(NamedTuple):
     """Which vectors each one combines, and the sorted columns in which it can be other than zero."""
 
     n: int
-    count: int
+    total: int
     link_starts: Longs
     link_sources: Ints
     link_lengths: Ints  # how many of the source's entries are taken
@@ -41,7 +41,7 @@ class Chain(NamedTuple):
 def jacobian_chain(n: int, states: int, m: int, first: Entries) -> Chain:
     """`first` holds the derivatives of the constraint rows, and of the states they need."""
     vectors, links = _link(n, states + 1 + m, first)
-    vectors = _find_columns(vectors, np.full(vectors.count, UNLIMITED, np.int32), n, vectors.count, order=1)
+    vectors = _find_columns(vectors, np.full(vectors.total, UNLIMITED, np.int32), n, vectors.total, order=1)
     return Chain(vectors, links, _read_out(vectors, states + 1, np.arange(m), order=1))
 
 
@@ -67,7 +67,13 @@ def _link(n: int, count: int, links: Entries) -> tuple[Vectors, Entries]:
     link_starts = np.searchsorted(targets, np.arange(count + 1)).astype(np.int64)
     columns = np.empty(4 * len(sources) + n, np.int32)
     vectors = Vectors(
-        n, count, link_starts, sources.copy(), np.zeros_like(sources), np.zeros(count + 1, np.int64), columns
+        n,
+        count,
+        link_starts,
+        sources.astype(np.int32),
+        np.zeros(len(sources), np.int32),
+        np.zeros(count + 1, np.int64),
+        columns,
     )
     return vectors, links._replace(rows=places)
 

@@ -54,8 +54,15 @@ class _Sizes(NamedTuple):
 def choose_cuts(graph: Scalars, fineness: Bytes) -> Cuts:
     size = graph.size
     cuts = Cuts(np.zeros(size, np.uint8), fineness, np.zeros(size, np.int32))
-    kinds = (np.uint16, np.uint16, np.uint16, np.uint8, np.uint8, np.int32)
-    sizes = _Sizes(*(np.zeros(size, kind) for kind in kinds), np.zeros(10 * MAX_NODES, np.int32))  # type: ignore[call-arg]
+    sizes = _Sizes(
+        nodes=np.zeros(size, np.uint16),
+        states=np.zeros(size, np.uint16),
+        paths=np.zeros(size, np.uint16),
+        cuts_below=np.zeros(size, np.uint8),
+        shared_below=np.zeros(size, np.uint8),
+        visited=np.zeros(size, np.int32),
+        stack=np.zeros(10 * MAX_NODES, np.int32),
+    )
     run(_choose, graph, cuts, sizes, work=size)
     return cuts
 

@@ -62,16 +62,24 @@ def find_elements(graph: Scalars, cuts: Cuts) -> Elements:
         return np.zeros(length, np.int32)
 
     walk = _Walk(ARITY, ints(graph.size), ints(graph.size), ints(3 * _MAX_TOKENS), ints(_MAX_TOKENS))
-    merging = _Merging(ints(graph.size), *(ints(len(terms)) for _ in range(4)), ints(MAX_STATES * len(terms)))  # type: ignore[call-arg]
+    most = len(terms)
+    merging = _Merging(ints(graph.size), ints(most), ints(most), ints(most), ints(most), ints(MAX_STATES * most))
     count = run(_merge_terms, graph, cuts, walk, merging, terms, len(terms), work=graph.size)
     links = merging.first_term, merging.next_term
     del merging
     room = graph.size + 8 * _MAX_TOKENS
     while True:
-        longs = [np.zeros(count + 1, np.int64) for _ in range(3)]
         found = Elements(
-            ints(count), ints(count + 1), *longs[:2], ints(len(terms)), ints(room), ints(room), longs[2], ints(room)
-        )  # type: ignore[call-arg]
+            shapes=ints(count),
+            term_starts=ints(count + 1),
+            state_starts=np.zeros(count + 1, np.int64),
+            constant_starts=np.zeros(count + 1, np.int64),
+            terms=ints(len(terms)),
+            states=ints(room),
+            constants=ints(room),
+            token_starts=np.zeros(count + 1, np.int64),
+            tokens=ints(room),
+        )
         walk.visited[:] = 0
         table = ints(table_size(count))
         if run(_describe, graph, cuts, walk, *links, terms, count, found, room, table, len(table) - 1, work=graph.size):

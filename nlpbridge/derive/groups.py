@@ -58,9 +58,10 @@ class Group:
 
 def make_group(tokens: Ints, states: Ints, constants: Floats, levels: Ints, first_slot: int) -> Group:
     """Constants that all elements agree on become part of the expression."""
-    pool, terms, active, varying = Pool(), [], {}, []
+    pool, terms, active, columns = Pool(), [], {}, iter(constants)
+    varying: list[Floats] = []
     values: list[Expr] = []
-    columns, known = iter(constants), {}
+    known: dict[bytes, int] = {}
 
     def next_constant() -> Expr:
         column = next(columns)

@@ -105,10 +105,8 @@ def _add_wide_arguments(nodes: list[Node], dense: set[Node], users: dict[Node, l
     for node in reversed(nodes):
         if node in dense or node.kind in LEAVES or node.kind is Kind.SPARSE or node.size < WIDE:
             continue
-        if node.kind in (Kind.VIEW, Kind.GATHER):
-            if len(node.args) > 8 or sum(arg.size for arg in node.args) > 2 * node.size:
-                continue
-        if all(user in distance for user in users[node]):
+        narrows = node.kind in (Kind.VIEW, Kind.GATHER) and sum(arg.size for arg in node.args) > 2 * node.size
+        if not narrows and len(node.args) <= 8 and all(user in distance for user in users[node]):
             steps = 1 + max(distance[user] for user in users[node] if user is not None)
             if steps <= REACH:
                 distance[node] = steps

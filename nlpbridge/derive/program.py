@@ -136,7 +136,7 @@ def _tokens(elements: Elements, shape: int) -> Ints:
     return elements.tokens[elements.token_starts[shape] : elements.token_starts[shape + 1]]
 
 
-def _members_by_shape(elements: Elements) -> list[Indices]:
+def _members_by_shape(elements: Elements) -> Sequence[Indices]:
     ends = np.cumsum(np.bincount(elements.shapes))
     return np.split(np.argsort(elements.shapes, kind="stable"), ends)[:-1]
 

@@ -44,8 +44,8 @@ class EagerStage(Stage):
         for function, node, result in zip(self._functions, self.region.outputs, results, strict=True):
             if result.numel() != node.size:
                 raise ModelError(
-                    f"The result of {label(function.name)} changed its shape from {node.shape} to {tuple(result.shape)}. "
-                    "It must be the same at every point; use torch.where in place of a mask."
+                    f"The result of {label(function.name)} changed its shape from {node.shape} to "
+                    f"{tuple(result.shape)}. It must be the same at every point; use torch.where in place of a mask."
                 )
         return [result.to(self.device) for result in results]
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,7 +17,8 @@ from nlpbridge.engines.assembly import multiply
 from nlpbridge.engines.first_order import FirstOrder
 from nlpbridge.engines.kernels import Tables
 from nlpbridge.engines.placement import StageLink
-from nlpbridge.engines.plans import Job, Plan, runtime
+from nlpbridge.engines.plans import Job, Plan
+from nlpbridge.engines.runtime import as_vector, runtime
 from nlpbridge.engines.second_order import SecondOrder
 from nlpbridge.engines.stage import Params, Stage
 from nlpbridge.engines.values import forward_plan
@@ -25,9 +27,11 @@ from nlpbridge.nlp import Mask, Structure, Vector
 
 OBJECTIVE, CONSTRAINTS, BOTH = 1, 2, 3  # who uses a stage
 Built = TypeVar("Built")
+_NOTHING = np.empty(0)
 
 
-class Callback(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Callback:
     size: int
     job: Job  # all of it where there are no stages, and otherwise only the move
     plan: Plan
@@ -60,23 +64,38 @@ class Engine:
         self._valued = self._differentiated = 0
         self._params: Params | None = None
         self._callbacks: dict[str, Callback] = {}
-        self._evaluate = runtime().evaluate
+        self._run = runtime().run_job
 
     def evaluate(self, name: str, params: Params, x: Vector, out: Vector | None) -> Vector:
-        """`x` is a contiguous float64 vector of length n. The caller holds the lock."""
-        size, job, plan, users, needs_partials, _ = self._callbacks.get(name) or self.callback(name)
+        callback = self._callbacks.get(name) or self.callback(name)
         if out is None:
-            out = np.empty(size)
-        elif out.shape != (size,) or out.dtype != np.float64 or not out.flags.carray:
-            raise ValueError(f"out must be a writable, contiguous float64 vector of length {size}")
-        if params is not self._params:
-            self._set_params(params)
-        self._evaluate(job.words, x, out)
-        if self._links:
-            with torch.inference_mode(False), np.errstate(all="ignore"):
-                self._advance(users, needs_partials, out)
-                plan.run(out)
+            out = np.empty(callback.size)
+        with self.lock:
+            if params is not self._params:
+                self._set_params(params)
+            words = callback.job.words
+            if not self._run(words, x, out) and not self._run(words, as_vector(x, self.n, "x"), out):
+                raise ValueError(f"out must be a writable, contiguous float64 vector of length {callback.size}.")
+            if self._links:
+                with torch.inference_mode(False), np.errstate(all="ignore"):
+                    self._advance(callback.users, callback.needs_partials, out)
+                    callback.plan.run(out)
         return out
+
+    def evaluate_weighted(
+        self, name: str, params: Params, x: Vector, lagrange: Vector, obj_factor: float, out: Vector | None
+    ) -> Vector:
+        with self.lock:
+            second = self.second_order
+            second.multipliers[0] = obj_factor
+            if not self._run(second.take_lagrange.words, lagrange, _NOTHING):
+                second.multipliers[1:] = as_vector(lagrange, self.m, "lagrange")
+            return self.evaluate(name, params, x, out)
+
+    def hessian_vector(self, params: Params, x: Vector, v: Vector, lagrange: Vector, obj_factor: float) -> Vector:
+        with self.lock:
+            self.second_order.direction[:] = as_vector(v, self.n, "v")
+            return self.evaluate_weighted("product", params, x, lagrange, obj_factor, None)
 
     def callback(self, name: str) -> Callback:
         with self.lock:
@@ -91,7 +110,8 @@ class Engine:
 
     def forget(self) -> None:
         """Compute everything afresh at the next call, even at the same point."""
-        self._progress[0] = 0
+        with self.lock:
+            self._progress[0] = 0
 
     @cached_property
     def second_order(self) -> SecondOrder:
@@ -155,9 +175,9 @@ class Engine:
     def _finish(self, size: int, plan: Plan, users: int, partials: bool, structure: Any = None) -> Callback:
         point = self._values[: self.n]
         if self._links:
-            return Callback(size, Job(point, self._progress), plan, users, partials, structure)
+            return Callback(size, Job(point, self._progress, size), plan, users, partials, structure)
         shared = [self._forward, *([self._first_order.compute] if partials else [])]
-        job = Job(point, self._progress, [part.native() for part in shared], [plan.native()])
+        job = Job(point, self._progress, size, [part.native() for part in shared], [plan.native()])
         return Callback(size, job, plan, users, partials, structure)
 
     def _outputs(self, rows: slice, users: int) -> Callback:

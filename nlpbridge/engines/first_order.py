@@ -70,7 +70,8 @@ class FirstOrder:
 
     def jacobian(self) -> tuple[Structure, Plan]:
         program, (rows, cols, _, _) = self.program, self.entries
-        sources, steps = Sources(self.partials), []
+        sources = Sources(self.partials)
+        steps: list[Step] = []
         is_direct = (rows > program.states) & (cols < program.n)
         found = self.entries.take(is_direct)
         found = found._replace(rows=found.rows - (program.states + 1))

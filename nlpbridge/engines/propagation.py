@@ -89,7 +89,7 @@ def _combine(
     """A vector without gaps is summed in place, and any other in the scratch space behind the last."""
     n, starts, columns = vectors.n, vectors.starts, vectors.columns
     link_starts, link_sources, link_lengths = vectors.link_starts, vectors.link_sources, vectors.link_lengths
-    scratch = starts[vectors.count]
+    scratch = starts[vectors.total]
     for k in range(begin, end):
         vector = filled[k]
         start, stop, base = starts[vector], starts[vector + 1], scratch

@@ -14,7 +14,7 @@ from nlpbridge.engines import propagation
 from nlpbridge.engines.assembly import Sources, assemble, clear, multiply
 from nlpbridge.engines.first_order import FirstOrder, derivative_kernels
 from nlpbridge.engines.kernels import Tables, column_address
-from nlpbridge.engines.plans import Plan, Step, bind
+from nlpbridge.engines.plans import Job, Plan, Step, bind
 from nlpbridge.nlp import Structure
 
 
@@ -29,6 +29,7 @@ class SecondOrder:
         self._adjoints = np.zeros(program.states + 1 + program.m)
         self._tangents = np.zeros(program.states)
         self.multipliers, self.direction = self._adjoints[program.states :], self._tangents[: program.n]
+        self.take_lagrange = Job(self.multipliers[1:], np.zeros(1, np.int64))
         self._curved_links = [link for link in first.links if not link.stage.is_affine]
         self._local_steps = [*self._adjoint_steps(), *self._curvature_steps(tables)]
 

@@ -173,7 +173,7 @@ class _Translator:
             case _:
                 self._branch(ast.Compare(test, [ast.NotEq()], [ast.Constant(0)]), yes, no, then_start)
 
-    def _compare(self, operator: type, a: Value, b: Value) -> str:
+    def _compare(self, operator: type[ast.cmpop], a: Value, b: Value) -> str:
         on_ints, on_floats = _COMPARISONS[operator]
         return self._emit(f"{'icmp ' + on_ints if a.kind is int else 'fcmp ' + on_floats} {a}, {b.text}")
 

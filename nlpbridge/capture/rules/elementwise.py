@@ -55,9 +55,6 @@ rule("zero")(lambda x: x.graph.number(0.0))
 rule("add")(lambda a, b, alpha=1: a + scaled(b, alpha))
 rule("sub")(lambda a, b, alpha=1: a - scaled(b, alpha))
 rule("rsub")(lambda a, b, alpha=1: b - scaled(a, alpha))
-rule("floor_divide")(lambda a, b: divide(a, b, rounding_mode="floor"))
-rule("clamp_min")(lambda x, min: clamp(x, min=min))
-rule("clamp_max")(lambda x, max: clamp(x, max=max))
 
 
 def truth(x: Node) -> Node:
@@ -147,6 +144,11 @@ def clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> No
     if min is not None:
         x = call("where", x < min, min, x)
     return x if max is None else call("where", x > max, max, x)
+
+
+rule("floor_divide")(lambda a, b: divide(a, b, rounding_mode="floor"))
+rule("clamp_min")(lambda x, min: clamp(x, min=min))
+rule("clamp_max")(lambda x, max: clamp(x, max=max))
 
 
 @site_rule("xlogy", "special_xlog1py")

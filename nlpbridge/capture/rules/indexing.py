@@ -23,7 +23,8 @@ from nlpbridge.ir.graph import Node
 _DATA_ARGUMENTS = {
     **dict.fromkeys(
         names(
-            "index _unsafe_index index_select gather take embedding masked_select roll flip repeat tril triu diag_embed "
+            "index _unsafe_index index_select gather take embedding masked_select roll flip repeat tril triu "
+            "diag_embed "
             "select_backward slice_backward diagonal_backward pixel_shuffle pixel_unshuffle channel_shuffle rot90"
         ),
         (0,),

@@ -57,7 +57,7 @@ def _arguments(site: Site) -> tuple[Sequence[Any], dict[str, Any]]:
 
 def _independence(site: Site, tensors: list[Tensor], active: list[int], result: Tensor) -> tuple[list[int], int]:
     """Axes to move last, and how many leading axes then hold independent blocks."""
-    first, moved = site.args[0], []
+    first = site.args[0]
     if site.name in _PER_MATRIX:
         count = first.ndim - 2
         if any(tensors[k].ndim not in (first.ndim, first.ndim - (site.name == "_linalg_solve_ex")) for k in active):
@@ -95,8 +95,9 @@ def without_rule(site: Site, number: int) -> Node:
     fixed = [None if k in at else value for k, value in enumerate(flat)]
     shape = (*result.shape, 2) if result.is_complex() else tuple(result.shape)
 
+    moved: list[int] = []
     if torch.Tag.pointwise in func.tags:
-        moved, batch_ndim = [], result.ndim
+        batch_ndim = result.ndim
         for k in active:
             nodes[k] = views.expand(nodes[k], (*result.shape, 2) if tensors[k].is_complex() else result.shape)
     else:

@@ -243,7 +243,7 @@ class DenseStage(Stage):
         )
 
 
-def _block_slots(terms: Sequence[curvature.Blocks]) -> tuple[Structure, list[Indices]]:
+def _block_slots(terms: Sequence[curvature.Blocks]) -> tuple[Structure, Sequence[Indices]]:
     """The lower triangle that the blocks fill, and each entry's place in it; past its end for unused lanes."""
     larger = [np.maximum(blocks.rows[:, :, None], blocks.cols[:, None, :]).reshape(-1) for blocks in terms]
     smaller = [np.minimum(blocks.rows[:, :, None], blocks.cols[:, None, :]).reshape(-1) for blocks in terms]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -59,6 +60,9 @@ class Description:
         named = named_constraints(constraints)
         self._limits = {name: read_limits(name, constraint) for name, constraint in named.items()}
         funs = {OBJECTIVE: objective} | {name: constraint.fun for name, constraint in named.items()}
+        for name, fun in funs.items():
+            if fun is not None:
+                _require_arguments(name, fun, self.params.given)
         self.functions = {
             name: _Function(name, fun, self.variables, self.params, negate=self.maximize and name == OBJECTIVE)
             for name, fun in funs.items()
@@ -131,6 +135,18 @@ class Description:
         self._forget_model()
 
 
+def _require_arguments(name: str, fun: Callable[..., Any], with_params: bool) -> None:
+    try:
+        signature = inspect.signature(fun, follow_wrapped=False)
+    except (TypeError, ValueError):  # torch's own functions have none
+        return
+    try:
+        signature.bind(*(None, None) if with_params else (None,))
+    except TypeError:
+        call = "fun(x, params), since the Problem has params" if with_params else "fun(x), with all variables in x"
+        raise ModelError(f"The function {name!r} takes {signature}, but is called as {call}.") from None
+
+
 @dataclass(frozen=True)
 class _Function:
     """One of the user's functions as the engine wants it: from lists of leaves to one tensor."""
@@ -144,7 +160,7 @@ class _Function:
     def __call__(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
         if self.fun is None:
             return self._tensor(0.0)
-        x = self.variables.structure.build(variables)
+        x = self.variables.build(variables)
         value = self.fun(x, self.params.structure.build(params)) if self.params.given else self.fun(x)
         if self.name == OBJECTIVE or not isinstance(value, list | tuple):
             return -self._tensor(value) if self.negate else self._tensor(value)

@@ -65,7 +65,8 @@ class Layout:
     def entry(self, position: int) -> str:
         """The user's name for this position of the flat vector, such as `speed[3]`."""
         block = self.block_at(position)
-        return indexed(block.name, np.unravel_index(position - block.start, block.shape))
+        name = repr(block.name) if block.name.isdigit() else block.name  # a bare 0 would read as a number
+        return indexed(name, np.unravel_index(position - block.start, block.shape))
 
     def summary(self) -> str:
         """The first few names, with their shapes."""

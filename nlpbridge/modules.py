@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
+import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -102,6 +103,9 @@ class Substitution:
         state = vars(copy)
         state.update({name: self._swap(value) for name, value in list(vars(original).items())})
         state.pop("_compiled_call_impl", None)
+        # `.to()` and `.double()` would rewrite the shared tensors, and all runs in float64 on their device anyway.
+        itself = weakref.ref(copy)
+        state["_apply"] = lambda fn, recurse=True: itself()
         if isinstance(copy, nn.RNNBase):
             # With no references to compare, it will not repack the weights in place for cuDNN.
             state["_flat_weights"] = [getattr(copy, name, None) for name in copy._flat_weights_names]

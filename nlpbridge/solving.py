@@ -12,8 +12,7 @@ import torch
 
 from nlpbridge import solvers
 from nlpbridge.description import Description
-from nlpbridge.diagnostics.explain import subject_of
-from nlpbridge.diagnostics.nonfinite import nonfinite_findings
+from nlpbridge.diagnostics.explain import nonfinite_causes, subject_of
 from nlpbridge.errors import ModelError
 from nlpbridge.nlp import Vector
 from nlpbridge.params import Sources
@@ -112,7 +111,8 @@ class Run:
 
     def _with_cause(self, outcome: Outcome) -> Outcome:
         """The outcome, its message naming the function, the variable and the line that are not finite."""
-        findings = nonfinite_findings(subject_of(self._solution(outcome)))
+        solution = self._solution(outcome)
+        findings = nonfinite_causes(solution, subject_of(solution))
         return replace(outcome, message=" ".join([outcome.message, *(finding.message for finding in findings[:1])]))
 
     def _warm_multipliers(self) -> tuple[Vector | None, Vector | None]:

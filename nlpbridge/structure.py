@@ -51,6 +51,7 @@ class Structure:
         self.tree: Tree = {}
         self.positions: dict[str, int] = {}
         self.modules: dict[str, nn.Module] = {}
+        self.weight_positions: set[int] = set()
         self._slots: dict[str, dict[str, int]] = {}
 
     @classmethod
@@ -89,6 +90,7 @@ class Structure:
                 if position == len(leaves):
                     leaves[join(name, key)] = tensor
                 first_names.setdefault(position, key)
+        self.weight_positions.update(first_names)
         self._slots[name] = {key: position for position, key in first_names.items()}
         return dict(self._slots[name])
 

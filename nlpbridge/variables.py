@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,14 @@ class Variables:
             raise ModelError(f"x0 holds no variables.{frozen}")
         self.start: Vector = np.concatenate([array.reshape(-1) for array in arrays.values()])
         self.require_finite(self.start, "x0")
+
+    def build(self, leaves: Sequence[Tensor]) -> Any:
+        """What the user's functions receive."""
+        # Code picks out a module's trainable weights by this flag, so it must hold in runs without gradients too.
+        for position in self.structure.weight_positions:
+            if not leaves[position].requires_grad:
+                leaves[position].requires_grad_()
+        return self.structure.build(leaves)
 
     def require_finite(self, flat: Vector, argument: str) -> None:
         """Refuse a point with a NaN or an infinity in it."""

@@ -16,6 +16,7 @@ from nlpbridge.nlp import Mask, Vector
 
 _STEPS = (1e-4, 1e-5, 1e-6, 1e-7, 1e-8)
 _TOLERANCE = 1e-5
+_NOISE = 1e-12
 _ROUNDING = 16 * np.finfo(np.float64).eps
 _ADVICE = (
     "Look for a custom autograd.Function, or a gradient hook, whose backward does not match its forward, "
@@ -40,11 +41,13 @@ class Claim:
         """The entries on which two step sizes agree with each other, while none agrees with the claim."""
         claimed = self.product(direction)
         doubted, settled = np.isfinite(claimed), np.zeros(claimed.size, dtype=bool)
+        # Terms that cancel leave noise where the derivative is zero.
+        allowed = _TOLERANCE * np.abs(claimed) + _NOISE * max(np.abs(claimed[doubted]).max(initial=0.0), 1.0)
         previous = np.full(claimed.size, np.nan)
         for step in _STEPS:
             estimate, rounding = self.differences(direction, step)
             error = np.abs(estimate - claimed)
-            doubted &= ~(error <= _TOLERANCE * np.abs(claimed) + rounding)
+            doubted &= ~(error <= allowed + rounding)
             settled |= np.abs(estimate - previous) < error / 100
             previous = estimate
             if not doubted.any():
@@ -98,7 +101,7 @@ def _first_order(subject: Subject, x: Vector, direction: Vector) -> list[Finding
 
 
 def _second_order(subject: Subject, x: Vector, direction: Vector, weights: Vector) -> list[Finding]:
-    findings = nonfinite_curvature(subject, _curvature(subject, subject.x, weights).product(np.ones(x.size)))
+    findings = nonfinite_curvature(subject)
     if findings or not _curvature(subject, x, weights).refuted(direction).any():
         return findings
     spans = {"the objective": slice(0, 1)}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from nlpbridge.diagnostics.conflicts import Conflict, find_conflict
-from nlpbridge.diagnostics.nonfinite import nonfinite_findings
+from nlpbridge.diagnostics.findings import Finding
+from nlpbridge.diagnostics.nonfinite import nonfinite_curvature, nonfinite_findings
 from nlpbridge.diagnostics.subject import Subject
 from nlpbridge.diagnostics.summary import headline, measures
 from nlpbridge.diagnostics.wording import Text, by_block, counted, duration, listed, wrapped
@@ -49,6 +50,15 @@ def subject_of(solution: Solution) -> Subject:
     """The problem at the point where the solve ended."""
     limits = solution.lb, solution.ub, solution.cl, solution.cu
     return Subject(solution.model(), solution.params, solution.outcome.x, solution.variables, solution.rows, *limits)
+
+
+def nonfinite_causes(solution: Solution, subject: Subject) -> list[Finding]:
+    """What is not finite where the solve ended. Second derivatives count only if the solver used them."""
+    outcome = solution.outcome
+    findings = nonfinite_findings(subject)
+    if not findings and outcome.status is Status.EVALUATION_ERROR and outcome.timings["hessian"].calls:
+        return nonfinite_curvature(subject)
+    return findings
 
 
 def explain(solution: Solution) -> Text:
@@ -97,10 +107,10 @@ def _binding(solution: Solution) -> list[str]:
     for kind, layout, values, lower, upper, multipliers in _sides(solution):
         strength = np.abs(multipliers)
         gaps = np.where(multipliers > 0, upper - values, values - lower)
-        for k in _largest(np.where(gaps < strength, strength, 0.0)):
+        for k in _largest(np.where((gaps < strength) & (lower < upper), strength, 0.0)):
             limit = _limit(layout, k, lower, upper, multipliers[k] > 0)
             lines.append(f"  {kind} {limit}, multiplier {multipliers[k]:.4g}")
-    return ["The limits that hold the solution most firmly:", *lines] if lines else []
+    return ["The inequalities that hold the solution most firmly:", *lines] if lines else []
 
 
 def _violations(solution: Solution) -> list[str]:
@@ -124,7 +134,7 @@ def _causes(solution: Solution) -> list[str]:
     subject = subject_of(solution)
     if subject.evaluator.m != values.size:  # the problem has changed since
         return []
-    findings = nonfinite_findings(subject)
+    findings = nonfinite_causes(solution, subject)
     if findings:
         return [
             wrapped(finding.advice if finding.message in solution.outcome.message else str(finding))

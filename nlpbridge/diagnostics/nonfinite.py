@@ -7,7 +7,8 @@ import numpy as np
 from nlpbridge.diagnostics.findings import Finding
 from nlpbridge.diagnostics.subject import Subject
 from nlpbridge.diagnostics.wording import listed
-from nlpbridge.nlp import Indices, Vector
+from nlpbridge.errors import HessianUnavailableError
+from nlpbridge.nlp import Indices
 
 _VALUE_ADVICE = (
     "Start where every function is defined, and keep the solver there with bounds on the variables "
@@ -47,13 +48,18 @@ def nonfinite_findings(subject: Subject) -> list[Finding]:
     return list(findings.values())
 
 
-def nonfinite_curvature(subject: Subject, product: Vector) -> list[Finding]:
-    """A finding if `product`, the Lagrangian Hessian at the point times some vector, is not finite."""
-    columns = np.flatnonzero(~np.isfinite(product))
+def nonfinite_curvature(subject: Subject) -> list[Finding]:
+    """A finding if the Lagrangian Hessian is not finite at the point."""
+    evaluator, x, lagrange = subject.evaluator, subject.x, np.ones(subject.rows.size)
+    try:
+        structure = np.array(evaluator.hessianstructure())
+        columns = np.unique(structure[:, ~np.isfinite(evaluator.hessian(x, lagrange, 1.0))])
+    except HessianUnavailableError:
+        columns = np.flatnonzero(~np.isfinite(evaluator.hessian_vector(x, np.ones(x.size), lagrange, 1.0)))
     if not columns.size:
         return []
     message = (
-        f"A second derivative with respect to {listed(subject.variables, columns)} is {_spelt(product[columns[0]])}, "
+        f"A second derivative with respect to {listed(subject.variables, columns)} is not finite, "
         f"where {_setting(subject, int(columns[0]))}."
     )
     advice = f"{_DERIVATIVE_ADVICE} Or solve with hessian='limited-memory', which needs no second derivatives."

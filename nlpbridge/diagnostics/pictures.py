@@ -55,7 +55,7 @@ def _pattern(axes: Axes, title: str, structure: Structure, down: Layout, across:
     rows, columns = (index.astype(np.int64) for index in structure)
     image = np.zeros((height, width), dtype=bool)
     image[rows * height // down.size, columns * width // across.size] = True
-    colours, extent = ListedColormap(["white", _INK]), (0, across.size, down.size, 0)
+    colours, extent = ListedColormap(["none", _INK]), (0, across.size, down.size, 0)
     axes.imshow(image, cmap=colours, vmin=0, vmax=1, extent=extent, aspect="auto", interpolation="nearest")
     share = 100 * rows.size / (down.size * across.size)
     axes.set_title(f"{title}\n{down.size:,} × {across.size:,}, {rows.size:,} entries ({share:.3g}%)")
@@ -63,7 +63,7 @@ def _pattern(axes: Axes, title: str, structure: Structure, down: Layout, across:
         labels = _labels(layout)
         axis.set_ticks(list(labels), list(labels.values()), rotation=rotation if len(labels) > 5 else 0)
         for edge in sorted({block.start * 100 // layout.size: block.start for block in layout}.values()):
-            rule(edge, color="0.7", linewidth=0.6)
+            rule(edge, color="0.7", linewidth=0.6, zorder=-1)
     axes.tick_params(length=0)
     # The frame stands off, or it would hide a dense first or last row or column.
     axes.set_xlim(-0.01 * across.size, 1.01 * across.size)

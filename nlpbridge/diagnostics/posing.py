@@ -16,6 +16,7 @@ from nlpbridge.nlp import Mask, Vector
 # Solvers' default tolerances are absolute, near 1e-8, and so assume numbers within about this factor of one.
 WELL_SCALED = 1e6
 _SAME = 1e-9
+_NOISE = 1e-14  # the slope that rounding leaves on a constant such as softmax(x).sum()
 
 Slopes: TypeAlias = scipy.sparse.csr_array
 
@@ -44,10 +45,10 @@ def unused_variables(subject: Subject, everywhere: Sequence[Slopes]) -> Iterator
 def constant_rows(subject: Subject, everywhere: Sequence[Slopes]) -> Iterator[Finding]:
     values = subject.evaluator.constraints(subject.x)
     violated = (values < subject.cl - _SAME) | (values > subject.cu + _SAME)
-    for _, rows in by_block(subject.rows, np.flatnonzero(largest(everywhere, 1)[1:] == 0)):
+    for _, rows in by_block(subject.rows, np.flatnonzero(largest(everywhere, 1)[1:] <= _NOISE)):
         hopeless = rows[violated[rows]]
         names = listed(subject.rows, hopeless if hopeless.size else rows)
-        message = f"Constraint {names} is constant: no variable changes it at any point tried."
+        message = f"Constraint {names} is constant: no variable changes it beyond rounding at any point tried."
         if hopeless.size:
             message += f" Its value, {values[hopeless[0]]:.6g}, is outside its limits, so no point is feasible."
             yield Finding("constant", "error", message, "Correct the limits, or make it depend on the variables.")
@@ -111,7 +112,8 @@ def bad_scaling(subject: Subject, here: Slopes, nearby: Sequence[Slopes]) -> Ite
     steepest, flattest = largest([here], 1), largest([here, *nearby], 1)
     extremes = (("as large as", steepest, steepest >= WELL_SCALED), ("at most", flattest, flattest <= 1 / WELL_SCALED))
     for phrase, sizes, extreme in extremes:
-        for _, group in subject.by_function(np.flatnonzero(extreme & (sizes > 0))):
+        varies = np.concatenate([sizes[:1] > 0, sizes[1:] > _NOISE])
+        for _, group in subject.by_function(np.flatnonzero(extreme & varies)):
             worst = int(group[np.abs(np.log(sizes[group])).argmax()])
             column = int(abs(here[[worst]]).argmax())
             message = f"Bad scaling: the derivatives of {subject.value_name(worst)} are {phrase} {sizes[worst]:.1e}" + (

@@ -44,6 +44,8 @@ def limited(*limits, **keywords):
         ({"objective": lambda x: None}, "objective.*return missing"),
         ({"objective": lambda x: (x.sum(), x)}, "objective.*tuple"),
         ({"objective": lambda x: x.sum() > 0, "maximize": True}, "objective.*boolean"),
+        ({"objective": lambda a, b: a * b}, r"'objective' takes \(a, b\), but is called as fun\(x\)"),
+        ({"params": {"a": 1}}, r"called as fun\(x, params\)"),
         ({"engine": "fast"}, "engine must be"),
         ({"maximize": "no"}, "maximize must be"),
         ({"params": [1, 2]}, "params must be a dict"),

@@ -106,6 +106,35 @@ def test_the_users_module_is_untouched_even_while_a_function_runs():
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("engine", ["auto", "eager"])
+def test_the_trainable_weights_require_grad_in_every_kind_of_run(engine):
+    def decay(net):
+        return sum(squares(weight - 1) for weight in net.parameters() if weight.requires_grad)
+
+    problem = nb.Problem(decay, frozen(), engine=engine)
+    assert problem.objective(np.zeros(6)) == 6
+    assert_allclose(problem.pack(problem.solve("BFGS").x), 1, atol=1e-6)
+
+
+@pytest.mark.parametrize("engine", ["auto", "eager"])
+def test_moving_the_received_module_changes_nothing(engine):
+    net = frozen()
+    problem = nb.Problem(lambda net: squares(net.to("cpu").double()(INPUTS)), net, engine=engine)
+    assert problem.solve("BFGS").fun < 1e-9
+    assert {weight.dtype for weight in net.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("engine", ["auto", "eager"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_batch_norm_in_training_mode_keeps_its_statistics(dtype, engine):
+    net = with_buffers().train().to(dtype)
+    before = copy.deepcopy(net.state_dict())
+    problem = nb.Problem(lambda net: squares(net(INPUTS) - INPUTS.flip(1)), net, engine=engine)
+    assert problem.solve("BFGS").fun < 1e-6
+    assert not any(finding.kind == "derivative" for finding in problem.check().findings)
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+
+
 def test_a_later_change_to_a_frozen_weight_is_noticed():
     layer = nn.Linear(1, 1)
     layer.bias.requires_grad_(False).fill_(1)

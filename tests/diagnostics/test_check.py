@@ -124,7 +124,7 @@ def test_unused_variables_are_named():
 
 @pytest.mark.parametrize(("limit", "severity"), [(4, "warning"), (2, "error")])
 def test_a_constant_constraint_is_an_error_if_violated(limit, severity):
-    rows = {"cap": nb.Constraint(lambda x: [x[0], 0 * x[1] + 3], upper=limit)}
+    rows = {"cap": nb.Constraint(lambda x: [x[0], x.softmax(0).sum() + 2], upper=limit)}
     finding = only_finding(nb.Problem(squares, [1, 1], constraints=rows), "constant")
     assert "cap[1]" in finding.message and finding.severity == severity
 

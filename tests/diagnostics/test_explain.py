@@ -77,6 +77,13 @@ def test_divergence_names_the_runaway_variable():
     assert "The largest variables: profit =" in flat(result.explain())
 
 
+@pytest.mark.parametrize("solver", [IPOPT, "trust-exact"])
+def test_an_infinite_second_derivative_is_traced_to_its_variable(solver):
+    result = nb.Problem(lambda v: v["a"] ** 2 + v["b"].abs() ** 1.5, {"a": 1, "b": 0}).solve(solver)
+    assert "second derivative with respect to b is not finite" in result.message
+    assert "limited-memory" in result.explain()
+
+
 def test_a_result_explains_itself_after_its_problem_is_gone_and_after_a_pickle():
     result = too_far_to_drive().solve("SLSQP")
     assert "conflicts with" in result.explain()

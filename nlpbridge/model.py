@@ -44,7 +44,7 @@ class Model:
         engine: str,
         bounds: tuple[Vector, Vector],
     ) -> None:
-        self._functions, self._route = functions, engine
+        self._functions, self._route, self._bounds = functions, engine, bounds
         self._lock = threading.RLock()
         self._announced: set[str] = set()
         self._seconds = 0.0
@@ -129,7 +129,8 @@ class Model:
             if reason and self._route == "compiled":
                 raise ModelError(f'{subject} cannot be compiled: {reason}. Or pass engine="auto".')
             if user.name in built.eager or user.needs.audit:
-                user.audit_near(self._leaves(self._probe), self._probe_params)
+                room = np.minimum(self._probe - self._bounds[0], self._bounds[1] - self._probe)
+                user.audit_near(self._leaves(self._probe), self._probe_params, self._leaves(room))
             if reason and user.name not in self._announced:
                 self._announced.add(user.name)
                 warn(f"{subject} runs on the eager engine, which is slower and dense: {reason}.")

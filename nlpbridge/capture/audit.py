@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -13,6 +14,8 @@ from nlpbridge.errors import HessianUnavailableError, ModelError
 
 STEPS = (1e-5, 1e-3, 1e-7)
 TOLERANCE = 1e-3
+NUDGE = 1e-2
+_NO_FORMULA = re.compile("derivative for .* not implemented|no autograd formula|it is ill-defined")
 
 
 class Audit:
@@ -23,9 +26,14 @@ class Audit:
     """
 
     def __init__(
-        self, subject: str, function: Callable[[Sequence[Tensor]], Tensor], point: Sequence[Tensor], nudge: float
+        self,
+        subject: str,
+        function: Callable[[Sequence[Tensor]], Tensor],
+        point: Sequence[Tensor],
+        room: Sequence[Tensor] | None = None,
     ) -> None:
-        self._subject, self._function, self._nudge = subject, function, nudge
+        """With `room`, the point is generic already, and no entry is moved further than that."""
+        self._subject, self._function, self._room = subject, function, room
         self._point = [leaf.detach().clone() for leaf in point]
         self._verdicts: dict[int, bool] = {}
 
@@ -38,8 +46,9 @@ class Audit:
             return
         if order == 1:
             raise ModelError(
-                f"{self._subject} has a gradient that differs from finite differences of its values. "
-                "Correct any custom backward or hook in it, and keep values that depend on the variables in tensors."
+                f"{self._subject} has a gradient in PyTorch that is missing, or differs from finite differences of "
+                "its values. Correct any custom backward or hook in it, keep values that depend on the variables in "
+                "tensors, and give an operation that PyTorch cannot differentiate a torch.autograd.Function."
             )
         raise HessianUnavailableError(
             f"{self._subject} has a second derivative that differs from finite differences of its gradient. Write any "
@@ -50,13 +59,16 @@ class Audit:
         generator = torch.Generator().manual_seed(seed)
 
         def noise(like: Tensor) -> Tensor:
-            return (2 * torch.rand(like.shape, dtype=torch.float64, generator=generator, device="cpu") - 1).to(
-                like.device
-            )
+            uniform = torch.rand(like.shape, dtype=torch.float64, generator=generator, device="cpu")
+            return (2 * uniform - 1).to(like.device)
 
         # The nudge leaves any kink; steps in proportion to each entry keep its sign, and so most domains.
-        centre = [leaf + self._nudge * noise(leaf) * torch.where(leaf == 0, 1.0, leaf.abs()) for leaf in self._point]
-        direction = [noise(leaf) * torch.where(leaf == 0, 1.0, leaf.abs()) for leaf in centre]
+        if self._room is None:
+            centre = [leaf + NUDGE * noise(leaf) * _scale(leaf) for leaf in self._point]
+            direction = [noise(leaf) * _scale(leaf) for leaf in centre]
+        else:
+            centre, pairs = self._point, zip(self._point, self._room, strict=True)
+            direction = [noise(leaf) * _scale(leaf).minimum(room / (2 * max(STEPS))) for leaf, room in pairs]
         weights: list[Tensor] = []
 
         def probe(distance: float) -> tuple[Tensor, list[Tensor]]:
@@ -74,16 +86,24 @@ class Audit:
         except Exception as error:
             if isinstance(error, ModelError) and not faults.is_failed_evaluation(error):
                 raise
-            if order == 2 and is_missing_derivative(error):
-                raise HessianUnavailableError(
-                    f'{self._subject} has no second derivative in PyTorch ({error}). Pass hessian="limited-memory".'
+            if not _is_missing_derivative(error):
+                return True
+            if order == 1:
+                raise ModelError(
+                    f"{self._subject} has no derivative in PyTorch ({error}). Write it with other operations, or "
+                    "give it a torch.autograd.Function."
                 ) from error
-            return True
+            raise HessianUnavailableError(
+                f'{self._subject} has no second derivative in PyTorch ({error}). Pass hessian="limited-memory".'
+            ) from error
         measured = (ahead - behind) / (2 * step)
         rounding = 1e-14 * (1 + abs(ahead) + abs(behind)) / step
-        return not abs(claimed - measured) > TOLERANCE * max(abs(claimed), abs(measured)) + min(
-            rounding, 1e-6 * (1 + abs(ahead))
-        )
+        allowed = TOLERANCE * max(abs(claimed), abs(measured)) + min(rounding, 1e-6 * (1 + abs(ahead)))
+        return not abs(claimed - measured) > allowed
+
+
+def _scale(leaf: Tensor) -> Tensor:
+    return torch.where(leaf == 0, 1.0, leaf.abs())
 
 
 def _slope(total: Tensor, leaves: list[Tensor], direction: list[Tensor], differentiable: bool) -> Tensor:
@@ -95,10 +115,11 @@ def _slope(total: Tensor, leaves: list[Tensor], direction: list[Tensor], differe
     ).sum()
 
 
-def is_missing_derivative(error: Exception) -> bool:
+def _is_missing_derivative(error: Exception) -> bool:
     """Whether PyTorch itself says that it has no formula."""
-    return isinstance(error, RuntimeError) and "derivative for" in str(error) and "not implemented" in str(error)
+    return isinstance(error, RuntimeError) and _NO_FORMULA.search(str(error)) is not None
 
 
-def custom_subject(name: str, function: type) -> str:
-    return f"In {faults.label(name)}, at {faults.describe(faults.user_line())}: {function.__name__}"
+def call_subject(name: str, operation: str) -> str:
+    """The call that the user's function is making now, as the subject of a sentence."""
+    return f"In {faults.label(name)}, at {faults.describe(faults.user_line())}: {operation}"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.capture import private
-from nlpbridge.capture.audit import Audit, custom_subject
+from nlpbridge.capture.audit import Audit, call_subject
 from nlpbridge.capture.watch import Needs, Watch
 
 
@@ -48,4 +48,4 @@ class CustomCall:
             return torch.cat([result.reshape(-1) for result in results])
 
         point = [tensor for tensor in tensors if tensor.is_floating_point()]
-        return Audit(custom_subject(self._name, self._function), values, point, nudge=1e-2)
+        return Audit(call_subject(self._name, self._function.__name__), values, point)

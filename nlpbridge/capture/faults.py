@@ -16,6 +16,7 @@ from nlpbridge.ir.graph import UNKNOWN_LINE, Line
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _LIBRARY_FILES = (TORCH_FOLDER, PACKAGE_FOLDER, os.path.dirname(np.__file__) + os.sep, "<frozen ")
+_GAUSSIAN_LOSS = torch.nn.functional.gaussian_nll_loss.__code__  # validates its variance as a distribution does
 
 LEAVES_THE_GRAPH = "takes a value that depends on the variables out of PyTorch, where its derivative is lost"
 STAY_IN_TORCH = (
@@ -73,4 +74,5 @@ def is_failed_evaluation(error: BaseException) -> bool:
     if type(error) is not ValueError or error.__traceback__ is None:
         return False
     frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
-    return frame.f_code.co_filename.startswith(TORCH_FOLDER + "distributions")
+    code = frame.f_code
+    return code.co_filename.startswith(TORCH_FOLDER + "distributions") or code is _GAUSSIAN_LOSS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,11 +15,13 @@ from nlpbridge.capture.autograd import writes_outside
 from nlpbridge.capture.custom import CustomCall, is_our_own
 from nlpbridge.capture.faults import NotCapturable
 from nlpbridge.capture.recorder import Recorder, TookOtherBranch, tensors_in
-from nlpbridge.capture.watch import EXPORTS, Function, Needs, Watch
+from nlpbridge.capture.watch import EXPORTS, Function, Needs, Watch, run_plainly
 from nlpbridge.errors import ModelError
 from nlpbridge.ir import algebra, views
 from nlpbridge.ir.arithmetic import call
 from nlpbridge.ir.graph import Graph, Kind, Node
+
+MANY_OPERATIONS = 200_000
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,21 @@ class _UsesAutograd(BaseException):
     """The function differentiates something itself, so it must be run with gradients on."""
 
 
+class _RunsLong(BaseException):
+    """The function may never end. A plain run tells that much sooner than a recorded one."""
+
+
 class _CaptureWatch(Watch):
     """Sees to what never reaches the recorder as an operation."""
 
     def __init__(self, name: str, needs: Needs, recorder: Recorder) -> None:
         super().__init__(name, needs)
         self._recorder = recorder
+        if not needs.many_operations:
+            self.most_operations = MANY_OPERATIONS
+
+    def too_long(self) -> BaseException:
+        return super().too_long() if self.needs.many_operations else _RunsLong()
 
     def _varies(self, value: Any) -> bool:
         if not isinstance(value, Tensor):
@@ -136,6 +147,10 @@ def capture(
     except _UsesAutograd:
         needs.autograd = True
         return capture(name, function, needs, graph, variables, params)
+    except _RunsLong:
+        needs.many_operations = True
+        _require_an_end(name, function, needs, variables, params)
+        return capture(name, function, needs, graph, variables, params)
     for number, branch in recorder.decisions.values():
         if not _only_raises(Recorder(name, graph, reverse=number), function, needs, variables, params):
             raise branch
@@ -146,12 +161,23 @@ def capture(
     return Captured(value, value + call("where", call("eq", failures, 0.0), 0.0, math.nan), recorder.device)
 
 
+def _require_an_end(
+    name: str, function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]
+) -> None:
+    try:
+        run_plainly(name, function, replace(needs, watch=True), variables, params)
+    except ModelError:
+        raise
+    except Exception:  # the capture meets this too, or else knows how to avoid it
+        pass
+
+
 def _only_raises(
     trial: Recorder, function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]
 ) -> bool:
     try:
         _run(trial, function, needs, variables, params)
-    except (TookOtherBranch, NotCapturable, _UsesAutograd):
+    except (TookOtherBranch, NotCapturable, _UsesAutograd, _RunsLong):
         return False
     except Exception as error:
         return faults.is_failed_evaluation(error)

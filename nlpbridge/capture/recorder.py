@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.capture import faults, private, rules
+from nlpbridge.capture.audit import Audit
 from nlpbridge.capture.autograd import writes_outside
 from nlpbridge.capture.faults import NotCapturable
 from nlpbridge.capture.memory import Memory
@@ -74,8 +75,10 @@ class Recorder(private.DispatchMode):
         self.decisions: dict[Stack, tuple[int, NotCapturable]] = {}
         self.fault: BaseException | None = None
         self._reverse, self._decided = reverse, 0
+        self._reversed: Node | None = None
         self._unrecorded = self._sealed = False
         self._decomposing: set[Any] = set()
+        self._audits: dict[Any, Audit] = {}
 
     @contextmanager
     def unrecorded(self, sealed: bool = False) -> Iterator[None]:
@@ -122,8 +125,6 @@ class Recorder(private.DispatchMode):
             raise self.fail(faults.model_error(self.name, f"`{traits.name}` {faults.IS_RANDOM}", faults.FIX_THE_DRAW))
         if traits.name in _SHAPE_ONLY or not self._any_tracked(args, kwargs):
             return self._run_constant(traits, func, args, kwargs)
-        if self._reverse is not None and self._decided > self._reverse and traits.decides:
-            raise self.fail(TookOtherBranch())
         self.graph.line = faults.user_line()
         if traits.decides:
             return self._decide(traits, func, args, kwargs)
@@ -162,7 +163,7 @@ class Recorder(private.DispatchMode):
                 self.device = tensor.device
             node = NotImplemented if nodes is NotImplemented else nodes[k]
             if node is NotImplemented:
-                node = rules.without_rule(site, k)
+                node = rules.without_rule(site, k, self.name, self._audits)
             if tensor.dtype is torch.bool and not (node.kind is Kind.ELEMENTWISE and node.data in TRUTH_VALUED):
                 node = call("ne", node, 0.0)
             self.memory.write(tensor, node)
@@ -215,19 +216,31 @@ class Recorder(private.DispatchMode):
         answer = func(*args, **kwargs)
         if not any(map(self.memory.varies, tensors_in(args))):
             return answer
+        if self._reversed is not None:
+            return self._decide_after_reversal(traits, args[0], answer)
         if traits.name != "_local_scalar_dense":
             raise self.fail(NotCapturable(f"branches on {traits.name}() of a tensor that varies; use torch.where"))
         if args[0].dtype is not torch.bool:
             raise self.escape("`.item()`, `float()` or a `math` function", args[0])
         number, self._decided = self._decided, self._decided + 1
-        if number == self._reverse:
-            return not answer
         truth = self.memory.read(args[0])
+        if number == self._reverse:
+            self._reversed = truth
+            return not answer
         self.guards.append(truth if answer else call("not", truth))
         place = _stack()
         if place not in self.decisions:
             self.decisions[place] = number, NotCapturable("branches on a value that varies; use torch.where")
         return answer
+
+    def _decide_after_reversal(self, traits: Traits, tensor: Tensor, answer: Any) -> Any:
+        """On its way to raising, code may ask the same again, or put a number in its message."""
+        if traits.name == "_local_scalar_dense":
+            if tensor.is_floating_point():
+                return answer
+            if self.memory.read(tensor) is self._reversed:
+                return not answer
+        raise self.fail(TookOtherBranch())
 
 
 def _stack() -> Stack:

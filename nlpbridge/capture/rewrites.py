@@ -94,7 +94,35 @@ def _instance_norm(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     return func(*args, **kwargs)
 
 
+def _triangle(matrix: Tensor, upper: bool, offset: int = 0) -> Tensor:
+    return matrix.triu(offset) if upper else matrix.tril(-offset)
+
+
+def _reading_a_triangle(position: int, symmetric: bool) -> Rewrite:
+    """These read one triangle of a matrix, but PyTorch gives the other one a derivative too."""
+
+    def rewrite(func: Any, *args: Any, **kwargs: Any) -> Any:
+        if func.__name__ == "linalg_pinv" and not (kwargs.get("hermitian") or args[2:3] == (True,)):
+            return func(*args, **kwargs)
+        arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        key = next(key for key in (position, "input2", "L", "A", "input") if key in arguments)
+        flags = [arguments.get(name) for name in (position + 1, "upper", "UPLO")]
+        matrix, upper = arguments[key], any(flag is True or flag in ("U", "u") for flag in flags)
+        if matrix.ndim >= 2 and matrix.shape[-1] == matrix.shape[-2]:
+            read = _triangle(matrix, upper)
+            arguments[key] = read + _triangle(matrix, upper, 1).mH if symmetric else read
+        return func(*[arguments.pop(k) for k in range(len(args))], **arguments)
+
+    return rewrite
+
+
 REWRITES: dict[str, Rewrite] = {
+    **dict.fromkeys(
+        ("cholesky", "linalg_cholesky", "linalg_cholesky_ex", "linalg_eigh", "linalg_eigvalsh", "linalg_pinv"),
+        _reading_a_triangle(0, symmetric=True),
+    ),
+    "cholesky_inverse": _reading_a_triangle(0, symmetric=False),
+    "cholesky_solve": _reading_a_triangle(1, symmetric=False),
     **dict.fromkeys(("tensor", "as_tensor", "asarray"), _tensor),
     "new_tensor": _new_tensor,
     "full": _full,

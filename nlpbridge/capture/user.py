@@ -37,14 +37,14 @@ class UserFunction:
         check_result(self.name, result)
         return result.double()
 
-    def audit_near(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> None:
+    def audit_near(self, variables: Sequence[Tensor], params: Sequence[Tensor], room: Sequence[Tensor]) -> None:
         """Check autograd's gradient now, and its second derivative when `audit` is asked for that."""
         name, function, needs = self.name, self.function, self.needs
 
         def values(leaves: Sequence[Tensor]) -> Tensor:
             return run_with_autograd(AutogradWatch(name, needs, leaves, {}), function, leaves, params).double()
 
-        self._own_audit = Audit(faults.subject(name), values, variables, nudge=0.0)
+        self._own_audit = Audit(faults.subject(name), values, variables, room)
         self.audit(1)
 
     def audit(self, order: int) -> None:

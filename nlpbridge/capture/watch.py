@@ -32,13 +32,15 @@ _ABOUT_THE_OBJECT = names(
     "__set__ __hash__ __len__ requires_grad_ register_hook retain_grad size dim numel data_ptr untyped_storage "
     "shape ndim device grad grad_fn is_leaf requires_grad is_cuda layout is_sparse __deepcopy__"
 )
-_NARROWING_CASTS = {"float": "double", "half": "double", "bfloat16": "double", "cfloat": "cdouble"}
+_NARROWING_CASTS = {"float": "double", "half": "double", "bfloat16": "double", "cfloat": "cdouble", "chalf": "cdouble"}
 _ALWAYS_RANDOM = names(
     "rand randn randint randperm rand_like randn_like randint_like bernoulli bernoulli_ normal normal_ uniform_ "
     "multinomial poisson exponential_ random_ cauchy_ log_normal_ geometric_ gumbel_softmax binomial "
     "_standard_gamma _sample_dirichlet"
 )
 _DROPOUTS = names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
+# Their vectors are not unique, and PyTorch's derivatives hold only if the function ignores the choice made.
+_AMBIGUOUS = names("svd linalg_svd linalg_eig")
 EXPORTS = names("tolist numpy __array__ __dlpack__ __cuda_array_interface__ apply_ map_")
 
 
@@ -50,6 +52,7 @@ class Needs:
     autograd: bool = False
     numpy_operands: bool = False
     audit: bool = False  # of its gradient, even if it is compiled
+    many_operations: bool = False
 
 
 def call_name(func: Any) -> str:
@@ -64,6 +67,7 @@ class Watch(TorchFunctionMode):
     def __init__(self, name: str, needs: Needs) -> None:
         super().__init__()
         self.name, self.needs = name, needs
+        self.most_operations = MAX_OPERATIONS
         self._operations = 0
         self._widened: dict[int, tuple[Tensor, int, Tensor]] = {}
         self._batch_counters: list[Tensor] = []
@@ -81,6 +85,13 @@ class Watch(TorchFunctionMode):
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
+    def too_long(self) -> BaseException:
+        return faults.model_error(
+            self.name,
+            f"the function has run more than {MAX_OPERATIONS:,} tensor operations, which is the limit",
+            "Look for a loop that never ends, or replace a long loop by operations on whole tensors.",
+        )
+
     def apply_custom(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with private.no_function_modes():
             args = self._widen(args)
@@ -91,12 +102,8 @@ class Watch(TorchFunctionMode):
         if name in _ABOUT_THE_OBJECT:
             return self.observe(name, func, args, kwargs or {})
         self._operations += 1
-        if self._operations > MAX_OPERATIONS:
-            raise faults.model_error(
-                self.name,
-                f"the function has run more than {MAX_OPERATIONS:,} tensor operations, which is the limit",
-                "Look for a loop that never ends, or replace a long loop by operations on whole tensors.",
-            )
+        if self._operations > self.most_operations:
+            raise self.too_long()
         args = self._widen(args)
         kwargs = {key: self._widen(value) for key, value in kwargs.items()} if kwargs else {}
         if name in _SPECIAL and not private.is_operator(func):
@@ -119,6 +126,8 @@ class Watch(TorchFunctionMode):
         if name == "add_" and args[0].dtype == torch.long and _called_by_batch_norm():
             self.needs.watch = True
             self._batch_counters.append(args[0])
+        if name in _AMBIGUOUS:
+            self.needs.audit = True
         if name in _NARROWING_CASTS:
             self.needs.watch = True
             return getattr(Tensor, _NARROWING_CASTS[name])
@@ -130,7 +139,7 @@ class Watch(TorchFunctionMode):
 
     def _widen(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return self._wide_copy(value) if value.dtype in WIDER else value
+            return self._wide_copy(value) if value.dtype in WIDER or value.is_inference() else value
         if type(value) in (tuple, list):
             return type(value)([self._widen(item) for item in value])
         if type(value) is torch.dtype and value in WIDER:
@@ -139,12 +148,16 @@ class Watch(TorchFunctionMode):
         return value
 
     def _wide_copy(self, tensor: Tensor) -> Tensor:
-        """One copy per evaluation, so that writes to it and gradients with respect to it add up."""
+        """A copy in double precision that autograd may save.
+
+        There is one per evaluation, so that writes to it and gradients with respect to it add up.
+        """
         self.needs.watch = True
         known = self._widened.get(id(tensor))
         if known is None or known[1] != private.version(tensor):
             with torch.set_grad_enabled(self.needs.autograd or torch.is_grad_enabled()):
-                known = self._widened[id(tensor)] = (tensor, private.version(tensor), tensor.to(WIDER[tensor.dtype]))
+                copy = tensor.to(WIDER.get(tensor.dtype, tensor.dtype), copy=True)
+            known = self._widened[id(tensor)] = (tensor, private.version(tensor), copy)
         return known[2]
 
     def _redo_in_double(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> Any:
@@ -163,7 +176,7 @@ class Watch(TorchFunctionMode):
             return result.to(wide)
 
 
-_SPECIAL = frozenset({*_ALWAYS_RANDOM, *_DROPOUTS, *_NARROWING_CASTS, *REWRITES, "backward", "add_"})
+_SPECIAL = frozenset({*_ALWAYS_RANDOM, *_DROPOUTS, *_AMBIGUOUS, *_NARROWING_CASTS, *REWRITES, "backward", "add_"})
 
 
 def _called_by_batch_norm() -> bool:

@@ -45,7 +45,7 @@ class Stage(ABC):
         self._params: dict[Node, Tensor] = {}
         self._tape: Tape | None = None
         self._gradient_tape: tuple[Tensor, Tape] | None = None
-        self._seeds: list[tuple[Vector, Tensor]] = []
+        self._seeds: dict[int, tuple[Vector, Tensor]] = {}
 
     def set_params(self, params: Params) -> None:
         own = [node for node in self.region.inputs if node.kind is Kind.PARAM]
@@ -67,14 +67,14 @@ class Stage(ABC):
         return self.fetch(lambda: [flat(self.outputs())], [self.height])[0]
 
     def vjp(self, seed: Vector) -> list[Vector]:
-        return self.fetch(lambda: self.backward(self.seed(seed)), [node.size for node in self.active])
+        return self.fetch(lambda: self.backward(self.seed(seed, 1)), [node.size for node in self.active])
 
     def jvp(self, direction: Sequence[Vector]) -> Vector:
         return self.fetch(lambda: [self.tape(2).jvp(flat(transfer.upload(direction, self.device)))], [self.height])[0]
 
     def hvp(self, seed: Vector, direction: Sequence[Vector]) -> list[Vector]:
         def compute() -> list[Tensor]:
-            return self.gradient_tape(self.seed(seed)).vjp(flat(transfer.upload(direction, self.device)))
+            return self.gradient_tape(self.seed(seed, 2)).vjp(flat(transfer.upload(direction, self.device)))
 
         return self.fetch(compute, [node.size for node in self.active])
 
@@ -110,14 +110,12 @@ class Stage(ABC):
             self._gradient_tape = seed, self.tape(2).of_gradient(seed)
         return self._gradient_tape[1]
 
-    def seed(self, weights: Vector) -> Tensor:
-        """The weights on the device. Equal weights give the same tensor, so the gradient's are sent only once."""
-        known = next((pair for pair in self._seeds if np.array_equal(pair[0], weights)), None)
-        if known is None:
+    def seed(self, weights: Vector, order: int) -> Tensor:
+        """The weights on the device. The latest of each order are kept, so the gradient's are sent only once."""
+        if order not in self._seeds or not np.array_equal(self._seeds[order][0], weights):
             weights = weights.copy()
-            known = weights, transfer.upload([weights], self.device)[0]
-        self._seeds = [known, *(pair for pair in self._seeds if pair is not known)][:2]
-        return known[1]
+            self._seeds[order] = weights, transfer.upload([weights], self.device)[0]
+        return self._seeds[order][1]
 
     def fetch(self, compute: Callable[[], list[Tensor]], sizes: Sequence[int]) -> list[Vector]:
         """The results on the host; NaN if the point is outside the stage's domain."""
@@ -134,9 +132,11 @@ class Stage(ABC):
 
     def swept_hessian(self, structure: Structure) -> Block:
         passes, sizes = Colouring(*structure, self.width, True, self.device), [len(structure[0])]
-        return Block(
-            *structure, lambda seed: self.fetch(lambda: [passes.values(self.gradient_tape(self.seed(seed)))], sizes)[0]
-        )
+
+        def compute(seed: Vector) -> Vector:
+            return self.fetch(lambda: [passes.values(self.gradient_tape(self.seed(seed, 2)))], sizes)[0]
+
+        return Block(*structure, compute)
 
 
 def full_rectangle(rows: Indices, cols: Indices) -> Structure:

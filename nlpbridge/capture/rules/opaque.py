@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nlpbridge.capture import private
+from nlpbridge.capture.audit import Audit, call_subject
 from nlpbridge.capture.faults import NotCapturable
 from nlpbridge.capture.private import names
 from nlpbridge.capture.rules.site import Site
@@ -38,7 +39,10 @@ _PIECEWISE_LINEAR = names(
 )
 _LINEAR = names("_fft_r2c _fft_c2c _fft_c2r avg_pool2d avg_pool3d _adaptive_avg_pool3d")
 _STEP_FUNCTIONS = names("argmax argmin searchsorted bucketize")
+# Their derivatives are also trusted: finite differences would cry wolf at ties and ill-conditioned matrices.
 _KEPT_WHOLE = _PER_MATRIX | _PER_SAMPLE | _PIECEWISE_LINEAR | _LINEAR | _STEP_FUNCTIONS | set(_ALONG_AXES)
+# What PyTorch would have called with gradients on.
+_DIFFERENTIABLE_TWINS = {torch.ops.aten._embedding_bag_forward_only.default: torch.ops.aten._embedding_bag.default}
 
 
 def may_decompose(site: Site) -> bool:
@@ -79,9 +83,20 @@ def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.to(torch.float64)
 
 
-def without_rule(site: Site, number: int) -> Node:
-    """The node for one of the call's results."""
-    func, name = site.func, site.name
+def _audit(subject: str, function: Callable[..., Tensor], tensors: list[Tensor], active: list[int]) -> Audit:
+    """PyTorch silently gives some operations no derivative, and an extension's may be anything."""
+    passive = {k: _as_real(tensor).clone() for k, tensor in enumerate(tensors) if k not in active}
+
+    def values(leaves: Sequence[Tensor]) -> Tensor:
+        operands = passive | dict(zip(active, leaves, strict=True))
+        return function(*(operands[k] for k in sorted(operands)))
+
+    return Audit(subject, values, [_as_real(tensors[k]) for k in active])
+
+
+def without_rule(site: Site, number: int, user: str, audits: dict[Any, Audit]) -> Node:
+    """The node for one of the call's results. `audits` has one for each kind of result met in the function `user`."""
+    func, name = _DIFFERENTIABLE_TWINS.get(site.func, site.func), site.name
     if torch.Tag.dynamic_output_shape in func.tags and name != "index":
         raise NotCapturable(f"calls {name}, whose result has a shape that varies; use torch.where")
     flat, structure = private.tree_flatten(_arguments(site))
@@ -118,6 +133,10 @@ def without_rule(site: Site, number: int) -> Node:
         results = [value for value in private.tree_flatten(func(*args, **kwargs))[0] if isinstance(value, Tensor)]
         return _as_real(results[number].movedim(moved, last) if moved else results[number])
 
+    differentiable = result.is_floating_point() or result.is_complex()
+    if differentiable and active and result.numel() and name not in _KEPT_WHOLE and (func, number) not in audits:
+        audits[func, number] = _audit(call_subject(user, f"`{name}`"), function, tensors, active)
+
     order = [axis for axis in range(result.ndim) if axis not in moved] + moved
     if moved:
         nodes[0] = views.permute(nodes[0], order + list(range(result.ndim, nodes[0].ndim)))
@@ -128,7 +147,8 @@ def without_rule(site: Site, number: int) -> Node:
         nodes,
         tuple(shape[axis] for axis in order),
         batch_ndim,
-        differentiable=result.is_floating_point() or result.is_complex(),
+        differentiable=differentiable,
+        audit=audits.get((func, number)),
         curved=name not in _PIECEWISE_LINEAR | _LINEAR,
         smooth=name not in _PIECEWISE_LINEAR | _STEP_FUNCTIONS,
     )

@@ -137,7 +137,7 @@ class DenseStage(Stage):
                 sums.scatter_add_(0, own, blocks.compute(point, adjoints[step.node]).reshape(-1))
             return [sums[:size] * doubling]
 
-        return Block(*structure, lambda seed: self.fetch(lambda: compute(self.seed(seed)), [size])[0])
+        return Block(*structure, lambda seed: self.fetch(lambda: compute(self.seed(seed, 2)), [size])[0])
 
     def tangent_bytes(self) -> dict[Node, int]:
         return {node: 8 * node.size * tangent.columns.shape[-1] for node, tangent in self._tangents.items()}

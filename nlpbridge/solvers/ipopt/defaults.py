@@ -6,12 +6,12 @@ import functools
 
 from nlpbridge.solvers.ipopt.options import LARGEST_INTEGER, QUIET, has_option
 from nlpbridge.solvers.ipopt.request import Value
+from nlpbridge.solvers.monitor import excess
 from nlpbridge.solvers.types import Task
 
 ALWAYS: dict[str, Value] = QUIET | {
     "bound_relax_factor": 0.0,
     "honor_original_bounds": "no",
-    "min_refinement_steps": 0,
 }
 FOR_MUMPS: dict[str, Value] = {"mumps_mem_percent": 20}
 WARM_START: dict[str, Value] = {
@@ -23,6 +23,7 @@ WARM_START: dict[str, Value] = {
     "warm_start_mult_bound_push": 1e-9,
     "mu_init": 1e-6,
 }
+LARGE = 10_000  # entries in the Jacobian and the Hessian
 
 
 @functools.cache
@@ -31,15 +32,26 @@ def _for_linear_solver() -> dict[str, Value]:
     return {name: value for name, value in FOR_MUMPS.items() if has_option(name, value)}
 
 
+def _entries(task: Task, exact_hessian: bool) -> int:
+    evaluator = task.evaluator
+    in_hessian = evaluator.hessianstructure()[0].size if exact_hessian else 0
+    return in_hessian + (evaluator.jacobianstructure()[0].size if evaluator.m else 0)
+
+
 def default_options(task: Task, exact_hessian: bool) -> dict[str, Value]:
     """The options that follow from the task."""
     options, evaluator = ALWAYS | _for_linear_solver(), task.evaluator
+    is_warm = task.multipliers is not None and task.bound_multipliers is not None
     if task.tol is not None:
         options["tol"] = float(task.tol)
     if task.max_iter is not None:
         options["max_iter"] = min(int(task.max_iter), LARGEST_INTEGER)
-    if task.multipliers is not None and task.bound_multipliers is not None:
+    if is_warm:
         options |= WARM_START
+    if is_warm or _entries(task, exact_hessian) >= LARGE:
+        options["min_refinement_steps"] = 0
+    if evaluator.m and not is_warm and excess(task.x0, task.lb, task.ub):
+        options["expect_infeasible_problem"] = "yes"
     if not exact_hessian:
         options["hessian_approximation"] = "limited-memory"
     elif evaluator.is_quadratic():

@@ -23,6 +23,13 @@ def test_a_nan_on_the_unused_side_of_a_where_stays_out(route):
     assert_close(hessian, [[2 / 16 - 22 / 32, -3], [-3, 72 + 44]])
 
 
+@pytest.mark.parametrize("route", ["native", "device", "swept"])
+def test_it_stays_out_of_hessian_products(route):
+    with taking(route):
+        problem = nb.Problem(lambda x: torch.where(x > 0, x * x.sqrt(), x**2).sum(), [1.0, 1.0])
+        assert_close(problem.hessian_vector([4.0, -3.0], [1.0, 1.0]), [0.375, 2])
+
+
 @routes
 def test_a_nan_behind_a_wide_sum_stays_out_too(route):
     def objective(x):

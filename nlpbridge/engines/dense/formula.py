@@ -77,7 +77,11 @@ class Formula:
                 self._numbers[expr] = torch.tensor(expr.value, dtype=torch.float64, device=self._device)
             return self._numbers[expr]
         if expr not in point.scratch:
-            point.scratch[expr] = OPERATORS[expr.op].evaluate(*[self.evaluate(arg, point) for arg in expr.args])
+            operator, operands = OPERATORS[expr.op].evaluate, [self.evaluate(arg, point) for arg in expr.args]
+            value = operator(*operands)
+            if point.careful and value.requires_grad:  # autograd would multiply an unused NaN by zero
+                value = operator(*[torch.where(value.isfinite(), operand, operand.detach()) for operand in operands])
+            point.scratch[expr] = value
         return point.scratch[expr]
 
     def scale(self, tensor: Tensor, operand: Node, point: Point) -> Tensor:

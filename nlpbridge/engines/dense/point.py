@@ -13,11 +13,11 @@ from nlpbridge.ir.graph import Node
 class Point:
     """If `careful`, a zero that comes from a `where` wins over a NaN. That costs more, so it is a second try."""
 
-    def __init__(self, values: dict[Node, Tensor]) -> None:
+    def __init__(self, values: dict[Node, Tensor], careful: bool = False) -> None:
         self.values = values
         self.scratch: dict[Any, Any] = {}
         self.tangents: dict[Node, Tensor] = {}
-        self.careful = False
+        self.careful = careful
 
     def become_careful(self) -> None:
         self.careful, self.tangents = True, {}

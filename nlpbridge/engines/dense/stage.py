@@ -67,7 +67,7 @@ class DenseStage(Stage):
     def record(self) -> Tape:
         leaves = {node: self.inputs[node].detach().requires_grad_() for node in self.active}
         with torch.enable_grad():
-            values = self._forward(self.inputs | leaves).values
+            values = self._forward(self.inputs | leaves, self._point is not None and self._point.careful).values
             output = flat([values[node] for node in self.region.outputs])
         return Tape(list(leaves.values()), output, max(node.size for node in self._steps))
 
@@ -80,9 +80,10 @@ class DenseStage(Stage):
         return [adjoints[node] if node in adjoints else seed.new_zeros(node.shape) for node in self.active]
 
     def fetch(self, compute: Callable[[], list[Tensor]], sizes: Sequence[int]) -> list[Vector]:
-        found, point = super().fetch(compute, sizes), self._point
-        if self._selects and point is not None and not point.careful and any(np.isnan(part.sum()) for part in found):
-            point.become_careful()
+        found = super().fetch(compute, sizes)
+        if self._selects and any(np.isnan(part.sum()) for part in found) and not self._evaluated().careful:
+            self._evaluated().become_careful()
+            self._tape = self._gradient_tape = None
             return super().fetch(compute, sizes)
         return found
 
@@ -159,8 +160,8 @@ class DenseStage(Stage):
                 found.append(step)
         return found[::-1]
 
-    def _forward(self, inputs: dict[Node, Tensor]) -> Point:
-        point = Point(self._constants | inputs)
+    def _forward(self, inputs: dict[Node, Tensor], careful: bool = False) -> Point:
+        point = Point(self._constants | inputs, careful)
         for node, step in self._steps.items():
             point.values[node] = step.forward(point)
         return point

@@ -39,7 +39,7 @@ def _offsets(leaves: Sequence[Tensor]) -> list[int]:
 
 
 def by_node(params: Sequence[Tensor]) -> Params:
-    return {(offset, tuple(leaf.shape)): leaf for offset, leaf in zip(_offsets(params), params, strict=True)}
+    return {(offset, leaf.shape): leaf for offset, leaf in zip(_offsets(params), params, strict=True)}
 
 
 def build(

@@ -83,11 +83,11 @@ class Description:
         """The Model, captured with these params if there is none alive."""
         from nlpbridge.model import Model  # loads LLVM, which only a Problem needs
 
-        with self._lock, torch.inference_mode(False):
+        with self._lock:
             model = self._model() if self._model is not None else None
             if model is None:
-                point = self.variables.layout.tensors(self.inner_start())
-                model = Model(self.functions, point, params, self.engine, (self.lb, self.ub))
+                layout, bounds = self.variables.layout, (self.lb, self.ub)
+                model = Model(self.functions, layout, self.inner_start(), params, self.engine, bounds)
                 self._model, self._setup_reported = weakref.ref(model), 0.0
             return model
 

@@ -15,11 +15,12 @@ from nlpbridge import inspection
 from nlpbridge.build import Build, build, by_node
 from nlpbridge.capture import faults
 from nlpbridge.capture.user import UserFunction
-from nlpbridge.capture.watch import Function
+from nlpbridge.capture.watch import Function, run_on_own
 from nlpbridge.engines.engine import Engine
 from nlpbridge.errors import ModelError, warn
 from nlpbridge.evaluator import BoundEvaluator
 from nlpbridge.inspection import Kink, NonFinite
+from nlpbridge.layout import Layout
 from nlpbridge.nlp import Evaluator, Vector
 
 __all__ = ["Function", "Kink", "Model", "NonFinite"]
@@ -28,18 +29,21 @@ __all__ = ["Function", "Kink", "Model", "NonFinite"]
 # by the second figure does to them; that allows for cancellation.
 AGREEMENT, JITTER = 1e-7, 1e-11
 PROBE_DISTANCE = 0.05
+SHORT = 1000  # Python compares this many numbers sooner than NumPy does
 
 
 class Model:
-    """Captures the functions at `point`, which lies inside the flat `bounds`.
+    """Captures the functions at `start`, which lies inside the flat `bounds`.
 
-    The first function is the objective. Each takes the variables' leaves and the params' leaves.
+    The first function is the objective. Each takes the variables' leaves and the params' leaves. The params
+    that any method gets are contiguous, were not made in inference mode, and are never changed afterwards.
     """
 
     def __init__(
         self,
         functions: Mapping[str, Function],
-        point: Sequence[Tensor],
+        layout: Layout,
+        start: Vector,
         params: Sequence[Tensor],
         engine: str,
         bounds: tuple[Vector, Vector],
@@ -48,9 +52,9 @@ class Model:
         self._lock = threading.RLock()
         self._announced: set[str] = set()
         self._seconds = 0.0
+        self._leaves, self._start = layout.tensors, start
         with torch.inference_mode(False):
-            self._point = [leaf.detach().clone() for leaf in point]
-        self._start = np.concatenate([leaf.cpu().numpy().reshape(-1) for leaf in self._point])
+            self._point = self._leaves(start)
         self._generic = _generic_point(self._start, *bounds)
         self._build: Build
         self.engine: Engine
@@ -62,8 +66,8 @@ class Model:
         return self._seconds + self.engine.build_seconds
 
     def evaluator(self, params: Sequence[Tensor]) -> Evaluator:
-        """It has its own copy of the params, and follows any later capture."""
-        return BoundEvaluator(self, by_node(_copies(params)))
+        """It follows any later capture."""
+        return BoundEvaluator(self, by_node(params))
 
     def refresh(self, params: Sequence[Tensor]) -> bool:
         """Capture again, and say so, if the functions no longer give what they gave after the last capture."""
@@ -83,7 +87,7 @@ class Model:
             start = time.perf_counter()
             self._seconds = self.setup_seconds if hasattr(self, "_build") else 0.0
             self._users = [UserFunction(name, function) for name, function in self._functions.items()]
-            self._probe_params = _copies(params)
+            self._probe_params = params
             eager = dict.fromkeys(self._functions, "") if self._route == "eager" else {}
             built = build(self._users, self._point, self._probe_params, eager)
             self._take_probe()
@@ -100,8 +104,7 @@ class Model:
 
     def disagreement(self, x: Vector, params: Sequence[Tensor]) -> str | None:
         """In words, where the compiled values at `x` differ from those of the functions themselves."""
-        with self._lock, torch.inference_mode(False):
-            params = _copies(params)
+        with self._lock:
             plain = self._plain_values(x, params, self._build.captured)
             return next(iter(self._differences(self._build, x, params, plain).values()), None)
 
@@ -113,7 +116,7 @@ class Model:
     def first_nonfinite(self, x: Vector, params: Sequence[Tensor]) -> list[NonFinite]:
         """For each function whose value or derivative is not finite at `x`, the operation that first made it so."""
         with self._lock, torch.inference_mode(False):
-            return inspection.first_nonfinite(self._build, self._users, self._leaves(x), _copies(params))
+            return inspection.first_nonfinite(self._build, self._users, self._leaves(x), params)
 
     def nonsmooth(self) -> list[Kink]:
         return inspection.kinks(self._build)
@@ -158,48 +161,34 @@ class Model:
                     f"random numbers or changes state of its own. {faults.FIX_THE_DRAW}"
                 )
 
-    def _leaves(self, x: Vector) -> list[Tensor]:
-        whole = torch.tensor(x, dtype=torch.float64, device=self._point[0].device)
-        parts = whole.split([leaf.numel() for leaf in self._point])
-        return [part.view(leaf.shape) for part, leaf in zip(parts, self._point, strict=True)]
-
     def _plain_values(self, x: Vector, params: Sequence[Tensor], names: Mapping[str, object]) -> dict[str, Vector]:
-        leaves, found = self._leaves(x), {}
-        for user in self._users:
-            if user.name in names:
-                try:
-                    found[user.name] = user.plainly(leaves, params).cpu().numpy()
-                except Exception as error:
-                    if not faults.is_failed_evaluation(error):
-                        raise
-                    found[user.name] = np.array(math.nan)
-        return found
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return self._plain_values(x, params, names)
+        with torch.no_grad():
+            return {user.name: _flat_value(user, self._leaves(x), params) for user in self._users if user.name in names}
 
     def _differences(
         self, built: Build, x: Vector, params: Sequence[Tensor], plain: dict[str, Vector]
     ) -> dict[str, str]:
         if not built.captured:
             return {}
-        bound, point = by_node(params), np.array(x, np.float64)
-        flat = np.concatenate(
-            [built.engine.evaluate(name, bound, point, None) for name in ("objective", "constraints")]
-        )
-        ends = np.cumsum([node.size for node in built.results.values()])
-        found = {}
-        for name, ours in zip(built.results, np.split(flat, ends), strict=False):
+        bound, found, end = by_node(params), {}, 0
+        flat = np.concatenate([built.engine.evaluate(name, bound, x, None) for name in ("objective", "constraints")])
+        for name, node in built.results.items():
+            start, end = end, end + node.size
             if name not in built.captured:
                 continue
-            theirs = plain[name].reshape(-1)
+            ours, theirs = flat[start:end], plain[name]
             if len(theirs) not in (1, len(ours)):
                 found[name] = f"{faults.label(name)} now returns {len(theirs)} numbers, not {len(ours)}"
                 continue
+            if len(ours) == len(theirs) <= SHORT and math.dist(ours.tolist(), theirs.tolist()) <= AGREEMENT:
+                continue
             wrong = _differs(ours, theirs, 0.0)
             if wrong.any():
-                moves = JITTER * point * np.random.default_rng(0).choice([-1.0, 1.0], (2, len(point)))
-                nearby = [
-                    self._plain_values(point + move, params, {name: None})[name].reshape(-1)
-                    for move in (*moves, *-moves)
-                ]
+                moves = JITTER * x * np.random.default_rng(0).choice([-1.0, 1.0], (2, len(x)))
+                nearby = [self._plain_values(x + move, params, {name: None})[name] for move in (*moves, *-moves)]
                 with np.errstate(invalid="ignore"):
                     wrong = _differs(
                         ours, theirs, sum(np.nan_to_num(abs(values - theirs), nan=0.0) for values in nearby)
@@ -213,9 +202,13 @@ class Model:
         return found
 
 
-def _copies(params: Sequence[Tensor]) -> list[Tensor]:
-    with torch.inference_mode(False):
-        return [leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in params]
+def _flat_value(user: UserFunction, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Vector:
+    try:
+        return run_on_own(user.name, user.function, user.needs, variables, params).numpy(force=True).reshape(-1)
+    except Exception as error:
+        if not faults.is_failed_evaluation(error):
+            raise
+        return np.array([math.nan])
 
 
 def _generic_point(start: Vector, lower: Vector, upper: Vector) -> Vector:

@@ -190,11 +190,21 @@ def run_plainly(
     name: str, function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]
 ) -> Tensor:
     """The function's value, with no graph behind it. It gets copies, which it may overwrite."""
-    with torch.inference_mode(False), torch.set_grad_enabled(needs.autograd):
-        variables = [leaf.detach().clone().requires_grad_(needs.autograd) for leaf in variables]
-        if needs.autograd:
-            variables = [leaf.clone() for leaf in variables]
-        params = [leaf.clone() for leaf in params]
-        with Watch(name, needs).running() if needs.watch or needs.numpy_operands else nullcontext():
-            result = function(variables, params)
-        return result.detach().to(torch.float64)
+    with torch.inference_mode(False), torch.no_grad():
+        return run_on_own(name, function, needs, [leaf.clone() for leaf in variables], params)
+
+
+def run_on_own(
+    name: str, function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]
+) -> Tensor:
+    """`run_plainly` for a caller who has turned gradients off, and made these variables for this run alone."""
+    params = [leaf.clone() for leaf in params]
+    if needs.autograd or needs.watch or needs.numpy_operands:
+        with torch.set_grad_enabled(needs.autograd):
+            if needs.autograd:
+                variables = [leaf.requires_grad_().clone() for leaf in variables]
+            with Watch(name, needs).running() if needs.watch or needs.numpy_operands else nullcontext():
+                result = function(variables, params)
+    else:
+        result = function(variables, params)
+    return result.detach().double()

@@ -146,10 +146,13 @@ class Engine:
             self.build_seconds = before + time.perf_counter() - start
 
     def _set_params(self, params: Params) -> None:
+        if self._params is not None and all(self._params[key] is leaf for key, leaf in params.items()):
+            self._params = params
+            return
         self._progress[0], self._params = 0, None
         for node in self._native_params:
             first = self.n + node.data
-            self._values[first : first + node.size] = params[node.data, node.shape].reshape(-1).cpu().numpy()
+            self._values[first : first + node.size] = params[node.data, node.shape].numpy(force=True).reshape(-1)
         for link in self._links:
             link.stage.set_params(params)
         self._params = params

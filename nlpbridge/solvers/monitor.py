@@ -32,12 +32,13 @@ def excess(values: Vector, lower: Vector, upper: Vector) -> float:
         return 0.0
     if not all_finite(values):
         return math.nan
-    return max(float(np.maximum(lower - values, values - upper).max()), 0.0)
+    gaps = np.maximum(lower - values, values - upper)
+    return max(gaps.item(gaps.argmax()), 0.0)
 
 
 def all_finite(values: NDArray[np.float64]) -> bool:
     """`np.isfinite(values).all()`, at a third of its cost on short vectors."""
-    return np.count_nonzero(np.isfinite(values)) == values.size
+    return 0 not in np.isfinite(values).tobytes()
 
 
 class Monitor:
@@ -66,7 +67,7 @@ class Monitor:
     def begin(self, phase: str) -> None:
         """Book the time since the last call, less what callbacks took of it, and start the next phase."""
         now = perf_counter()
-        booked = sum(timing.seconds for timing in self.timings.values())
+        booked = sum([timing.seconds for timing in self.timings.values()])
         own = max(now - self._phase_started - (booked - self._booked), 0.0)
         self.timings[self._phase].seconds += own
         self.timings[self._phase].calls = 1
@@ -78,7 +79,9 @@ class Monitor:
         """Run the user's code, and book its time."""
         timing, started = self.timings[part], perf_counter()
         try:
-            return self.threads.call(timing, function, *arguments)
+            if self.threads.are_limited:
+                return self.threads.call(timing, function, *arguments)
+            return function(*arguments)
         finally:
             timing.seconds += perf_counter() - started
             timing.calls += 1

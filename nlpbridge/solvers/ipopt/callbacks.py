@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import signal
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at the cost of ten small callbacks
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ LARGEST_INDEX = 2**31 - 1
 NO_ENTRIES: Structure = (np.zeros(0, dtype=np.int32), np.zeros(0, dtype=np.int32))
 ONE_ENTRY: Structure = (np.zeros(1, dtype=np.int32), np.zeros(1, dtype=np.int32))
 NO_CONSTRAINTS = np.zeros(0)
-SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
+SIGNALS = [getattr(_signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(_signal, name)]
 
 
 class Callbacks:
@@ -111,15 +111,15 @@ class Callbacks:
         before any `try`, and what its handler raises there would be dropped.
         """
         in_main_thread = threading.current_thread() is threading.main_thread()
-        handlers = {number: signal.getsignal(number) for number in SIGNALS if in_main_thread}
+        handlers = {number: _signal.getsignal(number) for number in SIGNALS if in_main_thread}
         replaced = {number: handler for number, handler in handlers.items() if callable(handler)}
         try:
             for number, handler in replaced.items():
-                signal.signal(number, partial(self._handle, handler))
+                _signal.signal(number, partial(self._handle, handler))
             yield
         finally:
             for number, handler in replaced.items():
-                signal.signal(number, handler)
+                _signal.signal(number, handler)
 
     def _handle(self, handler: Callable[..., object], number: int, frame: FrameType | None) -> None:
         try:

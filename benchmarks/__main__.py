@@ -13,7 +13,6 @@ NAMES = [
     "hoarding",
     "unrolled_loops",
     "curvature_products",
-    "solving",
 ]
 
 missed = [name for name in NAMES if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode]

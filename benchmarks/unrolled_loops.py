@@ -47,7 +47,7 @@ def gradient(name: str, in_problem: bool, size: int) -> np.ndarray:
 
 def measure(name: str, in_problem: bool = False) -> tuple[int, np.ndarray]:
     """The peak memory that one gradient adds, and the gradient."""
-    gradient(name, in_problem, size=4)
+    gradient(name, in_problem, size=64)
     before = resident_bytes()
     seconds, found = timed(gradient, name, in_problem, SIZE)
     added = peak_bytes() - before

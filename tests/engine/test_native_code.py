@@ -7,8 +7,10 @@ import pytest
 import scipy.sparse as sp
 
 import nlpbridge as nb
+from nlpbridge.engines import assembly
 from nlpbridge.engines.assembly import Sources, assemble, multiply
 from nlpbridge.engines.plans import Plan
+from nlpbridge.engines.strips import multiply_strips
 from nlpbridge.native import routines
 from nlpbridge.native.translate import Floats, Ints
 from tests.engine.checks import assert_close
@@ -49,11 +51,28 @@ def test_a_routine_does_the_same_compiled_as_in_python():
         np.testing.assert_array_equal(ours, theirs)
 
 
-def test_assembly_is_a_sparse_product():
-    rng = np.random.default_rng(0)
-    matrix, values, out = sp.random_array((9000, 50), density=0.05, rng=rng).tocsr(), rng.random(50), np.ones(9000)
-    Plan([multiply(None, matrix, values)]).run(out)
-    assert_close(out, matrix @ values)
+def mixed_matrix(rng, width):
+    """Irregular rows, rows with one factor, and repeating ones with a blemish here and there."""
+    parts = [sp.random_array((3000, width), density=3 / width, rng=rng)]
+    parts.append(-2.0 * sp.random_array((3000, width), density=2 / width, rng=rng).astype(bool))
+    for period in rng.integers(1, 40, 6):
+        block = sp.random_array((period, 3), density=0.6, rng=rng)
+        repeated = sp.kron(sp.eye_array(rng.integers(20, 200), width // 3), block).tocsr()
+        repeated.data[rng.integers(repeated.nnz, size=2)] += 1
+        parts += [repeated, sp.csr_array((rng.integers(1, 80), width))]
+    return sp.vstack(parts, format="csr")
+
+
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_assembly_is_a_sparse_product(seed, adds, monkeypatch):
+    monkeypatch.setattr(assembly, "LARGE", 10**9 if seed == 0 else 0)
+    rng = np.random.default_rng(seed)
+    matrix, values = mixed_matrix(rng, 600), rng.random(600)
+    out = np.ones(matrix.shape[0])
+    Plan([multiply(None, matrix, values, adds)]).run(out)
+    assert_close(out, matrix @ values + adds)
+    assert multiply_strips(None, matrix, values, adds)[1].any()
 
 
 @pytest.mark.parametrize(("target", "place"), [(3, 0), (-1, 0), (0, 4), (0, -1)])

@@ -15,7 +15,6 @@ from nlpbridge.capture.user import UserFunction
 from nlpbridge.derive.partition import LEAVES, Region, partition, region_of
 from nlpbridge.derive.program import build_program
 from nlpbridge.engines import transfer
-from nlpbridge.engines.dense.stage import DenseStage
 from nlpbridge.engines.eager import EagerStage
 from nlpbridge.engines.engine import CONSTRAINTS, OBJECTIVE, Engine
 from nlpbridge.engines.stage import Params, Stage
@@ -80,6 +79,8 @@ def build(
     selects = program.selects()
     for placed in program.stages:
         if placed.region not in stages:
+            from nlpbridge.engines.dense.stage import DenseStage  # slow to load, and many problems have none
+
             stages[placed.region] = DenseStage(placed.region, remote.get(placed.region, CPU), selects)
     users = _users(list(stages), list(results.values()))
     native = [node for step in steps if isinstance(step, Node) for node in step.args] + list(results.values())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from nlpbridge.engines.dense.stage import DenseStage
 from nlpbridge.engines.dense.steps import Elementwise, OpaqueCall, Step, make_step
 from nlpbridge.ir.graph import UNKNOWN_LINE, Kind, Line, Node, ancestry
 from nlpbridge.ir.operators import OPERATORS
+from nlpbridge.nlp import Vector
 
 # How operators are called in PyTorch, where that differs.
 _SPOKEN = {"root": "norm", "div": "division", "lt": "comparison", "le": "comparison"}
@@ -54,34 +56,61 @@ def _entry(bad: Tensor) -> tuple[int, ...]:
     return tuple(int(k) for k in np.unravel_index(int(bad.reshape(-1).int().argmax()), tuple(bad.shape)))
 
 
-def kinks(built: Build) -> list[Kink]:
-    found: dict[Kink, None] = {}
-    for name, captured in built.captured.items():
-        for node in ancestry([captured.value], lambda node: not node.is_operator("frozen")):
-            rule = OPERATORS[node.data] if node.kind is Kind.ELEMENTWISE else node.data
-            if not getattr(rule, "smooth", True) and any(arg.active for arg in node.args):
-                found[Kink(name, _operation(node), str(node.line))] = None
-    return list(found)
+@dataclass(frozen=True)
+class Inspection:
+    built: Build
+    users: Sequence[UserFunction]
+    leaves: Callable[[Vector], list[Tensor]]
+    start: Vector
+    params: Sequence[Tensor]
 
+    def kinks(self) -> list[Kink]:
+        found: dict[Kink, None] = {}
+        for name, captured in self.built.captured.items():
+            for node in ancestry([captured.value], lambda node: not node.is_operator("frozen")):
+                rule = OPERATORS[node.data] if node.kind is Kind.ELEMENTWISE else node.data
+                if not getattr(rule, "smooth", True) and any(arg.active for arg in node.args):
+                    found[Kink(name, _operation(node), str(node.line))] = None
+        return list(found)
 
-def first_nonfinite(
-    built: Build, users: Sequence[UserFunction], variables: Sequence[Tensor], params: Sequence[Tensor]
-) -> list[NonFinite]:
-    found = []
-    for user in users:
+    def first_nonfinite(self, x: Vector, params: Sequence[Tensor]) -> list[NonFinite]:
+        """For each function whose value or derivative is not finite at `x`, the operation that first made it so."""
+        with torch.inference_mode(False):
+            origins = [self._origin(user, self.leaves(x), params) for user in self.users]
+        return [origin for origin in origins if origin]
+
+    def _origin(self, user: UserFunction, variables: Sequence[Tensor], params: Sequence[Tensor]) -> NonFinite | None:
         origin = None
         try:
-            if user.name in built.captured:
-                origin = _Replay(user.name, built, variables, params).origin()
-                user.plainly(variables, params)
-            else:
-                origin = _eager_origin(user, variables, params)
+            if user.name not in self.built.captured:
+                return _eager_origin(user, variables, params)
+            origin = _Replay(user.name, self.built, variables, params).origin()
+            user.plainly(variables, params)
         except Exception as error:
             if not faults.is_failed_evaluation(error):
                 raise
-            origin = origin or NonFinite(user.name, (), type(error).__name__, str(faults.raising_line(error)), False)
-        found += [origin] if origin else []
-    return found
+            return origin or NonFinite(user.name, (), type(error).__name__, str(faults.raising_line(error)), False)
+        return origin
+
+    def bytes_by_line(self) -> dict[str, int]:
+        """The memory held for derivatives: each intermediate result, and in a dense stage its planned tangents."""
+        held: Counter[str] = Counter()
+        dense = {node for stage in self.built.stages for node in stage.region.nodes}
+        for node in ancestry(captured.guarded for captured in self.built.captured.values()):
+            if node.kind not in LEAVES and node.kind is not Kind.VIEW:
+                held[str(node.line)] += 8 * (node.size if node in dense else scalar_cost(node))
+        for stage in self.built.stages:
+            for node, size in stage.tangent_bytes().items() if isinstance(stage, DenseStage) else ():
+                held[str(node.line)] += size
+
+        def report(_: str, result: Tensor) -> None:
+            held[str(faults.user_line())] += result.nbytes
+
+        with torch.inference_mode(False):
+            for user in self.users:
+                if user.name in self.built.eager:
+                    _run_reporting(user, self.leaves(self.start), self.params, report)
+        return {line: size for line, size in held.most_common() if size}
 
 
 class _Replay:
@@ -206,23 +235,3 @@ def _eager_origin(user: UserFunction, variables: Sequence[Tensor], params: Seque
     if result.requires_grad:
         torch.autograd.grad(result, leaves, torch.ones_like(result), allow_unused=True)
     return NonFinite(user.name, (), bad_slopes[0][0], str(bad_slopes[0][1]), True) if bad_slopes else None
-
-
-def bytes_by_line(
-    built: Build, users: Sequence[UserFunction], variables: Sequence[Tensor], params: Sequence[Tensor]
-) -> dict[str, int]:
-    """Each intermediate result counts with its values, and in a dense stage with the tangents planned so far."""
-    held: Counter[str] = Counter()
-    dense = {node for stage in built.stages for node in stage.region.nodes}
-    for node in ancestry(captured.guarded for captured in built.captured.values()):
-        if node.kind not in LEAVES and node.kind is not Kind.VIEW:
-            held[str(node.line)] += 8 * (node.size if node in dense else scalar_cost(node))
-    for stage in built.stages:
-        for node, size in stage.tangent_bytes().items() if isinstance(stage, DenseStage) else ():
-            held[str(node.line)] += size
-    for user in users:
-        if user.name in built.eager:
-            _run_reporting(
-                user, variables, params, lambda _, result: held.update({str(faults.user_line()): result.nbytes})
-            )
-    return {line: size for line, size in held.most_common() if size}

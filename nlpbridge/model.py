@@ -6,12 +6,12 @@ import math
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge import inspection
 from nlpbridge.build import Build, build, by_node
 from nlpbridge.capture import faults
 from nlpbridge.capture.user import UserFunction
@@ -19,11 +19,11 @@ from nlpbridge.capture.watch import Function, run_on_own
 from nlpbridge.engines.engine import Engine
 from nlpbridge.errors import ModelError, warn
 from nlpbridge.evaluator import BoundEvaluator
-from nlpbridge.inspection import Kink, NonFinite
 from nlpbridge.layout import Layout
 from nlpbridge.nlp import Evaluator, Vector
 
-__all__ = ["Function", "Kink", "Model", "NonFinite"]
+if TYPE_CHECKING:
+    from nlpbridge.inspection import Inspection
 
 # Compiled values may differ from plain ones by this much, relatively, plus what moving each variable
 # by the second figure does to them; that allows for cancellation.
@@ -113,18 +113,12 @@ class Model:
         with torch.inference_mode(False), torch.enable_grad():
             return {user.name: user.with_autograd(variables, params) for user in self._users}
 
-    def first_nonfinite(self, x: Vector, params: Sequence[Tensor]) -> list[NonFinite]:
-        """For each function whose value or derivative is not finite at `x`, the operation that first made it so."""
-        with self._lock, torch.inference_mode(False):
-            return inspection.first_nonfinite(self._build, self._users, self._leaves(x), params)
+    def inspection(self) -> Inspection:
+        """Facts about the latest capture, for diagnostics."""
+        from nlpbridge.inspection import Inspection  # a solve that goes well never needs it
 
-    def nonsmooth(self) -> list[Kink]:
-        return inspection.kinks(self._build)
-
-    def bytes_by_line(self) -> dict[str, int]:
-        """The memory held for derivatives, by the source line that needs it."""
-        with self._lock, torch.inference_mode(False):
-            return inspection.bytes_by_line(self._build, self._users, self._point, self._probe_params)
+        with self._lock:
+            return Inspection(self._build, self._users, self._leaves, self._start, self._probe_params)
 
     def _accept(self, built: Build) -> None:
         for user in self._users:

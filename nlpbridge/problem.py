@@ -17,13 +17,11 @@ from nlpbridge import solvers
 from nlpbridge.constraints import Constraint, Rows
 from nlpbridge.description import Description
 from nlpbridge.diagnostics import pictures
-from nlpbridge.diagnostics.check import check
 from nlpbridge.diagnostics.findings import Report
 from nlpbridge.diagnostics.memory import MemoryReport
 from nlpbridge.diagnostics.subject import Subject
 from nlpbridge.errors import ModelError
 from nlpbridge.inputs import as_array
-from nlpbridge.many.driver import solve_many
 from nlpbridge.nlp import Evaluator, Structure, Vector
 from nlpbridge.params import Sources
 from nlpbridge.result import Result, State
@@ -157,6 +155,8 @@ class Problem:
                 compiles the problem once. None solves here, one case after another.
             shared: `solve`'s arguments for every case; a case's own win. `verbose=True` counts the finished cases.
         """
+        from nlpbridge.many.driver import solve_many
+
         return solve_many(self, cases, executor, shared)
 
     def with_params(self, params: Mapping[str, Any]) -> Problem:
@@ -296,6 +296,8 @@ class Problem:
         or duplicate constraints, too many equalities, bad scaling and non-smooth operations. `x` is flat, or
         structured like `x0`; left out, it is the start, moved inside the bounds.
         """
+        from nlpbridge.diagnostics.check import check
+
         description = self._description
         if x is None:
             point = description.inner_start()
@@ -313,7 +315,7 @@ class Problem:
 
     def memory_report(self) -> MemoryReport:
         """A printable report of the bytes held for derivatives, by source line, largest first."""
-        return MemoryReport(self._model.bytes_by_line())
+        return MemoryReport(self._model.inspection().bytes_by_line())
 
     def __repr__(self) -> str:
         description = self._description

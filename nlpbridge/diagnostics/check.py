@@ -68,7 +68,7 @@ def _probe(subject: Subject, points: list[Vector]) -> list[posing.Slopes]:
 
 def _kinks(subject: Subject) -> Iterator[Finding]:
     places: dict[str, dict[str, None]] = {}
-    for kink in subject.model.nonsmooth():
+    for kink in subject.model.inspection().kinks():
         places.setdefault(kink.function, {})[f"{kink.operation} at {kink.line}"] = None
     for function, operations in places.items():
         name = "The objective" if function == OBJECTIVE else f"Constraint {function}"

@@ -30,7 +30,7 @@ def nonfinite_findings(subject: Subject) -> list[Finding]:
         return []
     origins = {
         origin.function: f" It was first made by {origin.operation} at {origin.line}."
-        for origin in reversed(subject.model.first_nonfinite(subject.x, subject.params))
+        for origin in reversed(subject.model.inspection().first_nonfinite(subject.x, subject.params))
     }
     findings = {}
     for function, positions in subject.by_function(bad_values):

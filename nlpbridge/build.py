@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -19,6 +19,7 @@ from nlpbridge.engines.eager import EagerStage
 from nlpbridge.engines.engine import CONSTRAINTS, OBJECTIVE, Engine
 from nlpbridge.engines.stage import Params, Stage
 from nlpbridge.errors import ModelError
+from nlpbridge.ir.batching import batched
 from nlpbridge.ir.graph import Graph, Kind, Node, Opaque, ancestry
 
 CPU = torch.device("cpu")
@@ -63,6 +64,8 @@ def build(
                 eager[name] = str(reason)
         value = function.with_autograd([leaf.detach().requires_grad_() for leaf in variables], params)
         results[name] = graph.node(Kind.OPAQUE, tuple(leaves), tuple(value.shape), Opaque(name, function.plainly, True))
+    for name, node in zip(captured, batched([results[name] for name in captured]), strict=True):
+        captured[name], results[name] = replace(captured[name], guarded=node), node
     graph.forget()
 
     stages: dict[Region, Stage] = {}

@@ -12,12 +12,13 @@ import nlpbridge as nb
 from nlpbridge.derive import partition, program
 from nlpbridge.engines import transfer
 from nlpbridge.engines.dense import stage
+from nlpbridge.ir import batching
 
 # Small problems take the routes meant for large ones when the thresholds are lowered.
 ROUTES = {
     "native": [],
     "split": [(program, "COST_IN_ALL", 0)],
-    "staged": [(partition, "LARGEST_INLINED_PRODUCT", 0), (partition, "WIDE", 4)],
+    "staged": [(partition, "LARGEST_INLINED_PRODUCT", 0), (partition, "WIDE", 4), (batching, "SMALLEST_PRODUCT", 0)],
     "device": [(transfer, "is_remote", lambda device: True)],
     "swept": [(transfer, "is_remote", lambda device: True), (stage, "MAX_TANGENTS", 0), (stage, "FEW_TANGENTS", 0)],
 }

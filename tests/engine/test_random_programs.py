@@ -100,6 +100,7 @@ STRUCTURE = {
     "dense matrix": lambda a, b: MATRIX @ a,
     "sparse matrix": lambda a, b: a @ BAND,
     "batched network": lambda a, b: ((a.view(3, 2) @ MATRIX[:2]).tanh() @ MATRIX[:, :2]).reshape(-1),
+    "network in a loop": lambda a, b: torch.cat([(row @ b.view(2, 3)).sin() @ MATRIX[:3, :2] for row in a.view(3, 2)]),
     "varying product": lambda a, b: ((a.view(3, 2) @ b.view(2, 3)).sin() @ a.view(3, 2)).reshape(-1),
     "solve": lambda a, b: torch.linalg.solve(4 * torch.eye(2) + within_one(a[:4]).view(2, 2), b.view(2, 3)).reshape(-1),
     "fft": lambda a, b: torch.fft.fft(a.view(2, 3)).real.reshape(-1),

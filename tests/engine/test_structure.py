@@ -145,6 +145,42 @@ def test_a_network_rolled_out_step_by_step():
     assert len(program_of(check(rows, random(4))).stages) == 4
 
 
+def residual_block(net, x):
+    hidden = net[0](x).tanh()
+    hidden = torch.nn.functional.layer_norm(hidden + torch.nn.functional.silu(net[2](hidden)), [80])
+    return net[4](hidden) * x[0]
+
+
+@pytest.mark.parametrize("route", ["native", "device"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda net, x: net(x),
+        lambda net, x: net[4].weight @ (net[2].weight @ (net[0].weight @ x).sin()).cos(),
+        lambda net, x: net(torch.cat([net(x), x[:1]])),
+        residual_block,
+    ],
+    ids=["plain", "from the left", "twice", "residual"],
+)
+def test_a_network_called_in_a_loop_is_called_on_a_batch(call, route):
+    net = network(3, 80, 80, 2)
+    problem = check(lambda x: torch.stack([call(net, row) for row in x]), random(9, 3), route=route)
+    nodes = [node for stage in program_of(problem).stages for node in stage.region.nodes]
+    assert 0 < sum(node.kind.name == "MATMUL" for node in nodes) <= 6
+    assert entries(problem) == (9 * 2 * 3, 9 * 6)
+
+
+def test_calls_in_a_loop_may_use_each_others_results():
+    net = network(3, 80, 80, 2)
+
+    def rows(x):
+        hidden = [net[0](row).tanh() for row in x]
+        mixed = [net[2](own * hidden[0] + hidden[k - 1]) for k, own in enumerate(hidden)]
+        return torch.cat([net[4](own * mixed[2].sum() - hidden[k].relu()) for k, own in enumerate(mixed[:3])])
+
+    check(rows, random(4, 3), random(4, 3, seed=1))
+
+
 def test_a_network_that_two_functions_call_runs_once():
     net = network(3, 80, 80, 2)
     problem = nb.Problem(lambda x: net(x).sum(), random(20, 3), constraints=nb.Constraint(net, upper=1))

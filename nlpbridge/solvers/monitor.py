@@ -79,9 +79,7 @@ class Monitor:
         """Run the user's code, and book its time."""
         timing, started = self.timings[part], perf_counter()
         try:
-            if self.threads.are_limited:
-                return self.threads.call(timing, function, *arguments)
-            return function(*arguments)
+            return self.threads.call(timing, function, *arguments)
         finally:
             timing.seconds += perf_counter() - started
             timing.calls += 1

@@ -36,7 +36,6 @@ class Threads:
 
     def __init__(self) -> None:
         self._usual: list[tuple[Any, int]] = []
-        self.are_limited = False
 
     @contextmanager
     def limited(self, solver: str, dense_entries: float) -> Iterator[None]:
@@ -48,17 +47,16 @@ class Threads:
         try:
             counts = [(library, library.get_num_threads()) for library in _libraries(solver)]
             self._usual = [(library, count) for library, count in counts if count and count > 1]
-            self.are_limited = bool(self._usual)
             self._limit()
             yield
         finally:
             self._restore()
-            self.are_limited = False
+            self._usual = []
             _in_charge.release()
 
     def call(self, timing: Timing, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run the user's code with the user's threads, unless its `timing` so far shows that it cannot use them."""
-        if timing.seconds < TOO_SHORT_TO_SHARE * timing.calls:
+        if not self._usual or timing.seconds < TOO_SHORT_TO_SHARE * timing.calls:
             return function(*arguments)
         self._restore()
         try:

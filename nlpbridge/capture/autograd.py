@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ class AutogradWatch(Watch):
         self._roots = {id(root) for root in roots}
         self._audits = audits
         self._in_custom = False
+        self._wants_gradients = True  # as the user's code last said; a custom forward pass cannot tell
         self._depends: dict[Any, bool] = {}
         self._label = object()  # on the storage of each constant that the function makes
         self.widest = 0
@@ -63,6 +65,26 @@ class AutogradWatch(Watch):
     def apply_custom(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._in_custom:
             return private.apply_function(function, args, kwargs)
+        with (
+            self._inside_custom(function, args, kwargs) as (args, varies),
+            torch.set_grad_enabled(varies or torch.is_grad_enabled()),
+        ):
+            return private.apply_function(function, args, kwargs)
+
+    def forward_custom(self, function: type, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._in_custom:
+            return forward(*args, **kwargs)
+        with self._inside_custom(function, args, kwargs) as (args, varies):
+            if varies and not self._wants_gradients:
+                name = function.__name__
+                raise faults.model_error(self.name, f"`{name}` runs under no_grad", f"Call it as {name}.apply(...).")
+            return forward(*args, **kwargs)
+
+    @contextmanager
+    def _inside_custom(
+        self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Iterator[tuple[tuple[Any, ...], bool]]:
+        """Gives the widened arguments, and whether any of them varies."""
         with private.no_function_modes():
             args = self._widen(args)
             if function.__module__ == "torch.utils.checkpoint":
@@ -75,8 +97,7 @@ class AutogradWatch(Watch):
                 self._audits[function] = call.audit([args[k] for k in open_at])
         self._in_custom = True
         try:
-            with torch.set_grad_enabled(bool(open_at) or torch.is_grad_enabled()):
-                return private.apply_function(function, args, kwargs)
+            yield args, bool(open_at)
         finally:
             self._in_custom = False
 
@@ -119,6 +140,8 @@ class AutogradWatch(Watch):
         return storage.resizable() and not is_own
 
     def _observe_special(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name == private.SETS_GRAD_MODE:
+            self._wants_gradients = args[0]
         if func is torch.autograd.grad:
             self.needs.autograd = True
             return func(*args, **{**kwargs, "create_graph": True, "retain_graph": True})
@@ -138,7 +161,16 @@ class AutogradWatch(Watch):
         raise faults.model_error(self.name, f"`{name}` {faults.LEAVES_THE_GRAPH}", faults.STAY_IN_TORCH)
 
 
-_SPECIAL = _ESCAPES | {"detach", "data", "detach_", "grad", "register_hook", "requires_grad_", "__set__"}
+_SPECIAL = _ESCAPES | {
+    "detach",
+    "data",
+    "detach_",
+    "grad",
+    "register_hook",
+    "requires_grad_",
+    "__set__",
+    private.SETS_GRAD_MODE,
+}
 
 
 def _writes(name: str) -> bool:

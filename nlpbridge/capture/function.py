@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -132,6 +133,12 @@ class _CaptureWatch(Watch):
                     )
                     memory.write(tensor, node)
         return results if isinstance(result, tuple) else results[0]
+
+    def forward_custom(self, function: type, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._recorder.is_recording and any(map(self._varies, args)):
+            return self.apply_custom(function, args, kwargs)
+        with self._recorder.unrecorded(sealed=True) if self._recorder.is_recording else nullcontext():
+            return forward(*args, **kwargs)
 
 
 _OBSERVED = EXPORTS | {"__format__", "__repr__", "__set__", "__bool__", "__getitem__", "grad"}

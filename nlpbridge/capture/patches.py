@@ -8,6 +8,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,22 @@ def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
     return _running.watch.apply_custom(function, args, kwargs)
 
 
+def _function_attribute(function: type, name: str) -> Any:
+    """An `apply` that was bound before the patch, as in `sine = Sine.apply`, shows only when it looks up `forward`."""
+    found = type.__getattribute__(function, name)
+    if name != "forward" or _running.watch is None or private.under_func_transform():
+        return found
+
+    @wraps(found)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if _running.watch is None or torch.is_grad_enabled():  # `apply` is not the caller
+            return found(*args, **kwargs)
+        context = args[: private.forward_takes_context(function)]
+        return _running.watch.forward_custom(function, partial(found, *context), args[len(context) :], kwargs)
+
+    return forward
+
+
 def _cond_as_branch(original: Callable[..., Any]) -> Callable[..., Any]:
     def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
         if _running.watch is None:
@@ -85,7 +102,11 @@ def _accepting_arrays(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 CONTROL_FLOW = Patch(
-    lambda: [(private.FUNCTION_BASE, "apply", classmethod(_apply)), (torch, "cond", _cond_as_branch(torch.cond))]
+    lambda: [
+        (torch.autograd.Function, "apply", classmethod(_apply)),
+        (type(torch.autograd.Function), "__getattribute__", _function_attribute),
+        (torch, "cond", _cond_as_branch(torch.cond)),
+    ]
 )
 NUMPY_OPERANDS = Patch(
     lambda: [

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_unflatten"]
 
-# The class behind `autograd.Function.apply`; patching it also reaches `apply` methods bound earlier.
-FUNCTION_BASE: type = torch.autograd.function._SingleLevelFunction
+_APPLY = vars(torch.autograd.Function)["apply"]
+SETS_GRAD_MODE = "_set_grad_enabled"
 no_function_modes = torch._C.DisableTorchFunction
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 under_func_transform = torch._C._are_functorch_transforms_active
@@ -36,7 +36,11 @@ class DispatchMode(TorchDispatchMode):
 
 def apply_function(function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`function.apply`, past any patch."""
-    return super(FUNCTION_BASE, function).apply(*args, **kwargs)  # type: ignore[arg-type]
+    return _APPLY.__get__(None, function)(*args, **kwargs)
+
+
+def forward_takes_context(function: Any) -> bool:
+    return not torch.autograd.function._is_setup_context_defined(function.setup_context)
 
 
 def version(tensor: Tensor) -> int:

@@ -97,6 +97,10 @@ class Watch(TorchFunctionMode):
             args = self._widen(args)
         return private.apply_function(function, args, kwargs)
 
+    def forward_custom(self, function: type, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The forward pass of a custom Function, whether or not `apply_custom` saw its call."""
+        return forward(*args, **kwargs)
+
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = call_name(func)
         if name in _ABOUT_THE_OBJECT:

@@ -123,10 +123,44 @@ class WrongBackward(SineInNumpy):
     backward = staticmethod(lambda ctx, gradient: gradient)
 
 
+class SineWithSetUp(SineInNumpy):
+    @staticmethod
+    def forward(x, factor=1.0):
+        return torch.from_numpy(factor * np.sin(x.detach().numpy()))
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0])
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return SineInNumpy.backward(ctx, gradient), None
+
+
 @ways
-def test_a_custom_function_may_leave_pytorch(way):
-    problem = constrained(*written(way, lambda x: SineInNumpy.apply(x) * x))
+@pytest.mark.parametrize(
+    "sine",
+    [lambda x: SineInNumpy.apply(x), lambda x: SineWithSetUp.apply(x), SineInNumpy.apply, SineWithSetUp.apply],
+    ids=["plain", "setup_context", "bound early", "both"],
+)
+def test_a_custom_function_may_leave_pytorch(sine, way):
+    problem = constrained(*written(way, lambda x: sine(x) * x))
     assert_true_derivatives(problem, written(way, lambda x: x.sin() * x)[0])
+
+
+def test_no_grad_does_not_silently_cut_a_custom_function():
+    repaired = torch.no_grad()(lambda x: SineInNumpy.apply(x))
+    for way in ("compiled", "eager"):
+        assert_true_derivatives(constrained(repaired, way), torch.sin)
+    with pytest.raises(nb.ModelError, match="no_grad"):
+        constrained(*written("behind a branch", torch.no_grad()(SineInNumpy.apply))).jacobian(ELSEWHERE)
+
+
+def test_pytorch_is_left_unpatched():
+    owners = torch.autograd.Function, type(torch.autograd.Function), torch.Tensor
+    before = [dict(vars(owner)) for owner in owners], torch.cond
+    constrained(SineInNumpy.apply).jacobian(START)
+    assert ([dict(vars(owner)) for owner in owners], torch.cond) == before
 
 
 @ways

@@ -179,7 +179,7 @@ def test_iterates_stay_true_through_the_restoration_phase(solve):
     objective = (lambda x: x.sum(), np.ones_like, lambda x: np.zeros((2, 2)))
     rows = (lambda x: [x @ x, x[0] * x[1]], lambda x: [2 * x, x[::-1]], lambda x: [2 * np.eye(2), 1 - np.eye(2)])
     evaluator, seen = Dense(2, *objective, 2, *rows), []
-    outcome = solve(problems.task(evaluator, [2, -1], cl=[-INF, 2], cu=[1, INF], callback=seen.append))
+    outcome = solve(problems.task(evaluator, [2, -0.5], cl=[-INF, 2], cu=[1, INF], callback=seen.append))
     assert outcome.status is Status.INFEASIBLE
     assert [state.iteration for state in seen] == list(range(outcome.nit + 1))
     for state in seen:

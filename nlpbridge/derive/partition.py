@@ -69,6 +69,7 @@ def partition(results: Sequence[Node], given: Sequence[Region]) -> list[Node | R
 
 def _heavy(nodes: list[Node]) -> set[Node]:
     heavy = {node for node in nodes if node.kind is Kind.OPAQUE}
+    heavy |= _fanning_out(nodes, heavy)
     heavy |= {node for node in nodes if node.kind is Kind.MATMUL and scalar_cost(node) > 2 * LARGEST_INLINED_PRODUCT}
     costs = np.sort([scalar_cost(node) for node in nodes if node.shape and node not in heavy])
     too_many = np.cumsum(costs) > SCALAR_BUDGET
@@ -76,6 +77,30 @@ def _heavy(nodes: list[Node]) -> set[Node]:
         least = max(costs[too_many.argmax()], MODERATE)
         heavy |= {node for node in nodes if scalar_cost(node) >= least}
     return heavy
+
+
+def _fanning_out(nodes: list[Node], opaque: set[Node]) -> set[Node]:
+    """What makes a wide block for an opaque node out of fewer numbers, as a kernel matrix is made of a few.
+
+    A stage's derivatives are dense in such a block, so it has to start from those numbers.
+    """
+    blocks = [node.args[0] for node in opaque if node.active and node.args[0].shape[1] >= WIDE]
+    if not blocks:
+        return set()
+    variables: dict[Node, frozenset[Node]] = {}
+    freedom: dict[Node, int] = {}  # at most this many numbers determine the node's derivatives
+    for node in nodes:
+        args = [arg for arg in node.args if arg in variables]
+        if node.active:
+            variables[node] = frozenset().union(*map(variables.__getitem__, args)) if args else frozenset([node])
+            through_args = sum(freedom[arg] for arg in args) if args else node.size
+            freedom[node] = min(node.size, through_args, sum(leaf.size for leaf in variables[node]))
+
+    def is_redundant(node: Node) -> bool:
+        return node.active and node.size >= WIDE and freedom[node] < node.size
+
+    roots = [block for block in blocks if freedom[block] < block.shape[1]]
+    return {node for node in ancestry(roots, is_redundant) if is_redundant(node)}
 
 
 def _with_wide_results(nodes: list[Node], heavy: set[Node], users: dict[Node, list[Node | None]]) -> set[Node]:

@@ -70,7 +70,10 @@ class Stage(ABC):
         return self.fetch(lambda: self.backward(self.seed(seed, 1)), [node.size for node in self.active])
 
     def jvp(self, direction: Sequence[Vector]) -> Vector:
-        return self.fetch(lambda: [self.tape(2).jvp(flat(transfer.upload(direction, self.device)))], [self.height])[0]
+        def compute() -> list[Tensor]:
+            return self.tape(2).transposed.vjp(flat(transfer.upload(direction, self.device)))
+
+        return self.fetch(compute, [self.height])[0]
 
     def hvp(self, seed: Vector, direction: Sequence[Vector]) -> list[Vector]:
         def compute() -> list[Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
@@ -27,7 +28,6 @@ class Tape:
         self.leaves, self.output = leaves, output
         self._widest = max(widest, output.numel(), sum(leaf.numel() for leaf in leaves), 1)
         self._can_batch = True
-        self._transposed: Tape | None = None
 
     @property
     def batch(self) -> int:
@@ -46,12 +46,11 @@ class Tape:
         with torch.enable_grad():
             return Tape(self.leaves, flat(self.vjp(seed, differentiable=True)), self._widest)
 
-    def jvp(self, direction: Tensor) -> Tensor:
-        """A vjp is linear in its seed, so differentiating it by the seed transposes it."""
-        if self._transposed is None:
-            seed = torch.zeros_like(self.output, requires_grad=True)
-            self._transposed = Tape([seed], self.of_gradient(seed).output)
-        return self._transposed.vjp(direction)[0]
+    @cached_property
+    def transposed(self) -> Tape:
+        """A vjp is linear in its seed, so differentiating it by the seed gives a jvp."""
+        seed = torch.zeros_like(self.output, requires_grad=True)
+        return Tape([seed], self.of_gradient(seed).output, self._widest)
 
     def pull(self, seeds: Tensor) -> Tensor:
         """The flat vjp of each seed, as rows."""

@@ -103,6 +103,8 @@ STRUCTURE = {
     "network in a loop": lambda a, b: torch.cat([(row @ b.view(2, 3)).sin() @ MATRIX[:3, :2] for row in a.view(3, 2)]),
     "varying product": lambda a, b: ((a.view(3, 2) @ b.view(2, 3)).sin() @ a.view(3, 2)).reshape(-1),
     "solve": lambda a, b: torch.linalg.solve(4 * torch.eye(2) + within_one(a[:4]).view(2, 2), b.view(2, 3)).reshape(-1),
+    "exponential": lambda a, b: torch.linalg.matrix_exp(within_one(a[:4]).view(2, 2) * b[0].sin()).view(4)[INDEX % 4],
+    "few lanes": lambda a, b: torch.linalg.cholesky(torch.eye(SIZE) + positive(a[0]) * MATRIX @ MATRIX.T) @ b,
     "fft": lambda a, b: torch.fft.fft(a.view(2, 3)).real.reshape(-1),
     "sort": lambda a, b: (a + MATRIX[1]).sort().values,
     "lgamma": lambda a, b: positive(a).lgamma(),

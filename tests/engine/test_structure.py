@@ -9,6 +9,8 @@ import nlpbridge as nb
 from nlpbridge.engines.dense import steps
 from tests.engine.checks import assert_close, check, random, taking
 
+IMAGE = random(1, 1, 5, 5)
+
 
 def constrained(rows, x0):
     return nb.Problem(None, x0, constraints=nb.Constraint(rows, upper=1))
@@ -190,26 +192,53 @@ def test_a_network_that_two_functions_call_runs_once():
 
 def test_an_operation_without_a_rule_leaves_the_rest_sparse_and_native():
     def rows(x):
-        solved = torch.linalg.solve(x[:4].view(2, 2) + 3 * torch.eye(2), x[4:6])
+        solved = torch.linalg.matrix_exp(x[:4].view(2, 2)) @ x[4:6]
         return torch.cat([solved, x[6:].exp()])
 
     problem = constrained(rows, random(1006))
-    assert entries(problem) == (2 * 6 + 1000, 21 + 1000)
+    assert entries(problem) == (2 * 6 + 1000, 10 + 8 + 1000)
     assert max(node.size for stage in program_of(problem).stages for node in stage.region.nodes) <= 6
 
 
 @pytest.mark.parametrize(
     ("rows", "expected"),
     [
-        (lambda x: torch.linalg.inv(x.view(-1, 2, 2)), (30 * 16, 30 * 10)),
+        (lambda x: torch.linalg.matrix_exp(x.view(-1, 2, 2)), (30 * 16, 30 * 10)),
+        (
+            lambda x: torch.nn.functional.grid_sample(IMAGE, x.view(1, 1, -1, 2), align_corners=True),
+            (120, 60),
+        ),
         (lambda x: torch.fft.fft(x.view(-1, 4)).real, (30 * 16, 0)),
         (lambda x: x.view(4, -1).sort(0).values, (30 * 16, 0)),
         (lambda x: x.abs().lgamma(), (120, 120)),
     ],
-    ids=["inv", "fft", "sort", "lgamma"],
+    ids=["matrix_exp", "grid_sample", "fft", "sort", "lgamma"],
 )
 def test_an_operation_without_a_rule_gives_blocks_over_its_batch(rows, expected):
     assert entries(constrained(rows, random(120))) == expected
+
+
+def test_a_large_factorisation_of_a_few_variables_has_a_small_hessian():
+    squared_distances, targets = torch.cdist(random(150, 2), random(150, 2)) ** 2, random(150)
+
+    def rows(x):
+        kernel = x[0].exp() * torch.exp(-squared_distances / x[1].exp()) + x[2].exp() * torch.eye(150).double()
+        return torch.distributions.MultivariateNormal(0 * targets, kernel).log_prob(targets)
+
+    assert entries(check(rows, random(3), tolerance=1e-7)) == (3, 6)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_small_linear_algebra_is_native_and_pivots(size):
+    def rows(x):
+        matrices, right = x[:, :size] * (1 - torch.eye(size).flip(0).roll(1, 0) * (size > 1)), x[:, size]
+        parts = torch.linalg.solve(matrices, right), torch.linalg.inv(matrices), *torch.linalg.slogdet(matrices)
+        return torch.cat([part.reshape(-1) for part in parts])
+
+    problem = check(rows, *random(2, 2, size + 1, size), tolerance=1e-7)
+    assert not program_of(problem).stages
+    assert "non-smooth" not in [finding.kind for finding in problem.check().findings]
+    assert np.isnan(problem.constraints(np.zeros(problem.n))).all()
 
 
 def test_a_first_order_solve_builds_nothing_of_second_order():

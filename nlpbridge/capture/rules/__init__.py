@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from nlpbridge.capture.rules import complex_numbers, elementwise, indexing, layers, products, reductions
+from nlpbridge.capture.rules import complex_numbers, elementwise, indexing, layers, products, reductions, small_matrices
 from nlpbridge.capture.rules.opaque import may_decompose, without_rule
 from nlpbridge.capture.rules.site import RULES, Site
 
-__all__ = ["elementwise", "indexing", "layers", "may_decompose", "products", "reductions", "translate", "without_rule"]
+__all__ = [
+    "elementwise",
+    "indexing",
+    "layers",
+    "may_decompose",
+    "products",
+    "reductions",
+    "small_matrices",
+    "translate",
+    "without_rule",
+]
 
 
 def translate(site: Site) -> Any:

@@ -46,6 +46,8 @@ _DIFFERENTIABLE_TWINS = {torch.ops.aten._embedding_bag_forward_only.default: tor
 
 
 def may_decompose(site: Site) -> bool:
+    if site.name == "grid_sampler_2d":  # a look-up in a fixed image, whose formula shows each point to be independent
+        return not site.read(site.args[0]).active
     return site.name not in _KEPT_WHOLE
 
 

@@ -1,4 +1,4 @@
-"""Rules for matrix products and small determinants."""
+"""Rules for matrix products, and for PyTorch's checks of a factorisation."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ from nlpbridge.capture.rules.site import Site, rule, site_rule
 from nlpbridge.ir import algebra, views
 from nlpbridge.ir.arithmetic import call
 from nlpbridge.ir.graph import Node
-
-LARGEST_EXPANDED_DETERMINANT = 4
 
 
 def _to_scipy(matrix: Tensor) -> Any:
@@ -47,26 +45,6 @@ rule("dot", "vdot")(lambda a, b: total(a * b))
 def _cross(a: Node, b: Node, dim: int = -1) -> Node:
     (a0, a1, a2), (b0, b1, b2) = ([views.narrow(x, dim, k, 1) for k in range(3)] for x in (a, b))
     return views.concatenate([a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0], dim)
-
-
-@rule("_linalg_det")
-def _determinant(matrix: Node) -> Any:
-    """By cofactors, whose derivatives, unlike those of a factorisation, are right at singular matrices."""
-    size = matrix.shape[-1]
-    if not 0 < size <= LARGEST_EXPANDED_DETERMINANT:
-        return NotImplemented
-
-    def minor(columns: list[int]) -> Node:
-        row = views.select(matrix, -2, size - len(columns))
-        if len(columns) == 1:
-            return views.select(row, -1, columns[0])
-        terms = [views.select(row, -1, j) * minor([k for k in columns if k != j]) for j in columns]
-        result = terms[0]
-        for k, term in enumerate(terms[1:]):
-            result = result + term if k % 2 else result - term
-        return result
-
-    return minor(list(range(size))), NotImplemented, NotImplemented
 
 
 @site_rule("_linalg_check_errors")

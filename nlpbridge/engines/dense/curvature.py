@@ -17,7 +17,7 @@ from torch import Tensor
 from nlpbridge.derive import lanes
 from nlpbridge.engines.dense import steps
 from nlpbridge.engines.dense.point import Point
-from nlpbridge.engines.dense.tangents import Columns, Product, aligned, row_jacobians
+from nlpbridge.engines.dense.tangents import Columns, Product, aligned, few_lanes, row_jacobians
 from nlpbridge.ir.expr import Expr
 from nlpbridge.ir.graph import Node, Shape
 from nlpbridge.native.translate import Ints
@@ -118,6 +118,16 @@ def _opaque(step: steps.OpaqueCall, columns: Columns) -> Iterator[Blocks]:
     if rows not in columns:
         return
     batch, width = rows.shape
+    if few := few_lanes(step, columns, width):
+
+        def along_lanes(point: Point, adjoint: Tensor) -> tuple[Tensor, Tensor]:
+            weight = adjoint.abs().sum(1, keepdim=True)
+            tangent = point.gated(weight, few.compute(point))
+            curved = step.tape(point).of_gradient(adjoint).pull(tangent.flatten(1)).view(tangent.shape)
+            return tangent, 0.5 * point.gated(weight, curved)
+
+        yield _paired(few.columns, few.columns, rows.shape, along_lanes)
+        return
     times = Product(columns[rows][:, None], (batch, 1, width), width, step.device)
 
     def sides(point: Point, adjoint: Tensor) -> tuple[Tensor, Tensor]:

@@ -239,9 +239,26 @@ def row_jacobians(tape: Tape, batch: int) -> Tensor:
     return tape.pull(seeds.reshape(count, *output.shape)).view(count, batch, -1).permute(1, 2, 0)
 
 
+def few_lanes(step: steps.OpaqueCall, columns: Columns, passes: int) -> Tangent | None:
+    """The tangent of the step's rows with one list of lanes per row, if a pass for each is fewer than `passes`."""
+    rows = step.operands[0]
+    merged = lanes.contract(columns[rows], [1])
+    if 2 * merged.columns.shape[-1] >= passes:
+        return None
+    spread = _spreading(columns[rows], merged, 1, step.device)
+    return Tangent(merged.columns, lambda point: spread(point.tangents[rows]), rows.size * merged.columns.shape[-1])
+
+
 @tangent_of.register
 def _opaque(step: steps.OpaqueCall, columns: Columns) -> Tangent:
     rows, (batch, outputs) = step.operands[0], step.node.shape
+    # Pushing a tangent differentiates the backward pass, which only PyTorch's trusted operations are sure to allow.
+    if step.node.data.audit is None and step.is_curved and (few := few_lanes(step, columns, outputs)):
+
+        def push(point: Point) -> Tensor:
+            return step.tape(point).transposed.pull(few.compute(point).flatten(1)).view(-1, batch, outputs)
+
+        return few._replace(compute=push)
     times = Product(columns[rows][:, None], (batch, 1, rows.shape[1]), outputs, step.device)
 
     def compute(point: Point) -> Tensor:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +16,11 @@ from torch import Tensor
 
 from nlpbridge.constraints import OBJECTIVE, Rows, named_constraints, read_limits
 from nlpbridge.errors import ModelError
+from nlpbridge.model import Model
 from nlpbridge.modules import leaves_reached
 from nlpbridge.nlp import Vector
 from nlpbridge.params import Params
 from nlpbridge.variables import Variables, pushed_inside
-
-if TYPE_CHECKING:
-    from nlpbridge.model import Model
 
 ENGINES = ("auto", "compiled", "eager")
 
@@ -81,8 +79,6 @@ class Description:
 
     def model(self, params: Sequence[Tensor]) -> Model:
         """The Model, captured with these params if there is none alive."""
-        from nlpbridge.model import Model  # loads LLVM, which only a Problem needs
-
         with self._lock:
             model = self._model() if self._model is not None else None
             if model is None:

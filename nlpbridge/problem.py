@@ -22,6 +22,7 @@ from nlpbridge.diagnostics.memory import MemoryReport
 from nlpbridge.diagnostics.subject import Subject
 from nlpbridge.errors import ModelError
 from nlpbridge.inputs import as_array
+from nlpbridge.model import Model
 from nlpbridge.nlp import Evaluator, Structure, Vector
 from nlpbridge.params import Sources
 from nlpbridge.result import Result, State
@@ -30,8 +31,6 @@ from nlpbridge.structure import entries
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from nlpbridge.model import Model
 
 
 class Problem:

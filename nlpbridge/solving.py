@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,14 +14,12 @@ from nlpbridge import solvers
 from nlpbridge.description import Description
 from nlpbridge.diagnostics.explain import nonfinite_causes, subject_of
 from nlpbridge.errors import ModelError
+from nlpbridge.model import Model
 from nlpbridge.nlp import Vector
 from nlpbridge.params import Sources
 from nlpbridge.result import Result, State
 from nlpbridge.solution import Solution
 from nlpbridge.solvers import Iterate, Outcome, Status, Task
-
-if TYPE_CHECKING:
-    from nlpbridge.model import Model
 
 # The user asked for these endings, so they are never answered with a second solve.
 _CUT_SHORT = (Status.ITERATION_LIMIT, Status.TIME_LIMIT, Status.STOPPED)

@@ -38,7 +38,7 @@ class Code:
     """
 
     def __init__(self, assembly: str, passes: str = "none") -> None:
-        machine, context = _machine(1 if passes == "registers" else 2), llvm.create_context()
+        machine, context = _machine(0 if passes == "registers" else 2), llvm.create_context()
         module = llvm.parse_assembly(assembly, context)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()

@@ -76,7 +76,7 @@ class Model:
                 now = self._plain_values(self._probe, self._probe_params, self._build.captured)
             except Exception:  # capturing either copes with what changed, or raises this again
                 now = None
-            if now is not None and all(_repeats(now[name], self._probed[name]) for name in now):
+            if self._is_whole and now is not None and all(_repeats(now[name], self._probed[name]) for name in now):
                 self.engine.forget()  # stages that call the user's code see its changes by themselves
                 return False
             self.recapture(params)
@@ -84,23 +84,20 @@ class Model:
 
     def recapture(self, params: Sequence[Tensor]) -> None:
         with self._lock, torch.inference_mode(False):
-            start = time.perf_counter()
+            start, self._is_whole = time.perf_counter(), False  # if this raises, the probe is newer than the engine
             self._seconds = self.setup_seconds if hasattr(self, "_build") else 0.0
             self._users = [UserFunction(name, function) for name, function in self._functions.items()]
-            self._probe_params = params
             eager = dict.fromkeys(self._functions, "") if self._route == "eager" else {}
-            built = build(self._users, self._point, self._probe_params, eager)
-            self._take_probe()
+            built = build(self._users, self._point, params, eager)
+            self._take_probe(params, bool(built.eager))
             wrong = self._differences(built, self._probe, self._probe_params, self._probed)
             if wrong:
-                reason = (
-                    "its recording gives other values than it does, so some value must leave PyTorch unseen, and it"
-                )
-                eager = built.eager | dict.fromkeys(wrong, f"{reason} cannot be replayed")
-                built = build(self._users, self._point, self._probe_params, eager)
+                reason = "its recording gives other values than it does, so some value must leave PyTorch unseen"
+                built = build(self._users, self._point, params, built.eager | dict.fromkeys(wrong, reason))
             self._accept(built)
             built.engine.build_seconds = 0.0
             self._seconds += time.perf_counter() - start
+            self._is_whole = True
 
     def disagreement(self, x: Vector, params: Sequence[Tensor]) -> str | None:
         """In words, where the compiled values at `x` differ from those of the functions themselves."""
@@ -135,25 +132,33 @@ class Model:
         self.shapes = {name: node.shape for name, node in built.results.items()}
         self.engines = {name: "eager" if name in built.eager else "compiled" for name in built.results}
 
-    def _take_probe(self) -> None:
+    def _take_probe(self, params: Sequence[Tensor], may_branch: bool) -> None:
         """Run the functions twice at a generic point, which shows any randomness that PyTorch does not see."""
+        # A param that is zero would hide any later change in what it multiplies.
+        generic_params = [] if may_branch or all(leaf.all() for leaf in params) else [_without_zeros(params)]
         self._probe = self._generic
-        try:
-            self._probed = self._plain_values(self._probe, self._probe_params, self._functions)
-            is_usable = all(np.isfinite(values).all() for values in self._probed.values())
-        except ModelError:
-            raise
-        except Exception:
-            is_usable = False
-        if not is_usable:  # outside the functions' domain
-            self._probe = self._start
-            self._probed = self._plain_values(self._probe, self._probe_params, self._functions)
+        for trial in (*generic_params, params):
+            self._probe_params, probed = trial, self._values_in_domain(self._generic, trial)
+            if probed is not None:
+                break
+        else:
+            self._probe, probed = self._start, self._plain_values(self._start, params, self._functions)
+        self._probed = probed
         for name, values in self._plain_values(self._probe, self._probe_params, self._functions).items():
             if not _repeats(values, self._probed[name]):
                 raise ModelError(
                     f"{faults.subject(name)} gave different values when it was run twice at one point, so it draws "
                     f"random numbers or changes state of its own. {faults.FIX_THE_DRAW}"
                 )
+
+    def _values_in_domain(self, x: Vector, params: Sequence[Tensor]) -> dict[str, Vector] | None:
+        try:
+            found = self._plain_values(x, params, self._functions)
+        except ModelError:
+            raise
+        except Exception:
+            return None
+        return found if all(np.isfinite(values).all() for values in found.values()) else None
 
     def _plain_values(self, x: Vector, params: Sequence[Tensor], names: Mapping[str, object]) -> dict[str, Vector]:
         if torch.is_inference_mode_enabled():
@@ -211,6 +216,10 @@ def _generic_point(start: Vector, lower: Vector, upper: Vector) -> Vector:
     move = PROBE_DISTANCE * np.where(start == 0, 1.0, np.abs(start)) * rng.uniform(0.2, 1.0, len(start))
     room = np.minimum(start - lower, upper - start) / 2
     return start + np.minimum(move, room * rng.uniform(0.2, 1.0, len(start))) * rng.choice([-1.0, 1.0], len(start))
+
+
+def _without_zeros(params: Sequence[Tensor]) -> list[Tensor]:
+    return [leaf.masked_fill(leaf == 0, PROBE_DISTANCE) if leaf.is_floating_point() else leaf for leaf in params]
 
 
 def _repeats(a: Vector, b: Vector) -> bool:

@@ -196,3 +196,19 @@ def test_the_next_solve_sees_changed_python_state(read, change, engine):
     np.testing.assert_allclose(problem.solve("BFGS").x, 2, atol=1e-6)
     change(state)
     np.testing.assert_allclose(problem.solve("BFGS").x, 3, atol=1e-6)
+
+
+def test_a_param_that_was_zero_does_not_hide_a_change():
+    state = {"slope": 1.0}
+    problem = nb.Problem(lambda x, p: p["weight"] * state["slope"] * x, 0.5, lower=0, upper=1, params={"weight": 0.0})
+    state["slope"] = -1.0  # at the stale optimum, 0, the value is the same
+    assert problem.solve("L-BFGS-B", params={"weight": 1.0}).x == 1
+
+
+def test_a_change_that_cannot_be_compiled_is_refused_every_time():
+    state = {"function": torch.sin}
+    problem = constrained(lambda x: state["function"](x), "compiled")
+    state["function"] = lambda x: x if x[0] > 0 else -x
+    for _ in range(2):
+        with pytest.raises(nb.ModelError, match="cannot be compiled"):
+            problem.refresh()

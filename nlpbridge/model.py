@@ -94,6 +94,7 @@ class Model:
             if wrong:
                 reason = "its recording gives other values than it does, so some value must leave PyTorch unseen"
                 built = build(self._users, self._point, params, built.eager | dict.fromkeys(wrong, reason))
+            built.engine.forget()
             self._accept(built)
             built.engine.build_seconds = 0.0
             self._seconds += time.perf_counter() - start

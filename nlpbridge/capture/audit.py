@@ -47,8 +47,9 @@ class Audit:
         if order == 1:
             raise ModelError(
                 f"{self._subject} has a gradient in PyTorch that is missing, or differs from finite differences of "
-                "its values. Correct any custom backward or hook in it, keep values that depend on the variables in "
-                "tensors, and give an operation that PyTorch cannot differentiate a torch.autograd.Function."
+                "its values. Correct any custom backward in it, tighten the tol of any fixed_point, keep values that "
+                "depend on the variables in tensors, and give an operation that PyTorch cannot differentiate a "
+                "torch.autograd.Function."
             )
         raise HessianUnavailableError(
             f"{self._subject} has a second derivative that differs from finite differences of its gradient. Write any "

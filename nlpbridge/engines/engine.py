@@ -109,9 +109,11 @@ class Engine:
         return structure
 
     def forget(self) -> None:
-        """Compute everything afresh at the next call, even at the same point."""
+        """Let go of the last point, and compute everything afresh at the next call."""
         with self.lock:
             self._progress[0] = 0
+            for link in self._links:
+                link.forget()
 
     @cached_property
     def second_order(self) -> SecondOrder:
@@ -161,8 +163,7 @@ class Engine:
         """Bring the values, and perhaps the local derivatives, up to date for these users."""
         if not self._progress[0]:
             self._valued = self._differentiated = 0
-            for link in self._links:
-                link.forget()
+            self.forget()
             self._progress[0] = 1
         stage_users = users if any(link.users != BOTH for link in self._links) else BOTH
         if stage_users & ~self._valued:

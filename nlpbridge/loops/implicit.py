@@ -29,13 +29,15 @@ class Solution:
         self.is_second_order = False
 
 
-def attach(step: Step, point: Tensor, solution: Solution) -> Tensor:
-    """The flat fixed point `point`, with a graph that holds three steps."""
+def attach(step: Step, point: Tensor, solution: Solution, twice: bool = True) -> Tensor:
+    """The flat fixed point `point`, with a graph that holds three steps, or two if it is differentiated only once."""
     stepped = step(point)
     if not stepped.requires_grad:
         return point
     graph = StepGraph(step)
-    first = Update.apply(point, stepped, graph, solution, False)
+    first = Update.apply(point, stepped, graph, solution, not twice)
+    if not twice:
+        return first
     return Update.apply(first, step(first), graph, solution, True) + Remainder.apply(first, 3)
 
 

@@ -126,7 +126,8 @@ class FixedPoint(torch.autograd.Function):
             # `step` must run now, under the caller's torch modes. Second-order passes get a graph of their
             # own, because the last of them may free it before this node's turn comes.
             ctx.first_order, ctx.second_order = (
-                attach(step, point.detach(), Solution(inverse, checks_uniqueness=False)) for _ in range(2)
+                attach(step, point.detach(), Solution(inverse, checks_uniqueness=False), twice)
+                for twice in (False, True)
             )
         ctx.inputs = [view for view, wanted in zip(views, ctx.needs_input_grad[3:], strict=True) if wanted]
         return point

@@ -29,15 +29,13 @@ class Solution:
         self.is_second_order = False
 
 
-def attach(step: Step, point: Tensor, solution: Solution, twice: bool = True) -> Tensor:
-    """The flat fixed point `point`, with a graph that holds three steps, or two if it is differentiated only once."""
+def attach(step: Step, point: Tensor, solution: Solution) -> Tensor:
+    """The flat fixed point `point`, with a graph that holds three steps."""
     stepped = step(point)
     if not stepped.requires_grad:
         return point
     graph = StepGraph(step)
-    first = Update.apply(point, stepped, graph, solution, not twice)
-    if not twice:
-        return first
+    first = Update.apply(point, stepped, graph, solution, False)
     return Update.apply(first, step(first), graph, solution, True) + Remainder.apply(first, 3)
 
 

@@ -123,18 +123,12 @@ class FixedPoint(torch.autograd.Function):
             # Views keep the derivatives partial where one argument was computed from another.
             views = [arg.view_as(arg) if isinstance(arg, Tensor) else arg for arg in args]
             step = partial(loop.advance, args=views)
-            # `step` must run now, under the caller's torch modes. Second-order passes get a graph of their
-            # own, because the last of them may free it before this node's turn comes.
-            ctx.first_order, ctx.second_order = (
-                attach(step, point.detach(), Solution(inverse, checks_uniqueness=False), twice)
-                for twice in (False, True)
-            )
+            # `step` must run now, under the caller's torch modes. A Problem's passes all keep the graph.
+            ctx.point = attach(step, point.detach(), Solution(inverse, checks_uniqueness=False))
         ctx.inputs = [view for view, wanted in zip(views, ctx.needs_input_grad[3:], strict=True) if wanted]
         return point
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
-        create_graph = torch.is_grad_enabled()
-        point = ctx.second_order if create_graph else ctx.first_order
-        gradients = iter(pull_back([point], ctx.inputs, [weight], create_graph) if ctx.inputs else [])
+        gradients = iter(pull_back([ctx.point], ctx.inputs, [weight], torch.is_grad_enabled()) if ctx.inputs else [])
         return None, None, None, *(next(gradients) if wanted else None for wanted in ctx.needs_input_grad[3:])

@@ -100,7 +100,7 @@ def _on_workers(problem: Problem, cases: Sequence[Case], executor: Executor) -> 
 
     parcel = travel.Parcel.of(problem)
     packed: dict[int, bytes] = {}
-    pending: dict[Future[list[bytes]], list[int]] = {}
+    pending: dict[Future[bytes], list[int]] = {}
 
     def submit(chunk: Sequence[int]) -> Finished:
         """Send the chunk, yielding the cases that cannot be sent."""
@@ -123,7 +123,7 @@ def _on_workers(problem: Problem, cases: Sequence[Case], executor: Executor) -> 
                 positions = pending.pop(future)
                 error = CancelledError() if future.cancelled() else future.exception()
                 if error is None:
-                    yield from zip(positions, (travel.arrived(problem, one) for one in future.result()), strict=True)
+                    yield from zip(positions, travel.arrived(problem, future.result()), strict=True)
                 elif len(positions) > 1 and not future.cancelled():
                     # One case may have killed its worker; alone, it takes no other with it.
                     for position in positions:

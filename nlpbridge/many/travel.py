@@ -86,10 +86,10 @@ class Parcel:
             return known.with_params(pickle.loads(self.params))
 
 
-def solve_on_worker(parcel: Parcel, cases: Sequence[bytes]) -> list[bytes]:
-    """Solve packed cases, and pack their solutions."""
+def solve_on_worker(parcel: Parcel, cases: Sequence[bytes]) -> bytes:
+    """Solve packed cases, and pack their solutions together, so that what they share travels once."""
     problem = parcel.open()
-    return [dumps(_fit_to_travel(solve_case(problem, pickle.loads(case))._solution)) for case in cases]
+    return dumps([_fit_to_travel(solve_case(problem, pickle.loads(case))._solution) for case in cases])
 
 
 def _fit_to_travel(solution: Solution) -> Solution:
@@ -105,6 +105,6 @@ def _fit_to_travel(solution: Solution) -> Solution:
     return replace(solution, outcome=replace(solution.outcome, raw=copy))
 
 
-def arrived(problem: Problem, packed: bytes) -> Result:
-    """A worker's solution, joined to the problem again so that it can be explained and differentiated."""
-    return Result(replace(pickle.loads(packed), description=problem._description))
+def arrived(problem: Problem, packed: bytes) -> list[Result]:
+    """A worker's solutions, joined to the problem again so that they can be explained and differentiated."""
+    return [Result(replace(solution, description=problem._description)) for solution in pickle.loads(packed)]

@@ -69,8 +69,8 @@ class Model:
         """It follows any later capture."""
         return BoundEvaluator(self, by_node(params))
 
-    def refresh(self, params: Sequence[Tensor]) -> bool:
-        """Capture again, and say so, if the functions no longer give what they gave after the last capture."""
+    def refresh(self, params: Sequence[Tensor]) -> None:
+        """Capture again if the functions no longer give what they gave after the last capture."""
         with self._lock:
             try:
                 now = self._plain_values(self._probe, self._probe_params, self._build.captured)
@@ -78,9 +78,8 @@ class Model:
                 now = None
             if self._is_whole and now is not None and all(_repeats(now[name], self._probed[name]) for name in now):
                 self.engine.forget()  # stages that call the user's code see its changes by themselves
-                return False
-            self.recapture(params)
-            return True
+            else:
+                self.recapture(params)
 
     def recapture(self, params: Sequence[Tensor]) -> None:
         with self._lock, torch.inference_mode(False):

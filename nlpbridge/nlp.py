@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float64]
@@ -51,3 +52,7 @@ class Evaluator(Protocol):
 
     def is_quadratic(self) -> bool:
         """Whether every row is linear and the objective's Hessian is proven constant."""
+
+
+def jacobian_matrix(evaluator: Evaluator, x: Vector) -> scipy.sparse.csr_array:
+    return scipy.sparse.csr_array((evaluator.jacobian(x), evaluator.jacobianstructure()), (evaluator.m, evaluator.n))

@@ -23,7 +23,7 @@ from nlpbridge.diagnostics.subject import Subject
 from nlpbridge.errors import ModelError
 from nlpbridge.inputs import as_array
 from nlpbridge.model import Model
-from nlpbridge.nlp import Evaluator, Structure, Vector
+from nlpbridge.nlp import Evaluator, Structure, Vector, jacobian_matrix
 from nlpbridge.params import Sources
 from nlpbridge.result import Result, State
 from nlpbridge.solving import Run
@@ -260,10 +260,7 @@ class Problem:
 
     def jacobian_matrix(self, x: Vector) -> scipy.sparse.csr_array:
         """The constraint Jacobian, as a sparse array."""
-        evaluator = self._evaluator
-        return scipy.sparse.csr_array(
-            (evaluator.jacobian(x), evaluator.jacobianstructure()), shape=(evaluator.m, evaluator.n)
-        )
+        return jacobian_matrix(self._evaluator, x)
 
     def hessian_matrix(
         self, x: Vector, lagrange: Vector | None = None, obj_factor: float = 1.0

@@ -203,12 +203,9 @@ def run_on_own(
 ) -> Tensor:
     """`run_plainly` for a caller who has turned gradients off, and made these variables for this run alone."""
     params = [leaf.clone() for leaf in params]
-    if needs.autograd or needs.watch or needs.numpy_operands:
-        with torch.set_grad_enabled(needs.autograd):
-            if needs.autograd:
-                variables = [leaf.requires_grad_().clone() for leaf in variables]
-            with Watch(name, needs).running() if needs.watch or needs.numpy_operands else nullcontext():
-                result = function(variables, params)
-    else:
-        result = function(variables, params)
+    with torch.enable_grad() if needs.autograd else nullcontext():
+        if needs.autograd:
+            variables = [leaf.requires_grad_().clone() for leaf in variables]
+        with Watch(name, needs).running() if needs.watch or needs.numpy_operands else nullcontext():
+            result = function(variables, params)
     return result.detach().double()

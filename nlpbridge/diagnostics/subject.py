@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.sparse
@@ -14,10 +13,8 @@ from torch import Tensor
 from nlpbridge.constraints import OBJECTIVE
 from nlpbridge.diagnostics.wording import by_block
 from nlpbridge.layout import Layout
-from nlpbridge.nlp import Evaluator, Indices, Vector
-
-if TYPE_CHECKING:
-    from nlpbridge.model import Model
+from nlpbridge.model import Model
+from nlpbridge.nlp import Evaluator, Indices, Vector, jacobian_matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +45,7 @@ class Subject:
         return scipy.sparse.vstack([gradient, self.jacobian(x)], format="csr")
 
     def jacobian(self, x: Vector) -> scipy.sparse.csr_array:
-        evaluator = self.evaluator
-        return scipy.sparse.csr_array(
-            (evaluator.jacobian(x), evaluator.jacobianstructure()), (evaluator.m, evaluator.n)
-        )
+        return jacobian_matrix(self.evaluator, x)
 
     def value_name(self, position: int) -> str:
         """What to call this position of `values`."""

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nlpbridge.autograd_products import Linearization, pull_back
 from nlpbridge.errors import ModelError
-from nlpbridge.linearization import Linearization, pull_back
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 OutputProduct = Callable[[Tensor], Tensor]

@@ -9,13 +9,13 @@ import torch
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor, nn
 
+from nlpbridge.autograd_products import Linearization, pull_back
 from nlpbridge.curvature.batches import CHANGED, Batches
 from nlpbridge.curvature.closed_forms import describe
 from nlpbridge.curvature.losses import CustomLoss, LossFunction
 from nlpbridge.curvature.network import Network
 from nlpbridge.curvature.operator import TorchOperator, recording
 from nlpbridge.errors import ModelError
-from nlpbridge.linearization import Linearization, pull_back
 
 Kind = Literal["hessian", "gauss_newton", "fisher", "empirical_fisher"]
 BatchProduct = Callable[[Sequence[Tensor]], list[Tensor]]

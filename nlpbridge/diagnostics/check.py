@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nlpbridge.constraints import OBJECTIVE
-from nlpbridge.diagnostics import posing
+from nlpbridge.diagnostics import formulation
 from nlpbridge.diagnostics.differences import derivative_findings
 from nlpbridge.diagnostics.findings import Finding, Report
 from nlpbridge.diagnostics.nonfinite import nonfinite_findings
 from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.nlp import Vector
 
 _NUDGE = 1e-3
@@ -22,7 +22,7 @@ _FAR = (30.0, -30.0)
 def check(subject: Subject) -> Report:
     """Test the problem at its point. The random directions are seeded, so a report can be repeated."""
     with np.errstate(all="ignore"):
-        findings = [*posing.too_many_equalities(subject), *_kinks(subject)]
+        findings = [*formulation.too_many_equalities(subject), *_kinks(subject)]
         findings += nonfinite_findings(subject) or _where_finite(subject, np.random.default_rng(0))
     return Report(sorted(findings, key=lambda finding: finding.severity != "error"))
 
@@ -45,15 +45,15 @@ def _where_finite(subject: Subject, rng: np.random.Generator) -> list[Finding]:
         findings.append(
             Finding("derivative", "error", message, "Remove its hidden state, or pass that through params.")
         )
-    findings += posing.unused_variables(subject, everywhere)
-    findings += posing.constant_rows(subject, everywhere)
+    findings += formulation.unused_variables(subject, everywhere)
+    findings += formulation.constant_rows(subject, everywhere)
     if len(near) > 1:
-        findings += posing.duplicate_rows(subject, near, subject.evaluator.constraints(generic), rng)
-    findings += posing.bad_scaling(subject, here, near)
+        findings += formulation.duplicate_rows(subject, near, subject.evaluator.constraints(generic), rng)
+    findings += formulation.bad_scaling(subject, here, near)
     return findings
 
 
-def _probe(subject: Subject, points: list[Vector]) -> list[posing.Slopes]:
+def _probe(subject: Subject, points: list[Vector]) -> list[formulation.Slopes]:
     """The derivatives at those of `points` where the functions are defined."""
     found = []
     for point in points:

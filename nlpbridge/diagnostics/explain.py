@@ -6,13 +6,13 @@ import numpy as np
 
 from nlpbridge.diagnostics.conflicts import Conflict, find_conflict
 from nlpbridge.diagnostics.findings import Finding
+from nlpbridge.diagnostics.formatting import Text, by_block, counted, duration, listed, wrapped
 from nlpbridge.diagnostics.nonfinite import nonfinite_curvature, nonfinite_findings
 from nlpbridge.diagnostics.subject import Subject
 from nlpbridge.diagnostics.summary import headline, measures
-from nlpbridge.diagnostics.wording import Text, by_block, counted, duration, listed, wrapped
-from nlpbridge.layout import Layout
+from nlpbridge.modeling.layout import Layout
+from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Indices, Vector
-from nlpbridge.solution import Solution
 from nlpbridge.solvers import Status
 
 _SHOWN = 5

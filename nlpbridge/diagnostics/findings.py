@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from nlpbridge.diagnostics.wording import counted, wrapped
+from nlpbridge.diagnostics.formatting import counted, wrapped
 
 
 @dataclass(frozen=True, slots=True)

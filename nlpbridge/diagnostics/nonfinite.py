@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from nlpbridge.diagnostics.findings import Finding
+from nlpbridge.diagnostics.formatting import listed
 from nlpbridge.diagnostics.subject import Subject
-from nlpbridge.diagnostics.wording import listed
 from nlpbridge.errors import HessianUnavailableError
 from nlpbridge.nlp import Indices
 

@@ -10,10 +10,10 @@ import numpy as np
 import scipy.sparse
 from torch import Tensor
 
-from nlpbridge.constraints import OBJECTIVE
-from nlpbridge.diagnostics.wording import by_block
-from nlpbridge.layout import Layout
-from nlpbridge.model import Model
+from nlpbridge.compiler.model import Model
+from nlpbridge.diagnostics.formatting import by_block
+from nlpbridge.modeling.constraints import OBJECTIVE
+from nlpbridge.modeling.layout import Layout
 from nlpbridge.nlp import Evaluator, Indices, Vector, jacobian_matrix
 
 

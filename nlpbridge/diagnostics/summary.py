@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from html import escape
 
-from nlpbridge.diagnostics.wording import counted, duration, wrapped
-from nlpbridge.solution import Solution
+from nlpbridge.diagnostics.formatting import counted, duration, wrapped
+from nlpbridge.modeling.solution import Solution
 
 _MOST_VARIABLES = 6
 _MOST_VALUES = 6

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nlpbridge.autograd_products import Linearization
 from nlpbridge.errors import ModelError
-from nlpbridge.linearization import Linearization
 from nlpbridge.loops.inverse import Inverse
 
 Step = Callable[[Tensor], Tensor]

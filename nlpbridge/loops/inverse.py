@@ -13,8 +13,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from nlpbridge.autograd_products import Linearization
 from nlpbridge.errors import ModelError, warn
-from nlpbridge.linearization import Linearization
 
 # Up to this size, I - J is inverted as a matrix once iterating has cost as many passes as building it would.
 DENSE_LIMIT = 512

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nlpbridge.autograd_products import pull_back
 from nlpbridge.errors import ModelError
-from nlpbridge.linearization import pull_back
 from nlpbridge.loops.implicit import Solution, attach
 from nlpbridge.loops.inverse import DENSE_LIMIT, ConvergenceError, Inverse, largest
 

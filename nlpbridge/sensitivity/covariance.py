@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nlpbridge.errors import ModelError
+from nlpbridge.modeling.solution import Solution
 from nlpbridge.sensitivity.optimum import Optimum, require_success
-from nlpbridge.solution import Solution
 
 MOST_VARIABLES = 15_000
 COLUMNS_AT_ONCE = 256

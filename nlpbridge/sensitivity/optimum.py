@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from nlpbridge.errors import ModelError, SolverError, warn
+from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Evaluator, Mask, Vector
 from nlpbridge.sensitivity.kkt import Kkt
-from nlpbridge.solution import Solution
 
 MOST_STEPS = 12
 # Distances, relative to the size of the variables concerned.

@@ -8,11 +8,11 @@ import numpy as np
 
 from nlpbridge.errors import SolverError, warn
 from nlpbridge.solvers.ipopt.driver import solve_with_ipopt
+from nlpbridge.solvers.kkt_check import judge
 from nlpbridge.solvers.monitor import Monitor
 from nlpbridge.solvers.scipy.methods import BY_NAME, METHODS
 from nlpbridge.solvers.settings import check_settings, suggestion
 from nlpbridge.solvers.types import Outcome, Task
-from nlpbridge.solvers.verdict import judge
 
 SOLVERS = ("ipopt", *(method.name for method in METHODS))
 LARGEST_FOR_SLSQP = 500

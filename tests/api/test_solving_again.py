@@ -25,7 +25,7 @@ def projection(**params):
 @pytest.fixture
 def captures(monkeypatch):
     """The results of every check for a new capture."""
-    from nlpbridge.model import Model
+    from nlpbridge.compiler.model import Model
 
     seen, refresh = [], Model.refresh
     monkeypatch.setattr(Model, "refresh", lambda model, params: seen.append(refresh(model, params)) or seen[-1])

@@ -13,10 +13,10 @@ from nlpbridge.solvers.ipopt.callbacks import Callbacks
 from nlpbridge.solvers.ipopt.defaults import default_options
 from nlpbridge.solvers.ipopt.options import checked_options
 from nlpbridge.solvers.ipopt.request import Request, Value
+from nlpbridge.solvers.kkt_check import Ending, Tolerances
 from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.settings import has_exact_hessian
 from nlpbridge.solvers.types import Status, Task
-from nlpbridge.solvers.verdict import Ending, Tolerances
 
 INVALID_OPTION, INVALID_NUMBER = -12, -13
 RELAXATION = 1e-8

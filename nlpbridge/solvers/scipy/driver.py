@@ -8,12 +8,12 @@ import numpy as np
 from scipy.optimize import OptimizeResult
 
 from nlpbridge.nlp import Vector
+from nlpbridge.solvers.kkt_check import Ending
 from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.scipy.methods import Method
 from nlpbridge.solvers.scipy.run import Run
-from nlpbridge.solvers.scipy.watched import Escape
+from nlpbridge.solvers.scipy.timed_evaluator import Escape
 from nlpbridge.solvers.types import Status
-from nlpbridge.solvers.verdict import Ending
 
 STEEPEST_FOR_SLSQP = 10.0
 WORTH_RESCALING = 1000.0

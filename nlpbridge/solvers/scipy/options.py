@@ -7,10 +7,10 @@ import numbers
 from typing import Any
 
 from nlpbridge.errors import SolverError
+from nlpbridge.solvers.kkt_check import Tolerances
 from nlpbridge.solvers.scipy.methods import Method
 from nlpbridge.solvers.settings import plain, suggestion
 from nlpbridge.solvers.types import Task
-from nlpbridge.solvers.verdict import Tolerances
 
 COUNTS = ("maxiter", "maxfev", "maxfun", "maxcor", "maxls", "maxCGit", "subproblem_maxiter")
 NEVER_REACHED = 10**8

@@ -14,14 +14,14 @@ from scipy import optimize
 
 from nlpbridge.errors import SolverError
 from nlpbridge.nlp import Vector
+from nlpbridge.solvers.kkt_check import Ending
 from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, excess
 from nlpbridge.solvers.scipy.arguments import Arguments
 from nlpbridge.solvers.scipy.functions import NotFiniteError
 from nlpbridge.solvers.scipy.methods import Method
 from nlpbridge.solvers.scipy.options import options_for, tolerances_for
-from nlpbridge.solvers.scipy.watched import Escape, Watched
+from nlpbridge.solvers.scipy.timed_evaluator import Escape, Watched
 from nlpbridge.solvers.types import Status
-from nlpbridge.solvers.verdict import Ending
 
 HALTED = 99  # SciPy's own status for a run that its callback stopped
 SCIPY_CHATTER = ("ignore", None, Warning, re.compile(r"scipy\.|nlpbridge\.solvers\.scipy\."), 0)

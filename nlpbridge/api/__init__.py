@@ -1,0 +1,1 @@
+"""What users call: `Problem`, `Result`, `Layer` and `minimize`."""

@@ -1,0 +1,152 @@
+"""Handing out the cases, and collecting their results in order."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    BrokenExecutor,
+    CancelledError,
+    Executor,
+    Future,
+    ThreadPoolExecutor,
+    as_completed,
+    wait,
+)
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from nlpbridge import solvers
+from nlpbridge.api.many.cases import Case, check_argument_names, failed, merged, require_cases, solve_case
+from nlpbridge.api.result import Result
+from nlpbridge.errors import ModelError
+from nlpbridge.solvers.dispatch import choose_solver
+from nlpbridge.solvers.settings import check_settings
+
+if TYPE_CHECKING:
+    from nlpbridge.api.problem import Problem
+
+SECONDS_BETWEEN_REPORTS = 0.2
+CHUNKS_PER_WORKER = 8
+ASSUMED_WORKERS = 32
+
+Finished = Generator[tuple[int, Result], None, None]
+
+
+def solve_many(
+    problem: Problem, cases: Iterable[Case], executor: Executor | None, shared: dict[str, Any]
+) -> list[Result]:
+    """Solve every case; see `Problem.solve_many`."""
+    if executor is not None and not isinstance(executor, Executor):
+        raise ModelError(
+            f"executor must be a concurrent.futures.Executor; got a {type(executor).__name__}. "
+            "For Dask, pass client.get_executor()."
+        )
+    _check_shared(problem, shared)
+    verbose = shared.pop("verbose", False)
+    listed = [merged(shared, case) for case in require_cases(cases)]
+    if executor is None:
+        finished = ((position, solve_case(problem, case)) for position, case in enumerate(listed))
+    elif isinstance(executor, ThreadPoolExecutor):
+        finished = _on_threads(problem, listed, executor)
+    else:
+        finished = _on_workers(problem, listed, executor)
+
+    results: dict[int, Result] = {}
+    started = reported = time.perf_counter()
+    failures = 0
+    try:
+        with closing(finished):
+            for position, result in finished:
+                results[position] = result
+                failures += not result.success
+                now, is_last = time.perf_counter(), len(results) == len(listed)
+                if verbose and (len(results) == 1 or is_last or now - reported >= SECONDS_BETWEEN_REPORTS):
+                    reported = now
+                    line = f"\r{len(results)}/{len(listed)} cases, {failures} failed, {now - started:.1f} s"
+                    print(line, end="\n" if is_last else "", flush=True)
+    except KeyboardInterrupt as interrupt:
+        vars(interrupt)["results"] = [results.get(position) for position in range(len(listed))]
+        interrupt.add_note(f"{len(results)} cases had finished; they are in this exception's `results`.")
+        raise
+    return [results[position] for position in range(len(listed))]
+
+
+def _check_shared(problem: Problem, shared: Case) -> None:
+    """Raise at once for a mistake that would fail every case."""
+    check_argument_names(problem, shared, "solve_many")
+    settings = ("hessian", "tol", "max_iter", "max_time", "callback", "options")
+    limits = problem.lb, problem.ub, problem.cl, problem.cu
+    task = solvers.Task(problem._evaluator, problem.x0, *limits, **{k: shared[k] for k in settings if k in shared})
+    check_settings(task)
+    if shared.get("solver") is not None:
+        choose_solver(shared["solver"], task)
+
+
+def _on_threads(problem: Problem, cases: Sequence[Case], executor: Executor) -> Finished:
+    pending = {executor.submit(solve_case, problem, case): position for position, case in enumerate(cases)}
+    try:
+        for future in as_completed(pending):
+            yield pending[future], future.result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def _on_workers(problem: Problem, cases: Sequence[Case], executor: Executor) -> Finished:
+    from nlpbridge.api.many import transport  # loads cloudpickle
+
+    parcel = transport.Parcel.of(problem)
+    packed: dict[int, bytes] = {}
+    pending: dict[Future[bytes], list[int]] = {}
+
+    def submit(chunk: Sequence[int]) -> Finished:
+        """Send the chunk, yielding the cases that cannot be sent."""
+        for position in chunk:
+            try:
+                packed[position] = transport.dumps(cases[position])
+            except Exception as error:
+                yield position, failed(problem, cases[position], error)
+        sent = [position for position in chunk if position in packed]
+        try:
+            pending[executor.submit(transport.solve_on_worker, parcel, [packed.pop(k) for k in sent])] = sent
+        except BrokenExecutor as error:
+            yield from ((position, failed(problem, cases[position], error)) for position in sent)
+
+    try:
+        for chunk in _chunks(len(cases), _worker_count(executor)):
+            yield from submit(chunk)
+        while pending:
+            for future in wait(pending, return_when=FIRST_COMPLETED).done:
+                positions = pending.pop(future)
+                error = CancelledError() if future.cancelled() else future.exception()
+                if error is None:
+                    yield from zip(positions, transport.arrived(problem, future.result()), strict=True)
+                elif len(positions) > 1 and not future.cancelled():
+                    # One case may have killed its worker; alone, it takes no other with it.
+                    for position in positions:
+                        yield from submit([position])
+                else:
+                    yield from ((position, failed(problem, cases[position], error)) for position in positions)
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def _chunks(count: int, workers: int) -> Iterator[range]:
+    """A task costs as much as a small solve, so cases go in chunks, which shrink so that the workers end together."""
+    start, largest = 0, math.ceil(count / (CHUNKS_PER_WORKER * workers))
+    while start < count:
+        size = min(largest, math.ceil((count - start) / (2 * workers)))
+        yield range(start, start + size)
+        start += size
+
+
+def _worker_count(executor: Executor) -> int:
+    """The Executor protocol does not tell, but process pools and Dask do. Only speed depends on it."""
+    client = getattr(executor, "_client", None)
+    if client is not None and hasattr(client, "nthreads"):
+        return sum(client.nthreads().values()) or ASSUMED_WORKERS
+    return int(getattr(executor, "_max_workers", ASSUMED_WORKERS))

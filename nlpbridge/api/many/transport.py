@@ -1,0 +1,110 @@
+"""Problems and cases on their way to a worker, what the worker does, and results on their way back."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import pickle
+import threading
+import traceback
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import torch
+
+from nlpbridge.api.many.cases import solve_case
+from nlpbridge.api.result import Result
+from nlpbridge.errors import ModelError
+from nlpbridge.modeling.solution import Solution
+
+if TYPE_CHECKING:
+    from nlpbridge.api.problem import Problem
+
+MOST_PROBLEMS_KEPT = 4
+ARRAY_DTYPES = (torch.float64, torch.float32, torch.int64, torch.int32, torch.bool)
+
+_compiled: OrderedDict[str, Problem] = OrderedDict()
+_compiled_lock = threading.Lock()
+
+
+class _DataPickler(cloudpickle.Pickler):
+    """Sends plain tensors as arrays: ten times quicker, and without their graphs."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if (
+            type(value) is torch.Tensor
+            and value.is_cpu
+            and value.layout == torch.strided
+            and value.dtype in ARRAY_DTYPES
+        ):
+            return _tensor, (value.numpy(force=True),)
+        return super().reducer_override(value)
+
+
+def _tensor(array: Any) -> torch.Tensor:
+    return torch.from_numpy(array)
+
+
+def dumps(value: Any) -> bytes:
+    """Cases and results as bytes, which every executor passes on as they are."""
+    stream = io.BytesIO()
+    _DataPickler(stream).dump(value)
+    return stream.getvalue()
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A problem, packed once for all of its cases. `key` stays the same when only the params change."""
+
+    key: str
+    problem: bytes
+    params: bytes
+
+    @classmethod
+    def of(cls, problem: Problem) -> Parcel:
+        """Pack a problem."""
+        description = problem._description
+        try:
+            key, packed = hashlib.sha256(dumps(description)).hexdigest(), pickle.dumps(problem)
+        except Exception as error:
+            raise ModelError(
+                f"The problem cannot be sent to a worker: {error}. Its functions must not refer to such objects. "
+                "Without an executor, or with a ThreadPoolExecutor, nothing is sent."
+            ) from error
+        return cls(key, packed, dumps(dict(zip(description.params.names, problem._read_params(), strict=True))))
+
+    def open(self) -> Problem:
+        """The problem, compiled only the first time that this process sees it."""
+        with _compiled_lock:
+            known = _compiled.pop(self.key, None) or pickle.loads(self.problem)
+            _compiled[self.key] = known
+            if len(_compiled) > MOST_PROBLEMS_KEPT:
+                _compiled.popitem(last=False)
+            return known.with_params(pickle.loads(self.params))
+
+
+def solve_on_worker(parcel: Parcel, cases: Sequence[bytes]) -> bytes:
+    """Solve packed cases, and pack their solutions together, so that what they share travels once."""
+    problem = parcel.open()
+    return dumps([_fit_to_travel(solve_case(problem, pickle.loads(case))._solution) for case in cases])
+
+
+def _fit_to_travel(solution: Solution) -> Solution:
+    """An exception loses its traceback in a pickle, and not every kind survives one."""
+    error = solution.outcome.raw
+    if not isinstance(error, BaseException):
+        return solution
+    try:
+        copy = pickle.loads(dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note("On the worker:\n" + "".join(traceback.format_exception(error)))
+    return replace(solution, outcome=replace(solution.outcome, raw=copy))
+
+
+def arrived(problem: Problem, packed: bytes) -> list[Result]:
+    """A worker's solutions, joined to the problem again so that they can be explained and differentiated."""
+    return [Result(replace(solution, description=problem._description)) for solution in pickle.loads(packed)]

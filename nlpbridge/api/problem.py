@@ -1,0 +1,333 @@
+"""Problem: the user's description, its flat view, and the way to solve it."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from numpy.typing import ArrayLike
+
+from nlpbridge import solvers
+from nlpbridge.api.result import Result, State
+from nlpbridge.api.solve import Run
+from nlpbridge.compiler.model import Model
+from nlpbridge.diagnostics import plots
+from nlpbridge.diagnostics.findings import Report
+from nlpbridge.diagnostics.memory import MemoryReport
+from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.errors import ModelError
+from nlpbridge.modeling.coercion import as_array
+from nlpbridge.modeling.constraints import Constraint, Rows
+from nlpbridge.modeling.definition import Description
+from nlpbridge.modeling.params import Sources
+from nlpbridge.modeling.pytree import entries
+from nlpbridge.nlp import Evaluator, Structure, Vector, jacobian_matrix
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Problem:
+    """A nonlinear program written in PyTorch.
+
+    Args:
+        objective: A function that returns one number as a tensor; None for a feasibility problem.
+        x0: The start: a tensor, array, list or number, an `nn.Module`, or a dict of those. Functions receive
+            the same structure in float64. A module arrives callable, its trainable parameters being the variables.
+        lower: Lower bounds: a number, anything that broadcasts to each variable, or a dict by name, such as
+            "net.head.weight". Missing or None means unbounded.
+        upper: Upper bounds, likewise.
+        constraints: One Constraint, a list (named "0", "1", ...), or a dict by name.
+        params: A dict of tensors or modules that may change between solves without recompiling. When it is
+            given, every function is called as `fun(x, params)`.
+        maximize: Maximise the objective. The flat view and the multipliers then use its negative.
+        engine: "auto" compiles what it can and warns about the rest; "compiled" raises instead; "eager" uses
+            autograd only.
+
+    Attributes:
+        last_result: The Result of the latest solve, even one that an exception or Ctrl-C ended; None before any.
+
+    A Problem is also a problem object for cyipopt, on flat NumPy vectors.
+    """
+
+    def __init__(
+        self,
+        objective: Callable[..., Any] | None,
+        x0: Any,
+        *,
+        lower: Any = None,
+        upper: Any = None,
+        constraints: Constraint | Sequence[Constraint] | Mapping[str, Constraint] | None = None,
+        params: Mapping[str, Any] | None = None,
+        maximize: bool = False,
+        engine: str = "auto",
+    ) -> None:
+        description = Description(objective, x0, lower, upper, constraints, params, maximize, engine)
+        self._adopt(description, dict(entries(params or {})))
+        description.rows(self._model)  # captures now, so that a faulty function or limit is reported here
+        description.require_variables_used(self._model, self._read_params)
+
+    def _adopt(self, description: Description, sources: Sources) -> None:
+        self._description = description
+        self._sources = sources
+        self.last_result: Result | None = None
+
+    def _read_params(self) -> Sequence[torch.Tensor]:
+        return self._description.params.read(self._sources)
+
+    @cached_property
+    def _model(self) -> Model:
+        return self._description.model(self._read_params())
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        return self._model.evaluator(self._read_params())
+
+    @property
+    def _rows(self) -> Rows:
+        return self._description.rows(self._model)
+
+    def solve(
+        self,
+        solver: str | None = None,
+        *,
+        x0: Any = None,
+        params: Mapping[str, Any] | None = None,
+        lower: Any = None,
+        upper: Any = None,
+        limits: Mapping[str, tuple[Any, Any]] | None = None,
+        warm_start: Result | None = None,
+        hessian: str = "auto",
+        tol: float | None = None,
+        max_iter: int | None = None,
+        max_time: float | None = None,
+        callback: Callable[[State], object] | None = None,
+        verbose: bool = False,
+        options: Mapping[str, Any] | None = None,
+    ) -> Result:
+        """Solve the problem. A solve that does not converge returns `success=False`; it does not raise.
+
+        Args:
+            solver: "ipopt" or a `scipy.optimize.minimize` method, in any letter case. None is IPOPT or, where
+                cyipopt is missing, a suitable SciPy method.
+            x0: The start for this solve. A dict may name just some entries, here and in the next four.
+            params: The params for this solve.
+            lower: The lower bounds for this solve.
+            upper: The upper bounds for this solve.
+            limits: `{name: (lower, upper)}`, the limits of those constraints for this solve.
+            warm_start: An earlier result, whose point and multipliers the solver starts from. `x0` overrides the point.
+            hessian: "exact", "limited-memory", or "auto": exact unless that cannot be had or would not fit.
+            tol: The solver's convergence tolerance.
+            max_iter: The most iterations to take.
+            max_time: The most seconds to take.
+            callback: Called with each iteration's `iteration`, `x`, `fun` and `violation`; raising StopIteration
+                stops the solve.
+            verbose: Show live progress.
+            options: The solver's own options.
+        """
+        settings = {"hessian": hessian, "tol": tol, "max_iter": max_iter, "max_time": max_time}
+        description = self._description
+        run = Run(description, self._model, description.params.updated(self._sources, params))
+        try:
+            run.prepare(x0, lower, upper, limits, warm_start)
+            return run.solve(solver, callback, verbose=verbose, options=options, **settings)
+        finally:
+            self.last_result = run.result or self.last_result
+            self._forget_evaluator()
+
+    def solve_many(
+        self, cases: Iterable[Mapping[str, Any]], *, executor: Executor | None = None, **shared: Any
+    ) -> list[Result]:
+        """Solve once for each case, and return the results in order.
+
+        A case that raises loses no other: its result has `success=False`, and the exception as `raw`.
+
+        Args:
+            cases: Dicts of `solve`'s arguments.
+            executor: Any `concurrent.futures.Executor`, such as Dask's `client.get_executor()`. Each worker
+                compiles the problem once. None solves here, one case after another.
+            shared: `solve`'s arguments for every case; a case's own win. `verbose=True` counts the finished cases.
+        """
+        from nlpbridge.api.many.driver import solve_many
+
+        return solve_many(self, cases, executor, shared)
+
+    def with_params(self, params: Mapping[str, Any]) -> Problem:
+        """A problem with other values for some or all of the params, sharing all that is compiled."""
+        other = object.__new__(type(self))
+        other._adopt(self._description, self._description.params.updated(self._sources, params))
+        other._model = self._model
+        other._evaluator = self._model.evaluator(other._read_params())
+        return other
+
+    def refresh(self) -> None:
+        """Notice now what has changed in Python (closures, numbers, the params' values); `solve` does so itself."""
+        self._model.refresh(self._read_params())
+        self._forget_evaluator()
+
+    def _forget_evaluator(self) -> None:
+        vars(self).pop("_evaluator", None)
+
+    @property
+    def engines(self) -> dict[str, str]:
+        """For the objective and each constraint, "compiled" or "eager"."""
+        return dict(self._model.engines)
+
+    # The flat view.
+
+    @property
+    def n(self) -> int:
+        """The number of variables."""
+        return self._description.variables.layout.size
+
+    @property
+    def m(self) -> int:
+        """The number of constraint rows."""
+        return self._rows.layout.size
+
+    @property
+    def x0(self) -> Vector:
+        """The flat start."""
+        return self._description.variables.start.copy()
+
+    @property
+    def lb(self) -> Vector:
+        """The flat lower bounds; -inf where there is none."""
+        return self._description.lb.copy()
+
+    @property
+    def ub(self) -> Vector:
+        """The flat upper bounds; inf where there is none."""
+        return self._description.ub.copy()
+
+    @property
+    def cl(self) -> Vector:
+        """The lower limit of each constraint row."""
+        return self._rows.cl.copy()
+
+    @property
+    def cu(self) -> Vector:
+        """The upper limit of each constraint row."""
+        return self._rows.cu.copy()
+
+    def pack(self, structured: Any) -> Vector:
+        """The flat vector for values that are structured like `x0` or `Result.x`."""
+        return self._description.variables.pack(structured, "structured")
+
+    def unpack(self, flat: ArrayLike) -> Any:
+        """A flat vector as fresh tensors, structured like `Result.x`."""
+        vector = as_array(flat, "flat")
+        if vector.shape != (self.n,):
+            raise ModelError(f"flat has shape {vector.shape}, but the problem has {self.n} variables.")
+        with torch.inference_mode(False):
+            return self._description.variables.layout.unpack(vector)
+
+    def objective(self, x: Vector) -> float:
+        """The objective that is minimised."""
+        return self._evaluator.objective(x)
+
+    def gradient(self, x: Vector) -> Vector:
+        """The objective's gradient."""
+        return self._evaluator.gradient(x)
+
+    def constraints(self, x: Vector) -> Vector:
+        """The constraint rows."""
+        return self._evaluator.constraints(x)
+
+    def jacobian(self, x: Vector) -> Vector:
+        """The constraint Jacobian's entries, in the order of `jacobianstructure()`."""
+        return self._evaluator.jacobian(x)
+
+    def jacobianstructure(self) -> Structure:
+        """The rows and columns of the Jacobian's entries, which hold at every point."""
+        rows, columns = self._evaluator.jacobianstructure()
+        return rows.copy(), columns.copy()
+
+    def hessian(self, x: Vector, lagrange: Vector, obj_factor: float) -> Vector:
+        """The entries of `obj_factor * ∇²f + Σ lagrange[i] * ∇²g[i]`, in the order of `hessianstructure()`."""
+        return self._evaluator.hessian(x, lagrange, obj_factor)
+
+    def hessianstructure(self) -> Structure:
+        """The rows and columns of the entries in the Hessian's lower triangle, without duplicates."""
+        rows, columns = self._evaluator.hessianstructure()
+        return rows.copy(), columns.copy()
+
+    def jacobian_matrix(self, x: Vector) -> scipy.sparse.csr_array:
+        """The constraint Jacobian, as a sparse array."""
+        return jacobian_matrix(self._evaluator, x)
+
+    def hessian_matrix(
+        self, x: Vector, lagrange: Vector | None = None, obj_factor: float = 1.0
+    ) -> scipy.sparse.csr_array:
+        """The Lagrangian Hessian, as a full symmetric sparse array. Without `lagrange` it is the objective's."""
+        evaluator = self._evaluator
+        rows, columns = evaluator.hessianstructure()
+        values = evaluator.hessian(x, np.zeros(evaluator.m) if lagrange is None else lagrange, obj_factor)
+        below = rows != columns
+        both = np.concatenate([rows, columns[below]]), np.concatenate([columns, rows[below]])
+        return scipy.sparse.csr_array((np.concatenate([values, values[below]]), both), shape=(self.n, self.n))
+
+    def hessian_vector(self, x: Vector, v: Vector, lagrange: Vector | None = None, obj_factor: float = 1.0) -> Vector:
+        """The Lagrangian Hessian times `v`, without forming the matrix."""
+        evaluator = self._evaluator
+        return evaluator.hessian_vector(x, v, np.zeros(evaluator.m) if lagrange is None else lagrange, obj_factor)
+
+    def to_scipy(self, method: str) -> dict[str, Any]:
+        """Keyword arguments for `scipy.optimize.minimize`, with the derivatives that `method` can use."""
+        task = solvers.Task(self._evaluator, self.x0, self.lb, self.ub, self.cl, self.cu)
+        return solvers.scipy_arguments(method, task)
+
+    # Diagnosis.
+
+    def check(self, x: Any = None) -> Report:
+        """Look for what would trouble a solver, and return a printable report with `.ok` and `.findings`.
+
+        It tests for NaN and infinity, derivatives that differ from finite differences, unused variables, constant
+        or duplicate constraints, too many equalities, bad scaling and non-smooth operations. `x` is flat, or
+        structured like `x0`; left out, it is the start, moved inside the bounds.
+        """
+        from nlpbridge.diagnostics.check import check
+
+        description = self._description
+        if x is None:
+            point = description.inner_start()
+        else:
+            is_flat = isinstance(x, np.ndarray) and x.shape == (self.n,)
+            point = description.variables.pack(self.unpack(x) if is_flat else x, "x", base=description.inner_start())
+            description.variables.require_finite(point, "x")
+        self.refresh()
+        layouts, limits = (description.variables.layout, self._rows.layout), (self.lb, self.ub, self.cl, self.cu)
+        return check(Subject(self._model, self._read_params(), point, *layouts, *limits))
+
+    def spy(self) -> Figure:
+        """A matplotlib figure of the Jacobian's and the Hessian's patterns, labelled by name."""
+        return plots.spy(self._evaluator, self._description.variables.layout, self._rows.layout)
+
+    def memory_report(self) -> MemoryReport:
+        """A printable report of the bytes held for derivatives, by source line, largest first."""
+        return MemoryReport(self._model.inspection().bytes_by_line())
+
+    def __repr__(self) -> str:
+        description = self._description
+        parts = [f"{self.n:,} variable{'s' * (self.n != 1)}: {description.variables.layout.summary()}"]
+        if self._rows.layout.blocks:
+            parts.append(f"{self.m:,} constraint row{'s' * (self.m != 1)}: {self._rows.layout.summary()}")
+        if description.params.given:
+            parts.append(f"params: {', '.join(map(str, description.params.keys))}")
+        if description.maximize:
+            parts.append("maximize")
+        return f"<Problem with {'; '.join(parts)}>"
+
+    def __getstate__(self) -> bytes:
+        import cloudpickle  # carries lambdas, whichever pickler the caller uses
+
+        return cloudpickle.dumps((self._description, self._sources))
+
+    def __setstate__(self, state: bytes) -> None:
+        self._adopt(*pickle.loads(state))

@@ -1,0 +1,149 @@
+"""What a solve returns, in the user's own names and shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from nlpbridge.diagnostics import plots, summary
+from nlpbridge.diagnostics.explain import explain
+from nlpbridge.errors import ModelError
+from nlpbridge.modeling.pytree import join
+from nlpbridge.modeling.solution import Solution
+from nlpbridge.solvers import Status, Timing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class State:
+    """One iteration, for `solve`'s callback: `x` is structured like `Result.x`, and `fun` has the user's sign."""
+
+    iteration: int
+    x: Any
+    fun: float
+    violation: float
+
+
+class Result:
+    """The end of a solve, whether or not it converged.
+
+    With `f` the objective that is minimised, `∇f + Jᵀ multipliers + bound_multipliers = 0` at a
+    solution from every solver: a multiplier is positive at an upper limit and negative at a lower one.
+
+    Attributes:
+        x: float64 tensors on `x0`'s device, structured like `x0`. A module is the dict of its trainable parameters.
+        fun: The objective at `x`, with the user's sign.
+        success: Whether the solver converged and the point passed an independent check.
+        status: How the solve ended.
+        message: The same in words.
+        nit: The number of iterations.
+        solver: The solver's name.
+        constraints: Each constraint's value at `x`, by name.
+        multipliers: Each constraint's multipliers, by name and in its shape.
+        bound_multipliers: The multipliers of the bounds, structured like `x`.
+        violation: How far `x` is outside the worst bound or limit.
+        optimality: The error in the first-order conditions.
+        history: NumPy arrays with one entry per iteration, at least "fun" and "violation".
+        timings: `.seconds` and `.calls` for "setup" (one-time work), "solver" and each callback.
+        raw: The solver's own report.
+    """
+
+    def __init__(self, solution: Solution) -> None:
+        outcome = solution.outcome
+        self._solution = solution
+        self.x: Any = solution.variables.unpack(outcome.x)
+        self.fun: float = -outcome.fun if solution.maximize else outcome.fun
+        self.success: bool = outcome.success
+        self.status: Status = outcome.status
+        self.message: str = outcome.message
+        self.nit: int = outcome.nit
+        self.solver: str = outcome.solver
+        self.constraints: dict[str, Tensor] = solution.rows.unpack(outcome.constraints)
+        self.multipliers: dict[str, Tensor] = solution.rows.unpack(outcome.multipliers)
+        self.bound_multipliers: Any = solution.variables.unpack(outcome.bound_multipliers)
+        self.violation: float = outcome.violation
+        self.optimality: float = outcome.optimality
+        self.history: dict[str, NDArray[Any]] = dict(outcome.history)
+        if solution.maximize:
+            self.history["fun"] = -self.history["fun"]
+        self.timings: dict[str, Timing] = outcome.timings
+        self.raw: Any = outcome.raw
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Result, (self._solution,)
+
+    def __repr__(self) -> str:
+        return summary.as_text(self._solution)
+
+    def _repr_html_(self) -> str:
+        return summary.as_html(self._solution)
+
+    def explain(self) -> str:
+        """Why the solve ended as it did: the worst violations, what they conflict with, and where the time went."""
+        return explain(self._solution)
+
+    def plot(self) -> Figure:
+        """A matplotlib figure of the objective and the errors at each iteration."""
+        return plots.plot(self._solution)
+
+    def covariance(self) -> NDArray[Any]:
+        """The inverse reduced Hessian over the flat variables, as a NumPy array.
+
+        When the objective is a negative log-likelihood, this is the covariance of the estimates. It is zero
+        along whatever the active constraints and bounds hold. A failed or non-unique solution raises.
+        """
+        from nlpbridge.sensitivity.covariance import covariance  # loads SciPy's sparse solvers
+
+        return covariance(self._solution)
+
+    def apply_to(self, module: ModuleT) -> ModuleT:
+        """Write the solved weights into `module`, in its own dtype and on its own device, and return it.
+
+        `module` is the one that was in `x0`, or another with the same parameters.
+        """
+        if not isinstance(module, nn.Module):
+            raise ModelError(f"apply_to takes an nn.Module; got a {type(module).__name__}.")
+        parameters = dict(module.named_parameters(remove_duplicate=False))
+        with torch.no_grad():
+            for name, value in self._weights_for(module, parameters).items():
+                parameters[name].copy_(value)
+        return module
+
+    def _weights_for(self, module: nn.Module, parameters: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        fitting = {
+            path: weights
+            for path, weights in _dicts_of_tensors(self.x, "")
+            if all(name in parameters and parameters[name].shape == value.shape for name, value in weights.items())
+        }
+        description = self._solution.description
+        for path, original in description.variables.structure.modules.items() if description else ():
+            if original is module and path in fitting:
+                return fitting[path]
+        if not fitting:
+            raise ModelError(
+                f"This {type(module).__name__} does not have the parameters, by name and shape, of any module in x0."
+            )
+        if len(fitting) > 1:
+            raise ModelError(
+                f"This module fits several entries of x0: {', '.join(map(repr, fitting))}. Pass the very module "
+                f"that was in x0, or use module.load_state_dict(result.x[{next(iter(fitting))!r}], strict=False)."
+            )
+        return next(iter(fitting.values()))
+
+
+def _dicts_of_tensors(value: Any, path: str) -> Iterator[tuple[str, Mapping[str, Tensor]]]:
+    if not isinstance(value, dict):
+        return
+    if value and all(isinstance(item, Tensor) for item in value.values()):
+        yield path, value
+    for key, item in value.items():
+        yield from _dicts_of_tensors(item, join(path, key))

@@ -1,0 +1,84 @@
+"""Sparse matrices whose values are not known yet: lists of contributions, and their patterns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nlpbridge.errors import HessianUnavailableError, ModelError
+from nlpbridge.jit.translate import Floats, Ints
+from nlpbridge.nlp import Indices, Structure
+
+# Setting up takes about 80 bytes per entry, and a solver's factorisation takes more.
+MAX_ENTRIES = 40_000_000
+
+
+class Entries(NamedTuple):
+    """Each adds `factor * values[source]` at (row, col)."""
+
+    rows: Ints
+    cols: Ints
+    factors: Floats
+    sources: Ints
+
+    def take(self, which: Any) -> Entries:
+        return Entries(*(array[which] for array in self))
+
+    def transposed(self) -> Entries:
+        return self._replace(rows=self.cols, cols=self.rows)
+
+    def folded(self) -> Entries:
+        """In the lower triangle."""
+        return self._replace(rows=np.maximum(self.rows, self.cols), cols=np.minimum(self.rows, self.cols))
+
+    def mirrored(self) -> Entries:
+        """The symmetric matrix of which these are one triangle."""
+        return joined([self, self.take(self.rows != self.cols).transposed()])
+
+
+def entries(rows: Any, cols: Any, factors: Any, sources: Any) -> Entries:
+    """Entries from arrays, or numbers that hold for all."""
+    kinds = (np.int32, np.int32, np.float64, np.int32)
+    arrays = np.broadcast_arrays(rows, cols, factors, sources)
+    return Entries(*(np.ascontiguousarray(array, kind) for array, kind in zip(arrays, kinds, strict=True)))
+
+
+def joined(parts: Iterable[Entries]) -> Entries:
+    filled = [part for part in parts if len(part.rows)] or [entries([], [], [], [])]
+    return filled[0] if len(filled) == 1 else Entries(*map(np.concatenate, zip(*filled, strict=True)))
+
+
+def pattern_of(rows: Indices, cols: Indices) -> tuple[Structure, Ints]:
+    """The different (row, col) pairs, sorted and read-only, and the place of each given pair among them."""
+    width = int(cols.max(initial=0)) + 1
+    keys = rows.astype(np.int64) * width + cols
+    span = int(keys.max(initial=0)) + 1
+    if span <= 4 * len(keys):
+        present = np.zeros(span, bool)
+        present[keys] = True
+        different, places = np.flatnonzero(present), (np.cumsum(present, dtype=np.int32) - 1)[keys]
+    else:
+        different, places = np.unique(keys, return_inverse=True)
+    structure = (different // width).astype(np.int32), (different % width).astype(np.int32)
+    for array in structure:
+        array.flags.writeable = False
+    return structure, places.astype(np.int32, copy=False)
+
+
+def check_size(count: int, order: int, at_least: bool = False, limit: int = MAX_ENTRIES) -> None:
+    """Refuse a Jacobian (order 1) or Hessian (order 2) that is too large, before it is allocated."""
+    if count <= limit:
+        return
+    bound = "at least" if at_least else "about"
+    size = f"{bound} {count:,} entries ({8 * count / 1e9:.1f} GB), over the limit of {limit:,}"
+    if order == 2:
+        raise HessianUnavailableError(
+            f'The exact Hessian would take {size}. Pass hessian="limited-memory", or make it sparser '
+            "by giving wide sums and the states of long recurrences variables and constraints of their own."
+        )
+    raise ModelError(
+        f"The constraints' Jacobian would take {size}. Make it sparser by giving wide sums and the states of long "
+        "recurrences variables and constraints of their own, and see that no large constraint is on the eager engine."
+    )

@@ -1,0 +1,146 @@
+"""Which node a tensor holds, through any views and in-place writes.
+
+The content is kept on the tensor's storage, which all its views share, and goes when the storage does.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nlpbridge.compiler.capture import torch_internals
+from nlpbridge.compiler.capture.faults import NotCapturable
+from nlpbridge.compiler.ir import views
+from nlpbridge.compiler.ir.graph import Graph, Node, Shape, Strides
+
+Layout = tuple[Shape, tuple[int, ...], int]
+
+
+class Content:
+    """A storage's entries, a complex number counting as two.
+
+    It is one node in the layout that it was written with, until a partial write; from then on it
+    is an array of addresses into `pieces`.
+    """
+
+    __slots__ = ("addresses", "layout", "memory", "pieces", "width")
+
+    def __init__(self, memory: Memory, node: Node, layout: Layout, width: int) -> None:
+        self.memory, self.pieces, self.layout, self.width = memory, [node], layout, width
+        self.addresses: NDArray[np.int64] | None = None
+
+    def read(self, layout: Layout) -> Node:
+        if self.addresses is not None:
+            return views.gather(self.pieces, self._window(layout))
+        if layout == self.layout:
+            return self.pieces[0]
+        return views.view(self._in_storage_order(), *layout)
+
+    def write(self, layout: Layout, node: Node) -> None:
+        if self.addresses is None:
+            self.pieces = [self._in_storage_order()]
+            self.addresses = views.addresses(0, (self.pieces[0].size,))
+        self._window(layout)[...] = views.addresses(len(self.pieces), node.shape)
+        self.pieces.append(node)
+
+    def _window(self, layout: Layout) -> NDArray[np.int64]:
+        assert self.addresses is not None
+        return views.strided(self.addresses, layout[0], Strides(*layout[1:]))
+
+    def _in_storage_order(self) -> Node:
+        node, steps = self.pieces[0], self.layout[1]
+        return node if node.ndim < 2 else views.permute(node, sorted(range(node.ndim), key=lambda axis: -steps[axis]))
+
+
+def _layout(tensor: Tensor) -> Layout:
+    shape, steps, offset = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+    if tensor.is_complex():
+        return (*shape, 2), (*(2 * step for step in steps), 1), 2 * offset
+    return shape, steps, offset
+
+
+def _width(tensor: Tensor) -> int:
+    return tensor.element_size() // 2 if tensor.is_complex() else tensor.element_size()
+
+
+def _fills(layout: Layout, count: int) -> bool:
+    """Whether the layout reaches each of `count` entries exactly once."""
+    expected = 1
+    for step, length in sorted(zip(layout[1], layout[0], strict=True)):
+        if length != 1:
+            if step != expected:
+                return False
+            expected *= length
+    return expected == count
+
+
+class Memory:
+    """The tensors of one capture. Complex ones are read and written with a last axis of length 2."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def content(self, tensor: Tensor) -> Content | None:
+        if tensor.layout is not torch.strided:
+            return None
+        found = getattr(tensor.untyped_storage(), "nlpbridge_content", None)
+        return found if type(found) is Content and found.memory is self else None
+
+    def varies(self, tensor: Tensor) -> bool:
+        return self.content(tensor) is not None and not self.read(tensor).is_constant
+
+    def adopt(self, tensor: Tensor) -> None:
+        """Note that the function made this tensor, and so may write to it."""
+        if tensor.layout is torch.strided and self.content(tensor) is None:
+            _label(tensor, self)
+
+    def owns(self, tensor: Tensor) -> bool:
+        found = getattr(tensor.untyped_storage(), "nlpbridge_content", None)
+        return found is self or self.content(tensor) is not None
+
+    def read(self, tensor: Tensor) -> Node:
+        content = self.content(tensor)
+        if content is None:
+            return self._constant(tensor)
+        if content.width != _width(tensor):
+            raise NotCapturable("reinterprets a tensor's bytes as another dtype")
+        return self._with_lazy_signs(tensor, content.read(_layout(tensor)))
+
+    def write(self, tensor: Tensor, node: Node) -> None:
+        """Say what a tensor now holds."""
+        layout, width = _layout(tensor), _width(tensor)
+        if not tensor.numel():
+            return
+        node = self._with_lazy_signs(tensor, views.expand(node, layout[0]))
+        count = tensor.untyped_storage().nbytes() // width
+        if _fills(layout, count):
+            _label(tensor, self if node.is_constant else Content(self, node, layout, width))
+            return
+        content = self.content(tensor)
+        if content is None:
+            entries = torch.empty(0, dtype=tensor.real.dtype, device=tensor.device).set_(tensor.untyped_storage())
+            content = Content(self, self.graph.constant(entries), ((count,), (1,), 0), width)
+            _label(tensor, content)
+        content.write(layout, node)
+
+    def _constant(self, tensor: Tensor) -> Node:
+        if torch_internals.is_lazy_zero(tensor):
+            tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        if tensor.layout is not torch.strided:
+            tensor = tensor.to_dense()
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor.resolve_conj())
+        return self.graph.constant(tensor.resolve_neg())
+
+    def _with_lazy_signs(self, tensor: Tensor, node: Node) -> Node:
+        if tensor.is_conj():
+            node = node * self.graph.constant(torch.tensor([1.0, -1.0], device=tensor.device))
+        return -node if tensor.is_neg() else node
+
+
+def _label(tensor: Tensor, label: Any) -> None:
+    tensor.untyped_storage().nlpbridge_content = label  # type: ignore[attr-defined]

@@ -1,0 +1,219 @@
+"""Runs a function under autograd so that its graph is complete, or says where it is cut."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlpbridge.compiler.capture import faults, torch_internals
+from nlpbridge.compiler.capture.custom import CustomCall, is_our_own
+from nlpbridge.compiler.capture.function_mode import EXPORTS, Function, Needs, Watch, run_plainly
+from nlpbridge.compiler.capture.gradcheck import Audit
+from nlpbridge.compiler.capture.torch_internals import names
+from nlpbridge.errors import ModelError
+
+_ESCAPES = EXPORTS | {"item", "__float__", "__complex__"}
+# These read no value of their tensor argument, or give one that has no derivative.
+_NO_DERIVATIVE = names(
+    "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor new "
+    "new_empty_strided grad type_as to expand_as view_as reshape_as"
+)
+
+
+_ASSIGNMENTS = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__")
+
+
+class AutogradWatch(Watch):
+    """Differentiates through `detach` and `no_grad`, and refuses whatever else drops a derivative."""
+
+    def __init__(self, name: str, needs: Needs, roots: Sequence[Tensor], audits: dict[type, Audit]) -> None:
+        super().__init__(name, needs)
+        self._roots = {id(root) for root in roots}
+        self._audits = audits
+        self._in_custom = False
+        self._wants_gradients = True  # as the user's code last said; a custom forward pass cannot tell
+        self._depends: dict[Any, bool] = {}
+        self._label = object()  # on the storage of each constant that the function makes
+        self.widest = 0
+
+    def depends(self, value: Any) -> bool:
+        """Whether a tensor, or one in a list, was computed from the roots."""
+        if isinstance(value, list | tuple):
+            return any(map(self.depends, value))
+        if not isinstance(value, Tensor):
+            return False
+        if torch_internals.under_func_transform():
+            value = torch.func.debug_unwrap(value)
+        if value.grad_fn is None:
+            return id(value) in self._roots
+        seen, stack = set(), [value.grad_fn]
+        while stack:
+            step = stack.pop()
+            if self._depends.get(step) or id(getattr(step, "variable", None)) in self._roots:
+                self._depends[value.grad_fn] = True
+                return True
+            if step not in seen and step not in self._depends:
+                seen.add(step)
+                stack.extend(earlier for earlier, _ in step.next_functions if earlier is not None)
+        self._depends.update(dict.fromkeys(seen, False))
+        return False
+
+    def apply_custom(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._in_custom:
+            return torch_internals.apply_function(function, args, kwargs)
+        with (
+            self._inside_custom(function, args, kwargs) as (args, varies),
+            torch.set_grad_enabled(varies or torch.is_grad_enabled()),
+        ):
+            return torch_internals.apply_function(function, args, kwargs)
+
+    def forward_custom(self, function: type, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._in_custom:
+            return forward(*args, **kwargs)
+        with self._inside_custom(function, args, kwargs) as (args, varies):
+            if varies and not self._wants_gradients:
+                name = function.__name__
+                raise faults.model_error(self.name, f"`{name}` runs under no_grad", f"Call it as {name}.apply(...).")
+            return forward(*args, **kwargs)
+
+    @contextmanager
+    def _inside_custom(
+        self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Iterator[tuple[tuple[Any, ...], bool]]:
+        """Gives the widened arguments, and whether any of them varies."""
+        with torch_internals.no_function_modes():
+            args = self._widen(args)
+            if function.__module__ == "torch.utils.checkpoint":
+                raise faults.model_error(
+                    self.name, "a reentrant checkpoint hides its graph", "Pass use_reentrant=False to checkpoint."
+                )
+            open_at = [k for k, arg in enumerate(args) if isinstance(arg, Tensor) and self.depends(arg)]
+            if open_at and function not in self._audits and not is_our_own(function):
+                call = CustomCall(self.name, function, args, kwargs, open_at)
+                self._audits[function] = call.audit([args[k] for k in open_at])
+        self._in_custom = True
+        try:
+            yield args, bool(open_at)
+        finally:
+            self._in_custom = False
+
+    def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._in_custom or name in ("__format__", "__repr__"):
+            return func(*args, **kwargs)
+        if name in _SPECIAL or torch_internals.is_higher_order(func):
+            return self._observe_special(name, func, args, kwargs)
+        if not torch.is_grad_enabled() and self.depends([args, list(kwargs.values())]):
+            with torch.enable_grad():
+                return self.observe(name, func, args, kwargs)
+        if _writes(name) and self._is_foreign(args[0]) and self.depends([args[1:], list(kwargs.values())]):
+            raise writes_outside(self.name)
+        result = func(*args, **kwargs)
+        if not isinstance(result, Tensor):
+            return result
+        if result.requires_grad:
+            self.widest = max(self.widest, result.numel())
+        elif (
+            result.is_floating_point()
+            and name not in _NO_DERIVATIVE
+            and not torch_internals.under_func_transform()
+            and self.depends([args, list(kwargs.values())])
+        ):
+            raise faults.model_error(self.name, f"`{name}` {faults.LEAVES_THE_GRAPH}", faults.STAY_IN_TORCH)
+        if not result.requires_grad and not _shares_storage(result, args):
+            self.adopt(result)
+        return result
+
+    def adopt(self, tensor: Tensor) -> None:
+        if tensor.layout is torch.strided and not torch_internals.under_func_transform():
+            tensor.untyped_storage().nlpbridge_run = self._label  # type: ignore[attr-defined]
+
+    def _is_foreign(self, tensor: Any) -> bool:
+        """Whether the tensor was there before the function ran. One made from a NumPy array may not have been."""
+        if not isinstance(tensor, Tensor) or tensor.grad_fn is not None or torch_internals.under_func_transform():
+            return False
+        storage, widened = tensor.untyped_storage(), [copy for _, _, copy in self._widened.values()]
+        is_own = getattr(storage, "nlpbridge_run", None) is self._label or _shares_storage(tensor, widened)
+        return storage.resizable() and not is_own
+
+    def _observe_special(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name == torch_internals.SETS_GRAD_MODE:
+            self._wants_gradients = args[0]
+        if func is torch.autograd.grad:
+            self.needs.autograd = True
+            return func(*args, **{**kwargs, "create_graph": True, "retain_graph": True})
+        if name == "grad" or not self.depends(args):
+            return func(*args, **kwargs)
+        if name in ("detach", "data", "detach_"):
+            with torch.enable_grad():
+                return args[0].view_as(args[0])
+        if name == "register_hook":  # a hook could only make the derivative differ from that of the values
+            return func(torch.zeros((), requires_grad=True), *args[1:], **kwargs)
+        if name == "requires_grad_":
+            return func(args[0], True)
+        if name == "__set__":
+            if func.__self__.__name__ == "requires_grad":
+                return None
+            raise writes_outside(self.name)
+        raise faults.model_error(self.name, f"`{name}` {faults.LEAVES_THE_GRAPH}", faults.STAY_IN_TORCH)
+
+
+_SPECIAL = _ESCAPES | {
+    "detach",
+    "data",
+    "detach_",
+    "grad",
+    "register_hook",
+    "requires_grad_",
+    "__set__",
+    torch_internals.SETS_GRAD_MODE,
+}
+
+
+def _writes(name: str) -> bool:
+    return (name.endswith("_") and not name.endswith("__")) or name in _ASSIGNMENTS
+
+
+def _shares_storage(tensor: Tensor, others: Sequence[Any]) -> bool:
+    return any(isinstance(other, Tensor) and torch_internals.is_alias(tensor, other) for other in others)
+
+
+def writes_outside(name: str) -> ModelError:
+    return faults.model_error(
+        name,
+        "a value that depends on the variables is written into a tensor made outside the function",
+        "Make that tensor inside the function. To optimise a module's weights, pass the module as x0.",
+    )
+
+
+def run_with_autograd(
+    watch: AutogradWatch,
+    function: Function,
+    variables: Sequence[Tensor],
+    params: Sequence[Tensor],
+    first_run: bool = False,
+) -> Tensor:
+    """The function's value with its graph. It gets copies, which it may overwrite."""
+    with torch.inference_mode(False), torch.enable_grad():
+        copies = [leaf.clone() for leaf in variables], [leaf.clone() for leaf in params]
+        for copy in copies[1]:
+            watch.adopt(copy)
+        try:
+            with watch.running(numpy_operands=first_run):
+                return function(*copies)
+        except (RuntimeError, TypeError) as error:
+            if faults.is_failed_evaluation(error) or not _runs_plainly(watch, function, variables, params):
+                raise
+            cause = f"this works on plain tensors, but not on ones that are differentiated ({error})"
+            raise faults.model_error(watch.name, cause, faults.STAY_IN_TORCH, faults.raising_line(error)) from error
+
+
+def _runs_plainly(watch: Watch, function: Function, variables: Sequence[Tensor], params: Sequence[Tensor]) -> bool:
+    try:
+        run_plainly(watch.name, function, Needs(watch=True), variables, [leaf.detach() for leaf in params])
+    except Exception:
+        return False
+    return True

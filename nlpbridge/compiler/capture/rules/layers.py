@@ -1,0 +1,141 @@
+"""Rules for the activations, losses, convolutions and poolings of `torch.nn`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlpbridge.compiler.capture.rules.elementwise import clamp, scaled, square
+from nlpbridge.compiler.capture.rules.indexing import padded
+from nlpbridge.compiler.capture.rules.reductions import mean, total, variance
+from nlpbridge.compiler.capture.rules.site import Site, rule, site_rule
+from nlpbridge.compiler.ir import algebra, views
+from nlpbridge.compiler.ir.graph import Node
+from nlpbridge.compiler.ir.symbolic import call
+
+NO_REDUCTION, MEAN = 0, 1
+
+rule("silu")(lambda x: x * call("sigmoid", x))
+rule("mish")(lambda x: x * call("tanh", call("softplus", x)))
+rule("leaky_relu")(lambda x, negative_slope=0.01: call("where", x > 0.0, x, x * negative_slope))
+rule("hardtanh")(lambda x, min_val=-1.0, max_val=1.0: clamp(x, min_val, max_val))
+rule("log_sigmoid_forward")(lambda x: (-call("softplus", -x), NotImplemented))
+rule("tanh_backward")(lambda grad, y: grad * (1.0 - y * y))
+rule("sigmoid_backward")(lambda grad, y: grad * (y * (1.0 - y)))
+
+
+@rule("softplus")
+def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
+    smooth = scaled(call("softplus", scaled(x, beta)), 1 / beta)
+    # Past the default threshold, PyTorch's straight line is within 1e-10 of the curve, relatively.
+    return smooth if threshold >= 20 else call("where", x * beta > threshold, x, smooth)
+
+
+@rule("elu")
+def _elu(x: Node, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
+    return scaled(call("where", x > 0.0, x, scaled(call("expm1", scaled(x, input_scale)), alpha)), scale)
+
+
+@rule("gelu")
+def _gelu(x: Node, approximate: str = "none") -> Node:
+    if approximate == "tanh":
+        return 0.5 * x * (1.0 + call("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1.0 + call("erf", x * math.sqrt(0.5)))
+
+
+def _reduce_loss(loss: Node, reduction: int) -> Node:
+    return loss if reduction == NO_REDUCTION else mean(loss) if reduction == MEAN else total(loss)
+
+
+rule("mse_loss")(lambda x, target, reduction=MEAN: _reduce_loss(square(x - target), reduction))
+
+
+@rule("binary_cross_entropy_with_logits")
+def _logistic_loss(x: Node, target: Node, weight: Any = None, pos_weight: Any = None, reduction: int = MEAN) -> Node:
+    if pos_weight is None:
+        loss = call("softplus", x) - target * x
+    else:
+        loss = (1.0 - target) * call("softplus", x) + pos_weight * target * call("softplus", -x)
+    return _reduce_loss(loss if weight is None else loss * weight, reduction)
+
+
+@site_rule("nll_loss_forward")
+def _likelihood_loss(site: Site, x: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: int) -> Any:
+    scores, labels = site.read(x), views.reshape(site.read(target), (*target.shape, 1))
+    classes = site.read(torch.arange(x.shape[-1], device=x.device))
+    chosen = call("and", call("eq", labels, classes), call("ne", labels, ignore_index))
+    weights = chosen if weight is None else chosen * site.read(weight)
+    losses, whole = -total(call("where", chosen, scores * weights, 0.0), -1), total(weights)
+    if reduction == NO_REDUCTION:
+        return losses, NotImplemented
+    return total(losses) / whole if reduction == MEAN else total(losses), whole
+
+
+@rule("native_layer_norm")
+def _layer_norm(x: Node, normalized_shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+    axes = list(range(x.ndim - len(normalized_shape), x.ndim))
+    centre = mean(x, axes, keepdim=True)
+    scale = 1.0 / call("sqrt", variance(x, axes, correction=0, keepdim=True) + eps)
+    result = (x - centre) * scale
+    result = result if weight is None else result * weight
+    return result if bias is None else result + bias, centre, scale
+
+
+def _per_axis(values: Sequence[int], count: int) -> list[int]:
+    return list(values) * (count // len(values))
+
+
+def _windows(
+    x: Node, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], fill: float
+) -> Node:
+    """The sliding windows over the last axes, with shape (*leading, *kernel, *positions)."""
+    count = len(kernel)
+    stride, padding, dilation = (_per_axis(values, count) for values in (stride, padding, dilation))
+    x = padded(x, [side for amount in reversed(padding) for side in (amount, amount)], fill)
+    steps = views.row_major(x.shape)
+    spans = zip(x.shape[-count:], kernel, stride, dilation, strict=True)
+    positions = [(length - gap * (size - 1) - 1) // hop + 1 for length, size, hop, gap in spans]
+    within, between = ([a * b for a, b in zip(steps[-count:], by, strict=True)] for by in (dilation, stride))
+    return views.view(x, (*x.shape[:-count], *kernel, *positions), [*steps[:-count], *within, *between], 0)
+
+
+@rule("convolution")
+def _convolution(
+    x: Node, weight: Node, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, _: Any, groups: int
+) -> Any:
+    """One matrix product per group, of the filters with all windows of all samples."""
+    if transposed:
+        return NotImplemented
+    count, samples, filters = weight.ndim - 2, x.shape[0], weight.shape[0]
+    windows = _windows(x, weight.shape[2:], stride, padding, dilation, 0.0)
+    positions = windows.shape[-count:]
+    columns = views.permute(windows, [*range(1, 2 + count), 0, *range(2 + count, windows.ndim)])
+    columns = views.reshape(columns, (groups, weight.size // filters, samples * math.prod(positions)))
+    result = algebra.matrix_product(views.reshape(weight, (groups, filters // groups, columns.shape[1])), columns)
+    result = views.permute(views.reshape(result, (filters, samples, *positions)), [1, 0, *range(2, 2 + count)])
+    return result if bias is None else result + views.reshape(bias, (filters, *[1] * count))
+
+
+@site_rule("max_pool2d_with_indices", "max_pool3d_with_indices")
+def _max_pool(
+    site: Site, x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil: bool = False
+) -> Any:
+    if ceil:
+        return NotImplemented
+    count = 2 if "2d" in site.name else 3
+    windows = _windows(site.read(x), _per_axis(kernel, count), stride or kernel, padding, dilation, -math.inf)
+    largest = algebra.fold("maximum", windows, range(x.ndim - count, x.ndim))
+    return views.reshape(largest, site.result[0].shape), NotImplemented
+
+
+@site_rule("avg_pool2d", "avg_pool3d")
+def _average_pool(site: Site, x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), *options: Any) -> Any:
+    if options:
+        return NotImplemented
+    count = 2 if "2d" in site.name else 3
+    windows = _windows(site.read(x), _per_axis(kernel, count), stride or kernel, padding, (1,), 0.0)
+    return mean(windows, range(x.ndim - count, x.ndim))

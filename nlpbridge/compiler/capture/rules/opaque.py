@@ -1,0 +1,159 @@
+"""Operations without a rule: autograd will differentiate each on its own arguments, block by block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlpbridge.compiler.capture import torch_internals
+from nlpbridge.compiler.capture.faults import NotCapturable
+from nlpbridge.compiler.capture.gradcheck import Audit, call_subject
+from nlpbridge.compiler.capture.rules.site import Site
+from nlpbridge.compiler.capture.torch_internals import names
+from nlpbridge.compiler.ir import algebra, views
+from nlpbridge.compiler.ir.graph import Node
+
+# Operations on the last two axes of their first argument, and on the like axes of any other.
+_PER_MATRIX = names(
+    "_linalg_solve_ex _linalg_det _linalg_slogdet _linalg_eigh _linalg_svd _linalg_eigvals linalg_eig linalg_qr "
+    "linalg_cholesky_ex linalg_inv_ex linalg_pinv linalg_matrix_exp linalg_solve_triangular linalg_lu_factor_ex "
+    "linalg_lu cholesky cholesky_solve cholesky_inverse triangular_solve"
+)
+# Operations on each sample of their first argument.
+_PER_SAMPLE = names(
+    "convolution avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d "
+    "_adaptive_avg_pool3d grid_sampler_2d grid_sampler_3d"
+)
+# Operations along some axes, with the position and default of the argument that names them.
+_ALONG_AXES = {
+    **dict.fromkeys(("sort", "cummax", "cummin", "logcumsumexp", "mode", "_logcumsumexp"), (1, -1)),
+    **dict.fromkeys(("_fft_r2c", "_fft_c2c", "_fft_c2r", "gather"), (1, -1)),
+    "topk": (2, -1),
+}
+_PIECEWISE_LINEAR = names(
+    "sort topk cummax cummin median nanmedian kthvalue mode gather index index_select take embedding index_put "
+    "scatter scatter_add index_add max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d"
+)
+_LINEAR = names("_fft_r2c _fft_c2c _fft_c2r avg_pool2d avg_pool3d _adaptive_avg_pool3d")
+_STEP_FUNCTIONS = names("argmax argmin searchsorted bucketize")
+# Their derivatives are also trusted: finite differences would cry wolf at ties and ill-conditioned matrices.
+_KEPT_WHOLE = _PER_MATRIX | _PER_SAMPLE | _PIECEWISE_LINEAR | _LINEAR | _STEP_FUNCTIONS | set(_ALONG_AXES)
+# What PyTorch would have called with gradients on.
+_DIFFERENTIABLE_TWINS = {torch.ops.aten._embedding_bag_forward_only.default: torch.ops.aten._embedding_bag.default}
+
+
+def may_decompose(site: Site) -> bool:
+    if site.name == "grid_sampler_2d":  # a look-up in a fixed image, whose formula shows each point to be independent
+        return not site.read(site.args[0]).active
+    return site.name not in _KEPT_WHOLE
+
+
+def _arguments(site: Site) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The call's arguments, changed where its derivative needs results that were not asked for."""
+    args = list(site.args)
+    if site.name == "_linalg_eigh":
+        return [args[0], args[1] if len(args) > 1 else "L", True], {}
+    if site.name == "_linalg_svd" and not (args[2] if len(args) > 2 else True):
+        return [args[0], False, True], site.kwargs
+    return args, site.kwargs
+
+
+def _independence(site: Site, tensors: list[Tensor], active: list[int], result: Tensor) -> tuple[list[int], int]:
+    """Axes to move last, and how many leading axes then hold independent blocks."""
+    first = site.args[0]
+    if site.name in _PER_MATRIX:
+        count = first.ndim - 2
+        if any(tensors[k].ndim not in (first.ndim, first.ndim - (site.name == "_linalg_solve_ex")) for k in active):
+            return [], 0
+    elif site.name in _PER_SAMPLE and active == [0]:
+        count = 1
+    elif site.name in _ALONG_AXES and active == [0] and first.ndim == result.ndim > 0:
+        position, default = _ALONG_AXES[site.name]
+        dim = site.args[position] if len(site.args) > position else site.kwargs.get("dim", default)
+        moved = [axis % first.ndim for axis in ([dim] if isinstance(dim, int) else dim)]
+        others = [axis for axis in range(first.ndim) if axis not in moved]
+        return (moved, len(others)) if all(first.shape[axis] == result.shape[axis] for axis in others) else ([], 0)
+    else:
+        return [], 0
+    return [], count if all(tensors[k].shape[:count] == result.shape[:count] for k in active) else 0
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.to(torch.float64)
+
+
+def _audit(subject: str, function: Callable[..., Tensor], tensors: list[Tensor], active: list[int]) -> Audit:
+    """PyTorch silently gives some operations no derivative, and an extension's may be anything."""
+    passive = {k: _as_real(tensor).clone() for k, tensor in enumerate(tensors) if k not in active}
+
+    def values(leaves: Sequence[Tensor]) -> Tensor:
+        operands = passive | dict(zip(active, leaves, strict=True))
+        return function(*(operands[k] for k in sorted(operands)))
+
+    return Audit(subject, values, [_as_real(tensors[k]) for k in active])
+
+
+def without_rule(site: Site, number: int, user: str, audits: dict[Any, Audit]) -> Node:
+    """The node for one of the call's results. `audits` has one for each kind of result met in the function `user`."""
+    func, name = _DIFFERENTIABLE_TWINS.get(site.func, site.func), site.name
+    if torch.Tag.dynamic_output_shape in func.tags and name != "index":
+        raise NotCapturable(f"calls {name}, whose result has a shape that varies; use torch.where")
+    flat, structure = torch_internals.tree_flatten(_arguments(site))
+    at = [k for k, value in enumerate(flat) if isinstance(value, Tensor)]
+    tensors = [flat[k] for k in at]
+    if any(tensor.layout is not torch.strided for tensor in tensors):
+        raise NotCapturable(f"calls {name} on a sparse tensor")
+    result = [value for value in torch_internals.tree_flatten(site.result)[0] if isinstance(value, Tensor)][number]
+    nodes, dtypes = [site.memory.read(tensor) for tensor in tensors], [tensor.dtype for tensor in tensors]
+    active = [k for k, node in enumerate(nodes) if node.active]
+    fixed = [None if k in at else value for k, value in enumerate(flat)]
+    shape = (*result.shape, 2) if result.is_complex() else tuple(result.shape)
+
+    moved: list[int] = []
+    if torch.Tag.pointwise in func.tags:
+        batch_ndim = result.ndim
+        for k in active:
+            nodes[k] = views.expand(nodes[k], (*result.shape, 2) if tensors[k].is_complex() else result.shape)
+    else:
+        moved, batch_ndim = _independence(site, tensors, active, result)
+    last = list(range(result.ndim - len(moved), result.ndim))
+
+    def function(*operands: Tensor) -> Tensor:
+        values = list(fixed)
+        for k, operand, dtype in zip(at, operands, dtypes, strict=True):
+            values[k] = (
+                torch.view_as_complex(operand.clone(memory_format=torch.contiguous_format))
+                if dtype.is_complex
+                else operand.to(dtype)
+            )
+        if moved:
+            values[at[0]] = values[at[0]].movedim(last, moved)  # type: ignore[union-attr]
+        args, kwargs = torch_internals.tree_unflatten(values, structure)
+        results = [
+            value for value in torch_internals.tree_flatten(func(*args, **kwargs))[0] if isinstance(value, Tensor)
+        ]
+        return _as_real(results[number].movedim(moved, last) if moved else results[number])
+
+    differentiable = result.is_floating_point() or result.is_complex()
+    if differentiable and active and result.numel() and name not in _KEPT_WHOLE and (func, number) not in audits:
+        audits[func, number] = _audit(call_subject(user, f"`{name}`"), function, tensors, active)
+
+    order = [axis for axis in range(result.ndim) if axis not in moved] + moved
+    if moved:
+        nodes[0] = views.permute(nodes[0], order + list(range(result.ndim, nodes[0].ndim)))
+    order += range(result.ndim, len(shape))
+    node = algebra.opaque(
+        name,
+        function,
+        nodes,
+        tuple(shape[axis] for axis in order),
+        batch_ndim,
+        differentiable=differentiable,
+        audit=audits.get((func, number)),
+        curved=name not in _PIECEWISE_LINEAR | _LINEAR,
+        smooth=name not in _PIECEWISE_LINEAR | _STEP_FUNCTIONS,
+    )
+    return views.permute(node, [order.index(axis) for axis in range(len(order))])

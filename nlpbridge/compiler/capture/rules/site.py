@@ -1,0 +1,74 @@
+"""One call of a PyTorch operation, and the table of rules that turn such calls into nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from nlpbridge.compiler.capture.aliasing import Memory
+from nlpbridge.compiler.ir.graph import Node
+
+# A rule takes the operation's own arguments. It returns a node, or one per result; NotImplemented,
+# for the whole or for one result, leaves that to PyTorch's decomposition or to autograd.
+Rule = Callable[..., Any]
+RuleType = TypeVar("RuleType", bound=Rule)
+
+RULES: dict[str, Rule] = {}
+
+
+class Site:
+    __slots__ = ("args", "func", "guards", "kwargs", "memory", "name", "result")
+
+    def __init__(
+        self,
+        memory: Memory,
+        guards: list[Node],
+        name: str,
+        func: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        result: Any,
+    ) -> None:
+        self.memory, self.guards, self.name, self.func = memory, guards, name, func
+        self.args, self.kwargs, self.result = args, kwargs, result
+
+    def read(self, value: Any) -> Any:
+        """The node of a tensor; anything else as it is."""
+        return self.memory.read(value) if isinstance(value, Tensor) else value
+
+    def node(self, value: Tensor | float) -> Node:
+        return self.memory.graph.wrap(self.read(value))
+
+    def varies(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and self.memory.varies(value)
+
+
+def site_rule(*names: str) -> Callable[[RuleType], RuleType]:
+    """Register a rule that gets the site, and then the real tensors."""
+
+    def register(function: RuleType) -> RuleType:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def rule(*names: str) -> Callable[[RuleType], RuleType]:
+    """Register a rule that gets nodes in place of tensors."""
+
+    def register(function: RuleType) -> RuleType:
+        def on_nodes(site: Site, *args: Any, **kwargs: Any) -> Any:
+            return function(*map(site.read, args), **{key: site.read(value) for key, value in kwargs.items()})
+
+        site_rule(*names)(on_nodes)
+        return function
+
+    return register
+
+
+def axes_of(node: Node, dim: int | Sequence[int] | None) -> list[int]:
+    """The axes that a `dim` argument names; none means all."""
+    dims = [dim] if isinstance(dim, int) else dim
+    return sorted(d % node.ndim for d in dims) if dims and node.ndim else list(range(node.ndim))

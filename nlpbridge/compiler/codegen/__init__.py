@@ -1,0 +1,1 @@
+"""LLVM loops over the elements of a set."""

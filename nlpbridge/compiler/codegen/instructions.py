@@ -1,0 +1,85 @@
+"""LLVM instructions for each operator of the table, on vectors of doubles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from nlpbridge.compiler.codegen import vector_math
+from nlpbridge.compiler.codegen.emitter import Emitter
+from nlpbridge.compiler.ir.operators import OPERATORS
+
+_ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
+_INTRINSICS = {"root": "sqrt", "abs": "fabs", "round": "roundeven"}
+_INTRINSICS |= {name: name for name in ("sqrt", "floor", "ceil", "trunc", "maximum", "minimum")}
+
+_FORMULAS: dict[str, Callable[..., str]] = {
+    "square": lambda code, x: code.mul(x, x),
+    "frozen": lambda code, x: x,
+    "relu": lambda code, x: code.select(code.compare("ole", x, 0.0), 0.0, x),
+    "where": lambda code, c, a, b: code.select(code.truth(c), a, b),
+    "gate": lambda code, c, u: code.select(code.truth(c), u, 0.0),
+    "not": lambda code, c: code.as_number(code.emit(f"xor {code.mask} {code.truth(c)}, splat (i1 true)")),
+    "and": lambda code, a, b: code.as_number(code.emit(f"and {code.mask} {code.truth(a)}, {code.truth(b)}")),
+    "or": lambda code, a, b: code.as_number(code.emit(f"or {code.mask} {code.truth(a)}, {code.truth(b)}")),
+}
+_COSTLY_FORMULAS: dict[str, Callable[..., str]] = {
+    "sigmoid": lambda code, x: code.div(1.0, code.add(1.0, code.operator("exp", [code.mul(-1.0, x)]))),
+    "softplus": lambda code, x: code.add(
+        code.operator("relu", [x]),
+        code.operator("log1p", [code.operator("exp", [code.mul(-1.0, code.intrinsic("fabs", x))])]),
+    ),
+}
+
+
+def is_library_call(operator: str) -> bool:
+    tables = (_ARITHMETIC, _COMPARISONS, _INTRINSICS, _FORMULAS)
+    return operator in OPERATORS and not any(operator in table for table in tables)
+
+
+class Instructions(Emitter):
+    """The body of a kernel, in which `%i` is the first element of this round."""
+
+    def __init__(self, width: int, support: dict[str, str]) -> None:
+        super().__init__(width, support)
+        self._truths: dict[str, str] = {}
+
+    def operator(self, name: str, operands: list[str]) -> str:
+        if name in _ARITHMETIC:
+            return self.arithmetic(_ARITHMETIC[name], *operands)
+        if name in _COMPARISONS:
+            return self.as_number(self.compare(_COMPARISONS[name], *operands))
+        if name in _INTRINSICS:
+            return self.intrinsic(_INTRINSICS[name], *operands)
+        formula = _FORMULAS.get(name) or _COSTLY_FORMULAS.get(name)
+        return vector_math.call(self, name, operands) if formula is None else formula(self, *operands)
+
+    def truth(self, number: str) -> str:
+        return self._truths.get(number) or self.compare("une", number, 0.0)
+
+    def as_number(self, truth: str) -> str:
+        number = self.select(truth, 1.0, 0.0)
+        self._truths[number] = truth
+        return number
+
+    def _element(self, kind: str, address: int) -> str:
+        return self.emit(f"getelementptr {kind}, ptr inttoptr (i64 {address} to ptr), i64 %i")
+
+    def load(self, address: int) -> str:
+        return self.emit(f"load {self.vector}, ptr {self._element('double', address)}, align 8")
+
+    def store(self, value: str, address: int) -> None:
+        self.lines.append(f"store {self.vector} {value}, ptr {self._element('double', address)}, align 8")
+
+    def broadcast(self, address: int) -> str:
+        one = self.emit(f"load <1 x double>, ptr inttoptr (i64 {address} to ptr), align 8")
+        return self.emit(f"shufflevector <1 x double> {one}, <1 x double> poison, <{self.width} x i32> zeroinitializer")
+
+    def gather(self, base: int, indices: int) -> str:
+        integers, pointers = f"<{self.width} x i32>", f"<{self.width} x ptr>"
+        slots = self.emit(f"load {integers}, ptr {self._element('i32', indices)}, align 4")
+        places = self.emit(f"getelementptr double, ptr inttoptr (i64 {base} to ptr), {integers} {slots}")
+        name = f"@llvm.masked.gather.v{self.width}f64.v{self.width}p0"
+        self.support[name] = f"declare {self.vector} {name}({pointers}, i32, {self.mask}, {self.vector})"
+        arguments = f"{pointers} {places}, i32 8, {self.mask} splat (i1 true), {self.vector} poison"
+        return self.emit(f"call {self.vector} {name}({arguments})")

@@ -1,0 +1,237 @@
+"""Facts about the user's functions for diagnostics: where a NaN is made, what has kinks, what takes memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nlpbridge.compiler.capture import faults
+from nlpbridge.compiler.capture.autograd import AutogradWatch, run_with_autograd
+from nlpbridge.compiler.capture.user import UserFunction
+from nlpbridge.compiler.ir.graph import UNKNOWN_LINE, Kind, Line, Node, ancestry
+from nlpbridge.compiler.ir.operators import OPERATORS
+from nlpbridge.compiler.lowering.partition import LEAVES, scalar_cost
+from nlpbridge.compiler.pipeline import Build, by_node
+from nlpbridge.compiler.stages.dense.ops import Elementwise, OpaqueCall, Step, make_step
+from nlpbridge.compiler.stages.dense.point import Point
+from nlpbridge.compiler.stages.dense.stage import DenseStage
+from nlpbridge.nlp import Vector
+
+# How operators are called in PyTorch, where that differs.
+_SPOKEN = {"root": "norm", "div": "division", "lt": "comparison", "le": "comparison"}
+_SPOKEN |= {"eq": "comparison", "ne": "comparison"}
+
+
+class NonFinite(NamedTuple):
+    function: str
+    entry: tuple[int, ...]  # of the function's result
+    operation: str
+    line: str
+    derivative: bool  # the value is finite, but not its derivative
+
+
+class Kink(NamedTuple):
+    function: str
+    operation: str
+    line: str
+
+
+def _operation(node: Node) -> str:
+    if node.kind is Kind.ELEMENTWISE:
+        return _SPOKEN.get(node.data, node.data)
+    return node.data.name if node.kind is Kind.OPAQUE else node.kind.name.lower()
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(tensor.isfinite().all())
+
+
+def _entry(bad: Tensor) -> tuple[int, ...]:
+    return tuple(int(k) for k in np.unravel_index(int(bad.reshape(-1).int().argmax()), tuple(bad.shape)))
+
+
+@dataclass(frozen=True)
+class Inspection:
+    built: Build
+    users: Sequence[UserFunction]
+    leaves: Callable[[Vector], list[Tensor]]
+    start: Vector
+    params: Sequence[Tensor]
+
+    def kinks(self) -> list[Kink]:
+        found: dict[Kink, None] = {}
+        for name, captured in self.built.captured.items():
+            for node in ancestry([captured.value], lambda node: not node.is_operator("frozen")):
+                rule = OPERATORS[node.data] if node.kind is Kind.ELEMENTWISE else node.data
+                if not getattr(rule, "smooth", True) and any(arg.active for arg in node.args):
+                    found[Kink(name, _operation(node), str(node.line))] = None
+        return list(found)
+
+    def first_nonfinite(self, x: Vector, params: Sequence[Tensor]) -> list[NonFinite]:
+        """For each function whose value or derivative is not finite at `x`, the operation that first made it so."""
+        with torch.inference_mode(False):
+            origins = [self._origin(user, self.leaves(x), params) for user in self.users]
+        return [origin for origin in origins if origin]
+
+    def _origin(self, user: UserFunction, variables: Sequence[Tensor], params: Sequence[Tensor]) -> NonFinite | None:
+        origin = None
+        try:
+            if user.name not in self.built.captured:
+                return _eager_origin(user, variables, params)
+            origin = _Replay(user.name, self.built, variables, params).origin()
+            user.plainly(variables, params)
+        except Exception as error:
+            if not faults.is_failed_evaluation(error):
+                raise
+            return origin or NonFinite(user.name, (), type(error).__name__, str(faults.raising_line(error)), False)
+        return origin
+
+    def bytes_by_line(self) -> dict[str, int]:
+        """The memory held for derivatives: each intermediate result, and in a dense stage its planned tangents."""
+        held: Counter[str] = Counter()
+        dense = {node for stage in self.built.stages for node in stage.region.nodes}
+        for node in ancestry(captured.guarded for captured in self.built.captured.values()):
+            if node.kind not in LEAVES and node.kind is not Kind.VIEW:
+                held[str(node.line)] += 8 * (node.size if node in dense else scalar_cost(node))
+        for stage in self.built.stages:
+            for node, size in stage.tangent_bytes().items() if isinstance(stage, DenseStage) else ():
+                held[str(node.line)] += size
+
+        def report(_: str, result: Tensor) -> None:
+            held[str(faults.user_line())] += result.nbytes
+
+        with torch.inference_mode(False):
+            for user in self.users:
+                if user.name in self.built.eager:
+                    _run_reporting(user, self.leaves(self.start), self.params, report)
+        return {line: size for line, size in held.most_common() if size}
+
+
+class _Replay:
+    """A captured function, run node by node, through which one entry of its result is followed back."""
+
+    def __init__(self, name: str, built: Build, variables: Sequence[Tensor], params: Sequence[Tensor]) -> None:
+        self._name, self._result, device = name, built.captured[name].value, built.captured[name].device
+        leaves = {Kind.VARIABLE: by_node(variables), Kind.PARAM: by_node(params)}
+        self._point, self._steps = Point({}), []
+        for node in ancestry([self._result]):
+            if node.kind in LEAVES:
+                value = node.tensor() if node.is_constant else leaves[node.kind][node.data, node.shape]
+                self._point.values[node] = value.to(device, torch.float64)
+            else:
+                self._steps.append(make_step(node, device, set()))
+                self._point.values[node] = self._steps[-1].forward(self._point)
+
+    def origin(self) -> NonFinite | None:
+        values = self._point.values
+        bad = ~values[self._result].isfinite()
+        if bad.any():
+            node = self._first_bad_value(_entry(bad))
+            return NonFinite(self._name, _entry(bad), _operation(node), str(node.line), False)
+        self._point.become_careful()
+        step = self._bad_slope(torch.ones_like(bad))
+        if step is None:
+            return None
+        suspects = torch.ones_like(bad).reshape(-1)
+        while (count := int(suspects.sum())) > 1:  # halve the entries until one is left
+            half = suspects & (suspects.cumsum(0) <= count // 2)
+            suspects = half if self._bad_slope(half.view(bad.shape)) is step else suspects & ~half
+        return NonFinite(self._name, _entry(suspects.view(bad.shape)), _operation(step.node), str(step.node.line), True)
+
+    def _first_bad_value(self, entry: tuple[int, ...]) -> Node:
+        values, steps = self._point.values, {step.node: step for step in self._steps}
+        node, blamed = self._result, torch.zeros_like(values[self._result], dtype=torch.bool)
+        blamed[entry] = True
+        while node in steps:
+            causes = ((arg, mask & ~values[arg].isfinite()) for arg, mask in self._read_by(steps[node], blamed))
+            cause = next((pair for pair in causes if pair[1].any()), None)
+            if cause is None or (cause[0].kind in LEAVES):
+                break
+            node, blamed = cause
+        return node
+
+    def _read_by(self, step: Step, entries: Tensor) -> list[tuple[Node, Tensor]]:
+        """The entries of each argument that these entries of the result are computed from."""
+        node, values = step.node, self._point.values
+        if node.is_operator("where"):
+            chosen = values[node.args[0]] != 0
+            masks = [(node.args[1], entries & chosen), (node.args[2], entries & ~chosen)]
+            return [(arg, mask.double().sum_to_size(arg.shape) > 0) for arg, mask in masks]
+        if node.kind is Kind.ELEMENTWISE:
+            return [(arg, entries.double().sum_to_size(arg.shape) > 0) for arg in node.args]
+        if node.kind in (Kind.MATMUL, Kind.OPAQUE) or not node.active:
+            return [(arg, torch.ones_like(values[arg], dtype=torch.bool)) for arg in node.args]
+        return [(arg, weights != 0) for arg, weights in step.backward(self._point, entries.double())]
+
+    def _bad_slope(self, entries: Tensor) -> Step | None:
+        """The last step that these entries of the result need a derivative of that is not finite."""
+        adjoints, curved = {self._result: entries.double()}, None
+        for step in reversed(self._steps):
+            if step.node not in adjoints or not step.node.active:
+                continue
+            adjoint = adjoints.pop(step.node)
+            for operand, part in step.backward(self._point, adjoint):
+                if not _is_finite(part):
+                    return step
+                adjoints[operand] = adjoints[operand] + part.abs() if operand in adjoints else part.abs()
+            if curved is None and not self._has_finite_curvature(step, adjoint):
+                curved = step
+        return curved
+
+    def _has_finite_curvature(self, step: Step, adjoint: Tensor) -> bool:
+        if isinstance(step, OpaqueCall) and step.is_curved:
+            tape = step.tape(self._point).of_gradient(adjoint)
+            return _is_finite(tape.vjp(torch.ones_like(tape.output))[0])
+        exprs = step.formula.curvatures.values() if isinstance(step, Elementwise) else ()
+        return all(_is_finite(self._point.gated(adjoint, step.formula.evaluate(expr, self._point))) for expr in exprs)  # type: ignore[attr-defined]
+
+
+class _Reporter(AutogradWatch):
+    """Shows each call's name and tensor result to `report`."""
+
+    def __init__(self, user: UserFunction, roots: Sequence[Tensor], report: Callable[[str, Tensor], None]) -> None:
+        super().__init__(user.name, user.needs, roots, {})
+        self._report = report
+
+    def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = super().observe(name, func, args, kwargs)
+        if isinstance(result, Tensor) and result.grad_fn is not None:
+            self._report(name.strip("_"), result)
+        return result
+
+
+def _run_reporting(
+    user: UserFunction, variables: Sequence[Tensor], params: Sequence[Tensor], report: Callable[[str, Tensor], None]
+) -> tuple[Tensor, list[Tensor]]:
+    leaves = [leaf.detach().requires_grad_() for leaf in variables]
+    return run_with_autograd(_Reporter(user, leaves, report), user.function, leaves, params), leaves
+
+
+def _eager_origin(user: UserFunction, variables: Sequence[Tensor], params: Sequence[Tensor]) -> NonFinite | None:
+    bad_values: list[tuple[str, Line]] = []
+    bad_slopes: list[tuple[str, Line]] = []
+
+    def report(name: str, result: Tensor) -> None:
+        place = name, faults.user_line()
+        if not _is_finite(result):
+            bad_values.append(place)
+
+        def after_backward(slopes: Sequence[Tensor | None], _: Any) -> None:
+            if not all(slope is None or _is_finite(slope) for slope in slopes):
+                bad_slopes.append(place)
+
+        result.grad_fn.register_hook(after_backward)  # type: ignore[union-attr]
+
+    result, leaves = _run_reporting(user, variables, params, report)
+    if not _is_finite(result):
+        name, line = bad_values[0] if bad_values else ("constant", UNKNOWN_LINE)
+        return NonFinite(user.name, _entry(~result.isfinite()), name, str(line), False)
+    if result.requires_grad:
+        torch.autograd.grad(result, leaves, torch.ones_like(result), allow_unused=True)
+    return NonFinite(user.name, (), bad_slopes[0][0], str(bad_slopes[0][1]), True) if bad_slopes else None

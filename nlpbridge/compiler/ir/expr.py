@@ -1,0 +1,153 @@
+"""Interned scalar expressions, simplified as they are built."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from nlpbridge.compiler.ir.operators import OPERATORS
+from nlpbridge.compiler.ir.symbolic import Symbolic
+
+NUMBER, SYMBOL = "number", "symbol"
+
+
+class Expr(Symbolic):
+    """A number, a symbol, or an operator on earlier expressions. Equal expressions are one object."""
+
+    __slots__ = ("args", "op", "order", "pool", "value")
+
+    def __init__(self, pool: Pool, op: str, args: tuple[Expr, ...], value: Any, order: int) -> None:
+        self.pool, self.op, self.args, self.value, self.order = pool, op, args, value, order
+
+    def build(self, operator: str, operands: tuple[Any, ...]) -> Expr:
+        return self.pool.simplified(operator, [self.pool.wrap(operand) for operand in operands])
+
+    def factored(self) -> tuple[float, Expr]:
+        """A finite number and an expression whose product this is."""
+        if self.op == NUMBER and math.isfinite(self.value):
+            return self.value, self.pool.one
+        if self.op == "mul" and self.args[0].op == NUMBER and math.isfinite(self.args[0].value):
+            return self.args[0].value, self.args[1]
+        return 1.0, self
+
+
+class Pool:
+    """Builds expressions.
+
+    Simplification moves numbers and then gates outwards. Derivatives that differ by a factor thus
+    share one expression, and nothing multiplies the zero of a closed gate by a NaN.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], Expr] = {}
+        self.zero, self.one = self.wrap(0.0), self.wrap(1.0)
+
+    def wrap(self, operand: Expr | float) -> Expr:
+        if isinstance(operand, Expr):
+            return operand
+        return self._intern((NUMBER, float(operand).hex()), NUMBER, (), float(operand))
+
+    def symbol(self, name: Any) -> Expr:
+        return self._intern((SYMBOL, name), SYMBOL, (), name)
+
+    def exact(self, operator: str, *args: Expr) -> Expr:
+        """The operation as written, so that it rounds as it does in PyTorch."""
+        if operator in ("add", "mul", "and", "or") and _rank(args[1]) < _rank(args[0]):
+            args = args[::-1]
+        return self._intern((operator, *args), operator, args, None)
+
+    def simplified(self, operator: str, args: list[Expr]) -> Expr:
+        if operator == "add":
+            return self._sum(args[0], args[1])
+        if operator == "sub":
+            return self._sum(args[0], self._product(self.wrap(-1.0), args[1]))
+        if operator == "mul":
+            return self._product(args[0], args[1])
+        if all(arg.op == NUMBER for arg in args):
+            operands = (torch.tensor(arg.value, dtype=torch.float64, device="cpu") for arg in args)
+            return self.wrap(OPERATORS[operator].evaluate(*operands).item())
+        if operator == "div":
+            return self._product(args[0], self._reciprocal(args[1]))
+        if operator == "gate":
+            factor, mask, body = self._split(args[1])
+            return self._join(factor, self._both(args[0], mask), body)
+        if operator == "pow" and args[1] in (self.zero, self.one):
+            return args[0] if args[1] is self.one else self.one
+        return self.exact(operator, *args)
+
+    def _intern(self, key: tuple[Any, ...], op: str, args: tuple[Expr, ...], value: Any) -> Expr:
+        found = self._known.get(key)
+        if found is None:
+            found = self._known[key] = Expr(self, op, args, value, len(self._known))
+        return found
+
+    def _split(self, expr: Expr) -> tuple[float, Expr, Expr]:
+        factor, body = expr.factored()
+        return (factor, *body.args) if body.op == "gate" else (factor, self.one, body)  # type: ignore[return-value]
+
+    def _join(self, factor: float, mask: Expr, body: Expr) -> Expr:
+        if factor == 0 or mask is self.zero:
+            return self.zero
+        if mask is not self.one:
+            body = self.exact("gate", mask, body)
+        if body is self.one:
+            return self.wrap(factor)
+        return body if factor == 1 else self.exact("mul", self.wrap(factor), body)
+
+    def _both(self, a: Expr, b: Expr) -> Expr:
+        if a is self.one or a is b or (b.op == "and" and a in b.args):
+            return b
+        if b is self.one or (a.op == "and" and b in a.args):
+            return a
+        return self.zero if self.zero in (a, b) or _opposite(a, b) else self.exact("and", a, b)
+
+    def _reciprocal(self, expr: Expr) -> Expr:
+        factor, body = expr.factored()
+        if factor == 0:
+            return self.wrap(math.inf)
+        return self._join(1 / factor, self.one, body if body is self.one else self.exact("div", self.one, body))
+
+    def _product(self, a: Expr, b: Expr) -> Expr:
+        (factor_a, mask_a, a), (factor_b, mask_b, b) = self._split(a), self._split(b)
+        body = b if a is self.one else a if b is self.one else self.exact("mul", a, b)
+        return self._join(factor_a * factor_b, self._both(mask_a, mask_b), body)
+
+    def _sum(self, first: Expr, second: Expr) -> Expr:
+        terms = sorted((self._split(first), self._split(second)), key=lambda term: term[2].order)
+        (factor_a, mask_a, a), (factor_b, mask_b, b) = terms
+        if factor_a == 0 or factor_b == 0:
+            return self._join(*terms[factor_a == 0])
+        if a is b and mask_a is mask_b:
+            return self._join(factor_a + factor_b, mask_a, a)
+        common = factor_a if abs(factor_a) == abs(factor_b) else math.copysign(1.0, factor_a)
+        if mask_a is mask_b:
+            mask, mask_a, mask_b = mask_a, self.one, self.one
+        elif self.one in (mask_a, mask_b) or _opposite(mask_a, mask_b):
+            mask = self.one
+        else:
+            mask = self.exact("or", mask_a, mask_b)
+        body = self.exact("add", self._join(factor_a / common, mask_a, a), self._join(factor_b / common, mask_b, b))
+        return self._join(common, mask, body)
+
+
+def _rank(expr: Expr) -> int:
+    return -1 if expr.op == NUMBER else expr.order
+
+
+def _opposite(a: Expr, b: Expr) -> bool:
+    return (a.op == "not" and a.args[0] is b) or (b.op == "not" and b.args[0] is a)
+
+
+def in_order(roots: Iterable[Expr], known: Iterable[Expr] = ()) -> list[Expr]:
+    """All that the roots need beyond what is known, operands first."""
+    seen, found, stack = set(known), [], list(roots)
+    while stack:
+        expr = stack.pop()
+        if expr not in seen:
+            seen.add(expr)
+            found.append(expr)
+            stack.extend(expr.args)
+    return sorted(found, key=lambda expr: expr.order)

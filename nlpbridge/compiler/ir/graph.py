@@ -1,0 +1,190 @@
+"""The record of a captured function: a graph of immutable float64 tensors, which holds no values."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nlpbridge.compiler.ir.operators import OPERATORS
+from nlpbridge.compiler.ir.symbolic import Symbolic
+from nlpbridge.nlp import Indices
+
+Shape = tuple[int, ...]
+
+
+class Kind(IntEnum):
+    """What a node computes, and what its `data` is."""
+
+    VARIABLE = auto()  # its offset among the flat variables
+    PARAM = auto()  # its offset among the flat params
+    CONSTANT = auto()  # a float if it has no dimensions, else a contiguous tensor
+    ELEMENTWISE = auto()  # an operator's name; the arguments broadcast
+    VIEW = auto()  # Strides into the row-major argument
+    GATHER = auto()  # Picks among the arguments' entries
+    SUM = auto()  # the axes summed, which stay with length 1
+    CUMSUM = auto()  # nothing; along the last axis
+    SPARSE = auto()  # a CSR matrix that multiplies the two-dimensional argument from the left
+    MATMUL = auto()  # nothing; (batch, m, k) times (batch, k, n)
+    OPAQUE = auto()  # an Opaque
+
+
+class Strides(NamedTuple):
+    steps: tuple[int, ...]
+    offset: int
+
+
+@dataclass(frozen=True, eq=False)
+class Picks:
+    """For each entry of the result, the argument that it comes from and its flat position there."""
+
+    sources: Indices
+    positions: Indices
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """An operation without a rule, which autograd differentiates.
+
+    If `differentiable`, it maps a (batch, inputs) first argument to (batch, outputs), row by row.
+    """
+
+    name: str
+    function: Callable[..., Tensor]
+    differentiable: bool
+    curved: bool = True
+    smooth: bool = True
+    audit: Callable[[int], None] | None = None  # raises unless the user's own derivative of that order is right
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+UNKNOWN_LINE = Line("<unknown>", 0)
+
+
+class Node(Symbolic):
+    """One tensor. It is `active` if it may have a derivative with respect to the variables."""
+
+    __slots__ = ("active", "args", "data", "graph", "kind", "line", "order", "shape")
+
+    def __init__(self, graph: Graph, kind: Kind, args: tuple[Node, ...], shape: Shape, data: Any, active: bool) -> None:
+        self.graph, self.kind, self.args, self.shape, self.data, self.active = graph, kind, args, shape, data, active
+        self.line, self.order = graph.line, graph.size
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.kind is Kind.CONSTANT
+
+    def tensor(self) -> Tensor:
+        """The value of a constant."""
+        return self.data if self.shape else torch.tensor(self.data, dtype=torch.float64, device="cpu")
+
+    def is_operator(self, name: str) -> bool:
+        return self.kind is Kind.ELEMENTWISE and self.data == name
+
+    def build(self, operator: str, operands: tuple[Any, ...]) -> Node:
+        return self.graph.elementwise(operator, operands)
+
+
+class Graph:
+    """Builds nodes, giving equal ones one object, so that functions share the work they repeat."""
+
+    def __init__(self) -> None:
+        self.line = UNKNOWN_LINE
+        self.size = 0
+        self._known: dict[Any, Node] = {}
+
+    def forget(self) -> None:
+        """Drop the index of nodes, so that each lives only while a result needs it."""
+        self._known.clear()
+
+    def node(self, kind: Kind, args: tuple[Node, ...], shape: Shape, data: Any = None, key: Any = None) -> Node:
+        """A node; `key` stands for `data` that cannot be hashed."""
+        key = (kind, args, shape, data if key is None else key)
+        found = self._known.get(key)
+        if found is None:
+            found = self._known[key] = Node(self, kind, args, shape, data, _is_active(kind, args, data))
+            self.size += 1
+        return found
+
+    def number(self, value: float) -> Node:
+        value = float(value)
+        return self.node(Kind.CONSTANT, (), (), value, value.hex())
+
+    def constant(self, tensor: Tensor) -> Node:
+        """A snapshot of a real tensor."""
+        if not tensor.ndim:
+            return self.number(tensor.item())
+        tensor, shape = tensor.detach().to(torch.float64), tuple(tensor.shape)
+        flat = tensor.reshape(-1)
+        sample = zlib.crc32(flat[:: len(flat) // 256 + 1].cpu().numpy().tobytes())
+        for attempt in range(8):
+            key = (sample, tensor.device, attempt)
+            found = self._known.get((Kind.CONSTANT, (), shape, key))
+            if found is None:
+                break
+            if torch.equal(found.data, tensor):
+                return found
+        else:
+            key = (sample, tensor.device, -self.size)
+        return self.node(Kind.CONSTANT, (), shape, tensor.clone(memory_format=torch.contiguous_format), key)
+
+    def wrap(self, operand: Node | float) -> Node:
+        return operand if isinstance(operand, Node) else self.number(operand)
+
+    def elementwise(self, operator: str, operands: Iterable[Node | float]) -> Node:
+        args = tuple([operand if type(operand) is Node else self.number(operand) for operand in operands])  # type: ignore[arg-type]
+        shape, varies = args[0].shape, False
+        for arg in args:
+            varies = varies or arg.kind is not Kind.CONSTANT
+            if arg.shape and arg.shape != shape:
+                shape = np.broadcast_shapes(shape, arg.shape) if shape else arg.shape
+        if not varies:
+            return self.constant(OPERATORS[operator].evaluate(*(arg.tensor() for arg in args)))
+        if operator == "mul" and args[0] is args[1]:
+            operator, args = "square", args[:1]
+        return self.node(Kind.ELEMENTWISE, args, shape, operator)
+
+
+def _is_active(kind: Kind, args: tuple[Node, ...], data: Any) -> bool:
+    if kind is Kind.ELEMENTWISE and OPERATORS[data].partials is None:
+        return False
+    if kind is Kind.OPAQUE:
+        return data.differentiable
+    for arg in args:
+        if arg.active:
+            return True
+    return kind is Kind.VARIABLE
+
+
+def ancestry(roots: Iterable[Node], within: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The roots and all they are computed from, arguments first; `within` limits whose arguments count."""
+    seen, stack = set(), list(roots)
+    while stack:
+        node = stack.pop()
+        if node not in seen:
+            seen.add(node)
+            if within is None or within(node):
+                stack.extend(node.args)
+    return sorted(seen, key=lambda node: node.order)

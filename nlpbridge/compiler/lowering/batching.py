@@ -1,0 +1,136 @@
+"""Turns a network that a Python loop calls on independent inputs into one call on a batch.
+
+A *family* is nodes that do the same to different inputs. It starts at products with one matrix that are equally
+many products deep, so that none can need another, and goes on through whatever is done to all of them alike.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from nlpbridge.compiler.ir import algebra, views
+from nlpbridge.compiler.ir.graph import Graph, Kind, Node, ancestry
+
+FEWEST_CALLS = 3
+# Products smaller than this, in multiplications, are as fast one by one in native code.
+SMALLEST_PRODUCT = 1024
+
+Family = tuple[Node, ...]
+
+
+def batched(results: Sequence[Node]) -> list[Node]:
+    """Nodes with the same values as `results`."""
+    nodes = ancestry(results)
+    products = [node for node in nodes if node.kind is Kind.MATMUL]
+    if all(node.size * node.args[0].shape[-1] < SMALLEST_PRODUCT for node in products):
+        return list(results)
+    depth: dict[Node, int] = {}
+    for node in nodes:
+        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.kind is Kind.MATMUL)
+    rewriter = _Rewriter(nodes[0].graph, _families(nodes, _product_families(products, depth)))
+    for node in sorted(nodes, key=depth.__getitem__):
+        rewriter.rewrite(node)
+    return [rewriter.of(node) for node in results]
+
+
+def _product_families(products: Sequence[Node], depth: dict[Node, int]) -> list[Family]:
+    uses = Counter(arg for node in products for arg in node.args)
+    alike = defaultdict(list)
+    for node in products:
+        side = int(uses[node.args[1]] >= uses[node.args[0]])
+        alike[side, node.args[side], node.shape, node.active, depth[node]].append(node)
+    return [tuple(members) for members in alike.values() if len(members) >= FEWEST_CALLS]
+
+
+def _families(nodes: Sequence[Node], seeds: Sequence[Family]) -> list[Family]:
+    users = defaultdict(list)
+    for node in nodes:
+        for arg in dict.fromkeys(node.args) if node.kind in (Kind.ELEMENTWISE, Kind.VIEW, Kind.SUM) else ():
+            users[arg].append(node)
+    families: list[Family] = []
+    places: dict[Node, tuple[int, int]] = {}  # the family's number, and the place in it
+
+    def add(family: Family) -> None:
+        places.update({node: (len(families), lane) for lane, node in enumerate(family)})
+        families.append(family)
+
+    def form(node: Node, lane: int) -> Any:
+        """What all members must have in common: for each argument its family, or else the argument itself."""
+        args = [places[arg][0] if arg in places and places[arg][1] == lane else arg for arg in node.args]
+        return node.kind, node.data, node.shape, tuple(args)
+
+    for seed in seeds:
+        add(seed)
+    for family in families:  # which grows
+        found: dict[Any, list[Node]] = defaultdict(list)
+        for lane, member in enumerate(family):
+            for user in users[member]:
+                if user not in places:
+                    found[form(user, lane)].append(user)
+        for (*_, args), members in found.items():
+            sizes = {len(families[arg]) for arg in args if isinstance(arg, int)}
+            if sizes == {len(set(members))} == {len(family)} and places.keys().isdisjoint(members):
+                add(tuple(members))
+    return families
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph, families: Sequence[Family]) -> None:
+        self._graph = graph
+        self._places = {node: (family, lane) for family in families for lane, node in enumerate(family)}
+        self._batches: dict[Node, Node] = {}  # by the family's first member, with the members along a first axis
+        self._new: dict[Node, Node] = {}
+
+    def of(self, node: Node) -> Node:
+        if node in self._places:
+            family, lane = self._places[node]
+            return views.select(self._batches[family[0]], 0, lane)
+        return self._new.get(node, node)
+
+    def rewrite(self, node: Node) -> None:
+        self._graph.line = node.line
+        if node in self._places:
+            family = self._places[node][0]
+            if family[0] not in self._batches:
+                self._batches[family[0]] = self._batch(family)
+        elif any(arg in self._places or arg in self._new for arg in node.args):
+            args = tuple(map(self.of, node.args))
+            if node.kind is Kind.VIEW:
+                self._new[node] = views.view(args[0], node.shape, *node.data)
+            else:
+                self._new[node] = self._graph.node(node.kind, args, node.shape, node.data, key=node)
+
+    def _stacked(self, nodes: Family) -> Node:
+        if nodes[0] in self._places and self._places[nodes[0]][0] == nodes:
+            return self._batches[nodes[0]]
+        return views.stack([self.of(node) for node in nodes], 0)
+
+    def _batch(self, family: Family) -> Node:
+        first, count = family[0], len(family)
+        columns = list(zip(*(node.args for node in family), strict=True))
+        is_shared = [len(set(column)) == 1 for column in columns]
+        args = [self.of(c[0]) if shared else self._stacked(c) for c, shared in zip(columns, is_shared, strict=True)]
+        if first.kind is Kind.VIEW:
+            steps, offset = first.data
+            return views.view(args[0], (count, *first.shape), (first.args[0].size, *steps), offset)
+        if first.kind is Kind.SUM:
+            return algebra.total(args[0], [axis + 1 for axis in first.data])
+        if first.kind is Kind.MATMUL:
+            if is_shared[1]:
+                return _times(*args)
+            transposed = _times(views.permute(args[1], (0, 1, 3, 2)), views.permute(args[0], (0, 2, 1)))
+            return views.permute(transposed, (0, 1, 3, 2))
+        for k, own in enumerate(first.args):
+            if not is_shared[k]:
+                args[k] = views.reshape(args[k], (count, *[1] * (first.ndim - own.ndim), *own.shape))
+        return self._graph.elementwise(first.data, args)
+
+
+def _times(stacked: Node, matrix: Node) -> Node:
+    """Each of a stack of (batch, m, k) operands times the one (batch, k, n) operand."""
+    count, batch, m, k = stacked.shape
+    rows = views.reshape(views.permute(stacked, (1, 0, 2, 3)), (batch, count * m, k))
+    product = views.reshape(algebra.matrix_product(rows, matrix), (batch, count, m, matrix.shape[-1]))
+    return views.permute(product, (1, 0, 2, 3))

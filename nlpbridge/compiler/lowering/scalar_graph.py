@@ -1,0 +1,102 @@
+"""The scalar graph: one node per number, held in arrays.
+
+A node is an index. The variables come first and then the params. A negative index `k` is the
+constant `constants[~k]`; -1 is zero, and also fills the place of an absent operand.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nlpbridge.compiler.ir.operators import OPERATORS
+from nlpbridge.jit.translate import Bytes, Floats, Ints
+
+# A stage is its ROW inputs, then a STAGE node, then its results. An OUTPUT is an entry of a function.
+VARIABLE, PARAM, STAGE, ACTIVE_RESULT, PASSIVE_RESULT, ROW, OUTPUT, FIRST_OPERATOR = range(8)
+CODES = {name: FIRST_OPERATOR + k for k, name in enumerate(OPERATORS)}
+NAMES = {code: name for name, code in CODES.items()}
+ADD, SUB, MUL, DIV = (CODES[name] for name in ("add", "sub", "mul", "div"))
+ZERO = -1
+
+ARITY = np.array([0] * ROW + [1, 1] + [operator.arity for operator in OPERATORS.values()], np.uint8)
+DIFFERENTIABLE = np.array([1] * FIRST_OPERATOR + [op.partials is not None for op in OPERATORS.values()], np.uint8)
+
+
+class Scalars(NamedTuple):
+    size: int
+    codes: Bytes
+    operands: Ints  # three per node
+    constants: Floats
+    uses: Ints  # by nodes that an output needs
+    flags: Bytes
+
+
+class ScalarBuilder:
+    """Appends nodes, a whole array at a time or, for Python loops over scalars, cheaply one by one."""
+
+    def __init__(self, variables: int, params: int) -> None:
+        self.size = 0
+        self._codes = np.empty(variables + params + 1024, np.uint8)
+        self._operands = np.empty((len(self._codes), 3), np.int32)
+        self._pending: list[tuple[int, int, int, int]] = []
+        self._constants: list[Any] = [np.zeros(1)]
+        self._constant_count = 1
+        self.append(VARIABLE, (variables,))
+        self.append(PARAM, (params,))
+
+    def constant(self, values: Any) -> Any:
+        values = np.asarray(values)
+        first, self._constant_count = self._constant_count, self._constant_count + values.size
+        self._constants.append(values.reshape(-1))
+        return ~np.arange(first, self._constant_count, dtype=np.int32).reshape(values.shape) if values.ndim else ~first
+
+    def append_one(self, code: int, a: int, b: int = ZERO, c: int = ZERO) -> int:
+        self._pending.append((code, a, b, c))
+        self.size += 1
+        return self.size - 1
+
+    def append(self, code: int, shape: tuple[int, ...], *operands: Any) -> Ints:
+        """Operands broadcast to `shape`."""
+        self._flush()
+        first = self.size
+        self.size += int(np.prod(shape))
+        self._reserve(first)
+        self._codes[first : self.size] = code
+        block = self._operands[first : self.size].reshape(*shape, 3)
+        for k in range(3):
+            block[..., k] = operands[k] if k < len(operands) else ZERO
+        return np.arange(first, self.size, dtype=np.int32).reshape(shape)
+
+    def running_sums(self, terms: Ints, starts: Any) -> Ints:
+        """For each of the flat `terms`, the sum up to it, counting again from each of `starts`."""
+        before = np.arange(self.size - 1, self.size - 1 + len(terms), dtype=np.int32)
+        before[starts] = ZERO
+        return self.append(ADD, terms.shape, before, terms)
+
+    def finish(self) -> Scalars:
+        """The graph, in which equal constants are one."""
+        self._flush()
+        bits, renumbered = np.unique(np.concatenate(self._constants).view(np.uint64), return_inverse=True)
+        constants = bits.view(np.float64)
+        renumbered[constants[renumbered] == 0] = 0
+        operands = self._operands[: self.size].reshape(-1)
+        for part in np.array_split(operands, self.size // 1_000_000 + 1):  # in parts, to bound the temporaries
+            fixed = part < ZERO
+            part[fixed] = ~renumbered[~part[fixed]]
+        uses, flags = np.zeros(self.size, np.int32), np.zeros(self.size, np.uint8)
+        return Scalars(self.size, self._codes[: self.size], operands, constants, uses, flags)
+
+    def _reserve(self, filled: int) -> None:
+        if self.size > len(self._codes):
+            codes, operands = np.empty(2 * self.size, np.uint8), np.empty((2 * self.size, 3), np.int32)
+            codes[:filled], operands[:filled] = self._codes[:filled], self._operands[:filled]
+            self._codes, self._operands = codes, operands
+
+    def _flush(self) -> None:
+        if self._pending:
+            first, rows = self.size - len(self._pending), np.array(self._pending, np.int32)
+            self._reserve(first)
+            self._codes[first : self.size], self._operands[first : self.size] = rows[:, 0], rows[:, 1:]
+            self._pending.clear()

@@ -1,0 +1,1 @@
+"""Evaluates a program and its derivatives at a point."""

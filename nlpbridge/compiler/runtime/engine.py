@@ -1,0 +1,210 @@
+"""Evaluates one program. Each derivative is built when it is first asked for, and work is shared at a point."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from nlpbridge.compiler.codegen.kernels import Tables
+from nlpbridge.compiler.ir.graph import Node
+from nlpbridge.compiler.lowering.program import Program
+from nlpbridge.compiler.runtime.first_order import FirstOrder
+from nlpbridge.compiler.runtime.forward import forward_plan
+from nlpbridge.compiler.runtime.placement import StageLink
+from nlpbridge.compiler.runtime.second_order import SecondOrder
+from nlpbridge.compiler.runtime.spmv import multiply
+from nlpbridge.compiler.stages.stage import Params, Stage
+from nlpbridge.jit.plans import Job, Plan
+from nlpbridge.jit.trampoline import as_vector, runtime
+from nlpbridge.nlp import Mask, Structure, Vector
+
+OBJECTIVE, CONSTRAINTS, BOTH = 1, 2, 3  # who uses a stage
+Built = TypeVar("Built")
+_NOTHING = np.empty(0)
+
+
+@dataclass(frozen=True, slots=True)
+class Callback:
+    size: int
+    job: Job  # all of it where there are no stages, and otherwise only the move
+    plan: Plan
+    users: int
+    needs_partials: bool
+    structure: Structure | None
+
+
+class Engine:
+    """All methods take the lock, so threads may share an engine. `native_params` are those that kernels read."""
+
+    def __init__(self, program: Program, stages: Sequence[tuple[Stage, int]], native_params: Sequence[Node]) -> None:
+        self.n, self.m = program.n, program.m
+        self.lock = threading.RLock()
+        self.build_seconds = 0.0
+        self._program, self._native_params = program, native_params
+        self._values = np.zeros(program.width)
+        self._values[program.states] = 1.0
+        self._tables = [Tables(group, self._values) for group in program.groups]
+        read = np.zeros(program.width, bool)
+        read[program.rows.indices[: program.rows.indptr[len(program.levels)]]] = True
+        for group in program.groups if stages else ():
+            read[group.states] = True
+        self._links = [
+            StageLink(program, placed, stage, users, self._values, read)
+            for placed, (stage, users) in zip(program.stages, stages, strict=True)
+        ]
+        self._forward = forward_plan(program, self._values, self._tables, self._links)
+        self._progress = np.zeros(1, np.int64)
+        self._valued = self._differentiated = 0
+        self._params: Params | None = None
+        self._callbacks: dict[str, Callback] = {}
+        self._run = runtime().run_job
+
+    def evaluate(self, name: str, params: Params, x: Vector, out: Vector | None) -> Vector:
+        callback = self._callbacks.get(name) or self.callback(name)
+        if out is None:
+            out = np.empty(callback.size)
+        with self.lock:
+            if params is not self._params:
+                self._set_params(params)
+            words = callback.job.words
+            if not self._run(words, x, out) and not self._run(words, as_vector(x, self.n, "x"), out):
+                raise ValueError(f"out must be a writable, contiguous float64 vector of length {callback.size}.")
+            if self._links:
+                with torch.inference_mode(False), np.errstate(all="ignore"):
+                    self._advance(callback.users, callback.needs_partials, out)
+                    callback.plan.run(out)
+        return out
+
+    def evaluate_weighted(
+        self, name: str, params: Params, x: Vector, lagrange: Vector, obj_factor: float, out: Vector | None
+    ) -> Vector:
+        with self.lock:
+            second = self.second_order
+            second.multipliers[0] = obj_factor
+            if not self._run(second.take_lagrange.words, lagrange, _NOTHING):
+                second.multipliers[1:] = as_vector(lagrange, self.m, "lagrange")
+            return self.evaluate(name, params, x, out)
+
+    def hessian_vector(self, params: Params, x: Vector, v: Vector, lagrange: Vector, obj_factor: float) -> Vector:
+        with self.lock:
+            self.second_order.direction[:] = as_vector(v, self.n, "v")
+            return self.evaluate_weighted("product", params, x, lagrange, obj_factor, None)
+
+    def callback(self, name: str) -> Callback:
+        with self.lock:
+            if name not in self._callbacks:
+                self._callbacks[name] = self._timed(getattr(self, f"_build_{name}"))
+            return self._callbacks[name]
+
+    def structure(self, name: str) -> Structure:
+        structure = self.callback(name).structure
+        assert structure is not None
+        return structure
+
+    def forget(self) -> None:
+        """Let go of the last point, and compute everything afresh at the next call."""
+        with self.lock:
+            self._progress[0] = 0
+            for link in self._links:
+                link.forget()
+
+    @cached_property
+    def second_order(self) -> SecondOrder:
+        return self._timed(lambda: SecondOrder(self._first_order, self._tables))
+
+    def linear_rows(self) -> Mask:
+        with self.lock:
+            return self._linear_rows.copy()
+
+    def is_quadratic(self) -> bool:
+        with self.lock:
+            return self._is_quadratic
+
+    @cached_property
+    def _first_order(self) -> FirstOrder:
+        return FirstOrder(self._program, self._tables, self._links)
+
+    @cached_property
+    def _linear_rows(self) -> Mask:
+        return self._timed(lambda: ~self._first_order.nonlinear()[self._program.states + 1 :])
+
+    @cached_property
+    def _is_quadratic(self) -> bool:
+        return bool(self._linear_rows.all()) and self.second_order.is_constant()
+
+    def _timed(self, build: Callable[[], Built]) -> Built:
+        before, start = self.build_seconds, time.perf_counter()
+        try:
+            with torch.inference_mode(False):
+                return build()
+        finally:
+            self.build_seconds = before + time.perf_counter() - start
+
+    def _set_params(self, params: Params) -> None:
+        if self._params is not None and all(self._params[key] is leaf for key, leaf in params.items()):
+            self._params = params
+            return
+        self._progress[0], self._params = 0, None
+        for node in self._native_params:
+            first = self.n + node.data
+            self._values[first : first + node.size] = params[node.data, node.shape].numpy(force=True).reshape(-1)
+        for link in self._links:
+            link.stage.set_params(params)
+        self._params = params
+
+    def _advance(self, users: int, needs_partials: bool, out: Vector) -> None:
+        """Bring the values, and perhaps the local derivatives, up to date for these users."""
+        if not self._progress[0]:
+            self._valued = self._differentiated = 0
+            self.forget()
+            self._progress[0] = 1
+        stage_users = users if any(link.users != BOTH for link in self._links) else BOTH
+        if stage_users & ~self._valued:
+            wanted, self._valued, self._differentiated = self._valued | stage_users, 0, 0
+            for link in self._links:
+                link.is_wanted = bool(link.users & wanted)
+            self._forward.run(out)
+            self._valued = wanted
+        if needs_partials and not self._differentiated:
+            self._first_order.compute.run(out)
+            self._differentiated = 1
+
+    def _finish(self, size: int, plan: Plan, users: int, partials: bool, structure: Any = None) -> Callback:
+        point = self._values[: self.n]
+        if self._links:
+            return Callback(size, Job(point, self._progress, size), plan, users, partials, structure)
+        shared = [self._forward, *([self._first_order.compute] if partials else [])]
+        job = Job(point, self._progress, size, [part.native() for part in shared], [plan.native()])
+        return Callback(size, job, plan, users, partials, structure)
+
+    def _outputs(self, rows: slice, users: int) -> Callback:
+        matrix = self._program.rows[len(self._program.levels) :][rows]
+        exports = [link.export for link in self._links if link.users & users]
+        return self._finish(matrix.shape[0], Plan([*exports, multiply(None, matrix, self._values)]), users, False)
+
+    def _build_objective(self) -> Callback:
+        return self._outputs(slice(1), OBJECTIVE)
+
+    def _build_constraints(self) -> Callback:
+        return self._outputs(slice(1, None), CONSTRAINTS)
+
+    def _build_gradient(self) -> Callback:
+        return self._finish(self.n, self._first_order.gradient(), OBJECTIVE, True)
+
+    def _build_jacobian(self) -> Callback:
+        structure, plan = self._first_order.jacobian()
+        return self._finish(len(structure[0]), plan, CONSTRAINTS, True, structure)
+
+    def _build_hessian(self) -> Callback:
+        structure, plan = self.second_order.hessian()
+        return self._finish(len(structure[0]), plan, BOTH, True, structure)
+
+    def _build_product(self) -> Callback:
+        return self._finish(self.n, self.second_order.product(), BOTH, True)

@@ -1,0 +1,148 @@
+"""Sums contributions into an output: the product of a fixed sparse matrix with a vector of values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from nlpbridge.compiler.runtime.periodic_rows import multiply_strips
+from nlpbridge.jit.plans import Calls, bind, chained, check_indices
+from nlpbridge.jit.translate import Floats, Ints, Longs
+from nlpbridge.nlp import Indices, Vector
+
+# Outputs are sorted by their number of contributions, so that loops have predictable lengths, but
+# only within blocks of this many, which stay in cache.
+BLOCK = 4096
+# From this many contributions on, smaller tables repay the search for them.
+LARGE = 20_000
+COMMON = 16  # a factor is common if one row in this many has it
+
+
+class Sources:
+    """Arrays of values, addressed as if they followed one another."""
+
+    def __init__(self, *arrays: Vector) -> None:
+        self.arrays: list[Vector] = []
+        self.starts = [0]
+        for array in arrays:
+            self.add(array)
+
+    def add(self, array: Vector) -> int:
+        """Returns the address of the array's first value."""
+        self.arrays.append(array)
+        self.starts.append(self.starts[-1] + len(array))
+        return self.starts[-2]
+
+
+def assemble(
+    out: Vector | None, size: int, targets: Indices, factors: Floats, places: Indices, sources: Sources
+) -> Calls:
+    """Calls that set `out[target]` to the sum of its `factor * values[place]`; None is the plan's output."""
+    check_indices(targets, size)
+    check_indices(places, sources.starts[-1])
+    matrix = sp.csr_array((factors, (targets, places)), (size, sources.starts[-1]))
+    if len(sources.arrays) == 1:
+        return multiply(out, matrix, sources.arrays[0])
+    by_place = matrix.tocsc()
+    spans = zip(sources.starts, sources.starts[1:], sources.arrays, strict=False)
+    parts = [
+        (by_place[:, start:stop].tocsr(), values)
+        for start, stop, values in spans
+        if by_place.indptr[stop] > by_place.indptr[start]
+    ]
+    parts.sort(key=lambda part: -part[0].nnz)
+    parts = parts or [(matrix, sources.arrays[0])]
+    return chained(multiply(out, part, values, adds=k > 0) for k, (part, values) in enumerate(parts))
+
+
+def multiply(out: Vector | None, matrix: Any, values: Vector, adds: bool = False) -> Calls:
+    """Calls that set `out` to a CSR matrix times `values`, or add that to it."""
+    check_indices(matrix.indices, len(values))
+    size, counts = matrix.shape[0], np.diff(matrix.indptr)
+    if out is not None:
+        check_indices(np.array([size]), len(out) + 1)
+    in_strips, is_done = chained([]), np.zeros(size, bool)
+    if matrix.nnz >= LARGE:
+        in_strips, is_done = multiply_strips(out, matrix, values, adds)
+    clearing = bind(clear, 0, 0 if adds or (is_done | (counts > 0)).all() else size, out)
+    return chained([clearing, in_strips, _multiply_rows(out, matrix, np.flatnonzero(counts * ~is_done), values, adds)])
+
+
+def _multiply_rows(out: Vector | None, matrix: Any, targets: Indices, values: Vector, adds: bool) -> Calls:
+    """Rows go in runs of equal length. Where all of a run's factors are one number, it is stored once."""
+    counts = np.diff(matrix.indptr)[targets]
+    palette, colours = _colours(matrix, targets) if matrix.nnz >= LARGE else ([], np.zeros(len(targets), np.int64))
+    keys = (targets // BLOCK << 40) + (counts.astype(np.int64) << 8) + colours
+    order = np.argsort(keys, kind="stable")
+    targets, counts, colours, matrix = targets[order], counts[order], colours[order], matrix[targets[order]]
+    starts = np.flatnonzero(np.diff(keys[order], prepend=-1, append=-1))
+    runs = np.stack([starts, np.append(counts, 0)[starts], np.append(colours, 0)[starts]], 1).astype(np.int64)
+    factors = matrix.data[np.repeat(colours == 0, counts)]
+    tables = targets.astype(np.int32), matrix.indices.astype(np.int32), factors, np.array([0.0, *palette])
+    return bind(_sum_runs, 0, len(starts) - 1, runs.reshape(-1), *tables, values, int(adds), out)
+
+
+def _colours(matrix: Any, targets: Indices) -> tuple[Any, Longs]:
+    """The common factors, and for each row that has just one of them its number, counted from 1."""
+    rows = matrix[targets]
+    starts = rows.indptr[:-1]
+    least, most = np.minimum.reduceat(rows.data, starts), np.maximum.reduceat(rows.data, starts)
+    factors, uses = np.unique(least[least == most], return_counts=True)
+    palette, colours = factors[uses * COMMON >= len(targets)], np.zeros(len(targets), np.int64)
+    for colour, factor in enumerate(palette, 1):
+        colours[(least == factor) & (most == factor)] = colour
+    return palette, colours
+
+
+def clear(begin: int, end: int, out: Floats) -> None:
+    for k in range(begin, end):
+        out[k] = 0.0
+
+
+def _sum_runs(
+    begin: int,
+    end: int,
+    runs: Longs,
+    targets: Ints,
+    places: Ints,
+    factors: Floats,
+    palette: Floats,
+    values: Floats,
+    adds: int,
+    out: Floats,
+) -> None:
+    """A native routine. A run has its start, its rows' length, and its factor's place in the palette or else 0."""
+    at, own = 0, 0
+    for run in range(begin, end):
+        first, stop, count, colour = runs[3 * run], runs[3 * run + 3], runs[3 * run + 1], runs[3 * run + 2]
+        factor = palette[colour]
+        if count == 1 and colour and not adds:
+            for k in range(first, stop):
+                out[targets[k]] = factor * values[places[at]]
+                at += 1
+            continue
+        if count == 1 and not adds:
+            for k in range(first, stop):
+                out[targets[k]] = factors[own] * values[places[at]]
+                at, own = at + 1, own + 1
+            continue
+        for k in range(first, stop):
+            even, odd, last = 0.0, 0.0, at + count - 1
+            if colour:
+                while at < last:
+                    even, odd, at = even + values[places[at]], odd + values[places[at + 1]], at + 2
+                if at == last:
+                    even, at = even + values[places[at]], at + 1
+                even = factor * (even + odd)
+            else:
+                while at < last:
+                    even += factors[own] * values[places[at]]
+                    odd += factors[own + 1] * values[places[at + 1]]
+                    at, own = at + 2, own + 2
+                if at == last:
+                    even += factors[own] * values[places[at]]
+                    at, own = at + 1, own + 1
+                even += odd
+            out[targets[k]] = even + out[targets[k]] if adds else even

@@ -1,0 +1,27 @@
+"""All that a dense stage has computed at one point."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlpbridge.compiler.ir.graph import Node
+
+
+class Point:
+    """If `careful`, a zero that comes from a `where` wins over a NaN. That costs more, so it is a second try."""
+
+    def __init__(self, values: dict[Node, Tensor], careful: bool = False) -> None:
+        self.values = values
+        self.scratch: dict[Any, Any] = {}
+        self.tangents: dict[Node, Tensor] = {}
+        self.careful = careful
+
+    def become_careful(self) -> None:
+        self.careful, self.tangents = True, {}
+
+    def gated(self, gate: Tensor, values: Tensor) -> Tensor:
+        """`values`, which `gate` multiplies."""
+        return torch.where(gate == 0, 0.0, values) if self.careful else values

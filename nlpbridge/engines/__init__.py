@@ -1,1 +1,0 @@
-"""Evaluates a program and its derivatives: native kernels, dense stages and plain autograd."""

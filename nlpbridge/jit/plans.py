@@ -1,0 +1,87 @@
+"""Lists of native calls, with Python steps between them where a stage needs PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nlpbridge.jit.routines import argument_table, entry_address
+from nlpbridge.jit.trampoline import runtime
+from nlpbridge.jit.translate import Longs, Routine
+from nlpbridge.nlp import Vector
+
+
+class Calls(NamedTuple):
+    table: Longs  # per call: the entry's address, its argument table's, `begin` and `end`
+    owners: Any  # whatever those addresses point into
+
+
+Step = Calls | Callable[[Vector], None]
+
+
+def calls_of(address: int, owners: Any, begin: Any, end: Any, table: int = 0) -> Calls:
+    """One call for each `begin` and `end`."""
+    return Calls(np.stack(np.broadcast_arrays(address, table, begin, end), -1).reshape(-1, 4).astype(np.int64), owners)
+
+
+def bind(routine: Routine, begin: Any, end: Any, *arguments: Any) -> Calls:
+    """Calls of a routine. None for its `out` stands for the array that the plan is run with."""
+    if not np.any(np.less(begin, end)):
+        return chained([])
+    table = argument_table(routine, arguments)
+    return calls_of(entry_address(routine), (table, arguments), begin, end, table.ctypes.data)
+
+
+def chained(parts: Iterable[Calls]) -> Calls:
+    parts = list(parts)
+    return Calls(
+        np.concatenate([np.empty((0, 4), np.int64), *(part.table for part in parts)]), [p.owners for p in parts]
+    )
+
+
+class Plan:
+    def __init__(self, steps: Iterable[Step]) -> None:
+        self._steps: list[Step] = []
+        for is_native, group in groupby(steps, lambda step: isinstance(step, Calls)):
+            alike: list[Any] = list(group)
+            self._steps += [chained(alike)] if is_native else alike
+        self._runners = [_runner(step) if isinstance(step, Calls) else step for step in self._steps]
+
+    def run(self, out: Vector) -> None:
+        for runner in self._runners:
+            runner(out)
+
+    def native(self) -> Calls:
+        """The calls of a plan that has no Python step."""
+        return chained(self._steps)  # type: ignore[arg-type]
+
+
+def _runner(calls: Calls) -> Callable[[Vector], None]:
+    run, address, count = runtime().run, calls.table.ctypes.data, len(calls.table)
+    return lambda out: run(address, count, out)
+
+
+class Job:
+    """Copies a vector into `point` and then makes native calls that fill `size` numbers, in one call from Python.
+
+    The `shared` calls begin every job of an engine alike. `progress` counts how many of them have run
+    at this point; they are not run again.
+    """
+
+    def __init__(
+        self, point: Vector, progress: Longs, size: int = 0, shared: Sequence[Calls] = (), own: Sequence[Calls] = ()
+    ) -> None:
+        calls = chained([*shared, *own])
+        self._owners = calls, point, progress
+        counts = len(calls.table), sum(len(part.table) for part in shared)
+        words = point.ctypes.data, len(point), size, progress.ctypes.data, calls.table.ctypes.data, *counts
+        self.words = np.array(words, np.int64)
+
+
+def check_indices(indices: np.ndarray, length: int) -> None:
+    """Native code trusts its tables, so each is checked once, when it is built."""
+    if indices.size and not 0 <= indices.min() <= indices.max() < length:
+        raise IndexError(f"a kernel's table reaches outside its array of {length}")

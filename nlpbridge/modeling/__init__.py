@@ -1,0 +1,1 @@
+"""The user's variables, params and constraints: checked, named and laid out as flat vectors."""

@@ -1,0 +1,200 @@
+"""A problem as the user wrote it: all that is needed to build its Model, here or in another process."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nlpbridge.compiler.model import Model
+from nlpbridge.errors import ModelError
+from nlpbridge.modeling.constraints import OBJECTIVE, Rows, named_constraints, read_limits
+from nlpbridge.modeling.module_substitution import leaves_reached
+from nlpbridge.modeling.params import Params
+from nlpbridge.modeling.variables import Variables, pushed_inside
+from nlpbridge.nlp import Vector
+
+ENGINES = ("auto", "compiled", "eager")
+
+
+class Description:
+    """The checked arguments of Problem, shared by its `with_params` copies and its results.
+
+    It holds the Model only weakly. Problems keep it alive, so results that outlive their problem
+    do not hold on to native code, and build it again if they are asked for derivatives.
+    """
+
+    def __init__(
+        self,
+        objective: Callable[..., Any] | None,
+        x0: Any,
+        lower: Any,
+        upper: Any,
+        constraints: Any,
+        params: Mapping[str, Any] | None,
+        maximize: bool,
+        engine: str,
+    ) -> None:
+        if objective is not None and not callable(objective):
+            raise ModelError(
+                f"objective must be a function of the variables, or None; got a {type(objective).__name__}."
+            )
+        if engine not in ENGINES:
+            raise ModelError(f"engine must be 'auto', 'compiled' or 'eager'; got {engine!r}.")
+        if not isinstance(maximize, bool | np.bool_):
+            raise ModelError(f"maximize must be True or False; got {maximize!r}.")
+        self.engine, self.maximize = engine, bool(maximize)
+        self.variables = Variables(x0)
+        self.lb, self.ub = self.variables.bounds(lower, upper)
+        self.params = Params(params, self.variables.layout.device)
+        named = named_constraints(constraints)
+        self._limits = {name: read_limits(name, constraint) for name, constraint in named.items()}
+        funs = {OBJECTIVE: objective} | {name: constraint.fun for name, constraint in named.items()}
+        for name, fun in funs.items():
+            if fun is not None:
+                _require_arguments(name, fun, self.params.given)
+        self.functions = {
+            name: _Function(name, fun, self.variables, self.params, negate=self.maximize and name == OBJECTIVE)
+            for name, fun in funs.items()
+        }
+        self._forget_model()
+
+    def _forget_model(self) -> None:
+        self._lock = threading.RLock()
+        self._model: weakref.ref[Model] | None = None
+        self._rows: Rows | None = None
+        self._setup_reported = 0.0
+
+    def inner_start(self) -> Vector:
+        """The start, strictly inside the bounds: the point at which the functions are captured."""
+        return pushed_inside(self.variables.start, self.lb, self.ub)
+
+    def model(self, params: Sequence[Tensor]) -> Model:
+        """The Model, captured with these params if there is none alive."""
+        with self._lock:
+            model = self._model() if self._model is not None else None
+            if model is None:
+                layout, bounds = self.variables.layout, (self.lb, self.ub)
+                model = Model(self.functions, layout, self.inner_start(), params, self.engine, bounds)
+                self._model, self._setup_reported = weakref.ref(model), 0.0
+            return model
+
+    def rows(self, model: Model) -> Rows:
+        """The constraints' rows. A new capture can change their number."""
+        rows = self._rows
+        if rows is None or rows.shapes != model.shapes:
+            rows = self._rows = Rows(model.shapes, self._limits, self.variables.layout.device)
+        return rows
+
+    def require_variables_used(self, model: Model, read_params: Callable[[], Sequence[Tensor]]) -> None:
+        """Refuse a function that uses a weight of the user's own module in place of the variable it stands for.
+
+        That function would be a constant, and the solver would report success at the start.
+        """
+        structure = self.variables.structure
+        if not structure.modules:
+            return
+        with torch.inference_mode(False), torch.enable_grad():
+            leaves = [leaf.requires_grad_() for leaf in self.variables.layout.tensors(self.inner_start())]
+            values = model.run_with_autograd(leaves, read_params())
+        for function, value in values.items():
+            reached = leaves_reached(value)
+            for name, weight, position in structure.weights():
+                if id(weight) in reached and id(leaves[position]) not in reached:
+                    raise ModelError(
+                        f"The function {function!r} uses {name!r} of the module that was passed as x0, which is only "
+                        "the start. Call the module that the function receives, as in lambda net: loss(net(inputs)). "
+                        "If the starting weights are meant as constants, use a frozen copy of the module."
+                    )
+
+    def claim_setup_seconds(self, model: Model) -> float:
+        """The one-time work on `model` that no result has reported yet."""
+        with self._lock:
+            total = model.setup_seconds
+            seconds, self._setup_reported = total - self._setup_reported, total
+        return seconds
+
+    def __getstate__(self) -> dict[str, Any]:
+        local = ("_lock", "_model", "_rows", "_setup_reported")
+        return {name: value for name, value in vars(self).items() if name not in local}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget_model()
+
+
+def _require_arguments(name: str, fun: Callable[..., Any], with_params: bool) -> None:
+    try:
+        signature = inspect.signature(fun, follow_wrapped=False)
+    except (TypeError, ValueError):  # torch's own functions have none
+        return
+    try:
+        signature.bind(*(None, None) if with_params else (None,))
+    except TypeError:
+        call = "fun(x, params), since the Problem has params" if with_params else "fun(x), with all variables in x"
+        raise ModelError(f"The function {name!r} takes {signature}, but is called as {call}.") from None
+
+
+@dataclass(frozen=True)
+class _Function:
+    """One of the user's functions as the engine wants it: from lists of leaves to one tensor."""
+
+    name: str
+    fun: Callable[..., Any] | None
+    variables: Variables
+    params: Params
+    negate: bool
+
+    def __call__(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
+        if self.fun is None:
+            return self._tensor(0.0)
+        x = self.variables.build(variables)
+        value = self.fun(x, self.params.structure.build(params)) if self.params.given else self.fun(x)
+        if self.name == OBJECTIVE or not isinstance(value, list | tuple):
+            return -self._tensor(value) if self.negate else self._tensor(value)
+        pieces = [self._tensor(piece) for piece in _flattened(value)]
+        if not pieces:
+            return self._tensor(np.zeros(0))
+        if all(piece.ndim == 0 for piece in pieces):
+            return torch.stack(pieces)
+        return torch.cat([piece.reshape(-1) for piece in pieces])
+
+    def _tensor(self, value: Any) -> Tensor:
+        if isinstance(value, Real | np.ndarray | np.bool_):
+            array = np.array(value)
+            if array.dtype.kind in "biuf":
+                dtype = torch.bool if array.dtype.kind == "b" else torch.float64
+                value = torch.tensor(array, dtype=dtype, device=self.variables.layout.device)
+        if isinstance(value, Tensor) and value.dtype != torch.bool:
+            return value
+        if self.name == OBJECTIVE:
+            found = "a boolean" if isinstance(value, Tensor) else _kind(value)
+            raise ModelError(f"The objective must return one number, as a tensor; it returned {found}.")
+        if isinstance(value, Tensor):
+            raise ModelError(
+                f"Constraint {self.name!r} returned booleans, which have no derivative. Return the quantity and give "
+                "the limit apart: Constraint(lambda x: x.sum(), upper=1) for x.sum() <= 1."
+            )
+        raise ModelError(
+            f"Constraint {self.name!r} must return a tensor, or a list or tuple of them; it returned {_kind(value)}."
+        )
+
+
+def _kind(value: Any) -> str:
+    return "None (is a return missing?)" if value is None else f"a {type(value).__name__}"
+
+
+def _flattened(value: Sequence[Any]) -> Iterator[Any]:
+    for item in value:
+        if isinstance(item, list | tuple):
+            yield from _flattened(item)
+        else:
+            yield item

@@ -1,0 +1,88 @@
+"""Where each named tensor lies in a flat vector."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nlpbridge.errors import ModelError
+from nlpbridge.modeling.coercion import Array, indexed
+from nlpbridge.modeling.pytree import Tree, fold
+from nlpbridge.nlp import Vector
+
+_MOST_LISTED = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """One tensor's stretch of the flat vector."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+
+    def view(self, flat: Vector) -> Array:
+        """This block of `flat`, in its own shape and sharing memory."""
+        return flat[self.start : self.stop].reshape(self.shape)
+
+
+class Layout:
+    """The variables, or the constraint rows, laid end to end. Plain data: it holds nothing of the user's."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], tree: Tree, device: torch.device) -> None:
+        self.blocks: list[Block] = []
+        self.size = 0
+        for name, shape in shapes.items():
+            start, self.size = self.size, self.size + math.prod(shape)
+            self.blocks.append(Block(name, tuple(shape), start, self.size))
+        self.tree = tree
+        self.device = device
+
+    def __iter__(self) -> Iterator[Block]:
+        return iter(self.blocks)
+
+    def tensors(self, flat: Vector) -> list[Tensor]:
+        """A fresh tensor for each block, on the user's device."""
+        tensors = [torch.from_numpy(block.view(flat).copy()) for block in self.blocks]
+        return tensors if self.device.type == "cpu" else [tensor.to(self.device) for tensor in tensors]
+
+    def unpack(self, flat: Vector) -> Any:
+        """`flat` in the user's structure, a module being the dict of its trainable parameters."""
+        return fold(self.tree, self.tensors(flat))
+
+    def block_at(self, position: int) -> Block:
+        """The block that holds this position of the flat vector."""
+        return self.blocks[bisect.bisect_right(self.blocks, position, key=lambda block: block.stop)]
+
+    def entry(self, position: int) -> str:
+        """The user's name for this position of the flat vector, such as `speed[3]`."""
+        block = self.block_at(position)
+        name = repr(block.name) if block.name.isdigit() else block.name  # a bare 0 would read as a number
+        return indexed(name, np.unravel_index(position - block.start, block.shape))
+
+    def summary(self) -> str:
+        """The first few names, with their shapes."""
+        named = [f"{block.name} {block.shape}" if block.shape else block.name for block in self.blocks[:_MOST_LISTED]]
+        more = len(self.blocks) - len(named)
+        return ", ".join(named) + (f" and {more} more" if more else "")
+
+    def require_ordered(self, lower: Vector, upper: Vector, kind: str) -> None:
+        """Refuse limits that are NaN, or that no number satisfies."""
+        valid = (lower <= upper) & (lower < np.inf) & (upper > -np.inf)
+        if valid.all():
+            return
+        position = int(valid.argmin())
+        low, high, entry = lower[position], upper[position], f"{kind} {self.entry(position)}"
+        for side, value, unbounded in (("lower", low, -np.inf), ("upper", high, np.inf)):
+            if np.isnan(value) or value == -unbounded:
+                text = "NaN" if np.isnan(value) else f"{value:+}"
+                raise ModelError(f"{side} is {text} for {entry}. Use None or {unbounded:+} for no limit.")
+        raise ModelError(f"lower is above upper for {entry}: {float(low)!r} > {float(high)!r}.")

@@ -1,0 +1,127 @@
+"""Nested dicts and modules as a list of named tensors, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from nlpbridge.errors import ModelError
+from nlpbridge.modeling.module_substitution import Substitution, named_tensors, require_substitutable
+
+# A leaf's position in the list, or a dict of trees. A module is the dict of its leaves, by their dotted names.
+Tree = int | dict[Any, "Tree"]
+
+
+def join(prefix: str, key: object) -> str:
+    """The dotted name of `key` inside `prefix`."""
+    return f"{prefix}.{key}" if prefix else str(key)
+
+
+def label(argument: str, name: str) -> str:
+    """How a message refers to the part `name` of an argument."""
+    return f"{argument}[{name!r}]" if name else argument
+
+
+def fold(tree: Tree, leaves: Sequence[Any]) -> Any:
+    """`leaves` arranged as `tree`."""
+    if isinstance(tree, int):
+        return leaves[tree]
+    return {key: fold(branch, leaves) for key, branch in tree.items()}
+
+
+def entries(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Everything inside nested dicts, by dotted name."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from entries(item, join(name, key))
+    else:
+        yield name, value
+
+
+class Structure:
+    """The way the user arranged `x0` or `params`.
+
+    `tree` numbers the leaves, `positions` finds them by dotted name (a tied weight has several),
+    and `modules` holds the user's own modules, which are read at each call and never written.
+    """
+
+    def __init__(self) -> None:
+        self.tree: Tree = {}
+        self.positions: dict[str, int] = {}
+        self.modules: dict[str, nn.Module] = {}
+        self.weight_positions: set[int] = set()
+        self._slots: dict[str, dict[str, int]] = {}
+
+    @classmethod
+    def of(cls, value: Any, argument: str, is_leaf: Callable[[Tensor], bool]) -> tuple[Structure, dict[str, Any]]:
+        """The structure of `value`, and its leaves by name. `is_leaf` picks among a module's tensors."""
+        structure = cls()
+        leaves: dict[str, Any] = {}
+        structure.tree = structure._add(value, "", argument, is_leaf, leaves, {})
+        return structure, leaves
+
+    def _add(
+        self,
+        value: Any,
+        name: str,
+        argument: str,
+        is_leaf: Callable[[Tensor], bool],
+        leaves: dict[str, Any],
+        weights_seen: dict[int, int],
+    ) -> Tree:
+        if isinstance(value, Mapping):
+            return {
+                key: self._add(item, join(name, key), argument, is_leaf, leaves, weights_seen)
+                for key, item in value.items()
+            }
+        if not isinstance(value, nn.Module):
+            self._register(name, len(leaves), argument)
+            leaves[name] = value
+            return self.positions[name]
+        require_substitutable(value, label(argument, name))
+        self.modules[name] = value
+        first_names: dict[int, str] = {}
+        for key, tensor in named_tensors(value).items():
+            if is_leaf(tensor):
+                position = weights_seen.setdefault(id(tensor), len(leaves))
+                self._register(join(name, key), position, argument)
+                if position == len(leaves):
+                    leaves[join(name, key)] = tensor
+                first_names.setdefault(position, key)
+        self.weight_positions.update(first_names)
+        self._slots[name] = {key: position for position, key in first_names.items()}
+        return dict(self._slots[name])
+
+    def _register(self, name: str, position: int, argument: str) -> None:
+        if name in self.positions:
+            raise ModelError(f"{argument} has two entries that are both called {name!r}. Rename one.")
+        self.positions[name] = position
+
+    def weights(self) -> Iterator[tuple[str, Tensor | None, int]]:
+        """The name, the present tensor and the position of each leaf that lies in a module."""
+        for name, module in self.modules.items():
+            tensors = named_tensors(module)
+            for key, position in self._slots[name].items():
+                yield join(name, key), tensors.get(key), position
+
+    def build(self, leaves: Sequence[Tensor]) -> Any:
+        """What the user's functions receive: this structure around `leaves`, its modules callable."""
+        if not self.modules:
+            return fold(self.tree, leaves)
+        replacements = {}
+        for name, weight, position in self.weights():
+            if weight is None or weight.shape != leaves[position].shape:
+                raise ModelError(
+                    f"{name!r} was removed or changed its shape after the Problem was made. Make a new Problem."
+                )
+            replacements[id(weight)] = leaves[position]
+        return self._build(self.tree, "", leaves, Substitution(replacements))
+
+    def _build(self, tree: Tree, name: str, leaves: Sequence[Tensor], substitution: Substitution) -> Any:
+        if isinstance(tree, int):
+            return leaves[tree]
+        if name in self.modules:
+            return substitution.module(self.modules[name])
+        return {key: self._build(branch, join(name, key), leaves, substitution) for key, branch in tree.items()}

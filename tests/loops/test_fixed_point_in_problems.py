@@ -1,0 +1,110 @@
+"""fixed_point inside a Problem, against autograd on the unrolled loop."""
+
+import copy
+import inspect
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.autograd.functional import hessian, jacobian
+
+import nlpbridge as nb
+from tests.loops.test_fixed_point import heron, layer, random, sinkhorn, transport, unrolled
+
+both_engines = pytest.mark.parametrize("engine", ["compiled", "eager"])
+
+
+def assert_derivatives(problem, reference):
+    for seed in (1, 2):
+        x = random(problem.n, seed=seed)
+        np.testing.assert_allclose(problem.objective(x.numpy()), reference(x), atol=1e-9)
+        np.testing.assert_allclose(problem.gradient(x.numpy()), jacobian(reference, x), atol=1e-8)
+        np.testing.assert_allclose(problem.hessian_matrix(x.numpy()).toarray(), hessian(reference, x), atol=1e-7)
+
+
+@both_engines
+@pytest.mark.parametrize("in_logs", [True, False])
+def test_sinkhorn(engine, in_logs):
+    problem = nb.Problem(partial(transport, nb.fixed_point, in_logs=in_logs), random(10), engine=engine)
+    assert_derivatives(problem, partial(transport, partial(unrolled, count=25)))
+
+
+@both_engines
+def test_in_a_constraint_with_a_start_that_varies(engine):
+    def equilibrium(loop, x):
+        return loop(layer, x[:2], x[:4].reshape(2, 2), x[4:])
+
+    constraint = nb.Constraint(partial(equilibrium, nb.fixed_point), equals=0.25)
+    problem = nb.Problem(lambda x: x.square().sum(), random(6), constraints=constraint, engine=engine)
+    x, weights, reference = random(6, seed=1), random(2), partial(equilibrium, partial(unrolled, count=40))
+    np.testing.assert_allclose(problem.jacobian_matrix(x.numpy()).toarray(), jacobian(reference, x), atol=1e-9)
+    found = problem.hessian_matrix(x.numpy(), weights.numpy(), 0.0).toarray()
+    np.testing.assert_allclose(found, hessian(lambda at: reference(at) @ weights, x), atol=1e-8)
+    assert problem.solve("SLSQP").success
+
+
+def test_a_step_that_closes_over_the_variables_runs_eagerly():
+    def objective(loop, x):
+        return loop(lambda z: layer(z, x[:4].reshape(2, 2), x[4:]), torch.zeros(2, dtype=torch.float64)).prod()
+
+    with pytest.warns(nb.PerformanceWarning):
+        problem = nb.Problem(partial(objective, nb.fixed_point), random(6))
+        assert problem.engines == {"objective": "eager"}
+    assert_derivatives(problem, partial(objective, partial(unrolled, count=40)))
+
+
+@pytest.mark.filterwarnings("ignore::nlpbridge.PerformanceWarning")
+def test_a_module_as_the_variables_and_as_the_step():
+    def objective(net):
+        return nb.fixed_point(lambda z: 0.4 * net(z).tanh(), torch.zeros(2)).prod()
+
+    def reference(x):
+        return unrolled(layer, torch.zeros(2, dtype=torch.float64), x[:4].reshape(2, 2), x[4:], count=40).prod()
+
+    assert_derivatives(nb.Problem(objective, nn.Linear(2, 2)), reference)
+
+
+def test_a_fixed_float32_network_in_the_step_stays_compiled():
+    torch.manual_seed(0)
+    net = nn.Linear(2, 2)
+
+    def objective(loop, net, x):
+        return loop(lambda z, x: 0.4 * torch.tanh(net(z) + x), torch.zeros_like(x), x).prod()
+
+    problem = nb.Problem(partial(objective, nb.fixed_point, net), random(2), engine="compiled")
+    wide = copy.deepcopy(net).double().requires_grad_(False)
+    assert_derivatives(problem, partial(objective, partial(unrolled, count=40), wide))
+
+
+@both_engines
+def test_a_point_where_the_loop_fails_is_a_failed_evaluation(engine):
+    problem = nb.Problem(lambda a: (nb.fixed_point(heron, 1.0, a, max_iter=30) - 0.5) ** 2, 4.0, engine=engine)
+    assert np.isnan(problem.objective(np.array([-2.0])))
+    assert problem.solve("SLSQP", tol=1e-12).x.item() == pytest.approx(0.25, abs=1e-4)
+
+
+@both_engines
+def test_an_objective_that_depends_on_the_free_constant_is_not_passed_in_silence(engine):
+    a = torch.full((3,), 1 / 3, dtype=torch.float64)
+    with pytest.raises((nb.ModelError, RuntimeWarning)):
+        problem = nb.Problem(lambda x: nb.fixed_point(sinkhorn, 0 * a, x, a, a)[0], random(3, 3), engine=engine)
+        problem.gradient(problem.x0)
+
+
+def test_the_memory_report_points_at_an_unrolled_loop():
+    a = torch.full((40,), 1 / 40, dtype=torch.float64)
+
+    def report(loop):
+        def objective(x):
+            f = loop(sinkhorn, torch.zeros_like(a), (x[:, None] - a.cumsum(0)) ** 2, a, a)
+            return f[0] - f[1]
+
+        return nb.Problem(objective, random(40)).memory_report()
+
+    lines, first = inspect.getsourcelines(sinkhorn)
+    long_loop = report(partial(unrolled, count=30))
+    file, _, number = next(iter(long_loop.lines)).rpartition(":")
+    assert file.endswith("test_fixed_point.py") and first < int(number) < first + len(lines)
+    assert report(nb.fixed_point).total < long_loop.total / 5

@@ -1,0 +1,82 @@
+"""The verdict on points that are known to be right or wrong, whatever a solver claims of them."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from nlpbridge.solvers import Status, point, solve
+from nlpbridge.solvers.kkt_check import Ending, Tolerances, judge
+from nlpbridge.solvers.monitor import Monitor
+from tests.solvers import problems
+from tests.solvers.problems import INF, Dense, bowl, hs071, nearest, rosenbrock, separable
+
+
+def verdict(task, x, multipliers=None, bound_multipliers=None, claim=Status.SOLVED):
+    vectors = [None if v is None else np.array(v, float) for v in (x, multipliers, bound_multipliers)]
+    return judge(Monitor(task, "any"), Ending(vectors[0], claim, "Done.", None, Tolerances(), *vectors[1:]))
+
+
+@pytest.mark.parametrize("scale", [1, 1e6, 1e12])
+def test_scale_neither_hides_an_error_nor_makes_one(scale):
+    assert verdict(rosenbrock(scale), [1 + 1e-13, 1]).status is Status.SOLVED
+    for wrong in ([0.99, 0.9801], [1.0001, 1], [-1.2, 1]):
+        outcome = verdict(rosenbrock(scale), wrong)
+        assert outcome.status is Status.FAILED and "not optimal" in outcome.message
+
+
+def test_a_large_force_on_one_variable_does_not_excuse_another():
+    evaluator = Dense(2, lambda x: 1e9 * x[0] + (x[1] - 1) ** 2, lambda x: [1e9, 2 * (x[1] - 1)], None)
+    task = problems.task(evaluator, [1, 0], lb=[0, -INF])
+    assert verdict(task, [0, 1]).success
+    assert not verdict(task, [0, 1.1]).success
+
+
+def test_huge_multipliers_that_cancel_each_other_excuse_nothing():
+    task = nearest([0, 0], [[1, 1], [1, 1]], cl=2, cu=2)
+    assert not verdict(task, [0.5, 1.5], [1e9, -1e9 - 2], [0, 0]).success
+
+
+def test_a_point_just_short_of_the_tolerance_is_acceptable():
+    assert verdict(nearest([0]), [2e-4]).status is Status.ACCEPTABLE
+    assert verdict(nearest([0]), [2e-4], claim=Status.FAILED).status is Status.FAILED
+
+
+def test_an_infeasible_point():
+    outcome = verdict(nearest([1, 1], [[1, 1]], cu=1.999), [1, 1])
+    assert outcome.status is Status.INFEASIBLE and outcome.violation == pytest.approx(1e-3)
+    assert verdict(nearest([1e9], [[1]], cu=1e9 - 1e-3), [1e9]).success
+
+
+def test_multipliers_that_cancel_the_gradient_but_should_not_exist():
+    assert not verdict(nearest([0], [[1]], cl=-5), [1], [-2]).success  # on a row that is not at its limit
+    assert not verdict(nearest([0], [[1]], cu=1), [1], [-2]).success  # pulling towards a limit
+    assert not verdict(nearest([0], lb=-5, ub=1), [1], [], [-2]).success
+    assert verdict(nearest([0], [[1]], cl=1), [1], [-2]).success
+
+
+@pytest.mark.parametrize("largest_dense", [0, point.LARGEST_DENSE_FIT])
+def test_poor_multipliers_at_a_right_point_are_replaced(largest_dense, monkeypatch):
+    monkeypatch.setattr(point, "LARGEST_DENSE_FIT", largest_dense)
+    outcome = verdict(hs071(), problems.HS071_X, [0, 0], [0, 0, 0, 0])
+    assert outcome.status is Status.SOLVED
+    assert_allclose(outcome.multipliers, problems.HS071_MULTIPLIERS, atol=1e-5)
+    assert_allclose(outcome.bound_multipliers, problems.HS071_BOUND_MULTIPLIERS, atol=1e-5)
+
+
+def test_a_solver_that_gives_up_at_the_optimum_has_succeeded_but_a_limit_stays_a_limit():
+    assert verdict(bowl(), [1, -2, 0.5], claim=Status.FAILED).status is Status.SOLVED
+    assert verdict(bowl(), [1, -2, 0.5], claim=Status.TIME_LIMIT).status is Status.TIME_LIMIT
+
+
+def test_numbers_that_are_not_finite():
+    root = separable(np.sqrt, lambda x: 0.5 / np.sqrt(x), None, [1.0], lb=0)
+    assert verdict(root, [0]).success
+    falling = separable(lambda x: -np.sqrt(x), lambda x: -0.5 / np.sqrt(x), None, [1.0], lb=0)
+    assert verdict(falling, [0]).status is Status.EVALUATION_ERROR
+    assert verdict(separable(np.abs, lambda x: x / np.abs(x), None, [1.0]), [0]).status is Status.EVALUATION_ERROR
+    assert verdict(separable(np.log, np.zeros_like, None, [1.0]), [-1]).status is Status.EVALUATION_ERROR
+
+
+def test_a_real_false_success():
+    outcome = solve("Newton-CG", separable(lambda x: x, np.ones_like, np.zeros_like, [0.7, 0.5]))
+    assert outcome.raw.success and not outcome.success

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture import faults
-from nlpbridge.compiler.capture.autograd import AutogradWatch, run_with_autograd
+from nlpbridge.compiler.capture.autograd import AutogradMode, run_with_autograd
 from nlpbridge.compiler.capture.user import UserFunction
-from nlpbridge.compiler.ir.graph import UNKNOWN_LINE, Kind, Line, Node, ancestry
+from nlpbridge.compiler.ir.graph import UNKNOWN_LINE, Kind, Line, Node, toposort
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.partition import LEAVES, scalar_cost
 from nlpbridge.compiler.pipeline import Build, by_node
@@ -24,7 +24,7 @@ from nlpbridge.compiler.stages.dense.stage import DenseStage
 from nlpbridge.nlp import Vector
 
 # How operators are called in PyTorch, where that differs.
-_SPOKEN = {"root": "norm", "div": "division", "lt": "comparison", "le": "comparison"}
+_SPOKEN = {"safe_sqrt": "norm", "div": "division", "lt": "comparison", "le": "comparison"}
 _SPOKEN |= {"eq": "comparison", "ne": "comparison"}
 
 
@@ -67,7 +67,7 @@ class Inspection:
     def kinks(self) -> list[Kink]:
         found: dict[Kink, None] = {}
         for name, captured in self.built.captured.items():
-            for node in ancestry([captured.value], lambda node: not node.is_operator("frozen")):
+            for node in toposort([captured.value], lambda node: not node.is_operator("stop_gradient")):
                 rule = OPERATORS[node.data] if node.kind is Kind.ELEMENTWISE else node.data
                 if not getattr(rule, "smooth", True) and any(arg.active for arg in node.args):
                     found[Kink(name, _operation(node), str(node.line))] = None
@@ -96,7 +96,7 @@ class Inspection:
         """The memory held for derivatives: each intermediate result, and in a dense stage its planned tangents."""
         held: Counter[str] = Counter()
         dense = {node for stage in self.built.stages for node in stage.region.nodes}
-        for node in ancestry(captured.guarded for captured in self.built.captured.values()):
+        for node in toposort(captured.guarded for captured in self.built.captured.values()):
             if node.kind not in LEAVES and node.kind is not Kind.VIEW:
                 held[str(node.line)] += 8 * (node.size if node in dense else scalar_cost(node))
         for stage in self.built.stages:
@@ -120,7 +120,7 @@ class _Replay:
         self._name, self._result, device = name, built.captured[name].value, built.captured[name].device
         leaves = {Kind.VARIABLE: by_node(variables), Kind.PARAM: by_node(params)}
         self._point, self._steps = Point({}), []
-        for node in ancestry([self._result]):
+        for node in toposort([self._result]):
             if node.kind in LEAVES:
                 value = node.tensor() if node.is_constant else leaves[node.kind][node.data, node.shape]
                 self._point.values[node] = value.to(device, torch.float64)
@@ -134,7 +134,7 @@ class _Replay:
         if bad.any():
             node = self._first_bad_value(_entry(bad))
             return NonFinite(self._name, _entry(bad), _operation(node), str(node.line), False)
-        self._point.become_careful()
+        self._point.use_strong_zeros()
         step = self._bad_slope(torch.ones_like(bad))
         if step is None:
             return None
@@ -189,10 +189,10 @@ class _Replay:
             tape = step.tape(self._point).of_gradient(adjoint)
             return _is_finite(tape.vjp(torch.ones_like(tape.output))[0])
         exprs = step.formula.curvatures.values() if isinstance(step, Elementwise) else ()
-        return all(_is_finite(self._point.gated(adjoint, step.formula.evaluate(expr, self._point))) for expr in exprs)  # type: ignore[attr-defined]
+        return all(_is_finite(self._point.masked(adjoint, step.formula.evaluate(expr, self._point))) for expr in exprs)  # type: ignore[attr-defined]
 
 
-class _Reporter(AutogradWatch):
+class _Reporter(AutogradMode):
     """Shows each call's name and tensor result to `report`."""
 
     def __init__(self, user: UserFunction, roots: Sequence[Tensor], report: Callable[[str, Tensor], None]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from nlpbridge.compiler.capture import faults
 from nlpbridge.compiler.capture.function import Captured
 from nlpbridge.compiler.capture.user import UserFunction
-from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, ancestry
+from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, toposort
 from nlpbridge.compiler.lowering.batching import batched
 from nlpbridge.compiler.lowering.partition import LEAVES, Region, partition, region_of
 from nlpbridge.compiler.lowering.program import build_program
@@ -79,12 +79,12 @@ def build(
     steps = partition([node for node in results.values() if node.size], [*stages, *remote])
     program = build_program(steps, [node for node in results.values() if node.size], *map(_size, (variables, params)))
 
-    selects = program.selects()
+    strong_zeros = program.has_strong_zeros()
     for placed in program.stages:
         if placed.region not in stages:
             from nlpbridge.compiler.stages.dense.stage import DenseStage  # slow to load, and many problems have none
 
-            stages[placed.region] = DenseStage(placed.region, remote.get(placed.region, CPU), selects)
+            stages[placed.region] = DenseStage(placed.region, remote.get(placed.region, CPU), strong_zeros)
     users = _users(list(stages), list(results.values()))
     native = [node for step in steps if isinstance(step, Node) for node in step.args] + list(results.values())
     native_params = list({node for node in native if node.kind is Kind.PARAM})
@@ -106,14 +106,14 @@ def _remote_regions(captured: Mapping[str, Captured]) -> dict[Region, torch.devi
         where = ", ".join(f"{faults.label(name)} on {found.device}" for name, found in remote.items())
         raise ModelError(f"The functions use different devices: {where}. Move the models and data to one.")
     outputs = [found.guarded for found in remote.values() if found.guarded.kind not in LEAVES]
-    nodes = [node for node in ancestry(outputs) if node.kind not in LEAVES]
+    nodes = [node for node in toposort(outputs) if node.kind not in LEAVES]
     return {region_of(nodes, outputs): devices.pop()} if outputs else {}
 
 
 def _users(regions: Sequence[Region], results: Sequence[Node]) -> dict[Region, int]:
     if not regions:
         return {}
-    needs = {OBJECTIVE: set(ancestry(results[:1])), CONSTRAINTS: set(ancestry(results[1:]))}
+    needs = {OBJECTIVE: set(toposort(results[:1])), CONSTRAINTS: set(toposort(results[1:]))}
     users = {region: sum(user for user in needs if not needs[user].isdisjoint(region.outputs)) for region in regions}
     # A stage computes all its results at once, so whoever uses one of them needs all of its inputs.
     changed = True
@@ -123,7 +123,7 @@ def _users(regions: Sequence[Region], results: Sequence[Node]) -> dict[Region, i
             inputs = [
                 node for region in regions if users[region] & user for node in region.inputs if node not in needed
             ]
-            needed.update(ancestry(inputs))
+            needed.update(toposort(inputs))
             for region in regions:
                 if not users[region] & user and not needed.isdisjoint(region.outputs):
                     users[region] |= user

@@ -13,7 +13,7 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import breadth_first_order
 
 from nlpbridge.compiler.autodiff.symbolic import Calculus
-from nlpbridge.compiler.autodiff.triplets import Entries, entries, joined
+from nlpbridge.compiler.autodiff.triplets import Triplets, entries, joined
 from nlpbridge.compiler.ir.expr import Expr
 from nlpbridge.compiler.lowering.groups import Column, Group
 from nlpbridge.compiler.lowering.program import Program
@@ -38,7 +38,7 @@ class Stored:
 
 
 class Local(NamedTuple):
-    entries: Entries
+    entries: Triplets
     stored: Stored
 
     def varying(self, program: Program) -> Mask:
@@ -74,13 +74,13 @@ def first_derivatives(program: Program) -> Local:
 
 def second_derivatives(program: Program) -> Local:
     """One triangle of the Hessians of the terms by their states, each term having a weight."""
-    stored, parts, gated = Stored(), [], program.selects()
+    stored, parts, masked = Stored(), [], program.has_strong_zeros()
     for group in program.groups:
         weights: dict[Expr, Expr] = {}
         for number, term in enumerate(group.terms):
             weight = term.pool.symbol(Column("weights", number))
-            if gated:
-                weight = term.pool.exact("gate", term.pool.exact("ne", weight, term.pool.zero), weight)
+            if masked:
+                weight = term.pool.exact("mask", term.pool.exact("ne", weight, term.pool.zero), weight)
             weights[term] = weights[term] + weight if term in weights else weight
         for (a, b), derivative in Calculus(group.active).hessian(weights).items():
             factor, body = derivative.factored()
@@ -92,7 +92,7 @@ def second_derivatives(program: Program) -> Local:
 class Dependencies:
     """Which rows need which computed states, taking a stage's results to need all its inputs."""
 
-    def __init__(self, program: Program, first: Entries) -> None:
+    def __init__(self, program: Program, first: Triplets) -> None:
         self._size = program.states + 1 + program.m
         computed = first.cols >= program.first_row
         links = [(first.rows[computed], first.cols[computed])]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nlpbridge.compiler.autodiff.triplets import MAX_ENTRIES, Entries, check_size, entries, joined, pattern_of
+from nlpbridge.compiler.autodiff.triplets import MAX_ENTRIES, Triplets, check_size, entries, joined, pattern_of
 from nlpbridge.jit.routines import run
 from nlpbridge.jit.translate import Ints, Longs
 
@@ -34,18 +34,18 @@ class Vectors(NamedTuple):
 
 class Chain(NamedTuple):
     vectors: Vectors
-    links: Entries  # the contributions to each link's coefficient; `rows` are the links
-    result: Entries  # the matrix, whose sources are places among the vectors' entries
+    links: Triplets  # the contributions to each link's coefficient; `rows` are the links
+    result: Triplets  # the matrix, whose sources are places among the vectors' entries
 
 
-def jacobian_chain(n: int, states: int, m: int, first: Entries) -> Chain:
+def jacobian_chain(n: int, states: int, m: int, first: Triplets) -> Chain:
     """`first` holds the derivatives of the constraint rows, and of the states they need."""
     vectors, links = _link(n, states + 1 + m, first)
     vectors = _find_columns(vectors, np.full(vectors.total, UNLIMITED, np.int32), n, vectors.total, order=1)
     return Chain(vectors, links, _read_out(vectors, states + 1, np.arange(m), order=1))
 
 
-def hessian_chain(n: int, states: int, first: Entries, second: Entries) -> Chain:
+def hessian_chain(n: int, states: int, first: Triplets, second: Triplets) -> Chain:
     """`second` is symmetric, and `first` holds the derivatives of the states that it needs."""
     last = 2 * states - 1  # a state's adjoint is vector `last - state`
     backward = first._replace(rows=last - first.cols, cols=last - first.rows)
@@ -60,7 +60,7 @@ def hessian_chain(n: int, states: int, first: Entries, second: Entries) -> Chain
     return Chain(vectors, links, _read_out(vectors, last + 1 - n, np.arange(n)[::-1], order=2))
 
 
-def _link(n: int, count: int, links: Entries) -> tuple[Vectors, Entries]:
+def _link(n: int, count: int, links: Triplets) -> tuple[Vectors, Triplets]:
     (targets, sources), places = pattern_of(links.rows, links.cols)
     if (sources >= targets).any() or (targets < n).any() or (targets >= count).any() or (sources < 0).any():
         raise IndexError("a link of the chain rule does not point at an earlier vector")
@@ -91,7 +91,7 @@ def _find_columns(vectors: Vectors, limits: Ints, first: int, stop: int, order: 
         vectors = vectors._replace(columns=columns)
 
 
-def _read_out(vectors: Vectors, first: int, rows: np.ndarray, order: int) -> Entries:
+def _read_out(vectors: Vectors, first: int, rows: np.ndarray, order: int) -> Triplets:
     starts = vectors.starts[first:]
     check_size(int(starts[-1] - starts[0]), order)
     places = np.arange(starts[0], starts[-1], dtype=np.int32)

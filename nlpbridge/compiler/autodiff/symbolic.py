@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from nlpbridge.compiler.ir.expr import Expr, in_order
+from nlpbridge.compiler.ir.expr import Expr, toposort_exprs
 from nlpbridge.compiler.ir.operators import OPERATORS
 
 Derivatives = dict[Expr, Expr]  # by symbol
@@ -32,7 +32,7 @@ class Calculus:
 
     def _prepare(self, roots: Iterable[Expr]) -> None:
         """Find each new expression's derivatives by those operands that depend on the symbols."""
-        for expr in in_order(roots, self._is_active):
+        for expr in toposort_exprs(roots, self._is_active):
             pairs = []
             rule = OPERATORS[expr.op].partials if expr.args else None
             if rule is not None and any(self._is_active[arg] for arg in expr.args):
@@ -47,7 +47,7 @@ class Calculus:
     def _backward(self, seeds: dict[Expr, Expr]) -> Derivatives:
         self._prepare(seeds)
         adjoints = dict(seeds)
-        for expr in reversed(in_order(seeds)):
+        for expr in reversed(toposort_exprs(seeds)):
             if expr in adjoints:
                 for arg, slope in self._partials.get(expr, ()):
                     _add(adjoints, arg, adjoints[expr] * slope)
@@ -55,7 +55,7 @@ class Calculus:
 
     def _forward(self, roots: Sequence[Expr]) -> list[Derivatives]:
         self._prepare(roots)
-        for expr in in_order(roots, self._tangents):
+        for expr in toposort_exprs(roots, self._tangents):
             tangent: Derivatives = {}
             for arg, slope in self._partials[expr]:
                 for symbol, derivative in self._tangents[arg].items():

@@ -15,7 +15,7 @@ from nlpbridge.nlp import Indices, Structure
 MAX_ENTRIES = 40_000_000
 
 
-class Entries(NamedTuple):
+class Triplets(NamedTuple):
     """Each adds `factor * values[source]` at (row, col)."""
 
     rows: Ints
@@ -23,31 +23,31 @@ class Entries(NamedTuple):
     factors: Floats
     sources: Ints
 
-    def take(self, which: Any) -> Entries:
-        return Entries(*(array[which] for array in self))
+    def take(self, which: Any) -> Triplets:
+        return Triplets(*(array[which] for array in self))
 
-    def transposed(self) -> Entries:
+    def transposed(self) -> Triplets:
         return self._replace(rows=self.cols, cols=self.rows)
 
-    def folded(self) -> Entries:
+    def folded(self) -> Triplets:
         """In the lower triangle."""
         return self._replace(rows=np.maximum(self.rows, self.cols), cols=np.minimum(self.rows, self.cols))
 
-    def mirrored(self) -> Entries:
+    def mirrored(self) -> Triplets:
         """The symmetric matrix of which these are one triangle."""
         return joined([self, self.take(self.rows != self.cols).transposed()])
 
 
-def entries(rows: Any, cols: Any, factors: Any, sources: Any) -> Entries:
-    """Entries from arrays, or numbers that hold for all."""
+def entries(rows: Any, cols: Any, factors: Any, sources: Any) -> Triplets:
+    """Triplets from arrays, or numbers that hold for all."""
     kinds = (np.int32, np.int32, np.float64, np.int32)
     arrays = np.broadcast_arrays(rows, cols, factors, sources)
-    return Entries(*(np.ascontiguousarray(array, kind) for array, kind in zip(arrays, kinds, strict=True)))
+    return Triplets(*(np.ascontiguousarray(array, kind) for array, kind in zip(arrays, kinds, strict=True)))
 
 
-def joined(parts: Iterable[Entries]) -> Entries:
+def joined(parts: Iterable[Triplets]) -> Triplets:
     filled = [part for part in parts if len(part.rows)] or [entries([], [], [], [])]
-    return filled[0] if len(filled) == 1 else Entries(*map(np.concatenate, zip(*filled, strict=True)))
+    return filled[0] if len(filled) == 1 else Triplets(*map(np.concatenate, zip(*filled, strict=True)))
 
 
 def pattern_of(rows: Indices, cols: Indices) -> tuple[Structure, Ints]:

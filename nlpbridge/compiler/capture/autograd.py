@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.custom import CustomCall, is_our_own
-from nlpbridge.compiler.capture.function_mode import EXPORTS, Function, Needs, Watch, run_plainly
+from nlpbridge.compiler.capture.function_mode import EXPORTS, Function, FunctionMode, Needs, run_plainly
 from nlpbridge.compiler.capture.gradcheck import Audit
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.errors import ModelError
@@ -27,7 +27,7 @@ _NO_DERIVATIVE = names(
 _ASSIGNMENTS = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__")
 
 
-class AutogradWatch(Watch):
+class AutogradMode(FunctionMode):
     """Differentiates through `detach` and `no_grad`, and refuses whatever else drops a derivative."""
 
     def __init__(self, name: str, needs: Needs, roots: Sequence[Tensor], audits: dict[type, Audit]) -> None:
@@ -190,7 +190,7 @@ def writes_outside(name: str) -> ModelError:
 
 
 def run_with_autograd(
-    watch: AutogradWatch,
+    watch: AutogradMode,
     function: Function,
     variables: Sequence[Tensor],
     params: Sequence[Tensor],
@@ -211,7 +211,9 @@ def run_with_autograd(
             raise faults.model_error(watch.name, cause, faults.STAY_IN_TORCH, faults.raising_line(error)) from error
 
 
-def _runs_plainly(watch: Watch, function: Function, variables: Sequence[Tensor], params: Sequence[Tensor]) -> bool:
+def _runs_plainly(
+    watch: FunctionMode, function: Function, variables: Sequence[Tensor], params: Sequence[Tensor]
+) -> bool:
     try:
         run_plainly(watch.name, function, Needs(watch=True), variables, [leaf.detach() for leaf in params])
     except Exception:

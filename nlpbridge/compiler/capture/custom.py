@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture import torch_internals
-from nlpbridge.compiler.capture.function_mode import Needs, Watch
+from nlpbridge.compiler.capture.function_mode import FunctionMode, Needs
 from nlpbridge.compiler.capture.gradcheck import Audit, call_subject
 
 
@@ -32,7 +32,7 @@ class CustomCall:
         args = list(self._args)
         for k, tensor, dtype in zip(self._open_at, tensors, self._dtypes, strict=True):
             args[k] = tensor.to(dtype, copy=True)
-        with Watch(self._name, Needs()).running():
+        with FunctionMode(self._name, Needs()).running():
             results = torch_internals.apply_function(self._function, tuple(args), self._kwargs)
         return results if isinstance(results, tuple) else (results,)
 

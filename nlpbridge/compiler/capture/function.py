@@ -15,7 +15,7 @@ from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.autograd import writes_outside
 from nlpbridge.compiler.capture.custom import CustomCall, is_our_own
 from nlpbridge.compiler.capture.faults import NotCapturable
-from nlpbridge.compiler.capture.function_mode import EXPORTS, Function, Needs, Watch, run_plainly
+from nlpbridge.compiler.capture.function_mode import EXPORTS, Function, FunctionMode, Needs, run_plainly
 from nlpbridge.compiler.capture.recorder import Recorder, TookOtherBranch, tensors_in
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node
@@ -40,7 +40,7 @@ class _RunsLong(BaseException):
     """The function may never end. A plain run tells that much sooner than a recorded one."""
 
 
-class _CaptureWatch(Watch):
+class _CaptureWatch(FunctionMode):
     """Sees to what never reaches the recorder as an operation."""
 
     def __init__(self, name: str, needs: Needs, recorder: Recorder) -> None:
@@ -164,7 +164,7 @@ def capture(
     if not recorder.guards:
         return Captured(value, value, recorder.device)
     guards = views.concatenate([views.flatten(guard) for guard in recorder.guards], 0)
-    failures = views.reshape(algebra.total(call("not", guards), [0]), ())
+    failures = views.reshape(algebra.sum_over(call("not", guards), [0]), ())
     return Captured(value, value + call("where", call("eq", failures, 0.0), 0.0, math.nan), recorder.device)
 
 

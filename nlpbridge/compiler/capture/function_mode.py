@@ -61,7 +61,7 @@ def call_name(func: Any) -> str:
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
 
-class Watch(TorchFunctionMode):
+class FunctionMode(TorchFunctionMode):
     """Runs one evaluation of a function. Subclasses look at each call in `observe`."""
 
     def __init__(self, name: str, needs: Needs) -> None:
@@ -206,6 +206,6 @@ def run_on_own(
     with torch.enable_grad() if needs.autograd else nullcontext():
         if needs.autograd:
             variables = [leaf.requires_grad_().clone() for leaf in variables]
-        with Watch(name, needs).running() if needs.watch or needs.numpy_operands else nullcontext():
+        with FunctionMode(name, needs).running() if needs.watch or needs.numpy_operands else nullcontext():
             result = function(variables, params)
     return result.detach().double()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from nlpbridge.compiler.capture import faults
-from nlpbridge.compiler.capture.autograd import AutogradWatch, run_with_autograd
+from nlpbridge.compiler.capture.autograd import AutogradMode, run_with_autograd
 from nlpbridge.compiler.capture.function import Captured, capture, check_result
 from nlpbridge.compiler.capture.function_mode import Function, Needs, run_plainly
 from nlpbridge.compiler.capture.gradcheck import Audit
@@ -31,7 +31,7 @@ class UserFunction:
         return run_plainly(self.name, self.function, self.needs, variables, params)
 
     def with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
-        watch = AutogradWatch(self.name, self.needs, [*variables, *params], self._custom_audits)
+        watch = AutogradMode(self.name, self.needs, [*variables, *params], self._custom_audits)
         result = run_with_autograd(watch, self.function, variables, params, not self._has_run_with_autograd)
         self._has_run_with_autograd, self.widest = True, watch.widest
         check_result(self.name, result)
@@ -42,7 +42,7 @@ class UserFunction:
         name, function, needs = self.name, self.function, self.needs
 
         def values(leaves: Sequence[Tensor]) -> Tensor:
-            return run_with_autograd(AutogradWatch(name, needs, leaves, {}), function, leaves, params).double()
+            return run_with_autograd(AutogradMode(name, needs, leaves, {}), function, leaves, params).double()
 
         self._own_audit = Audit(faults.subject(name), values, variables, room)
         self.audit(1)

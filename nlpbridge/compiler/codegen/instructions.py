@@ -10,15 +10,15 @@ from nlpbridge.compiler.ir.operators import OPERATORS
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
-_INTRINSICS = {"root": "sqrt", "abs": "fabs", "round": "roundeven"}
+_INTRINSICS = {"safe_sqrt": "sqrt", "abs": "fabs", "round": "roundeven"}
 _INTRINSICS |= {name: name for name in ("sqrt", "floor", "ceil", "trunc", "maximum", "minimum")}
 
 _FORMULAS: dict[str, Callable[..., str]] = {
     "square": lambda code, x: code.mul(x, x),
-    "frozen": lambda code, x: x,
+    "stop_gradient": lambda code, x: x,
     "relu": lambda code, x: code.select(code.compare("ole", x, 0.0), 0.0, x),
     "where": lambda code, c, a, b: code.select(code.truth(c), a, b),
-    "gate": lambda code, c, u: code.select(code.truth(c), u, 0.0),
+    "mask": lambda code, c, u: code.select(code.truth(c), u, 0.0),
     "not": lambda code, c: code.as_number(code.emit(f"xor {code.mask} {code.truth(c)}, splat (i1 true)")),
     "and": lambda code, a, b: code.as_number(code.emit(f"and {code.mask} {code.truth(a)}, {code.truth(b)}")),
     "or": lambda code, a, b: code.as_number(code.emit(f"or {code.mask} {code.truth(a)}, {code.truth(b)}")),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nlpbridge.compiler.codegen.instructions import Instructions, is_library_call
-from nlpbridge.compiler.ir.expr import NUMBER, SYMBOL, Expr, in_order
+from nlpbridge.compiler.ir.expr import NUMBER, SYMBOL, Expr, toposort_exprs
 from nlpbridge.compiler.lowering.groups import PADDING, Column, Group
 from nlpbridge.jit.llvm import Code, vector_width
 from nlpbridge.jit.plans import Calls, calls_of, chained, check_indices
@@ -29,7 +29,7 @@ class Tables:
         self.group, self.values = group, values
         self.states = np.pad(group.states, ((0, 0), (0, PADDING)), "edge") if len(group.states) else group.states
         self.constants = np.pad(group.constants, ((0, 0), (0, PADDING)), constant_values=1.0)
-        costly = [expr for expr in in_order(group.terms) if is_library_call(expr.op)]
+        costly = [expr for expr in toposort_exprs(group.terms) if is_library_call(expr.op)]
         self._kept = np.zeros(len(costly) * group.stride)
         self.kept = {expr: column_address(self._kept, k * group.stride, group) for k, expr in enumerate(costly)}
 
@@ -74,7 +74,7 @@ def _definition(name: str, kernel: Kernel, support: dict[str, str]) -> str:
             names[expr] = _read(code, kernel, expr)
         return names[expr]
 
-    for expr in in_order(targets, kernel.loads):
+    for expr in toposort_exprs(targets, kernel.loads):
         if expr.args:
             names[expr] = code.operator(expr.op, [name_of(arg) for arg in expr.args])
             for address in targets.pop(expr, ()):

@@ -26,7 +26,7 @@ def kept_shape(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
 
 
-def total(node: Node, axes: Sequence[int]) -> Node:
+def sum_over(node: Node, axes: Sequence[int]) -> Node:
     """The sum over `axes`, which stay with length 1."""
     axes = tuple(sorted(axis for axis in axes if node.shape[axis] != 1))
     if not axes:

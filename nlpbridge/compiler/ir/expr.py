@@ -71,7 +71,7 @@ class Pool:
             return self.wrap(OPERATORS[operator].evaluate(*operands).item())
         if operator == "div":
             return self._product(args[0], self._reciprocal(args[1]))
-        if operator == "gate":
+        if operator == "mask":
             factor, mask, body = self._split(args[1])
             return self._join(factor, self._both(args[0], mask), body)
         if operator == "pow" and args[1] in (self.zero, self.one):
@@ -86,13 +86,13 @@ class Pool:
 
     def _split(self, expr: Expr) -> tuple[float, Expr, Expr]:
         factor, body = expr.factored()
-        return (factor, *body.args) if body.op == "gate" else (factor, self.one, body)  # type: ignore[return-value]
+        return (factor, *body.args) if body.op == "mask" else (factor, self.one, body)  # type: ignore[return-value]
 
     def _join(self, factor: float, mask: Expr, body: Expr) -> Expr:
         if factor == 0 or mask is self.zero:
             return self.zero
         if mask is not self.one:
-            body = self.exact("gate", mask, body)
+            body = self.exact("mask", mask, body)
         if body is self.one:
             return self.wrap(factor)
         return body if factor == 1 else self.exact("mul", self.wrap(factor), body)
@@ -141,7 +141,7 @@ def _opposite(a: Expr, b: Expr) -> bool:
     return (a.op == "not" and a.args[0] is b) or (b.op == "not" and b.args[0] is a)
 
 
-def in_order(roots: Iterable[Expr], known: Iterable[Expr] = ()) -> list[Expr]:
+def toposort_exprs(roots: Iterable[Expr], known: Iterable[Expr] = ()) -> list[Expr]:
     """All that the roots need beyond what is known, operands first."""
     seen, found, stack = set(known), [], list(roots)
     while stack:

@@ -178,7 +178,7 @@ def _is_active(kind: Kind, args: tuple[Node, ...], data: Any) -> bool:
     return kind is Kind.VARIABLE
 
 
-def ancestry(roots: Iterable[Node], within: Callable[[Node], bool] | None = None) -> list[Node]:
+def toposort(roots: Iterable[Node], within: Callable[[Node], bool] | None = None) -> list[Node]:
     """The roots and all they are computed from, arguments first; `within` limits whose arguments count."""
     seen, stack = set(), list(roots)
     while stack:

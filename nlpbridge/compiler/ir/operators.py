@@ -1,7 +1,7 @@
 """The operator table: every scalar operation, with its value and its first derivatives.
 
 Second derivatives come from differentiating the first. Truth values are the numbers 0 and 1.
-`gate(c, u)` is `u` where `c` holds and otherwise exactly 0, even if `u` is NaN.
+`mask(c, u)` is `u` where `c` holds and otherwise exactly 0, even if `u` is NaN.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Operator:
     evaluate: Callable[..., Tensor]
     partials: Partials | None
     smooth: bool = True
-    selects: bool = False  # ignores an operand at some points, where a NaN in it must stay out
+    has_strong_zeros: bool = False  # ignores an operand at some points, where a NaN in it must stay out
 
 
 def _truth(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -39,10 +39,10 @@ def _truth(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _only_where(condition: Any) -> Any:
-    return call("gate", condition, 1.0)
+    return call("mask", condition, 1.0)
 
 
-def _root(x: Tensor) -> Tensor:
+def _safe_sqrt(x: Tensor) -> Tensor:
     if not x.requires_grad:
         return x.sqrt()
     zero = x == 0
@@ -50,13 +50,13 @@ def _root(x: Tensor) -> Tensor:
 
 
 def _power_partials(y: Any, x: Any, p: Any) -> tuple[Any, Any]:
-    by_base = call("gate", call("ne", p, 0.0), p * call("pow", x, p - 1.0))
-    return by_base, call("gate", call("ne", y, 0.0), y * call("log", x))
+    by_base = call("mask", call("ne", p, 0.0), p * call("pow", x, p - 1.0))
+    return by_base, call("mask", call("ne", y, 0.0), y * call("log", x))
 
 
 def _extreme_partials(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
     share = call("where", call("eq", a, b), 0.5, 1.0)
-    return call("gate", call("eq", y, a), share), call("gate", call("eq", y, b), share)
+    return call("mask", call("eq", y, a), share), call("mask", call("eq", y, b), share)
 
 
 def _erf_slope(x: Any) -> Any:
@@ -71,7 +71,9 @@ _TABLE = [
     Operator("square", 1, torch.square, lambda y, x: (2.0 * x,)),
     Operator("sqrt", 1, torch.sqrt, lambda y, x: (0.5 * (1.0 / y),)),
     # The square root of a norm: like PyTorch's, its derivative at zero is the subgradient 0.
-    Operator("root", 1, _root, lambda y, x: (call("gate", call("ne", x, 0.0), 0.5 * (1.0 / y)),), smooth=False),
+    Operator(
+        "safe_sqrt", 1, _safe_sqrt, lambda y, x: (call("mask", call("ne", x, 0.0), 0.5 * (1.0 / y)),), smooth=False
+    ),
     Operator("pow", 2, torch.pow, _power_partials),
     Operator("exp", 1, torch.exp, lambda y, x: (y,)),
     Operator("expm1", 1, torch.expm1, lambda y, x: (call("exp", x),)),
@@ -96,17 +98,23 @@ _TABLE = [
     Operator("erfc", 1, torch.erfc, lambda y, x: (-_erf_slope(x),)),
     Operator("abs", 1, torch.abs, lambda y, x: ((x > 0.0) - (x < 0.0),), smooth=False),
     Operator("fmod", 2, torch.fmod, lambda y, a, b: (1.0, -call("round", (a - y) / b)), smooth=False),
-    Operator("maximum", 2, torch.maximum, _extreme_partials, smooth=False, selects=True),
-    Operator("minimum", 2, torch.minimum, _extreme_partials, smooth=False, selects=True),
-    Operator("relu", 1, torch.relu, lambda y, x: (_only_where(x > 0.0),), smooth=False, selects=True),
+    Operator("maximum", 2, torch.maximum, _extreme_partials, smooth=False, has_strong_zeros=True),
+    Operator("minimum", 2, torch.minimum, _extreme_partials, smooth=False, has_strong_zeros=True),
+    Operator("relu", 1, torch.relu, lambda y, x: (_only_where(x > 0.0),), smooth=False, has_strong_zeros=True),
     Operator(
         "where",
         3,
         lambda c, a, b: torch.where(c != 0, a, b),
         lambda y, c, a, b: (0.0, _only_where(c), _only_where(call("not", c))),
-        selects=True,
+        has_strong_zeros=True,
     ),
-    Operator("gate", 2, lambda c, u: torch.where(c != 0, u, 0.0), lambda y, c, u: (0.0, _only_where(c)), selects=True),
+    Operator(
+        "mask",
+        2,
+        lambda c, u: torch.where(c != 0, u, 0.0),
+        lambda y, c, u: (0.0, _only_where(c)),
+        has_strong_zeros=True,
+    ),
     Operator("floor", 1, torch.floor, None, smooth=False),
     Operator("ceil", 1, torch.ceil, None, smooth=False),
     Operator("trunc", 1, torch.trunc, None, smooth=False),
@@ -119,7 +127,7 @@ _TABLE = [
     Operator("and", 2, _truth(torch.logical_and), None),
     Operator("or", 2, _truth(torch.logical_or), None),
     # The identity with no derivative, for a shift that cancels exactly, as in softmax.
-    Operator("frozen", 1, torch.detach, None),
+    Operator("stop_gradient", 1, torch.detach, None),
 ]
 
 OPERATORS = {operator.name: operator for operator in _TABLE}

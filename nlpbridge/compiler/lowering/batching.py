@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nlpbridge.compiler.ir import algebra, views
-from nlpbridge.compiler.ir.graph import Graph, Kind, Node, ancestry
+from nlpbridge.compiler.ir.graph import Graph, Kind, Node, toposort
 
 FEWEST_CALLS = 3
 # Products smaller than this, in multiplications, are as fast one by one in native code.
@@ -22,7 +22,7 @@ Family = tuple[Node, ...]
 
 def batched(results: Sequence[Node]) -> list[Node]:
     """Nodes with the same values as `results`."""
-    nodes = ancestry(results)
+    nodes = toposort(results)
     products = [node for node in nodes if node.kind is Kind.MATMUL]
     if all(node.size * node.args[0].shape[-1] < SMALLEST_PRODUCT for node in products):
         return list(results)
@@ -116,7 +116,7 @@ class _Rewriter:
             steps, offset = first.data
             return views.view(args[0], (count, *first.shape), (first.args[0].size, *steps), offset)
         if first.kind is Kind.SUM:
-            return algebra.total(args[0], [axis + 1 for axis in first.data])
+            return algebra.sum_over(args[0], [axis + 1 for axis in first.data])
         if first.kind is Kind.MATMUL:
             if is_shared[1]:
                 return _times(*args)

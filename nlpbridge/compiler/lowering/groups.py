@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nlpbridge.compiler.ir.expr import SYMBOL, Expr, Pool, in_order
+from nlpbridge.compiler.ir.expr import SYMBOL, Expr, Pool, toposort_exprs
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.elements import ACTIVE_STATE, PASSIVE_STATE, TERM_TOKEN
 from nlpbridge.compiler.lowering.scalar_graph import ARITY, NAMES
@@ -46,12 +46,12 @@ class Group:
     def term_slot(self, term: int) -> int:
         return self.first_slot + term * self.stride
 
-    def selects(self) -> bool:
-        return any(expr.args and OPERATORS[expr.op].selects for expr in in_order(self.terms))
+    def has_strong_zeros(self) -> bool:
+        return any(expr.args and OPERATORS[expr.op].has_strong_zeros for expr in toposort_exprs(self.terms))
 
     def is_fixed(self, exprs: Iterable[Expr], params: range) -> bool:
         """Whether the expressions read no state but params."""
-        columns = [expr.value for expr in in_order(exprs) if expr.op == SYMBOL]
+        columns = [expr.value for expr in toposort_exprs(exprs) if expr.op == SYMBOL]
         slots = self.states[[column.number for column in columns if column.table == "states"]]
         return bool(((slots >= params.start) & (slots < params.stop)).all())
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nlpbridge.compiler.ir.graph import Kind, Node, ancestry
+from nlpbridge.compiler.ir.graph import Kind, Node, toposort
 
 LEAVES = (Kind.VARIABLE, Kind.PARAM, Kind.CONSTANT)
 
@@ -54,7 +54,7 @@ def partition(results: Sequence[Node], given: Sequence[Region]) -> list[Node | R
     The `given` regions read only leaves, and only results read them.
     """
     provided = {node for region in given for node in region.outputs}
-    nodes = [node for node in ancestry(results, lambda node: node not in provided) if node not in provided]
+    nodes = [node for node in toposort(results, lambda node: node not in provided) if node not in provided]
     heavy = _heavy(nodes)
     if not heavy:
         return [*given, *nodes]
@@ -100,7 +100,7 @@ def _fanning_out(nodes: list[Node], opaque: set[Node]) -> set[Node]:
         return node.active and node.size >= WIDE and freedom[node] < node.size
 
     roots = [block for block in blocks if freedom[block] < block.shape[1]]
-    return {node for node in ancestry(roots, is_redundant) if is_redundant(node)}
+    return {node for node in toposort(roots, is_redundant) if is_redundant(node)}
 
 
 def _with_wide_results(nodes: list[Node], heavy: set[Node], users: dict[Node, list[Node | None]]) -> set[Node]:

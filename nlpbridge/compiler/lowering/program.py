@@ -59,9 +59,9 @@ class Program:
     def params(self) -> range:
         return range(self.n, self.first_row)
 
-    def selects(self) -> bool:
+    def has_strong_zeros(self) -> bool:
         """Whether something may ignore a computed state, so that a NaN there must stay out of the chain rule."""
-        return any(group.selects() and (group.states >= self.first_row).any() for group in self.groups)
+        return any(group.has_strong_zeros() and (group.states >= self.first_row).any() for group in self.groups)
 
 
 def build_program(steps: Sequence[Node | Region], results: Sequence[Node], n: int, params: int) -> Program:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nlpbridge.compiler.autodiff.partials import ONE, Dependencies, Stored, first_derivatives
 from nlpbridge.compiler.autodiff.sparse_chain import jacobian_chain
-from nlpbridge.compiler.autodiff.triplets import Entries, check_size, joined, pattern_of
+from nlpbridge.compiler.autodiff.triplets import Triplets, check_size, joined, pattern_of
 from nlpbridge.compiler.codegen.kernels import Kernel, Tables, column_address, over_all_elements, width_for
 from nlpbridge.compiler.lowering.program import Program
 from nlpbridge.compiler.runtime import sweeps
@@ -32,7 +32,7 @@ def derivative_kernels(stored: Stored, tables: Sequence[Tables], values: Vector,
 
 class FirstOrder:
     def __init__(self, program: Program, tables: Sequence[Tables], links: Sequence[StageLink]) -> None:
-        self.program, self.selects = program, program.selects()
+        self.program, self.strong_zeros = program, program.has_strong_zeros()
         self.links = [link for link in links if program.active[link.results].any()]
         self._local = first_derivatives(program)
         self.entries = self._local.entries
@@ -45,7 +45,7 @@ class FirstOrder:
     def needed_links(self, needed: Mask) -> list[StageLink]:
         return [link for link in self.links if needed[link.results].any()]
 
-    def with_stages(self, among: Mask, needed: Mask, sources: Sources) -> tuple[Entries, list[Step]]:
+    def with_stages(self, among: Mask, needed: Mask, sources: Sources) -> tuple[Triplets, list[Step]]:
         """The chosen entries and those of the needed stages, with the steps that compute the latter."""
         blocks = [link.jacobian(needed, sources) for link in self.needed_links(needed)]
         return joined([self.entries.take(among), *(found for found, _ in blocks)]), [step for _, step in blocks]
@@ -64,8 +64,8 @@ class FirstOrder:
             inner = self.entries.take(needed[rows] & (cols >= n))
             last = self.entries.take(needed[rows] & (rows != objective) & (cols < n)).transposed()
             steps.append(bind(clear, n, objective, adjoints))
-            steps += sweeps.sweep(inner, self.partials, adjoints, stages, self.selects, backward=True)
-            steps.append(sweeps.product(last, self.partials, adjoints, None, n, self.selects))
+            steps += sweeps.sweep(inner, self.partials, adjoints, stages, self.strong_zeros, backward=True)
+            steps.append(sweeps.product(last, self.partials, adjoints, None, n, self.strong_zeros))
         return Plan(steps)
 
     def jacobian(self) -> tuple[Structure, Plan]:
@@ -79,7 +79,7 @@ class FirstOrder:
         if needed[: program.states].any():
             links, steps = self.with_stages(needed[rows] & ~is_direct, needed, sources)
             chain = jacobian_chain(program.n, program.states, program.m, links)
-            calls, through_states = sweeps.run_chain(chain, sources, self.selects)
+            calls, through_states = sweeps.run_chain(chain, sources, self.strong_zeros)
             steps.append(calls)
             found = joined([found, through_states])
         structure, targets = pattern_of(found.rows, found.cols)

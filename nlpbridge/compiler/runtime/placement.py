@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nlpbridge.compiler.autodiff.triplets import Entries, entries
+from nlpbridge.compiler.autodiff.triplets import Triplets, entries
 from nlpbridge.compiler.ir.graph import Kind
 from nlpbridge.compiler.lowering.program import PlacedStage, Program
 from nlpbridge.compiler.runtime.spmv import Sources
@@ -104,7 +104,7 @@ class StageLink:
 
         return step
 
-    def jacobian(self, needed: Mask, sources: Sources) -> tuple[Entries, Step]:
+    def jacobian(self, needed: Mask, sources: Sources) -> tuple[Triplets, Step]:
         """The derivatives of the needed results by the inputs, and the step that computes them."""
         block, slots = self.stage.jacobian_block(needed[self.results]), np.concatenate(self._active_slots)
         values = np.zeros(len(block.rows))
@@ -116,7 +116,7 @@ class StageLink:
 
         return found.take(self._program.active[found.cols] & needed[found.rows]), step
 
-    def hessian(self, adjoints: Vector, sources: Sources) -> tuple[Entries, Step]:
+    def hessian(self, adjoints: Vector, sources: Sources) -> tuple[Triplets, Step]:
         """One triangle of the Hessian of the results weighted by their adjoints, and the step that computes it."""
         block, slots = self.stage.hessian_block(), np.concatenate(self._active_slots)
         values, rows, cols = np.zeros(len(block.rows)), slots[block.rows], slots[block.cols]

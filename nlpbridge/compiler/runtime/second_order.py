@@ -38,7 +38,7 @@ class SecondOrder:
         first, program = self._first, self._program
         stages = [(link.results.start, link.pull_back(self._adjoints)) for link in first.links if link.reads_states]
         inner = first.entries.take(first.entries.cols >= program.n)
-        sweep = sweeps.sweep(inner, first.partials, self._adjoints, stages, first.selects, backward=True)
+        sweep = sweeps.sweep(inner, first.partials, self._adjoints, stages, first.strong_zeros, backward=True)
         return [bind(clear, 0 if stages else program.n, program.states, self._adjoints), *sweep]
 
     def _curvature_steps(self, tables: Sequence[Tables]) -> list[Step]:
@@ -73,7 +73,7 @@ class SecondOrder:
             needed = first.dependencies.needed_by(second.rows)
             links, stage_steps = first.with_stages(needed[first.entries.rows], needed, sources)
             chain = hessian_chain(n, self._program.states, links, second)
-            calls, through_states = sweeps.run_chain(chain, sources, first.selects)
+            calls, through_states = sweeps.run_chain(chain, sources, first.strong_zeros)
             steps += [*stage_steps, calls]
             found = joined([local.take(is_direct), through_states])
         structure, targets = pattern_of(found.rows, found.cols)
@@ -96,11 +96,11 @@ class SecondOrder:
             [
                 *self._local_steps,
                 bind(clear, program.n, program.states, tangents),
-                *sweeps.sweep(entries, first.partials, tangents, pushes, first.selects, backward=False),
+                *sweeps.sweep(entries, first.partials, tangents, pushes, first.strong_zeros, backward=False),
                 bind(clear, 0, program.states, result),
-                sweeps.product(second, self._curvatures, tangents, result, len(result), first.selects),
+                sweeps.product(second, self._curvatures, tangents, result, len(result), first.strong_zeros),
                 *(link.curve(self._adjoints, tangents, result) for link in self._curved_links),
-                *sweeps.sweep(entries, first.partials, result, pulls, first.selects, backward=True),
+                *sweeps.sweep(entries, first.partials, result, pulls, first.strong_zeros, backward=True),
                 assemble(None, program.n, copy, np.ones(program.n), copy, Sources(result)),
             ]
         )

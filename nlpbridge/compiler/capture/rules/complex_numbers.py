@@ -65,7 +65,7 @@ def _polar(size: Node, angle: Node) -> Parts:
 
 
 def _modulus(z: Parts) -> Node:
-    return call("root", z[0] * z[0] + z[1] * z[1])
+    return call("safe_sqrt", z[0] * z[0] + z[1] * z[1])
 
 
 _FORMULAS: dict[str, Callable[..., Any]] = {

@@ -38,7 +38,7 @@ rule("frac")(lambda x: x - call("trunc", x))
 rule("round")(
     lambda x, decimals=0: call("round", x * 10.0**decimals) / 10.0**decimals if decimals else call("round", x)
 )
-rule("hypot")(lambda a, b: call("root", a * a + b * b))
+rule("hypot")(lambda a, b: call("safe_sqrt", a * a + b * b))
 rule("lerp")(lambda start, end, weight: start + weight * (end - start))
 rule("addcmul")(lambda x, a, b, value=1: x + scaled(a * b, value))
 rule("addcdiv")(lambda x, a, b, value=1: x + scaled(a / b, value))
@@ -86,7 +86,7 @@ def _is_norm(x: Operand, depth: int = 4) -> bool:
         return False
     if x.kind is Kind.VIEW or x.is_operator("div"):
         return _is_norm(x.args[0], depth - 1)
-    return any(_is_norm(arg, depth - 1) for arg in x.args) if x.is_operator("mul") else x.is_operator("root")
+    return any(_is_norm(arg, depth - 1) for arg in x.args) if x.is_operator("mul") else x.is_operator("safe_sqrt")
 
 
 def square(x: Node) -> Node:
@@ -95,7 +95,7 @@ def square(x: Node) -> Node:
         return x * x
     if x.kind is Kind.VIEW:
         return views.view(square(x.args[0]), x.shape, *x.data)
-    return x.args[0] if x.is_operator("root") else call(x.data, *map(square, x.args))
+    return x.args[0] if x.is_operator("safe_sqrt") else call(x.data, *map(square, x.args))
 
 
 @rule("mul")
@@ -166,5 +166,5 @@ def _log_add_exp(a: Node, b: Node) -> Node:
 
 def finite_shift(largest: Node) -> Node:
     """What to subtract before `exp`. It cancels exactly, so it is not differentiated."""
-    largest = call("frozen", largest)
+    largest = call("stop_gradient", largest)
     return call("where", call("abs", largest) < math.inf, largest, 0.0)

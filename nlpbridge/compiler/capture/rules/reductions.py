@@ -29,7 +29,7 @@ def _count(x: Node, axes: Sequence[int]) -> int:
 @rule("sum")
 def total(x: Node, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Node:
     axes = axes_of(x, dim)
-    return reduced(algebra.total(x, axes), axes, keepdim)
+    return reduced(algebra.sum_over(x, axes), axes, keepdim)
 
 
 @rule("mean")
@@ -65,7 +65,7 @@ def variance(x: Node, dim: Dims = None, *, correction: float | None = None, keep
     return total(deviation * deviation, dim, keepdim) / max(freedom, 0)
 
 
-rule("std")(lambda *args, **kwargs: call("root", variance(*args, **kwargs)))
+rule("std")(lambda *args, **kwargs: call("safe_sqrt", variance(*args, **kwargs)))
 
 
 @rule("var_mean")
@@ -76,7 +76,7 @@ def _variance_and_mean(x: Node, dim: Dims = None, *, correction: float | None = 
 @rule("linalg_vector_norm", "norm")
 def vector_norm(x: Node, ord: float | None = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Node:
     if ord in (2, None):
-        return call("root", total(square(x), dim, keepdim))
+        return call("safe_sqrt", total(square(x), dim, keepdim))
     assert ord is not None
     if ord == 0:
         return total(truth(x), dim, keepdim)
@@ -86,7 +86,7 @@ def vector_norm(x: Node, ord: float | None = 2, dim: Dims = None, keepdim: bool 
 
 
 def _shifted(x: Node, dim: Dims) -> tuple[Node, Node]:
-    shift = finite_shift(_fold("maximum", call("frozen", x), dim, keepdim=True))
+    shift = finite_shift(_fold("maximum", call("stop_gradient", x), dim, keepdim=True))
     return x - shift, shift
 
 

@@ -51,7 +51,7 @@ class _Eliminated(NamedTuple):
 
     @property
     def is_singular(self) -> Node:
-        return call("frozen", reduce(add, [call("eq", pivot, 0.0) for pivot in self.pivots]))
+        return call("stop_gradient", reduce(add, [call("eq", pivot, 0.0) for pivot in self.pivots]))
 
 
 def _eliminate(matrix: Node) -> _Eliminated:
@@ -61,7 +61,7 @@ def _eliminate(matrix: Node) -> _Eliminated:
         top = rest.pop(0)
         for k, row in enumerate(rest):
             # Frozen, since the result is smooth whichever row is chosen.
-            swap = call("frozen", call("abs", _head(top)) < call("abs", _head(row)))
+            swap = call("stop_gradient", call("abs", _head(top)) < call("abs", _head(row)))
             top, rest[k] = call("where", swap, row, top), call("where", swap, top, row)
             done.swaps.append(views.select(swap, -1, 0))
         done.rows.append(top)
@@ -113,7 +113,7 @@ def _log_determinant(matrix: Node) -> Any:
     if not (_is_small(matrix) and matrix.size):
         return NotImplemented
     eliminated = _eliminate(matrix)
-    signs = [call("frozen", (pivot > 0.0) - (pivot < 0.0)) for pivot in eliminated.pivots]
+    signs = [call("stop_gradient", (pivot > 0.0) - (pivot < 0.0)) for pivot in eliminated.pivots]
     sizes = [call("log", pivot * sign) for pivot, sign in zip(eliminated.pivots, signs, strict=True)]
     sign = reduce(mul, [*signs, *(1.0 - 2.0 * swap for swap in eliminated.swaps)])
     sign = call("where", eliminated.is_singular, 0.0, sign)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.autodiff.symbolic import Calculus
-from nlpbridge.compiler.ir.expr import NUMBER, SYMBOL, Expr, Pool, in_order
-from nlpbridge.compiler.ir.graph import Kind, Node, ancestry
+from nlpbridge.compiler.ir.expr import NUMBER, SYMBOL, Expr, Pool, toposort_exprs
+from nlpbridge.compiler.ir.graph import Kind, Node, toposort
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.stages.dense.point import Point
@@ -42,7 +42,7 @@ class Formula:
         self.node, self._device, pool = node, device, Pool()
         self.operands: list[Node] = []
         exprs: dict[Node, Expr] = {}
-        for part in ancestry([node], lambda part: part is node or part in fused):
+        for part in toposort([node], lambda part: part is node or part in fused):
             if part is node or part in fused:
                 exprs[part] = pool.exact(part.data, *(exprs[arg] for arg in part.args))
             elif part.is_constant and not part.shape:
@@ -52,7 +52,9 @@ class Formula:
                 self.operands.append(part)
         self.value = exprs[node]
         self._calculus = Calculus(exprs[operand] for operand in self.operands if operand.active)
-        self.selects = any(expr.args and OPERATORS[expr.op].selects for expr in in_order([self.value]))
+        self.strong_zeros = any(
+            expr.args and OPERATORS[expr.op].has_strong_zeros for expr in toposort_exprs([self.value])
+        )
         self._numbers: dict[Expr, Tensor] = {}
 
     @cached_property
@@ -67,7 +69,7 @@ class Formula:
 
     def is_linear(self) -> bool:
         """Whether the slopes read only constants."""
-        return all(expr.value.is_constant for expr in in_order(self.slopes.values()) if expr.op == SYMBOL)
+        return all(expr.value.is_constant for expr in toposort_exprs(self.slopes.values()) if expr.op == SYMBOL)
 
     def evaluate(self, expr: Expr, point: Point) -> Tensor:
         if expr.op == SYMBOL:
@@ -79,7 +81,7 @@ class Formula:
         if expr not in point.scratch:
             operator, operands = OPERATORS[expr.op].evaluate, [self.evaluate(arg, point) for arg in expr.args]
             value = operator(*operands)
-            if point.careful and value.requires_grad:  # autograd would multiply an unused NaN by zero
+            if point.strong_zeros and value.requires_grad:  # autograd would multiply an unused NaN by zero
                 value = operator(*[torch.where(value.isfinite(), operand, operand.detach()) for operand in operands])
             point.scratch[expr] = value
         return point.scratch[expr]
@@ -90,4 +92,4 @@ class Formula:
         if slope is slope.pool.one:
             return tensor
         factor = self.evaluate(slope, point)
-        return point.gated(factor, tensor * factor) if self.selects else tensor * factor
+        return point.masked(factor, tensor * factor) if self.strong_zeros else tensor * factor

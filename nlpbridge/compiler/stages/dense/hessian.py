@@ -76,8 +76,8 @@ def _elementwise(step: ops.Elementwise, columns: Columns) -> Iterator[Blocks]:
         def sides(
             point: Point, adjoint: Tensor, a: Node = a, b: Node = b, factor: float = factor, body: Expr = body
         ) -> tuple[Tensor, Tensor]:
-            weight = point.gated(adjoint, factor * adjoint * step.formula.evaluate(body, point))
-            left, right = (point.gated(weight, aligned(point.tangents[side], len(shape))) for side in (a, b))
+            weight = point.masked(adjoint, factor * adjoint * step.formula.evaluate(body, point))
+            left, right = (point.masked(weight, aligned(point.tangents[side], len(shape))) for side in (a, b))
             return (left * weight, right) if len(left) < len(right) else (left, right * weight)
 
         yield _paired(columns[a], columns[b], shape, sides)
@@ -121,9 +121,9 @@ def _opaque(step: ops.OpaqueCall, columns: Columns) -> Iterator[Blocks]:
 
         def along_lanes(point: Point, adjoint: Tensor) -> tuple[Tensor, Tensor]:
             weight = adjoint.abs().sum(1, keepdim=True)
-            tangent = point.gated(weight, few.compute(point))
+            tangent = point.masked(weight, few.compute(point))
             curved = step.tape(point).of_gradient(adjoint).pull(tangent.flatten(1)).view(tangent.shape)
-            return tangent, 0.5 * point.gated(weight, curved)
+            return tangent, 0.5 * point.masked(weight, curved)
 
         yield _paired(few.columns, few.columns, rows.shape, along_lanes)
         return
@@ -131,8 +131,8 @@ def _opaque(step: ops.OpaqueCall, columns: Columns) -> Iterator[Blocks]:
 
     def sides(point: Point, adjoint: Tensor) -> tuple[Tensor, Tensor]:
         weight = adjoint.abs().sum(1, keepdim=True)
-        local = point.gated(weight[..., None], row_jacobians(step.tape(point).of_gradient(adjoint), batch))
-        tangent = point.gated(weight, point.tangents[rows])
+        local = point.masked(weight[..., None], row_jacobians(step.tape(point).of_gradient(adjoint), batch))
+        tangent = point.masked(weight, point.tangents[rows])
         return tangent, times(tangent[:, :, None], 0.5 * local)[:, :, 0]
 
     blocks = _paired(columns[rows], times.columns[:, 0], rows.shape, sides)

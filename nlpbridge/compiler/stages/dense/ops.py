@@ -72,7 +72,7 @@ class Elementwise(Step):
 
     def backward(self, point: Point, adjoint: Tensor) -> Adjoints:
         for operand in self.active:
-            yield operand, point.gated(adjoint, self.formula.scale(adjoint, operand, point)).sum_to_size(operand.shape)
+            yield operand, point.masked(adjoint, self.formula.scale(adjoint, operand, point)).sum_to_size(operand.shape)
 
 
 class View(Step):
@@ -246,7 +246,7 @@ class OpaqueCall(Step):
         return point.scratch[self]
 
     def backward(self, point: Point, adjoint: Tensor) -> Adjoints:
-        yield self.operands[0], point.gated(adjoint.abs().sum(1, keepdim=True), self.tape(point).vjp(adjoint)[0])
+        yield self.operands[0], point.masked(adjoint.abs().sum(1, keepdim=True), self.tape(point).vjp(adjoint)[0])
 
 
 _STEPS: dict[Kind, type[Step]] = {

@@ -17,11 +17,11 @@ class Point:
         self.values = values
         self.scratch: dict[Any, Any] = {}
         self.tangents: dict[Node, Tensor] = {}
-        self.careful = careful
+        self.strong_zeros = careful
 
-    def become_careful(self) -> None:
-        self.careful, self.tangents = True, {}
+    def use_strong_zeros(self) -> None:
+        self.strong_zeros, self.tangents = True, {}
 
-    def gated(self, gate: Tensor, values: Tensor) -> Tensor:
+    def masked(self, gate: Tensor, values: Tensor) -> Tensor:
         """`values`, which `gate` multiplies."""
-        return torch.where(gate == 0, 0.0, values) if self.careful else values
+        return torch.where(gate == 0, 0.0, values) if self.strong_zeros else values

@@ -32,14 +32,16 @@ FEW_TANGENTS = 2_000_000
 
 
 class DenseStage(Stage):
-    def __init__(self, region: Region, device: torch.device, selects: bool) -> None:
-        """`selects` says that something outside may ignore a result, so that a NaN behind it must stay out."""
+    def __init__(self, region: Region, device: torch.device, strong_zeros: bool) -> None:
+        """`strong_zeros` says that something outside may ignore a result, so that a NaN behind it must stay out."""
         super().__init__(region, device)
         fused = fused_nodes(region)
         self._steps = {node: make_step(node, device, fused) for node in region.nodes if node not in fused}
         used = (operand for step in self._steps.values() for operand in step.operands)
         self._constants = {node: node.tensor().to(device) for node in used if node.is_constant}
-        self._selects = selects or any(isinstance(s, Elementwise) and s.formula.selects for s in self._steps.values())
+        self._strong_zeros = strong_zeros or any(
+            isinstance(s, Elementwise) and s.formula.strong_zeros for s in self._steps.values()
+        )
         self._first_columns = dict(
             zip(self.active, np.cumsum([0] + [n.size for n in self.active]).tolist(), strict=False)
         )
@@ -66,7 +68,7 @@ class DenseStage(Stage):
     def record(self) -> Tape:
         leaves = {node: self.inputs[node].detach().requires_grad_() for node in self.active}
         with torch.enable_grad():
-            values = self._forward(self.inputs | leaves, self._point is not None and self._point.careful).values
+            values = self._forward(self.inputs | leaves, self._point is not None and self._point.strong_zeros).values
             output = flat([values[node] for node in self.region.outputs])
         return Tape(list(leaves.values()), output, max(node.size for node in self._steps))
 
@@ -80,8 +82,8 @@ class DenseStage(Stage):
 
     def fetch(self, compute: Callable[[], list[Tensor]], sizes: Sequence[int]) -> list[Vector]:
         found = super().fetch(compute, sizes)
-        if self._selects and any(np.isnan(part.sum()) for part in found) and not self._evaluated().careful:
-            self._evaluated().become_careful()
+        if self._strong_zeros and any(np.isnan(part.sum()) for part in found) and not self._evaluated().strong_zeros:
+            self._evaluated().use_strong_zeros()
             self._tape = self._gradient_tape = None
             return super().fetch(compute, sizes)
         return found

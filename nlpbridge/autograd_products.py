@@ -1,7 +1,17 @@
-"""Products with a Jacobian, from an autograd graph that is built once and kept."""
+"""Products with a Jacobian J, from an autograd graph that is built once and kept.
+
+    y = Linearization(x.sin(), [x])
+    y.vjp(w)                   # [Jᵀw] = [w * cos x], by one backward pass
+    y.jvp([v])                 # Jv = cos x * v
+    y.of_gradient(w).vjp(v)    # [-w * sin x * v], the Hessian of w · y times v
+
+Everything is reverse mode, which any operation with a differentiable backward pass supports. A jvp uses the
+double-backward trick: Jᵀw is linear in w, so its own vjp with respect to w applies J.
+"""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -10,11 +20,26 @@ from torch import Tensor
 
 from nlpbridge.errors import ModelError
 
+logger = logging.getLogger(__name__)
+
+# A batched backward pass multiplies the size of every tensor by the batch. This keeps each one to 32 MB in float64.
+BATCH_ENTRIES = 4_000_000
+# Batching shares out the fixed cost of a backward pass, of which little is left to save beyond this.
+MAX_BATCH = 512
+
+
+def flat(tensors: Sequence[Tensor]) -> Tensor:
+    """The tensors' entries as one vector. That of a single tensor may be a view of it."""
+    return tensors[0].reshape(-1) if len(tensors) == 1 else torch.cat([tensor.reshape(-1) for tensor in tensors])
+
 
 def pull_back(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], weights: Sequence[Tensor], create_graph: bool = False
 ) -> list[Tensor]:
-    """The gradient of Σ weight · output, zero for unused inputs. The graph is kept and `.grad` is untouched."""
+    """The vjp of several outputs: the gradient of Σ weight · output, zero for unused inputs.
+
+    The graph is kept and `.grad` is untouched.
+    """
     used = [index for index, output in enumerate(outputs) if output.requires_grad]
     if not used:
         return [torch.zeros_like(tensor) for tensor in inputs]
@@ -30,28 +55,50 @@ def pull_back(
 
 
 class Linearization:
-    """The Jacobian J of `output` with respect to `inputs`. No product runs the forward pass again."""
+    """The Jacobian J of `output` with respect to `inputs`. No product runs the forward pass again.
 
-    def __init__(self, output: Tensor, inputs: Sequence[Tensor]) -> None:
-        self.output = output
-        self.inputs = inputs
+    `largest_tensor` is the number of entries of the largest tensor between them, if known. It limits a batch.
+    """
 
-    def pull(self, weight: Tensor) -> list[Tensor]:
-        """Jᵀ weight."""
-        return pull_back([self.output], self.inputs, [weight])
+    def __init__(self, output: Tensor, inputs: Sequence[Tensor], largest_tensor: int = 0) -> None:
+        self.output, self.inputs = output, inputs
+        self._largest_tensor = max(largest_tensor, output.numel(), sum(x.numel() for x in inputs), 1)
+        self._can_batch = True
 
-    def push(self, directions: Sequence[Tensor]) -> Tensor:
-        """J direction. The backward pass is linear in its weight, so its own backward pass applies J."""
-        weight, pulled = self._backward_graph
-        return pull_back(pulled, [weight], directions)[0]
+    @property
+    def batch_size(self) -> int:
+        """How many products share one backward pass."""
+        return max(1, min(MAX_BATCH, BATCH_ENTRIES // self._largest_tensor))
+
+    def vjp(self, weight: Tensor, create_graph: bool = False) -> list[Tensor]:
+        """Jᵀ weight, as one tensor per input."""
+        return pull_back([self.output], self.inputs, [weight], create_graph)
+
+    def jvp(self, directions: Sequence[Tensor]) -> Tensor:
+        """J direction, for a direction given as one tensor per input."""
+        weight, gradients = self._backward_graph
+        return pull_back(gradients, [weight], directions)[0]
+
+    def batched_vjp(self, weights: Tensor) -> Tensor:
+        """The flat vjp of each of `weights`, as the rows of a matrix."""
+        return torch.cat([self._vjp_of_batch(batch) for batch in weights.split(self.batch_size)])
+
+    def batched_jvp(self, directions: Tensor) -> Tensor:
+        """The flat jvp of each row of `directions`, as the rows of a matrix."""
+        return self._transposed.batched_vjp(directions)
+
+    def of_gradient(self, weight: Tensor) -> Linearization:
+        """The linearization of the flat `vjp(weight)`, whose Jacobian is the Hessian of weight · output."""
+        with torch.enable_grad():
+            return Linearization(flat(self.vjp(weight, create_graph=True)), self.inputs, self._largest_tensor)
 
     def require_second_derivative(self, name: str) -> None:
         """Refuse a backward pass that autograd cannot follow, which it would take to be constant."""
-        weight, pulled = self._backward_graph
-        directions = [part.detach() for part in pulled]
+        weight, gradients = self._backward_graph
+        directions = [part.detach() for part in gradients]
         # Both are |Jᵀw|² if the recorded backward pass is the one that ran.
         expected = sum(float(part.square().sum()) for part in directions)
-        found = float((self.push(directions) * weight.detach()).sum())
+        found = float((self.jvp(directions) * weight.detach()).sum())
         # Loose enough for a GPU's reduced-precision products, and for a J that is zero but for rounding.
         slack = torch.finfo(weight.dtype).eps ** 0.3
         if abs(found - expected) > slack * expected + slack**2 * (expected * weight.numel()) ** 0.5:
@@ -62,8 +109,34 @@ class Linearization:
 
     @cached_property
     def _backward_graph(self) -> tuple[Tensor, list[Tensor]]:
-        # Any weight serves for products. An irregular one serves for the check too, and draws no random numbers.
+        """A weight w, and Jᵀw with its graph."""
+        # In theory any w serves. Zero does not, since the backward pass of logcumsumexp takes log |w|, and
+        # `require_second_derivative` needs an irregular one. sin 1, sin 2, ... draws no random numbers.
         counter = torch.arange(1, self.output.numel() + 1, dtype=torch.float32, device=self.output.device)
         weight = counter.sin().to(self.output.dtype).reshape(self.output.shape).requires_grad_()
         with torch.enable_grad():
-            return weight, pull_back([self.output], self.inputs, [weight], create_graph=True)
+            return weight, self.vjp(weight, create_graph=True)
+
+    @cached_property
+    def _transposed(self) -> Linearization:
+        weight, gradients = self._backward_graph
+        with torch.enable_grad():
+            return Linearization(flat(gradients), [weight], self._largest_tensor)
+
+    def _vjp_of_batch(self, weights: Tensor) -> Tensor:
+        count = len(weights)
+        if self._can_batch and count > 1 and self.output.requires_grad:
+            try:
+                gradients = torch.autograd.grad(
+                    self.output, self.inputs, weights, retain_graph=True, allow_unused=True, is_grads_batched=True
+                )
+            except Exception as error:  # not every backward pass can be batched; a real fault is raised again below
+                logger.debug("backward passes run one at a time, because they cannot be batched: %s", str(error))
+                self._can_batch = False
+            else:
+                parts = [
+                    weights.new_zeros(count, x.numel()) if part is None else part.reshape(count, -1)
+                    for part, x in zip(gradients, self.inputs, strict=True)
+                ]
+                return torch.cat(parts, 1)
+        return torch.stack([flat(self.vjp(weight)) for weight in weights])

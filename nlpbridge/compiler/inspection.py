@@ -18,14 +18,14 @@ from nlpbridge.compiler.ir.graph import UNKNOWN_LINE, Kind, Line, Node, toposort
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.partition import LEAVES, scalar_cost
 from nlpbridge.compiler.pipeline import Build, by_node
-from nlpbridge.compiler.stages.dense.ops import Elementwise, OpaqueCall, Step, make_step
-from nlpbridge.compiler.stages.dense.point import Point
+from nlpbridge.compiler.stages.dense.ops import DenseOp, Elementwise, OpaqueCall, make_op
+from nlpbridge.compiler.stages.dense.point import PointCache
 from nlpbridge.compiler.stages.dense.stage import DenseStage
 from nlpbridge.nlp import Vector
 
 # How operators are called in PyTorch, where that differs.
-_SPOKEN = {"safe_sqrt": "norm", "div": "division", "lt": "comparison", "le": "comparison"}
-_SPOKEN |= {"eq": "comparison", "ne": "comparison"}
+_DISPLAY_NAMES = {"safe_sqrt": "norm", "div": "division", "lt": "comparison", "le": "comparison"}
+_DISPLAY_NAMES |= {"eq": "comparison", "ne": "comparison"}
 
 
 class NonFinite(NamedTuple):
@@ -44,7 +44,7 @@ class Kink(NamedTuple):
 
 def _operation(node: Node) -> str:
     if node.kind is Kind.ELEMENTWISE:
-        return _SPOKEN.get(node.data, node.data)
+        return _DISPLAY_NAMES.get(node.data, node.data)
     return node.data.name if node.kind is Kind.OPAQUE else node.kind.name.lower()
 
 
@@ -52,7 +52,7 @@ def _is_finite(tensor: Tensor) -> bool:
     return bool(tensor.isfinite().all())
 
 
-def _entry(bad: Tensor) -> tuple[int, ...]:
+def _first_true_index(bad: Tensor) -> tuple[int, ...]:
     return tuple(int(k) for k in np.unravel_index(int(bad.reshape(-1).int().argmax()), tuple(bad.shape)))
 
 
@@ -114,51 +114,56 @@ class Inspection:
 
 
 class _Replay:
-    """A captured function, run node by node, through which one entry of its result is followed back."""
+    """A captured function, run node by node so that a NaN in its result can be traced back to where it was made.
+
+    In `log(x - 2).sum()` at x = 1, the sum and the log are NaN and `x - 2` is not, so the log is to blame.
+    """
 
     def __init__(self, name: str, built: Build, variables: Sequence[Tensor], params: Sequence[Tensor]) -> None:
         self._name, self._result, device = name, built.captured[name].value, built.captured[name].device
         leaves = {Kind.VARIABLE: by_node(variables), Kind.PARAM: by_node(params)}
-        self._point, self._steps = Point({}), []
+        self._point, self._ops = PointCache({}), []
         for node in toposort([self._result]):
             if node.kind in LEAVES:
                 value = node.tensor() if node.is_constant else leaves[node.kind][node.data, node.shape]
                 self._point.values[node] = value.to(device, torch.float64)
             else:
-                self._steps.append(make_step(node, device, set()))
-                self._point.values[node] = self._steps[-1].forward(self._point)
+                self._ops.append(make_op(node, device, set()))
+                self._point.values[node] = self._ops[-1].forward(self._point)
 
     def origin(self) -> NonFinite | None:
         values = self._point.values
         bad = ~values[self._result].isfinite()
         if bad.any():
-            node = self._first_bad_value(_entry(bad))
-            return NonFinite(self._name, _entry(bad), _operation(node), str(node.line), False)
+            node = self._first_bad_value(_first_true_index(bad))
+            return NonFinite(self._name, _first_true_index(bad), _operation(node), str(node.line), False)
         self._point.use_strong_zeros()
-        step = self._bad_slope(torch.ones_like(bad))
-        if step is None:
+        op = self._first_bad_derivative(torch.ones_like(bad))
+        if op is None:
             return None
         suspects = torch.ones_like(bad).reshape(-1)
         while (count := int(suspects.sum())) > 1:  # halve the entries until one is left
             half = suspects & (suspects.cumsum(0) <= count // 2)
-            suspects = half if self._bad_slope(half.view(bad.shape)) is step else suspects & ~half
-        return NonFinite(self._name, _entry(suspects.view(bad.shape)), _operation(step.node), str(step.node.line), True)
+            suspects = half if self._first_bad_derivative(half.view(bad.shape)) is op else suspects & ~half
+        return NonFinite(
+            self._name, _first_true_index(suspects.view(bad.shape)), _operation(op.node), str(op.node.line), True
+        )
 
     def _first_bad_value(self, entry: tuple[int, ...]) -> Node:
-        values, steps = self._point.values, {step.node: step for step in self._steps}
+        values, ops = self._point.values, {op.node: op for op in self._ops}
         node, blamed = self._result, torch.zeros_like(values[self._result], dtype=torch.bool)
         blamed[entry] = True
-        while node in steps:
-            causes = ((arg, mask & ~values[arg].isfinite()) for arg, mask in self._read_by(steps[node], blamed))
+        while node in ops:
+            causes = ((arg, mask & ~values[arg].isfinite()) for arg, mask in self._read_by(ops[node], blamed))
             cause = next((pair for pair in causes if pair[1].any()), None)
             if cause is None or (cause[0].kind in LEAVES):
                 break
             node, blamed = cause
         return node
 
-    def _read_by(self, step: Step, entries: Tensor) -> list[tuple[Node, Tensor]]:
+    def _read_by(self, op: DenseOp, entries: Tensor) -> list[tuple[Node, Tensor]]:
         """The entries of each argument that these entries of the result are computed from."""
-        node, values = step.node, self._point.values
+        node, values = op.node, self._point.values
         if node.is_operator("where"):
             chosen = values[node.args[0]] != 0
             masks = [(node.args[1], entries & chosen), (node.args[2], entries & ~chosen)]
@@ -167,36 +172,39 @@ class _Replay:
             return [(arg, entries.double().sum_to_size(arg.shape) > 0) for arg in node.args]
         if node.kind in (Kind.MATMUL, Kind.OPAQUE) or not node.active:
             return [(arg, torch.ones_like(values[arg], dtype=torch.bool)) for arg in node.args]
-        return [(arg, weights != 0) for arg, weights in step.backward(self._point, entries.double())]
+        return [(arg, weights != 0) for arg, weights in op.backward(self._point, entries.double())]
 
-    def _bad_slope(self, entries: Tensor) -> Step | None:
-        """The last step that these entries of the result need a derivative of that is not finite."""
+    def _first_bad_derivative(self, entries: Tensor) -> DenseOp | None:
+        """Going back from these entries of the result, the first operation whose derivative is not finite.
+
+        If all first derivatives are finite, it is the first whose second derivative is not.
+        """
         adjoints, curved = {self._result: entries.double()}, None
-        for step in reversed(self._steps):
-            if step.node not in adjoints or not step.node.active:
+        for op in reversed(self._ops):
+            if op.node not in adjoints or not op.node.active:
                 continue
-            adjoint = adjoints.pop(step.node)
-            for operand, part in step.backward(self._point, adjoint):
+            adjoint = adjoints.pop(op.node)
+            for operand, part in op.backward(self._point, adjoint):  # abs, below, keeps paths from cancelling
                 if not _is_finite(part):
-                    return step
+                    return op
                 adjoints[operand] = adjoints[operand] + part.abs() if operand in adjoints else part.abs()
-            if curved is None and not self._has_finite_curvature(step, adjoint):
-                curved = step
+            if curved is None and not self._has_finite_curvature(op, adjoint):
+                curved = op
         return curved
 
-    def _has_finite_curvature(self, step: Step, adjoint: Tensor) -> bool:
-        if isinstance(step, OpaqueCall) and step.is_curved:
-            tape = step.tape(self._point).of_gradient(adjoint)
-            return _is_finite(tape.vjp(torch.ones_like(tape.output))[0])
-        exprs = step.formula.curvatures.values() if isinstance(step, Elementwise) else ()
-        return all(_is_finite(self._point.masked(adjoint, step.formula.evaluate(expr, self._point))) for expr in exprs)  # type: ignore[attr-defined]
+    def _has_finite_curvature(self, op: DenseOp, adjoint: Tensor) -> bool:
+        if isinstance(op, OpaqueCall) and op.is_curved:
+            gradient = op.linearization(self._point).of_gradient(adjoint)
+            return _is_finite(gradient.vjp(torch.ones_like(gradient.output))[0])
+        exprs = op.formula.second_partials.values() if isinstance(op, Elementwise) else ()
+        return all(_is_finite(self._point.masked(adjoint, op.formula.evaluate(expr, self._point))) for expr in exprs)  # type: ignore[attr-defined]
 
 
 class _Reporter(AutogradMode):
     """Shows each call's name and tensor result to `report`."""
 
-    def __init__(self, user: UserFunction, roots: Sequence[Tensor], report: Callable[[str, Tensor], None]) -> None:
-        super().__init__(user.name, user.needs, roots, {})
+    def __init__(self, user: UserFunction, inputs: Sequence[Tensor], report: Callable[[str, Tensor], None]) -> None:
+        super().__init__(user.name, user.needs, inputs, {})
         self._report = report
 
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -215,23 +223,23 @@ def _run_reporting(
 
 def _eager_origin(user: UserFunction, variables: Sequence[Tensor], params: Sequence[Tensor]) -> NonFinite | None:
     bad_values: list[tuple[str, Line]] = []
-    bad_slopes: list[tuple[str, Line]] = []
+    bad_gradients: list[tuple[str, Line]] = []
 
     def report(name: str, result: Tensor) -> None:
         place = name, faults.user_line()
         if not _is_finite(result):
             bad_values.append(place)
 
-        def after_backward(slopes: Sequence[Tensor | None], _: Any) -> None:
-            if not all(slope is None or _is_finite(slope) for slope in slopes):
-                bad_slopes.append(place)
+        def after_backward(gradients: Sequence[Tensor | None], _: Any) -> None:
+            if not all(gradient is None or _is_finite(gradient) for gradient in gradients):
+                bad_gradients.append(place)
 
         result.grad_fn.register_hook(after_backward)  # type: ignore[union-attr]
 
     result, leaves = _run_reporting(user, variables, params, report)
     if not _is_finite(result):
         name, line = bad_values[0] if bad_values else ("constant", UNKNOWN_LINE)
-        return NonFinite(user.name, _entry(~result.isfinite()), name, str(line), False)
+        return NonFinite(user.name, _first_true_index(~result.isfinite()), name, str(line), False)
     if result.requires_grad:
         torch.autograd.grad(result, leaves, torch.ones_like(result), allow_unused=True)
-    return NonFinite(user.name, (), bad_slopes[0][0], str(bad_slopes[0][1]), True) if bad_slopes else None
+    return NonFinite(user.name, (), bad_gradients[0][0], str(bad_gradients[0][1]), True) if bad_gradients else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +14,8 @@ from torch.nn import functional
 
 from nlpbridge.curvature.losses import CustomLoss, Loss, LossFunction, OutputProduct
 from nlpbridge.errors import ModelError
+
+logger = logging.getLogger(__name__)
 
 
 class KnownLoss(Loss):
@@ -26,7 +29,7 @@ class KnownLoss(Loss):
         self.options = options
         self.weight: Tensor | None = options.get("weight")
 
-    def total(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def batch_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.function(outputs, targets, reduction="sum", **self.options)
 
     def diagonal(self, entries: Tensor) -> OutputProduct:
@@ -37,13 +40,13 @@ class KnownLoss(Loss):
 class SquaredError(KnownLoss):
     """A Gaussian of variance one half."""
 
-    def total(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def batch_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if outputs.shape != targets.shape:
             raise ModelError(
                 f"the outputs have shape {tuple(outputs.shape)} but the targets {tuple(targets.shape)}; "
                 "reshape the targets, since broadcasting would compare the wrong pairs"
             )
-        return super().total(outputs, targets.to(outputs.dtype))
+        return super().batch_sum(outputs, targets.to(outputs.dtype))
 
     def count(self, outputs: Tensor, targets: Tensor) -> float:
         return outputs.numel() if self.weight is None else float(self.weight.sum())
@@ -70,16 +73,16 @@ class BinaryProbabilities(KnownLoss):
     """A Bernoulli distribution, given by its probabilities."""
 
     def hessian(self, outputs: Tensor, targets: Tensor) -> OutputProduct:
-        yes, no = self._chances(outputs)
+        yes, no = self._probabilities(outputs)
         return self.diagonal(targets / yes**2 + (1 - targets) / no**2)
 
     def fisher(self, outputs: Tensor, targets: Tensor) -> OutputProduct:
-        yes, no = self._chances(outputs)
+        yes, no = self._probabilities(outputs)
         return self.diagonal(1 / (yes * no))
 
     @staticmethod
-    def _chances(outputs: Tensor) -> tuple[Tensor, Tensor]:
-        # A saturated sigmoid has a zero Jacobian, which must not meet an infinity.
+    def _probabilities(outputs: Tensor) -> tuple[Tensor, Tensor]:
+        # A saturated sigmoid has a zero Jacobian, and 0 * inf is NaN. With this floor, even 1 / p² is finite.
         floor = torch.finfo(outputs.dtype).tiny ** 0.4
         return outputs.clamp(min=floor), (1 - outputs).clamp(min=floor)
 
@@ -87,10 +90,10 @@ class BinaryProbabilities(KnownLoss):
 class CrossEntropy(KnownLoss):
     """A categorical distribution, given by its logits along dimension 1."""
 
-    def total(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def batch_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if outputs.ndim < 2:
             raise ModelError(f"the outputs must have shape (batch, classes, ...), not {tuple(outputs.shape)}")
-        return super().total(outputs, targets)
+        return super().batch_sum(outputs, targets)
 
     def count(self, outputs: Tensor, targets: Tensor) -> float:
         if self.weight is None or targets.is_floating_point():
@@ -115,9 +118,9 @@ class CrossEntropy(KnownLoss):
         return targets != self.options.get("ignore_index", -100)
 
     def _covariance(self, outputs: Tensor, mass: Tensor) -> OutputProduct:
-        chances = outputs.softmax(1)
-        scaled = mass.unsqueeze(1) * chances
-        return lambda direction: scaled * (direction - (chances * direction).sum(1, keepdim=True))
+        probabilities = outputs.softmax(1)
+        scaled = mass.unsqueeze(1) * probabilities
+        return lambda direction: scaled * (direction - (probabilities * direction).sum(1, keepdim=True))
 
 
 class LogProbabilities(CrossEntropy):
@@ -144,7 +147,7 @@ KNOWN: list[tuple[type[nn.Module], Callable[..., Tensor], type[KnownLoss], tuple
 ]
 
 
-def describe(loss: LossFunction, adopt: Callable[[Any], Any]) -> Loss:
+def as_loss(loss: LossFunction, adopt: Callable[[Any], Any]) -> Loss:
     """The closed form of `loss` if there is one. `adopt` brings its weights to the model's device and dtype."""
     callee, keywords = (loss.func, loss.keywords) if isinstance(loss, partial) and not loss.args else (loss, {})
     for module, function, closed_form, understood in KNOWN:
@@ -158,4 +161,5 @@ def describe(loss: LossFunction, adopt: Callable[[Any], Any]) -> Loss:
             continue
         reduction = given.pop("reduction", "mean")
         return closed_form(function, reduction, adopt(given))
+    logger.debug("autograd will differentiate the loss %r, as it has no closed form here", loss)
     return CustomLoss(loss)

@@ -5,12 +5,15 @@ torch's own computes every mixed derivative, wanted or not, and by a slow route:
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+logger = logging.getLogger(__name__)
 
 
 class Geometry(NamedTuple):
@@ -26,7 +29,7 @@ class Geometry(NamedTuple):
     def convolve(self, x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
         return torch.convolution(x, kernel, bias, *self)
 
-    def pull(self, weight: Tensor, x: Tensor, kernel: Tensor, wanted: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
+    def vjp(self, weight: Tensor, x: Tensor, kernel: Tensor, wanted: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
         """The wanted gradients, of those for the input, the kernel and the bias."""
         return torch.ops.aten.convolution_backward(weight, x, kernel, [len(kernel)], *self, wanted)
 
@@ -34,7 +37,8 @@ class Geometry(NamedTuple):
 class LeanConvolutions(TorchFunctionMode):
     """While active, batched convolutions become `Convolution`.
 
-    Without `mixed`, a later backward pass can be differentiated only in its incoming gradient, as J products need.
+    Without `mixed`, a later backward pass can be differentiated only in its incoming gradient, which is all that a jvp
+    needs. A Hessian also needs the mixed derivatives, in the input and the kernel.
     """
 
     def __init__(self, mixed: bool) -> None:
@@ -56,8 +60,8 @@ class LeanConvolutions(TorchFunctionMode):
                 geometry = Geometry(stride, padding, dilation, False, [0] * len(stride), groups)
                 try:
                     return Convolution.apply(x, kernel, bias, geometry, self)
-                except RuntimeError:
-                    pass  # Inside a torch.func transform, or a real mistake, which torch reports below.
+                except RuntimeError as error:  # inside a torch.func transform, or a mistake that torch reports below
+                    logger.debug("a convolution keeps torch's slower second backward pass: %s", str(error))
         return func(*args, **(kwargs or {}))
 
 
@@ -90,7 +94,7 @@ class ConvolutionGradient(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         ctx.save_for_backward(weight, x, kernel)
         ctx.geometry = geometry
-        gradients = geometry.pull(weight, x, kernel, wanted)
+        gradients = geometry.vjp(weight, x, kernel, wanted)
         return tuple(part if is_wanted else None for part, is_wanted in zip(gradients, wanted, strict=True))
 
     @staticmethod
@@ -106,7 +110,7 @@ class ConvolutionGradient(torch.autograd.Function):
             for_weight = for_weight + ctx.geometry.convolve(along_x, kernel, None)
         for_x = for_kernel = None
         if any(wanted):
-            for_x, for_kernel, _ = ctx.geometry.pull(
+            for_x, for_kernel, _ = ctx.geometry.vjp(
                 weight, x if along_x is None else along_x, along_kernel, (*wanted, False)
             )
         return for_weight, for_x if wanted[0] else None, for_kernel if wanted[1] else None, None, None

@@ -1,6 +1,7 @@
 """Losses, and their curvature with respect to the model's outputs.
 
-A loss over many batches is Σ total, divided by Σ count if it is a mean. Curvature is always that of one batch's total.
+A loss over many batches is Σ batch_sum, divided by Σ count if it is a mean. So batches of 3 and 5 rows give the same
+matrix as one of 8. Curvature here is always that of one batch's sum.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ class Loss:
 
     is_mean: bool
 
-    def total(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def batch_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of a batch, not yet divided by anything."""
         raise NotImplementedError
 
@@ -32,11 +33,11 @@ class Loss:
         return outputs.numel()
 
     def observations(self, outputs: Tensor, targets: Tensor) -> float:
-        """The same for the Fisher information, which knows nothing of class weights."""
+        """`count` for the Fisher information, which ignores class weights."""
         return self.count(outputs, targets)
 
     def hessian(self, outputs: Tensor, targets: Tensor) -> OutputProduct:
-        """Products with the second derivative of `total`."""
+        """Products with the second derivative of `batch_sum`."""
         point, gradient = self._gradient(outputs, targets, create_graph=True)
         return lambda direction: pull_back([gradient], [point], [direction])[0]
 
@@ -55,18 +56,18 @@ class Loss:
 
     def _gradient(self, outputs: Tensor, targets: Tensor, create_graph: bool) -> tuple[Tensor, Tensor]:
         point = outputs.detach().requires_grad_()
-        total = self.total(point, targets)
-        return point, pull_back([total], [point], [torch.ones_like(total)], create_graph)[0]
+        batch_sum = self.batch_sum(point, targets)
+        return point, pull_back([batch_sum], [point], [torch.ones_like(batch_sum)], create_graph)[0]
 
 
 class CustomLoss(Loss):
-    """Any function of outputs and targets. Whether it is a mean or a sum is found by watching it."""
+    """Any function of outputs and targets. Whether it is a mean or a sum is inferred from its values."""
 
     def __init__(self, function: LossFunction) -> None:
         if not callable(function) or isinstance(function, type):
             raise TypeError(f"loss must be a loss module or a function of (outputs, targets), not {function!r}")
         self._function = function
-        # torch's own means are over elements; for others, only the rows are certain to count alike.
+        # torch's own losses average over elements. Any other mean is weighted by its number of rows.
         self._counts_elements = type(function).__module__ == torch.nn.MSELoss.__module__ and (
             getattr(function, "reduction", None) == "mean"
         )
@@ -74,7 +75,7 @@ class CustomLoss(Loss):
         self._previous: tuple[Tensor, Tensor] | None = None
         self.is_mean = False
 
-    def total(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def batch_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         value = self._value(outputs, targets)
         return value * self.count(outputs, targets) if self.is_mean else value
 
@@ -86,8 +87,11 @@ class CustomLoss(Loss):
         point = outputs.detach().requires_grad_()
         Linearization(self._value(point, targets), [point]).require_second_derivative("loss")
 
-    def watch(self, outputs: Tensor, targets: Tensor) -> None:
-        """Narrow down the reduction, from the loss of this batch joined to the previous one or to its own first row."""
+    def infer_reduction(self, outputs: Tensor, targets: Tensor) -> None:
+        """Rule out a mean or a sum, by comparing the loss of two batches joined with their separate losses.
+
+        The other batch is the previous one or, failing that, this one's first row.
+        """
         # Shrinking keeps probabilities and rates in their domains, and moves a perfect fit away from zero loss.
         batch = (0.9 * outputs.detach(), targets)
         other = self._previous

@@ -1,7 +1,14 @@
-"""The Hessian, Gauss-Newton, Fisher and Jacobian operators."""
+"""The Hessian, Gauss-Newton, Fisher and Jacobian operators.
+
+No matrix is formed. With J the Jacobian of the model's outputs in its weights, a product with v is:
+
+    Hessian                  the gradient of (gradient of the loss · v), by double backward (Pearlmutter)
+    Gauss-Newton, Fisher     Jᵀ (M (J v)): a jvp, a matrix M in the outputs that losses.py gives, and a vjp
+"""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -9,15 +16,17 @@ import torch
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor, nn
 
-from nlpbridge.autograd_products import Linearization, pull_back
+from nlpbridge.autograd_products import Linearization, flat, pull_back
 from nlpbridge.curvature.batches import CHANGED, Batches
-from nlpbridge.curvature.closed_forms import describe
+from nlpbridge.curvature.closed_forms import as_loss
 from nlpbridge.curvature.losses import CustomLoss, LossFunction
 from nlpbridge.curvature.network import Network
 from nlpbridge.curvature.operator import TorchOperator, recording
 from nlpbridge.errors import ModelError
 
-Kind = Literal["hessian", "gauss_newton", "fisher", "empirical_fisher"]
+logger = logging.getLogger(__name__)
+
+MatrixKind = Literal["hessian", "gauss_newton", "fisher", "empirical_fisher"]
 BatchProduct = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
@@ -56,10 +65,10 @@ def jacobian(model: nn.Module, inputs: Any) -> LinearOperator:
     with recording():
         matrix = OutputJacobian(Network(model, second_order=False), Batches(inputs, with_targets=False))
     network = matrix.network
-    return TorchOperator((sum(matrix.sizes), network.size), matrix.push, matrix.pull, network.dtype, network.device)
+    return TorchOperator((sum(matrix.sizes), network.size), matrix.jvp, matrix.vjp, network.dtype, network.device)
 
 
-def _operator(model: nn.Module, loss: LossFunction, data: Any, kind: Kind) -> LinearOperator:
+def _operator(model: nn.Module, loss: LossFunction, data: Any, kind: MatrixKind) -> LinearOperator:
     with recording():
         network = Network(model, second_order=kind == "hessian")
         matrix = Curvature(network, loss, Batches(data, with_targets=True), kind)
@@ -74,9 +83,9 @@ def _check_model(network: Network, outputs: Tensor) -> None:
 class Curvature:
     """A symmetric matrix that is a sum over batches. One batch's graph is kept; of several, one is alive at a time."""
 
-    def __init__(self, network: Network, loss: LossFunction, batches: Batches, kind: Kind) -> None:
+    def __init__(self, network: Network, loss: LossFunction, batches: Batches, kind: MatrixKind) -> None:
         self._network = network
-        self._loss = describe(loss, network.adopt)
+        self._loss = as_loss(loss, network.adopt)
         self._batches = batches
         self._kind = kind
         self._kept: BatchProduct | None = None
@@ -86,12 +95,13 @@ class Curvature:
         """The products with each row of `vectors`."""
         if self._kept is not None:
             return self._scale * self._apply(self._kept, vectors)
-        products, totals = torch.zeros_like(vectors), []
+        products, sums = torch.zeros_like(vectors), []
         for outputs, targets in self._run():
-            totals.append(self._loss.total(outputs.detach(), targets).detach())
+            sums.append(self._loss.batch_sum(outputs.detach(), targets).detach())
             products += self._apply(self._prepare(outputs, targets), vectors)
             del outputs
-        if not abs(sum(torch.stack(totals).tolist()) - self._total) <= self._total_tolerance:
+        # The loss is a checksum: it shows whether this pass saw the same data and model as the first.
+        if not abs(sum(torch.stack(sums).tolist()) - self._loss_sum) <= self._loss_sum_tolerance:
             raise ModelError(CHANGED)
         return self._scale * products
 
@@ -102,52 +112,54 @@ class Curvature:
     def _survey(self) -> None:
         """Go through the data once, to refuse what would go wrong and to find what a mean divides by."""
         loss = self._loss
-        totals: list[float] = []
+        sums: list[float] = []
         counts: list[float] = []
         must_split_loss = not self._batches.is_single or self._kind == "empirical_fisher"
         for outputs, targets in self._run():
             if outputs.ndim == 0:
                 raise ModelError("model's outputs need a batch dimension")
             if isinstance(loss, CustomLoss) and must_split_loss:
-                loss.watch(outputs, targets)
-            total = loss.total(outputs.detach().requires_grad_(), targets)
-            if not total.isfinite():
-                raise ModelError(f"loss is {total.item()} on batch {len(totals)}, so it has no curvature there")
+                loss.infer_reduction(outputs, targets)
+            batch_sum = loss.batch_sum(outputs.detach().requires_grad_(), targets)
+            if not batch_sum.isfinite():
+                raise ModelError(f"loss is {batch_sum.item()} on batch {len(sums)}, so it has no curvature there")
             count = loss.observations if self._kind == "fisher" else loss.count
             counts.append(count(outputs, targets))
-            totals.append(total.item())
-            if len(totals) == 1:
-                self._check(outputs, targets, total)
-            del outputs, total
+            sums.append(batch_sum.item())
+            if len(sums) == 1:
+                self._check(outputs, targets, batch_sum)
+            del outputs, batch_sum
         if loss.is_mean and sum(counts) == 0:
             raise ModelError("loss is a mean over nothing: every target is ignored or has no weight")
         self._scale = 1 / sum(counts) if loss.is_mean else 1.0
-        self._total = sum(totals)
-        self._total_tolerance = torch.finfo(self._network.dtype).eps ** 0.5 * (sum(map(abs, totals)) + 1e-3)
+        self._loss_sum = sum(sums)
+        self._loss_sum_tolerance = torch.finfo(self._network.dtype).eps ** 0.5 * (sum(map(abs, sums)) + 1e-3)
 
-    def _check(self, outputs: Tensor, targets: Tensor, total: Tensor) -> None:
-        self._network.refuse_direct_use(total)
+    def _check(self, outputs: Tensor, targets: Tensor, batch_sum: Tensor) -> None:
+        self._network.refuse_direct_use(batch_sum)
         _check_model(self._network, outputs)
         if isinstance(self._loss, CustomLoss) and self._kind in ("hessian", "gauss_newton"):
             self._loss.require_second_derivative(outputs, targets)
         product = self._prepare(outputs, targets)
         if self._batches.is_single:
             self._kept = product
+        else:
+            logger.debug("each %s product runs the model again, as the data is not a single batch", self._kind)
 
     def _prepare(self, outputs: Tensor, targets: Tensor) -> BatchProduct:
         weights = self._network.weights
         if self._kind == "hessian":
-            total = self._loss.total(outputs, targets)
-            gradient = pull_back([total], weights, [torch.ones_like(total)], create_graph=True)
+            batch_sum = self._loss.batch_sum(outputs, targets)
+            gradient = pull_back([batch_sum], weights, [torch.ones_like(batch_sum)], create_graph=True)
             return lambda directions: pull_back(gradient, weights, directions)
         loss = self._loss
         middle = {"gauss_newton": loss.hessian, "fisher": loss.fisher, "empirical_fisher": loss.empirical_fisher}
         in_outputs = middle[self._kind](outputs.detach(), targets)
         model = Linearization(outputs, weights)
-        return lambda directions: model.pull(in_outputs(model.push(directions)))
+        return lambda directions: model.vjp(in_outputs(model.jvp(directions)))
 
     def _apply(self, product: BatchProduct, vectors: Tensor) -> Tensor:
-        return torch.stack([self._network.join(product(self._network.split(vector))) for vector in vectors])
+        return torch.stack([flat(product(self._network.split(vector))) for vector in vectors])
 
 
 class OutputJacobian:
@@ -159,6 +171,8 @@ class OutputJacobian:
         self._batches = batches
         self._kept: Linearization | None = None
         self._outputs: list[Tensor] = []
+        if not batches.is_single:
+            logger.debug("each Jacobian product runs the model again, as the inputs are not a single batch")
         for inputs, _ in batches:
             outputs = network(inputs)
             if not self.sizes:
@@ -169,26 +183,26 @@ class OutputJacobian:
             self._outputs.append(outputs.detach())
             del outputs
 
-    def push(self, vectors: Tensor) -> Tensor:
+    def jvp(self, vectors: Tensor) -> Tensor:
         """J times each row of `vectors`."""
         products = vectors.new_empty(len(vectors), sum(self.sizes))
         blocks = products.split(self.sizes, dim=1)
 
         def fill(index: int, model: Linearization) -> None:
             for row, vector in enumerate(vectors):
-                blocks[index][row] = model.push(self.network.split(vector)).reshape(-1)
+                blocks[index][row] = model.jvp(self.network.split(vector)).reshape(-1)
 
         self._visit(fill)
         return products
 
-    def pull(self, vectors: Tensor) -> Tensor:
+    def vjp(self, vectors: Tensor) -> Tensor:
         """Jᵀ times each row of `vectors`."""
         products = vectors.new_zeros(len(vectors), self.network.size)
         blocks = vectors.split(self.sizes, dim=1)
 
         def add(index: int, model: Linearization) -> None:
             for row, weight in enumerate(blocks[index]):
-                products[row] += self.network.join(model.pull(weight.reshape(model.output.shape)))
+                products[row] += flat(model.vjp(weight.reshape(model.output.shape)))
 
         self._visit(add)
         return products

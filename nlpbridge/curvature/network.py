@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -45,9 +45,9 @@ class Network:
         args = () if isinstance(inputs, dict) else tuple(inputs) if isinstance(inputs, list) else (inputs,)
         keywords = inputs if isinstance(inputs, dict) else {}
         # Batch normalisation in training mode writes to its buffers.
-        state = self._named_weights | {name: buffer.clone() for name, buffer in self._buffers.items()}
+        tensors = self._named_weights | {name: buffer.clone() for name, buffer in self._buffers.items()}
         with self._refusing_randomness(), self._suitable_kernels():
-            outputs = torch.func.functional_call(self.model, state, args, keywords)
+            outputs = torch.func.functional_call(self.model, tensors, args, keywords)
         if not isinstance(outputs, Tensor) or not outputs.is_floating_point():
             kind = outputs.dtype if isinstance(outputs, Tensor) else type(outputs).__name__
             raise ModelError(f"model must return one real tensor, not {kind}; wrap it in a module that does")
@@ -83,11 +83,6 @@ class Network:
         """A flat vector as tensors shaped like the weights."""
         parts = vector.split([weight.numel() for weight in self.weights])
         return [part.view(weight.shape) for part, weight in zip(parts, self.weights, strict=True)]
-
-    @staticmethod
-    def join(parts: Sequence[Tensor]) -> Tensor:
-        """The inverse of `split`."""
-        return torch.cat([part.reshape(-1) for part in parts])
 
     def _has(self, *kinds: type[nn.Module]) -> bool:
         return any(isinstance(part, kinds) for part in self.model.modules())

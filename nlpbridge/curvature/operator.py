@@ -13,7 +13,7 @@ from scipy.sparse.linalg import LinearOperator
 from torch import Tensor
 
 # Takes vectors as the rows of a matrix, and returns their products as rows.
-Product = Callable[[Tensor], Tensor]
+RowProducts = Callable[[Tensor], Tensor]
 
 
 @contextmanager
@@ -27,7 +27,12 @@ class TorchOperator(LinearOperator):
     """A real matrix known by its products. NumPy in gives NumPy out; a tensor gives a tensor on the model's device."""
 
     def __init__(
-        self, shape: tuple[int, int], product: Product, transposed: Product, dtype: torch.dtype, device: torch.device
+        self,
+        shape: tuple[int, int],
+        product: RowProducts,
+        transposed: RowProducts,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
         super().__init__(np.float64 if dtype == torch.float64 else np.float32, shape)
         self._product = product

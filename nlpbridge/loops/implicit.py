@@ -1,7 +1,10 @@
-"""Giving a fixed point its first and second derivatives.
+"""Giving a fixed point its first and second derivatives, by implicit differentiation.
 
-Let G be (I - J)⁻¹ at the fixed point, held constant. The update z ← z + G (step(z) - z) leaves the value of z as it
-is and makes one more order of its derivatives exact. So two updates, recorded by autograd like any other code, are
+If z = step(z, a) and J is the Jacobian of `step` in z, then dz/da = (I - J)⁻¹ ∂step/∂a. For step(z, a) = z / 2 + a
+that is 2, however many iterations found z.
+
+Let G be (I - J)⁻¹ at the fixed point, held constant. The Newton update z ← z + G (step(z) - z) leaves the value of z as
+it is and makes one more order of its derivatives exact. So two updates, recorded by autograd like any other code, are
 twice differentiable in everything that `step` uses, closures included, and `step` is never called again afterwards.
 """
 
@@ -17,11 +20,11 @@ from nlpbridge.autograd_products import Linearization
 from nlpbridge.errors import ModelError
 from nlpbridge.loops.inverse import Inverse
 
-Step = Callable[[Tensor], Tensor]
+StepFunction = Callable[[Tensor], Tensor]
 
 
-class Solution:
-    """What the graph nodes of one fixed point share."""
+class SharedContext:
+    """What the autograd nodes of one fixed point share."""
 
     def __init__(self, inverse: Inverse, checks_uniqueness: bool) -> None:
         self.inverse = inverse
@@ -29,20 +32,23 @@ class Solution:
         self.is_second_order = False
 
 
-def attach(step: Step, point: Tensor, solution: Solution) -> Tensor:
-    """The flat fixed point `point`, with a graph that holds three steps."""
+def attach(step: StepFunction, point: Tensor, shared: SharedContext) -> Tensor:
+    """The flat fixed point `point`, with its derivatives. Its graph has a step for each update, and one for J."""
     stepped = step(point)
     if not stepped.requires_grad:
         return point
     graph = StepGraph(step)
-    first = Update.apply(point, stepped, graph, solution, False)
-    return Update.apply(first, step(first), graph, solution, True) + Remainder.apply(first, 3)
+    first = Update.apply(point, stepped, graph, shared, False)
+    return Update.apply(first, step(first), graph, shared, True) + Remainder.apply(first, 3)
 
 
 class StepGraph:
-    """One step from a leaf, for products with J. Nodes save it as tensors, so that it is freed when theirs are."""
+    """The autograd graph of one step, for products with J.
 
-    def __init__(self, step: Step) -> None:
+    Autograd nodes keep its two ends by `save_for_backward`, so that it is freed together with the rest of the graph.
+    """
+
+    def __init__(self, step: StepFunction) -> None:
         self._step = step
         self._ends: tuple[Tensor, Tensor] | None = None
 
@@ -59,26 +65,26 @@ class Update(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, point: Tensor, stepped: Tensor, graph: StepGraph, solution: Solution, is_last: bool
+        ctx: Any, point: Tensor, stepped: Tensor, graph: StepGraph, shared: SharedContext, is_last: bool
     ) -> Tensor:
         ctx.save_for_backward(*graph.ends(point))
-        ctx.solution, ctx.is_last = solution, is_last
+        ctx.shared, ctx.is_last = shared, is_last
         return point.clone()
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
-        solution: Solution = ctx.solution
+        shared: SharedContext = ctx.shared
         output, leaf = ctx.saved_tensors
         step = Linearization(output, [leaf])
-        # In a second-order pass the weight may rightly have a part that G drops.
-        must_be_consistent = ctx.is_last and solution.checks_uniqueness and not solution.is_second_order
-        if torch.is_grad_enabled() and not solution.is_second_order:
+        # Where the fixed point is not unique, G drops a part of the weight. That is a fault only in a first-order pass.
+        must_be_consistent = ctx.is_last and shared.checks_uniqueness and not shared.is_second_order
+        if torch.is_grad_enabled() and not shared.is_second_order:
             step.require_second_derivative("fixed_point's step")
-            solution.is_second_order = True
-        if not ctx.is_last and not solution.is_second_order:
+            shared.is_second_order = True
+        if not ctx.is_last and not shared.is_second_order:
             # The last update alone has the exact first derivative.
             return None, None, None, None, None
-        solved = InverseProduct.apply(weight, step, solution.inverse, True, must_be_consistent)
+        solved = InverseProduct.apply(weight, step, shared.inverse, True, must_be_consistent)
         return weight - solved, solved, None, None, None
 
 

@@ -1,5 +1,8 @@
 """Solving with I - J, where J is the Jacobian of one step at its fixed point.
 
+There are two routes: the Neumann series v + Jv + J²v + ..., at one backward pass per term, and for a small J the
+inverse as a matrix.
+
 Where the fixed point is not unique, as with Sinkhorn's potentials, J has the eigenvalue 1. Every route here
 then applies the group inverse, which drops the part of a vector that lies along those directions. It is the
 derivative of one smooth choice of fixed point, so it is exact for whatever does not depend on the choice.
@@ -7,6 +10,7 @@ derivative of one smooth choice of fixed point, so it is exact for whatever does
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable
 
@@ -16,8 +20,12 @@ from torch import Tensor
 from nlpbridge.autograd_products import Linearization
 from nlpbridge.errors import ModelError, warn
 
+logger = logging.getLogger(__name__)
+
 # Up to this size, I - J is inverted as a matrix once iterating has cost as many passes as building it would.
+# The limit keeps the matrix products in `limit_of_powers`, whose cost is cubic, cheap.
 DENSE_LIMIT = 512
+# That reaches the 16-millionth power of J, far more steps than any loop is run for.
 MOST_SQUARINGS = 24
 
 
@@ -41,7 +49,8 @@ class Inverse:
         if self._matrix is None and len(step.output) <= min(self._passes, DENSE_LIMIT):
             self._invert(step)
         if self._matrix is None:
-            product = (lambda u: step.pull(u)[0]) if transposed else (lambda u: step.push([u]))
+            logger.debug("fixed_point sums a series for a product with (I - J)⁻¹, of size %d", len(step.output))
+            product = (lambda u: step.vjp(u)[0]) if transposed else (lambda u: step.jvp([u]))
             solution, dropped = self._sum_series(product, vector)
         else:
             solution = vector @ (self._matrix if transposed else self._matrix.T)
@@ -53,31 +62,37 @@ class Inverse:
         return solution
 
     def _sum_series(self, product: Callable[[Tensor], Tensor], vector: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Σ (Jᵏv - limit), and the limit of Jᵏv unless it is zero."""
-        scale = largest(vector)
+        """The Neumann series Σ (Jᵏv - limit), and the limit of Jᵏv unless it is zero."""
+        scale = max_abs(vector)
         if scale == 0 or not math.isfinite(scale):
             return vector.clone(), None
         goal = max(self._tol, torch.finfo(vector.dtype).eps)
         # Scaled to size one, so that the terms cannot underflow.
         term = vector / scale
-        total, last_change = term.clone(), math.inf
+        series, last_change = term.clone(), math.inf
         for count in range(2, self._max_iter + 2):
             term, previous = product(term), term
             self._passes += 1
-            total += term
-            size, change = largest(term), largest(term - previous)
+            series += term
+            size, change = max_abs(term), max_abs(term - previous)
             if size <= goal:
-                return scale * total, None
+                return scale * series, None
             if not math.isfinite(size):
                 break
-            if change <= stall(vector.dtype) * size and (change >= last_change or count * change <= goal):
-                return scale * (total - count * term), scale * term
+            # The terms have stopped shrinking: what is left is the limit, once it is as exact as it will get.
+            if change <= unit_eigenvalue_tolerance(vector.dtype) * size and (
+                change >= last_change or count * change <= goal
+            ):
+                return scale * (series - count * term), scale * term
             last_change = change
         raise not_differentiable()
 
     def _invert(self, step: Linearization) -> None:
+        logger.debug(
+            "fixed_point inverts I - J as a matrix of size %d, which is cheaper than iterating", len(step.output)
+        )
         identity = torch.eye(len(step.output), dtype=step.output.dtype, device=step.output.device)
-        jacobian = torch.stack([step.pull(row)[0] for row in identity])
+        jacobian = torch.stack([step.vjp(row)[0] for row in identity])
         projector = limit_of_powers(jacobian)
         self._matrix = torch.linalg.inv(identity - jacobian + projector) - projector
         # A projector's trace is its rank.
@@ -88,10 +103,10 @@ def limit_of_powers(jacobian: Tensor) -> Tensor:
     """The projector onto the directions that the Jacobian leaves unchanged; it must shrink all others."""
     power = jacobian
     for _ in range(MOST_SQUARINGS):
-        size = largest(power)
+        size = max_abs(power)
         if not math.isfinite(size):
             break
-        if largest(power @ jacobian - power) <= stall(jacobian.dtype) * max(size, 1):
+        if max_abs(power @ jacobian - power) <= unit_eigenvalue_tolerance(jacobian.dtype) * max(size, 1):
             # Each round moves the eigenvalues quadratically closer to 0 or 1.
             for _ in range(6):
                 square = power @ power
@@ -101,11 +116,11 @@ def limit_of_powers(jacobian: Tensor) -> Tensor:
     raise not_differentiable()
 
 
-def largest(tensor: Tensor) -> float:
+def max_abs(tensor: Tensor) -> float:
     return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
-def stall(dtype: torch.dtype) -> float:
+def unit_eigenvalue_tolerance(dtype: torch.dtype) -> float:
     """How close to 1 an eigenvalue must be to count as 1."""
     return max(1e-8, 100 * torch.finfo(dtype).eps)
 
@@ -118,8 +133,8 @@ def not_differentiable() -> ConvergenceError:
 
 
 def warn_if_significant(dropped: Tensor, vector: Tensor) -> None:
-    # The absolute part lets through a gradient that is only rounding noise, as that of a dual value is.
-    if largest(dropped) > torch.finfo(vector.dtype).eps ** 0.5 * (1 + 100 * largest(vector)):
+    # The absolute part lets through a gradient that is only rounding noise, as a dual objective's is at its optimum.
+    if max_abs(dropped) > torch.finfo(vector.dtype).eps ** 0.5 * (1 + 100 * max_abs(vector)):
         warn(
             "fixed_point's solution is not unique, and what is being differentiated depends on which one was found, "
             "so this gradient is incomplete. Pin the solution down inside step, for example by subtracting its mean.",

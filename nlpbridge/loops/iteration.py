@@ -15,8 +15,8 @@ from torch import Tensor
 
 from nlpbridge.autograd_products import pull_back
 from nlpbridge.errors import ModelError
-from nlpbridge.loops.implicit import Solution, attach
-from nlpbridge.loops.inverse import DENSE_LIMIT, ConvergenceError, Inverse, largest
+from nlpbridge.loops.implicit import SharedContext, attach
+from nlpbridge.loops.inverse import DENSE_LIMIT, ConvergenceError, Inverse, max_abs
 
 # A fixed point this small is inverted as a matrix at once; iterating would take about as many passes.
 TYPICAL_PASSES = 32
@@ -39,25 +39,26 @@ def fixed_point(step: Callable[..., Any], start: Any, *args: Any, tol: float = 1
     if not isinstance(max_iter, Integral) or int(max_iter) < 1:
         raise ValueError(f"max_iter must be a positive integer, not {max_iter!r}")
     is_tuple = isinstance(start, tuple | list) and any(isinstance(part, Tensor) for part in start)
-    parts = [as_state(part) for part in (start if is_tuple else [start])]
+    parts = [as_iterate(part) for part in (start if is_tuple else [start])]
     loop = Loop(step, [part.shape for part in parts], is_tuple, float(tol), int(max_iter))
 
     is_recording = torch.is_grad_enabled()
-    point = FixedPoint.apply(loop, not is_recording, flatten(parts), *args)
+    point = FixedPoint.apply(loop, not is_recording, pack(parts), *args)
     if is_recording:
-        solution = Solution(Inverse(loop.tol, loop.max_iter, TYPICAL_PASSES), checks_uniqueness=True)
-        point = attach(partial(loop.advance, args=args), point, solution)
-    return loop.unflatten(point)
+        shared = SharedContext(Inverse(loop.tol, loop.max_iter, TYPICAL_PASSES), checks_uniqueness=True)
+        point = attach(partial(loop.advance, args=args), point, shared)
+    return loop.unpack(point)
 
 
-def as_state(start: Any) -> Tensor:
+def as_iterate(start: Any) -> Tensor:
     tensor = start if isinstance(start, Tensor) else torch.tensor(np.array(start, dtype=np.float64))
     if tensor.is_complex():
         raise ModelError("fixed_point's start must be real; use torch.view_as_real for a complex state")
     return tensor if tensor.is_floating_point() else tensor.double()
 
 
-def flatten(parts: Sequence[Tensor]) -> Tensor:
+def pack(parts: Sequence[Tensor]) -> Tensor:
+    """One flat vector. It is always a copy, since `step` may later overwrite a tensor that it returned."""
     return torch.cat([part.reshape(-1) for part in parts])
 
 
@@ -71,14 +72,14 @@ class Loop:
     tol: float
     max_iter: int
 
-    def unflatten(self, point: Tensor) -> Any:
+    def unpack(self, point: Tensor) -> Any:
         """The user's form of `point`, copied so that writing to it does no harm."""
         pieces = point.split([shape.numel() for shape in self.shapes])
         parts = tuple(piece.reshape(shape).clone() for piece, shape in zip(pieces, self.shapes, strict=True))
         return parts if self.is_tuple else parts[0]
 
     def advance(self, point: Tensor, args: Sequence[Any]) -> Tensor:
-        result = self.step(self.unflatten(point), *args)
+        result = self.step(self.unpack(point), *args)
         parts = result if self.is_tuple and isinstance(result, tuple | list) else [result]
         found = [tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]
         if found != self.shapes:
@@ -86,12 +87,12 @@ class Loop:
             raise ModelError(f"fixed_point's step must return tensors shaped like start, {wanted}, but gave {found}")
         if not all(part.is_floating_point() for part in parts):
             raise ModelError("fixed_point's step must return real floating-point tensors")
-        return flatten(parts)
+        return pack(parts)
 
     def settle(self, point: Tensor, args: Sequence[Any]) -> Tensor:
         for count in range(1, self.max_iter + 1):
             point, previous = self.advance(point, args), point
-            size, change = largest(point), (point - previous).abs()
+            size, change = max_abs(point), (point - previous).abs()
             if not math.isfinite(size):
                 raise ConvergenceError(f"fixed_point did not converge: step {count} gave a NaN or an infinity")
             rounding = 8 * torch.finfo(point.dtype).eps * (1 + size)
@@ -99,7 +100,7 @@ class Loop:
                 return point
         raise ConvergenceError(
             f"fixed_point did not converge in {self.max_iter} iterations: the last step moved by "
-            f"{largest(change):.2g}, and tol is {self.tol:g}. Raise max_iter or tol, or damp the step."
+            f"{max_abs(change):.2g}, and tol is {self.tol:g}. Raise max_iter or tol, or damp the step."
         )
 
 
@@ -117,14 +118,15 @@ class FixedPoint(torch.autograd.Function):
         if not is_differentiable or not ctx.next_functions:
             ctx.mark_non_differentiable(point)
             return point
-        # A Problem asks for many rows of the Jacobian, which need not each be consistent.
+        # A Problem asks for many rows of the Jacobian, so inverting at once pays. A single row may depend on which
+        # fixed point was found although the whole function does not, so uniqueness is not checked.
         inverse = Inverse(loop.tol, loop.max_iter, expected_passes=DENSE_LIMIT)
         with torch.enable_grad():
-            # Views keep the derivatives partial where one argument was computed from another.
+            # Differentiate by fresh views. If one argument was computed from another, that path would count twice.
             views = [arg.view_as(arg) if isinstance(arg, Tensor) else arg for arg in args]
             step = partial(loop.advance, args=views)
             # `step` must run now, under the caller's torch modes. A Problem's passes all keep the graph.
-            ctx.point = attach(step, point.detach(), Solution(inverse, checks_uniqueness=False))
+            ctx.point = attach(step, point.detach(), SharedContext(inverse, checks_uniqueness=False))
         ctx.inputs = [view for view, wanted in zip(views, ctx.needs_input_grad[3:], strict=True) if wanted]
         return point
 

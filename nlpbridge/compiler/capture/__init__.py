@@ -1,1 +1,1 @@
-"""Runs the user's functions under observation: to record them, or to keep autograd honest."""
+"""Runs the user's functions under observation: to record them as a graph, or to check that autograd misses nothing."""

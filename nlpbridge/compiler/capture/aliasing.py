@@ -1,11 +1,14 @@
-"""Which node a tensor holds, through any views and in-place writes.
+"""Which node a tensor holds, through any views and in-place writes (functionalisation).
+
+    y = x * 2       # y's storage holds the node x * 2
+    v = y[1:]       # a view shares that storage, so nothing is recorded
+    v[0] = z        # the storage now holds a gather from x * 2 and z
+    y.sum()         # reads the gather
 
 The content is kept on the tensor's storage, which all its views share, and goes when the storage does.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +20,7 @@ from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Graph, Node, Shape, Strides
 
-Layout = tuple[Shape, tuple[int, ...], int]
+Layout = tuple[Shape, tuple[int, ...], int]  # shape, strides and offset
 
 
 class Content:
@@ -52,27 +55,28 @@ class Content:
         return views.strided(self.addresses, layout[0], Strides(*layout[1:]))
 
     def _in_storage_order(self) -> Node:
-        node, steps = self.pieces[0], self.layout[1]
-        return node if node.ndim < 2 else views.permute(node, sorted(range(node.ndim), key=lambda axis: -steps[axis]))
+        node, strides = self.pieces[0], self.layout[1]
+        return node if node.ndim < 2 else views.permute(node, sorted(range(node.ndim), key=lambda axis: -strides[axis]))
 
 
-def _layout(tensor: Tensor) -> Layout:
-    shape, steps, offset = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+def _real_layout(tensor: Tensor) -> Layout:
+    shape, strides, offset = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
     if tensor.is_complex():
-        return (*shape, 2), (*(2 * step for step in steps), 1), 2 * offset
-    return shape, steps, offset
+        return (*shape, 2), (*(2 * stride for stride in strides), 1), 2 * offset
+    return shape, strides, offset
 
 
 def _width(tensor: Tensor) -> int:
+    """The bytes of one real entry."""
     return tensor.element_size() // 2 if tensor.is_complex() else tensor.element_size()
 
 
 def _fills(layout: Layout, count: int) -> bool:
     """Whether the layout reaches each of `count` entries exactly once."""
     expected = 1
-    for step, length in sorted(zip(layout[1], layout[0], strict=True)):
+    for stride, length in sorted(zip(layout[1], layout[0], strict=True)):
         if length != 1:
-            if step != expected:
+            if stride != expected:
                 return False
             expected *= length
     return expected == count
@@ -96,7 +100,7 @@ class Memory:
     def adopt(self, tensor: Tensor) -> None:
         """Note that the function made this tensor, and so may write to it."""
         if tensor.layout is torch.strided and self.content(tensor) is None:
-            _label(tensor, self)
+            _set_content(tensor, self)
 
     def owns(self, tensor: Tensor) -> bool:
         found = getattr(tensor.untyped_storage(), "nlpbridge_content", None)
@@ -108,23 +112,23 @@ class Memory:
             return self._constant(tensor)
         if content.width != _width(tensor):
             raise NotCapturable("reinterprets a tensor's bytes as another dtype")
-        return self._with_lazy_signs(tensor, content.read(_layout(tensor)))
+        return self._with_lazy_signs(tensor, content.read(_real_layout(tensor)))
 
     def write(self, tensor: Tensor, node: Node) -> None:
         """Say what a tensor now holds."""
-        layout, width = _layout(tensor), _width(tensor)
+        layout, width = _real_layout(tensor), _width(tensor)
         if not tensor.numel():
             return
         node = self._with_lazy_signs(tensor, views.expand(node, layout[0]))
         count = tensor.untyped_storage().nbytes() // width
         if _fills(layout, count):
-            _label(tensor, self if node.is_constant else Content(self, node, layout, width))
+            _set_content(tensor, self if node.is_constant else Content(self, node, layout, width))
             return
         content = self.content(tensor)
         if content is None:
             entries = torch.empty(0, dtype=tensor.real.dtype, device=tensor.device).set_(tensor.untyped_storage())
             content = Content(self, self.graph.constant(entries), ((count,), (1,), 0), width)
-            _label(tensor, content)
+            _set_content(tensor, content)
         content.write(layout, node)
 
     def _constant(self, tensor: Tensor) -> Node:
@@ -137,10 +141,12 @@ class Memory:
         return self.graph.constant(tensor.resolve_neg())
 
     def _with_lazy_signs(self, tensor: Tensor, node: Node) -> Node:
+        """PyTorch may conjugate or negate a view by a flag, and leave its storage as it is."""
         if tensor.is_conj():
             node = node * self.graph.constant(torch.tensor([1.0, -1.0], device=tensor.device))
         return -node if tensor.is_neg() else node
 
 
-def _label(tensor: Tensor, label: Any) -> None:
-    tensor.untyped_storage().nlpbridge_content = label  # type: ignore[attr-defined]
+def _set_content(tensor: Tensor, content: Content | Memory) -> None:
+    """A `Memory` in place of a content marks a constant that the captured function made."""
+    tensor.untyped_storage().nlpbridge_content = content  # type: ignore[attr-defined]

@@ -1,4 +1,12 @@
-"""Runs a function under autograd so that its graph is complete, or says where it is cut."""
+"""Runs a function under autograd so that its graph is complete, or says where it is cut.
+
+A solver needs the derivative of the values that it sees. Autograd gives something else wherever the graph is cut:
+
+    x * x.detach()      autograd says x; here the detach is ignored, which gives 2 x
+    x * float(x)        autograd says x; here it is an error that names the line
+
+The eager engine runs the user's functions this way, under a function mode that sees every call.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +18,9 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, torch_internals
-from nlpbridge.compiler.capture.custom import CustomCall, is_our_own
+from nlpbridge.compiler.capture.custom import CustomCall, is_our_own, is_reentrant_checkpoint
 from nlpbridge.compiler.capture.function_mode import EXPORTS, Function, FunctionMode, Needs, run_plainly
-from nlpbridge.compiler.capture.gradcheck import Audit
+from nlpbridge.compiler.capture.gradcheck import Gradcheck
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.errors import ModelError
 
@@ -30,18 +38,19 @@ _ASSIGNMENTS = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv
 class AutogradMode(FunctionMode):
     """Differentiates through `detach` and `no_grad`, and refuses whatever else drops a derivative."""
 
-    def __init__(self, name: str, needs: Needs, roots: Sequence[Tensor], audits: dict[type, Audit]) -> None:
+    def __init__(self, name: str, needs: Needs, inputs: Sequence[Tensor], gradchecks: dict[type, Gradcheck]) -> None:
         super().__init__(name, needs)
-        self._roots = {id(root) for root in roots}
-        self._audits = audits
+        self._input_ids = {id(tensor) for tensor in inputs}
+        self._gradchecks = gradchecks
         self._in_custom = False
-        self._wants_gradients = True  # as the user's code last said; a custom forward pass cannot tell
+        # The grad mode that the user's code last set. Inside a custom Function's forward pass, PyTorch's is always off.
+        self._wants_gradients = True
         self._depends: dict[Any, bool] = {}
-        self._label = object()  # on the storage of each constant that the function makes
-        self.widest = 0
+        self._run_marker = object()  # marks the storage of each constant that this run makes
+        self.largest_tensor = 0  # the entries of the largest tensor that needs a gradient
 
     def depends(self, value: Any) -> bool:
-        """Whether a tensor, or one in a list, was computed from the roots."""
+        """Whether a tensor, or one in a list, was computed from the inputs."""
         if isinstance(value, list | tuple):
             return any(map(self.depends, value))
         if not isinstance(value, Tensor):
@@ -49,16 +58,16 @@ class AutogradMode(FunctionMode):
         if torch_internals.under_func_transform():
             value = torch.func.debug_unwrap(value)
         if value.grad_fn is None:
-            return id(value) in self._roots
+            return id(value) in self._input_ids
         seen, stack = set(), [value.grad_fn]
         while stack:
-            step = stack.pop()
-            if self._depends.get(step) or id(getattr(step, "variable", None)) in self._roots:
+            grad_fn = stack.pop()
+            if self._depends.get(grad_fn) or id(getattr(grad_fn, "variable", None)) in self._input_ids:
                 self._depends[value.grad_fn] = True
                 return True
-            if step not in seen and step not in self._depends:
-                seen.add(step)
-                stack.extend(earlier for earlier, _ in step.next_functions if earlier is not None)
+            if grad_fn not in seen and grad_fn not in self._depends:
+                seen.add(grad_fn)
+                stack.extend(earlier for earlier, _ in grad_fn.next_functions if earlier is not None)
         self._depends.update(dict.fromkeys(seen, False))
         return False
 
@@ -87,17 +96,17 @@ class AutogradMode(FunctionMode):
         """Gives the widened arguments, and whether any of them varies."""
         with torch_internals.no_function_modes():
             args = self._widen(args)
-            if function.__module__ == "torch.utils.checkpoint":
+            if is_reentrant_checkpoint(function):
                 raise faults.model_error(
                     self.name, "a reentrant checkpoint hides its graph", "Pass use_reentrant=False to checkpoint."
                 )
-            open_at = [k for k, arg in enumerate(args) if isinstance(arg, Tensor) and self.depends(arg)]
-            if open_at and function not in self._audits and not is_our_own(function):
-                call = CustomCall(self.name, function, args, kwargs, open_at)
-                self._audits[function] = call.audit([args[k] for k in open_at])
+            varying_at = [k for k, arg in enumerate(args) if isinstance(arg, Tensor) and self.depends(arg)]
+            if varying_at and function not in self._gradchecks and not is_our_own(function):
+                call = CustomCall(self.name, function, args, kwargs, varying_at)
+                self._gradchecks[function] = call.gradcheck_at([args[k] for k in varying_at])
         self._in_custom = True
         try:
-            yield args, bool(open_at)
+            yield args, bool(varying_at)
         finally:
             self._in_custom = False
 
@@ -115,7 +124,7 @@ class AutogradMode(FunctionMode):
         if not isinstance(result, Tensor):
             return result
         if result.requires_grad:
-            self.widest = max(self.widest, result.numel())
+            self.largest_tensor = max(self.largest_tensor, result.numel())
         elif (
             result.is_floating_point()
             and name not in _NO_DERIVATIVE
@@ -128,15 +137,19 @@ class AutogradMode(FunctionMode):
         return result
 
     def adopt(self, tensor: Tensor) -> None:
+        """Note that the function made this tensor, and so may write to it."""
         if tensor.layout is torch.strided and not torch_internals.under_func_transform():
-            tensor.untyped_storage().nlpbridge_run = self._label  # type: ignore[attr-defined]
+            tensor.untyped_storage().nlpbridge_run = self._run_marker  # type: ignore[attr-defined]
 
     def _is_foreign(self, tensor: Any) -> bool:
-        """Whether the tensor was there before the function ran. One made from a NumPy array may not have been."""
+        """Whether the tensor was there before the function ran.
+
+        One that shares a NumPy array's memory, and so cannot be resized, is of unknown age and is let through.
+        """
         if not isinstance(tensor, Tensor) or tensor.grad_fn is not None or torch_internals.under_func_transform():
             return False
         storage, widened = tensor.untyped_storage(), [copy for _, _, copy in self._widened.values()]
-        is_own = getattr(storage, "nlpbridge_run", None) is self._label or _shares_storage(tensor, widened)
+        is_own = getattr(storage, "nlpbridge_run", None) is self._run_marker or _shares_storage(tensor, widened)
         return storage.resizable() and not is_own
 
     def _observe_special(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -150,7 +163,7 @@ class AutogradMode(FunctionMode):
         if name in ("detach", "data", "detach_"):
             with torch.enable_grad():
                 return args[0].view_as(args[0])
-        if name == "register_hook":  # a hook could only make the derivative differ from that of the values
+        if name == "register_hook":  # a hook could only falsify the gradient, so it goes on a dummy
             return func(torch.zeros((), requires_grad=True), *args[1:], **kwargs)
         if name == "requires_grad_":
             return func(args[0], True)
@@ -190,7 +203,7 @@ def writes_outside(name: str) -> ModelError:
 
 
 def run_with_autograd(
-    watch: AutogradMode,
+    mode: AutogradMode,
     function: Function,
     variables: Sequence[Tensor],
     params: Sequence[Tensor],
@@ -200,22 +213,22 @@ def run_with_autograd(
     with torch.inference_mode(False), torch.enable_grad():
         copies = [leaf.clone() for leaf in variables], [leaf.clone() for leaf in params]
         for copy in copies[1]:
-            watch.adopt(copy)
+            mode.adopt(copy)
         try:
-            with watch.running(numpy_operands=first_run):
+            with mode.running(numpy_operands=first_run):
                 return function(*copies)
         except (RuntimeError, TypeError) as error:
-            if faults.is_failed_evaluation(error) or not _runs_plainly(watch, function, variables, params):
+            if faults.is_failed_evaluation(error) or not _runs_plainly(mode, function, variables, params):
                 raise
             cause = f"this works on plain tensors, but not on ones that are differentiated ({error})"
-            raise faults.model_error(watch.name, cause, faults.STAY_IN_TORCH, faults.raising_line(error)) from error
+            raise faults.model_error(mode.name, cause, faults.STAY_IN_TORCH, faults.raising_line(error)) from error
 
 
 def _runs_plainly(
-    watch: FunctionMode, function: Function, variables: Sequence[Tensor], params: Sequence[Tensor]
+    mode: FunctionMode, function: Function, variables: Sequence[Tensor], params: Sequence[Tensor]
 ) -> bool:
     try:
-        run_plainly(watch.name, function, Needs(watch=True), variables, [leaf.detach() for leaf in params])
+        run_plainly(mode.name, function, Needs(function_mode=True), variables, [leaf.detach() for leaf in params])
     except Exception:
         return False
     return True

@@ -10,34 +10,41 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture import torch_internals
 from nlpbridge.compiler.capture.function_mode import FunctionMode, Needs
-from nlpbridge.compiler.capture.gradcheck import Audit, call_subject
+from nlpbridge.compiler.capture.gradcheck import Gradcheck, describe_call
 
 
 def is_our_own(function: type) -> bool:
-    """`fixed_point` may leave part of its result free, so only the function around it can be audited."""
+    """Whether it is one of `fixed_point`'s.
+
+    A fixed point need not be unique, so finite differences can check only the whole function that uses it.
+    """
     return function.__module__.startswith("nlpbridge.")
 
 
+def is_reentrant_checkpoint(function: type) -> bool:
+    return function.__module__ == "torch.utils.checkpoint"
+
+
 class CustomCall:
-    """The call, with the tensors at positions `open_at` among its arguments left open."""
+    """The call as a function of the tensors at the positions `varying_at`. Its other arguments are fixed."""
 
     def __init__(
-        self, name: str, function: type, args: Sequence[Any], kwargs: dict[str, Any], open_at: Sequence[int]
+        self, name: str, function: type, args: Sequence[Any], kwargs: dict[str, Any], varying_at: Sequence[int]
     ) -> None:
-        self._name, self._function, self._kwargs, self._open_at = name, function, kwargs, open_at
-        self._dtypes = [args[k].dtype for k in open_at]
-        self._args = [None if k in open_at else arg for k, arg in enumerate(args)]
+        self._name, self._function, self._kwargs, self._varying_at = name, function, kwargs, varying_at
+        self._dtypes = [args[k].dtype for k in varying_at]
+        self._args = [None if k in varying_at else arg for k, arg in enumerate(args)]
 
     def __call__(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         args = list(self._args)
-        for k, tensor, dtype in zip(self._open_at, tensors, self._dtypes, strict=True):
+        for k, tensor, dtype in zip(self._varying_at, tensors, self._dtypes, strict=True):
             args[k] = tensor.to(dtype, copy=True)
-        with FunctionMode(self._name, Needs()).running():
+        with FunctionMode(self._name, Needs(function_mode=True)).running():
             results = torch_internals.apply_function(self._function, tuple(args), self._kwargs)
         return results if isinstance(results, tuple) else (results,)
 
-    def audit(self, tensors: Sequence[Tensor]) -> Audit:
-        """An audit at these arguments."""
+    def gradcheck_at(self, tensors: Sequence[Tensor]) -> Gradcheck:
+        """A check of its derivatives at these arguments, which runs when it is called."""
         fixed = {k: tensor.detach().clone() for k, tensor in enumerate(tensors) if not tensor.is_floating_point()}
 
         def values(leaves: Sequence[Tensor]) -> Tensor:
@@ -48,4 +55,4 @@ class CustomCall:
             return torch.cat([result.reshape(-1) for result in results])
 
         point = [tensor for tensor in tensors if tensor.is_floating_point()]
-        return Audit(call_subject(self._name, self._function.__name__), values, point)
+        return Gradcheck(describe_call(self._name, self._function.__name__), values, point)

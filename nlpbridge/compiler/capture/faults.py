@@ -31,7 +31,7 @@ class NotCapturable(BaseException):
     """Ends a capture in favour of the eager engine. User code that catches Exception cannot stop it."""
 
     def __init__(self, reason: str) -> None:
-        super().__init__(f"{describe(user_line())} {reason}")
+        super().__init__(f"{quote_line(user_line())} {reason}")
 
 
 def user_line() -> Line:
@@ -49,12 +49,14 @@ def raising_line(error: BaseException) -> Line:
     return next((line for line in reversed(lines) if not line.file.startswith(_LIBRARY_FILES)), UNKNOWN_LINE)
 
 
-def describe(line: Line) -> str:
+def quote_line(line: Line) -> str:
+    """The line's place, with its source text if that can be found."""
     text = linecache.getline(*line).strip()
     return f"{line} (`{text}`)" if text else str(line)
 
 
 def label(name: str) -> str:
+    """What messages call the function of this name."""
     return "the objective" if name == "objective" else f"constraint {name!r}"
 
 
@@ -64,7 +66,7 @@ def subject(name: str) -> str:
 
 
 def model_error(name: str, cause: str, fix: str, line: Line | None = None) -> ModelError:
-    return ModelError(f"In {label(name)}, at {describe(line or user_line())}: {cause}. {fix}")
+    return ModelError(f"In {label(name)}, at {quote_line(line or user_line())}: {cause}. {fix}")
 
 
 def is_failed_evaluation(error: BaseException) -> bool:

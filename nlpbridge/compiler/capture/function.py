@@ -1,7 +1,15 @@
-"""Captures one function: runs it, tells its guards from its branches, and returns its node."""
+"""Captures one function by tracing: runs it once under the recorder, and returns the node of its result.
+
+A trace sees only one side of each Python `if` on a tensor. So the function is run again for each such place, with
+the answer reversed, to tell a *guard* from a *branch*:
+
+    assert x.min() > 0      the other side only raises: a guard. The result is NaN wherever it fails.
+    if x.min() > 0: ...     the other side computes: a branch. The function goes to the eager engine.
+"""
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -13,7 +21,7 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.autograd import writes_outside
-from nlpbridge.compiler.capture.custom import CustomCall, is_our_own
+from nlpbridge.compiler.capture.custom import CustomCall, is_our_own, is_reentrant_checkpoint
 from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.capture.function_mode import EXPORTS, Function, FunctionMode, Needs, run_plainly
 from nlpbridge.compiler.capture.recorder import Recorder, TookOtherBranch, tensors_in
@@ -22,6 +30,10 @@ from nlpbridge.compiler.ir.graph import Graph, Kind, Node
 from nlpbridge.compiler.ir.symbolic import call
 from nlpbridge.errors import ModelError
 
+logger = logging.getLogger(__name__)
+
+# After this many operations a capture stops to see whether the function ends at all. A plain run reaches the limit,
+# MAX_OPERATIONS, much sooner than a recorded one; at a tenth of it, few functions pay for the restart.
 MANY_OPERATIONS = 200_000
 
 
@@ -40,8 +52,8 @@ class _RunsLong(BaseException):
     """The function may never end. A plain run tells that much sooner than a recorded one."""
 
 
-class _CaptureWatch(FunctionMode):
-    """Sees to what never reaches the recorder as an operation."""
+class _CaptureMode(FunctionMode):
+    """Handles the calls that PyTorch never dispatches to the recorder, such as `tolist` and custom Functions."""
 
     def __init__(self, name: str, needs: Needs, recorder: Recorder) -> None:
         super().__init__(name, needs)
@@ -78,7 +90,7 @@ class _CaptureWatch(FunctionMode):
         return func(*args, **kwargs)
 
     def _index(self, tensor: Tensor, index: Any) -> Tensor:
-        """PyTorch makes a Python int of an index with no dimensions; keep one that varies a tensor."""
+        """`tensor[index]`. PyTorch would turn a 0-d index such as `x.argmax()` into a Python int; this keeps it."""
         items = index if isinstance(index, tuple) else (index,)
         if not any(isinstance(item, Tensor) and not item.ndim and self._varies(item) for item in items):
             return tensor[index]
@@ -93,35 +105,37 @@ class _CaptureWatch(FunctionMode):
         recorder, memory = self._recorder, self._recorder.memory
         if not recorder.is_recording:
             return torch_internals.apply_function(function, args, kwargs)
-        if function.__module__ == "torch.utils.checkpoint":
-            return args[0](*args[2:])
+        if is_reentrant_checkpoint(function):
+            return args[0](*args[2:])  # the wrapped function, on its own arguments
         with torch_internals.no_function_modes(), recorder.unrecorded():
             args = self._widen(args)
             recorder.graph.line = faults.user_line()
-            open_at = [k for k, arg in enumerate(args) if self._varies(arg)]
-            if open_at and (self.needs.autograd or any(args[k].is_complex() for k in open_at)):
+            varying_at = [k for k, arg in enumerate(args) if self._varies(arg)]
+            if varying_at and (self.needs.autograd or any(args[k].is_complex() for k in varying_at)):
                 raise recorder.fail(
                     NotCapturable("calls an autograd.Function on complex numbers or beside autograd.grad")
                 )
-            operands = [memory.read(args[k]) for k in open_at]
-            copies = tuple(arg.clone() if k in open_at else arg for k, arg in enumerate(args))
-            repeat = CustomCall(self.name, function, args, kwargs, open_at)
-            audit = None if is_our_own(function) else repeat.audit([copies[k] for k in open_at])
-            self.needs.audit |= audit is None and bool(open_at)
-            versions = [torch_internals.version(copies[k]) for k in open_at]
+            operands = [memory.read(args[k]) for k in varying_at]
+            copies = tuple(arg.clone() if k in varying_at else arg for k, arg in enumerate(args))
+            repeat = CustomCall(self.name, function, args, kwargs, varying_at)
+            gradcheck = None if is_our_own(function) else repeat.gradcheck_at([copies[k] for k in varying_at])
+            self.needs.audit |= gradcheck is None and bool(varying_at)
+            if varying_at:
+                logger.debug("%s: autograd will run the custom Function %s", recorder.graph.line, function.__name__)
+            versions = [torch_internals.version(copies[k]) for k in varying_at]
         with recorder.unrecorded(sealed=True):
             result = torch_internals.apply_function(function, copies, kwargs)
         with torch_internals.no_function_modes(), recorder.unrecorded():
             results = result if isinstance(result, tuple) else (result,)
-            if versions != [torch_internals.version(copies[k]) for k in open_at]:
+            if versions != [torch_internals.version(copies[k]) for k in varying_at]:
                 raise recorder.fail(NotCapturable("calls an autograd.Function that writes to its argument"))
-            if open_at and not all(isinstance(item, Tensor) and not item.is_complex() for item in results):
+            if varying_at and not all(isinstance(item, Tensor) and not item.is_complex() for item in results):
                 raise recorder.fail(NotCapturable("calls an autograd.Function that returns more than real tensors"))
             # Copies, because a result may share its storage with something that the Function keeps.
             results = tuple(item.clone() if isinstance(item, Tensor) else item for item in results)
             for k, tensor in enumerate(tensors_in(results)):
                 memory.adopt(tensor)
-                if open_at:
+                if varying_at:
                     node = algebra.opaque(
                         function.__name__,
                         lambda *tensors, k=k: repeat(tensors)[k].to(torch.float64),
@@ -129,7 +143,7 @@ class _CaptureWatch(FunctionMode):
                         tuple(tensor.shape),
                         batch_ndim=0,
                         differentiable=tensor.is_floating_point(),
-                        audit=audit,
+                        audit=gradcheck,
                     )
                     memory.write(tensor, node)
         return results if isinstance(result, tuple) else results[0]
@@ -152,9 +166,15 @@ def capture(
     try:
         value = _run(recorder, function, needs, variables, params)
     except _UsesAutograd:
+        logger.debug("%s is captured again with gradients on, as it calls autograd.grad", faults.label(name))
         needs.autograd = True
         return capture(name, function, needs, graph, variables, params)
     except _RunsLong:
+        logger.debug(
+            "%s is run to its end and then captured again, as it has over %d operations",
+            faults.label(name),
+            MANY_OPERATIONS,
+        )
         needs.many_operations = True
         _require_an_end(name, function, needs, variables, params)
         return capture(name, function, needs, graph, variables, params)
@@ -172,10 +192,10 @@ def _require_an_end(
     name: str, function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]
 ) -> None:
     try:
-        run_plainly(name, function, replace(needs, watch=True), variables, params)
+        run_plainly(name, function, replace(needs, function_mode=True), variables, params)
     except ModelError:
         raise
-    except Exception:  # the capture meets this too, or else knows how to avoid it
+    except Exception:  # only the limit matters here: the capture will report any other fault that it meets
         pass
 
 
@@ -195,9 +215,12 @@ def _run(
     recorder: Recorder, function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]
 ) -> Node:
     with torch.inference_mode(False), torch.set_grad_enabled(needs.autograd):
-        leaves = _inputs(recorder, Kind.VARIABLE, variables, needs), _inputs(recorder, Kind.PARAM, params, needs)
+        leaves = (
+            _input_copies(recorder, Kind.VARIABLE, variables, needs),
+            _input_copies(recorder, Kind.PARAM, params, needs),
+        )
         try:
-            with _CaptureWatch(recorder.name, needs, recorder).running(numpy_operands=True), recorder:
+            with _CaptureMode(recorder.name, needs, recorder).running(numpy_operands=True), recorder:
                 result = function(*leaves)
         except Exception:
             if recorder.fault is None:
@@ -208,7 +231,7 @@ def _run(
         return recorder.memory.read(result)
 
 
-def _inputs(recorder: Recorder, kind: Kind, leaves: Sequence[Tensor], needs: Needs) -> list[Tensor]:
+def _input_copies(recorder: Recorder, kind: Kind, leaves: Sequence[Tensor], needs: Needs) -> list[Tensor]:
     copies, offset = [], 0
     for leaf in leaves:
         copy = leaf.detach().clone(memory_format=torch.contiguous_format)

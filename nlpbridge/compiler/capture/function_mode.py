@@ -1,7 +1,18 @@
-"""The conventions under which every user function runs: float64, no randomness, no endless loop."""
+"""The conventions under which every user function runs: float64, no randomness, no endless loop.
+
+A `TorchFunctionMode` sees each call of PyTorch's Python interface before it runs, and can change it:
+
+    x @ w               a float32 `w` is replaced by a float64 copy
+    x.float()           becomes x.double()
+    torch.rand(3)       is an error that names the line
+
+The mode adds Python overhead to every call. So `Needs` remembers whether it changed anything, and a function that
+follows the conventions by itself is later run without it.
+"""
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -17,8 +28,11 @@ from nlpbridge.compiler.capture import faults, patches, torch_internals
 from nlpbridge.compiler.capture.rewrites import REWRITES
 from nlpbridge.compiler.capture.torch_internals import names
 
+logger = logging.getLogger(__name__)
+
 Function = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
 
+# Turns a loop that never ends into an error. A run this long already takes seconds, and a solver needs many runs.
 MAX_OPERATIONS = 2_000_000
 
 WIDER = {
@@ -39,8 +53,12 @@ _ALWAYS_RANDOM = names(
     "_standard_gamma _sample_dirichlet"
 )
 _DROPOUTS = names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
-# Their vectors are not unique, and PyTorch's derivatives hold only if the function ignores the choice made.
+# Singular vectors and eigenvectors are unique only up to sign or phase. PyTorch's derivatives are right only if the
+# function does not depend on that choice, so one that calls these is checked against finite differences.
 _AMBIGUOUS = names("svd linalg_svd linalg_eig")
+# The rewrites that change what a plain run does. The others only help differentiation.
+_REWRITES_SEEN_IN_VALUES = names("linspace cdist tensor instance_norm")
+# Calls that hand a tensor's values to code outside PyTorch.
 EXPORTS = names("tolist numpy __array__ __dlpack__ __cuda_array_interface__ apply_ map_")
 
 
@@ -48,11 +66,16 @@ EXPORTS = names("tolist numpy __array__ __dlpack__ __cuda_array_interface__ appl
 class Needs:
     """What a function has been seen to need, beyond plain PyTorch without gradients."""
 
-    watch: bool = False
-    autograd: bool = False
-    numpy_operands: bool = False
-    audit: bool = False  # of its gradient, even if it is compiled
-    many_operations: bool = False
+    function_mode: bool = False  # its values differ, or may differ, without the mode
+    autograd: bool = False  # it calls autograd.grad itself
+    numpy_operands: bool = False  # it combines tensors with NumPy arrays
+    audit: bool = False  # a gradcheck of the whole function, even if it is compiled
+    many_operations: bool = False  # it is long, but has been seen to end
+
+    def require_function_mode(self, name: str, reason: str) -> None:
+        if not self.function_mode:
+            self.function_mode = True
+            logger.debug("%s needs the function mode in every plain run, as it %s", faults.label(name), reason)
 
 
 def call_name(func: Any) -> str:
@@ -76,13 +99,14 @@ class FunctionMode(TorchFunctionMode):
     def running(self, numpy_operands: bool = False) -> Iterator[None]:
         arrays = patches.NUMPY_OPERANDS if numpy_operands or self.needs.numpy_operands else nullcontext()
         try:
-            with torch_internals.uncompiled(), arrays, patches.watched_by(self), self:
+            with torch_internals.uncompiled(), arrays, patches.intercepted_by(self), self:
                 yield
         finally:
             for counter in self._batch_counters:
                 counter.sub_(1)
 
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Make one call, whose arguments are in double precision already."""
         return func(*args, **kwargs)
 
     def too_long(self) -> BaseException:
@@ -93,6 +117,7 @@ class FunctionMode(TorchFunctionMode):
         )
 
     def apply_custom(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Stands in for `function.apply` of a custom autograd.Function."""
         with torch_internals.no_function_modes():
             args = self._widen(args)
         return torch_internals.apply_function(function, args, kwargs)
@@ -128,16 +153,17 @@ class FunctionMode(TorchFunctionMode):
                 "Use torch.autograd.grad(..., create_graph=True).",
             )
         if name == "add_" and args[0].dtype == torch.long and _called_by_batch_norm():
-            self.needs.watch = True
+            # Batch normalisation counts its calls in training mode; `running` undoes that.
+            self.needs.require_function_mode(self.name, "uses batch normalisation in training mode")
             self._batch_counters.append(args[0])
         if name in _AMBIGUOUS:
             self.needs.audit = True
         if name in _NARROWING_CASTS:
-            self.needs.watch = True
+            self.needs.require_function_mode(self.name, "casts to a lower precision")
             return getattr(Tensor, _NARROWING_CASTS[name])
         if name in REWRITES:
-            # Only these change what a plain run gives; the others only help differentiation.
-            self.needs.watch |= name in ("linspace", "cdist", "tensor", "instance_norm")
+            if name in _REWRITES_SEEN_IN_VALUES:
+                self.needs.require_function_mode(self.name, f"calls `{name}`")
             return lambda *args, **kwargs: REWRITES[name](func, *args, **kwargs)
         return func
 
@@ -147,7 +173,7 @@ class FunctionMode(TorchFunctionMode):
         if type(value) in (tuple, list):
             return type(value)([self._widen(item) for item in value])
         if type(value) is torch.dtype and value in WIDER:
-            self.needs.watch = True
+            self.needs.require_function_mode(self.name, "asks for a dtype of lower precision")
             return WIDER[value]
         return value
 
@@ -156,7 +182,7 @@ class FunctionMode(TorchFunctionMode):
 
         There is one per evaluation, so that writes to it and gradients with respect to it add up.
         """
-        self.needs.watch = True
+        self.needs.require_function_mode(self.name, "uses a tensor of lower precision, or one made in inference mode")
         known = self._widened.get(id(tensor))
         if known is None or known[1] != torch_internals.version(tensor):
             with torch.set_grad_enabled(self.needs.autograd or torch.is_grad_enabled()):
@@ -165,8 +191,8 @@ class FunctionMode(TorchFunctionMode):
         return known[2]
 
     def _redo_in_double(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> Any:
-        """The result took the default dtype: it was made from Python numbers or from integer tensors."""
-        self.needs.watch = True
+        """Repeat a call whose result took the default dtype, being made from Python numbers or integer tensors."""
+        self.needs.require_function_mode(self.name, "makes a tensor of the default dtype")
         wide = WIDER[result.dtype]
         if any(isinstance(arg, Tensor) for arg in args):
             args = [arg.double() if isinstance(arg, Tensor) and name != "where" else arg for arg in args]
@@ -206,6 +232,6 @@ def run_on_own(
     with torch.enable_grad() if needs.autograd else nullcontext():
         if needs.autograd:
             variables = [leaf.requires_grad_().clone() for leaf in variables]
-        with FunctionMode(name, needs).running() if needs.watch or needs.numpy_operands else nullcontext():
+        with FunctionMode(name, needs).running() if needs.function_mode or needs.numpy_operands else nullcontext():
             result = function(variables, params)
     return result.detach().double()

@@ -1,4 +1,9 @@
-"""Checks derivatives that nlpbridge did not derive against finite differences, before trusting them."""
+"""Checks derivatives that nlpbridge did not derive against finite differences, before trusting them.
+
+With random weights w and a random direction d, let s(t) = w · f(x + t d). The check compares autograd's s'(0) with
+the central difference (s(h) - s(-h)) / 2h. For the second order it does the same to s'. That takes three evaluations
+whatever the size of x, and catches, say, a custom backward pass of x² that returns x and not 2 x.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +17,17 @@ from torch import Tensor
 from nlpbridge.compiler.capture import faults
 from nlpbridge.errors import HessianUnavailableError, ModelError
 
+# One step that agrees is enough. The first is near eps^(1/3), the best for a central difference; the second suits a
+# noisy function, and the third a sharply curved one.
 STEPS = (1e-5, 1e-3, 1e-7)
+# Relative. Far above the error of a difference, and far below that of a missing term.
 TOLERANCE = 1e-3
+# The relative move away from a given point, which may sit on a kink. It is longer than every step.
 NUDGE = 1e-2
 _NO_FORMULA = re.compile("derivative for .* not implemented|no autograd formula|it is ill-defined")
 
 
-class Audit:
+class Gradcheck:
     """Call it with an order, 1 or 2: it raises if that derivative of `function` is wrong near `point`.
 
     It looks for a term that is missing, not for rounding. A trial that cannot be evaluated proves
@@ -32,17 +41,17 @@ class Audit:
         point: Sequence[Tensor],
         room: Sequence[Tensor] | None = None,
     ) -> None:
-        """With `room`, the point is generic already, and no entry is moved further than that."""
+        """`room` is how far each entry may move. With it, `point` is taken to be clear of kinks, and is not nudged."""
         self._subject, self._function, self._room = subject, function, room
         self._point = [leaf.detach().clone() for leaf in point]
-        self._verdicts: dict[int, bool] = {}
+        self._passed: dict[int, bool] = {}
 
     def __call__(self, order: int) -> None:
-        if order not in self._verdicts:
+        if order not in self._passed:
             with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self._verdicts[order] = any(self._holds(order, seed, step) for seed, step in enumerate(STEPS))
-        if self._verdicts[order]:
+                self._passed[order] = any(self._holds(order, seed, step) for seed, step in enumerate(STEPS))
+        if self._passed[order]:
             return
         if order == 1:
             raise ModelError(
@@ -63,7 +72,7 @@ class Audit:
             uniform = torch.rand(like.shape, dtype=torch.float64, generator=generator, device="cpu")
             return (2 * uniform - 1).to(like.device)
 
-        # The nudge leaves any kink; steps in proportion to each entry keep its sign, and so most domains.
+        # Moves are in proportion to each entry. That keeps its sign, and so stays inside the domain of log or sqrt.
         if self._room is None:
             centre = [leaf + NUDGE * noise(leaf) * _scale(leaf) for leaf in self._point]
             direction = [noise(leaf) * _scale(leaf) for leaf in centre]
@@ -73,16 +82,18 @@ class Audit:
         weights: list[Tensor] = []
 
         def probe(distance: float) -> tuple[Tensor, list[Tensor]]:
-            """A weighted sum of the values, or for the second order its slope along `direction`."""
-            leaves = [(leaf + distance * way).requires_grad_() for leaf, way in zip(centre, direction, strict=True)]
+            """A weighted sum of the values, or for the second order its derivative along `direction`."""
+            leaves = [(leaf + distance * along).requires_grad_() for leaf, along in zip(centre, direction, strict=True)]
             values = self._function(leaves)
             if not weights:
                 weights.append(noise(values))
-            total = (values * weights[0]).sum()
-            return (total if order == 1 else _slope(total, leaves, direction, True)), leaves
+            weighted_sum = (values * weights[0]).sum()
+            return (
+                weighted_sum if order == 1 else _directional_derivative(weighted_sum, leaves, direction, True)
+            ), leaves
 
         try:
-            claimed = _slope(*probe(0.0), direction, False).item()
+            claimed = _directional_derivative(*probe(0.0), direction, False).item()
             ahead, behind = probe(step)[0].item(), probe(-step)[0].item()
         except Exception as error:
             if isinstance(error, ModelError) and not faults.is_failed_evaluation(error):
@@ -100,19 +111,21 @@ class Audit:
         measured = (ahead - behind) / (2 * step)
         rounding = 1e-14 * (1 + abs(ahead) + abs(behind)) / step
         allowed = TOLERANCE * max(abs(claimed), abs(measured)) + min(rounding, 1e-6 * (1 + abs(ahead)))
-        return not abs(claimed - measured) > allowed
+        return not abs(claimed - measured) > allowed  # a NaN proves nothing, so it passes
 
 
 def _scale(leaf: Tensor) -> Tensor:
     return torch.where(leaf == 0, 1.0, leaf.abs())
 
 
-def _slope(total: Tensor, leaves: list[Tensor], direction: list[Tensor], differentiable: bool) -> Tensor:
-    if not total.requires_grad:
-        return torch.zeros_like(total)
-    slopes = torch.autograd.grad(total, leaves, create_graph=differentiable, materialize_grads=True)
+def _directional_derivative(
+    weighted_sum: Tensor, leaves: list[Tensor], direction: list[Tensor], differentiable: bool
+) -> Tensor:
+    if not weighted_sum.requires_grad:
+        return torch.zeros_like(weighted_sum)
+    gradients = torch.autograd.grad(weighted_sum, leaves, create_graph=differentiable, materialize_grads=True)
     return torch.stack(
-        [(slope * way).sum().to(total.device) for slope, way in zip(slopes, direction, strict=True)]
+        [(gradient * along).sum().to(weighted_sum.device) for gradient, along in zip(gradients, direction, strict=True)]
     ).sum()
 
 
@@ -121,6 +134,6 @@ def _is_missing_derivative(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and _NO_FORMULA.search(str(error)) is not None
 
 
-def call_subject(name: str, operation: str) -> str:
+def describe_call(name: str, operation: str) -> str:
     """The call that the user's function is making now, as the subject of a sentence."""
-    return f"In {faults.label(name)}, at {faults.describe(faults.user_line())}: {operation}"
+    return f"In {faults.label(name)}, at {faults.quote_line(faults.user_line())}: {operation}"

@@ -5,6 +5,7 @@ A patch exists only while some thread runs a user's function, and acts only on s
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture import torch_internals
+from nlpbridge.compiler.capture import faults, torch_internals
+
+logger = logging.getLogger(__name__)
 
 _ABSENT = object()
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "pow", "matmul", "mod", "floordiv", "and", "or")
@@ -24,7 +27,7 @@ _BINARY_METHODS += ["__lt__", "__le__", "__gt__", "__ge__"]
 
 
 class _Running(threading.local):
-    watch: Any = None
+    mode: Any = None  # the FunctionMode of the function that this thread is running
 
 
 _running = _Running()
@@ -59,30 +62,33 @@ class Patch:
 
 
 def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
-    if _running.watch is None or torch_internals.under_func_transform():
+    if _running.mode is None or torch_internals.under_func_transform():
         return torch_internals.apply_function(function, args, kwargs)
-    return _running.watch.apply_custom(function, args, kwargs)
+    return _running.mode.apply_custom(function, args, kwargs)
 
 
 def _function_attribute(function: type, name: str) -> Any:
-    """An `apply` that was bound before the patch, as in `sine = Sine.apply`, shows only when it looks up `forward`."""
+    """Attribute look-up on a custom Function's class, which wraps `forward`.
+
+    After `sine = Sine.apply` at import time, `sine(x)` bypasses the patched `apply`. It still looks up `forward`.
+    """
     found = type.__getattribute__(function, name)
-    if name != "forward" or _running.watch is None or torch_internals.under_func_transform():
+    if name != "forward" or _running.mode is None or torch_internals.under_func_transform():
         return found
 
     @wraps(found)
     def forward(*args: Any, **kwargs: Any) -> Any:
-        if _running.watch is None or torch.is_grad_enabled():  # `apply` is not the caller
+        if _running.mode is None or torch.is_grad_enabled():  # `apply` is not the caller
             return found(*args, **kwargs)
         context = args[: torch_internals.forward_takes_context(function)]
-        return _running.watch.forward_custom(function, partial(found, *context), args[len(context) :], kwargs)
+        return _running.mode.forward_custom(function, partial(found, *context), args[len(context) :], kwargs)
 
     return forward
 
 
 def _cond_as_branch(original: Callable[..., Any]) -> Callable[..., Any]:
     def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
-        if _running.watch is None:
+        if _running.mode is None:
             return original(pred, true_fn, false_fn, operands)
         return true_fn(*operands) if pred else false_fn(*operands)
 
@@ -91,8 +97,11 @@ def _cond_as_branch(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _accepting_arrays(original: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Tensor, other: Any) -> Any:
-        if isinstance(other, np.ndarray) and other.dtype.kind in "biufc" and _running.watch is not None:
-            _running.watch.needs.numpy_operands = True
+        if isinstance(other, np.ndarray) and other.dtype.kind in "biufc" and _running.mode is not None:
+            if not _running.mode.needs.numpy_operands:
+                _running.mode.needs.numpy_operands = True
+                name = faults.label(_running.mode.name)
+                logger.debug("%s needs the function mode in every plain run, as it has NumPy operands", name)
             other = torch.as_tensor(np.array(other), device=self.device)
             if other.dtype != torch.bool and self.is_floating_point() and not other.is_complex():
                 other = other.double()
@@ -116,11 +125,11 @@ NUMPY_OPERANDS = Patch(
 
 
 @contextmanager
-def watched_by(watch: Any) -> Iterator[None]:
-    """Send this thread's intercepted calls to `watch`."""
-    outer, _running.watch = _running.watch, watch
+def intercepted_by(mode: Any) -> Iterator[None]:
+    """Send this thread's intercepted calls to `mode`."""
+    outer, _running.mode = _running.mode, mode
     try:
         with CONTROL_FLOW:
             yield
     finally:
-        _running.watch = outer
+        _running.mode = outer

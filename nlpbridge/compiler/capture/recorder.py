@@ -1,4 +1,13 @@
-"""Turns each PyTorch operation on a varying tensor into nodes, as the operation runs."""
+"""Turns each PyTorch operation on a varying tensor into nodes, as the operation runs.
+
+A tensor *varies* if it depends on the variables or params. The recorder is a `TorchDispatchMode`, so it sees ATen
+operations, below autograd and the Python interface. In `(x * torch.arange(3)).sin()`, `arange` just runs and gives a
+constant, while `mul` and `sin` run and also add nodes. An operation's nodes come from the first of these that applies:
+
+1. a rule in rules/;
+2. PyTorch's own decomposition into simpler operations, which are recorded in turn;
+3. an opaque node, which autograd differentiates (rules/opaque.py).
+"""
 
 from __future__ import annotations
 
@@ -16,7 +25,7 @@ from nlpbridge.compiler.capture import faults, rules, torch_internals
 from nlpbridge.compiler.capture.aliasing import Memory
 from nlpbridge.compiler.capture.autograd import writes_outside
 from nlpbridge.compiler.capture.faults import NotCapturable
-from nlpbridge.compiler.capture.gradcheck import Audit
+from nlpbridge.compiler.capture.gradcheck import Gradcheck
 from nlpbridge.compiler.capture.rules.site import Site
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node
@@ -66,7 +75,11 @@ class TookOtherBranch(BaseException):
 
 
 class Recorder(torch_internals.DispatchMode):
-    """Records one run. With `reverse`, that decision of the function is answered wrongly, as a trial."""
+    """Records one run.
+
+    A *decision* is a Python bool that the function takes from a varying tensor. In a trial run, the decision whose
+    number is `reverse` gets the opposite answer, to show what the other side does.
+    """
 
     def __init__(self, name: str, graph: Graph, reverse: int | None = None) -> None:
         super().__init__()
@@ -80,11 +93,11 @@ class Recorder(torch_internals.DispatchMode):
         self._reversed: Node | None = None
         self._unrecorded = self._sealed = False
         self._decomposing: set[Any] = set()
-        self._audits: dict[Any, Audit] = {}
+        self._gradchecks: dict[Any, Gradcheck] = {}
 
     @contextmanager
     def unrecorded(self, sealed: bool = False) -> Iterator[None]:
-        """Let operations pass; if `sealed`, only those on tensors that do not vary."""
+        """Run operations without recording them. If `sealed`, one on a recorded tensor ends the capture."""
         before = self._unrecorded, self._sealed
         self._unrecorded, self._sealed = True, sealed
         try:
@@ -153,7 +166,7 @@ class Recorder(torch_internals.DispatchMode):
 
     def _record(self, site: Site) -> None:
         outputs = list(tensors_in([site.result]))
-        nodes = rules.translate(site)
+        nodes = rules.apply_rule(site)
         if nodes is NotImplemented:
             nodes = self._decompose(site)
         if isinstance(nodes, Node):
@@ -165,7 +178,7 @@ class Recorder(torch_internals.DispatchMode):
                 self.device = tensor.device
             node = NotImplemented if nodes is NotImplemented else nodes[k]
             if node is NotImplemented:
-                node = rules.without_rule(site, k, self.name, self._audits)
+                node = rules.without_rule(site, k, self.name, self._gradchecks)
             if tensor.dtype is torch.bool and not (node.kind is Kind.ELEMENTWISE and node.data in TRUTH_VALUED):
                 node = call("ne", node, 0.0)
             self.memory.write(tensor, node)
@@ -191,11 +204,11 @@ class Recorder(torch_internals.DispatchMode):
         ]
 
     def _mutate(self, traits: Traits, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Record the operation's functional twin, and a write of its result."""
+        """Record an in-place operation as its out-of-place form (`add` for `add_`), and a write of that result."""
         outs = torch_internals.out_arguments(func)
         targets = [kwargs[name] for name in outs] or [args[0]]
-        twin = getattr(torch.ops.aten, traits.name if outs else traits.name.removesuffix("_"), None)
-        if twin is None or not (outs or traits.name.endswith("_")) or not isinstance(targets[0], Tensor):
+        out_of_place = getattr(torch.ops.aten, traits.name if outs else traits.name.removesuffix("_"), None)
+        if out_of_place is None or not (outs or traits.name.endswith("_")) or not isinstance(targets[0], Tensor):
             raise self.fail(NotCapturable(f"calls {traits.name}, which writes to its arguments"))
         if not all(map(self.memory.owns, targets)):
             raise self.fail(writes_outside(self.name))
@@ -203,7 +216,7 @@ class Recorder(torch_internals.DispatchMode):
             if traits.name == "copy_":
                 values = [args[1] if args[1].dtype == args[0].dtype else args[1].to(args[0].dtype)]
             else:
-                values = list(tensors_in([twin(*args, **{k: v for k, v in kwargs.items() if k not in outs})]))
+                values = list(tensors_in([out_of_place(*args, **{k: v for k, v in kwargs.items() if k not in outs})]))
                 values = [value.to(target.dtype) for value, target in zip(values, targets, strict=True)]
         nodes = [self.memory.read(value) for value in values]
         result = func(*args, **kwargs)
@@ -214,7 +227,7 @@ class Recorder(torch_internals.DispatchMode):
         return result
 
     def _decide(self, traits: Traits, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A Python value is asked of a tensor. A bool is assumed to stay as it is, and guarded."""
+        """A call that turns a tensor into a Python value. A bool is recorded as a guard that it stays the same."""
         answer = func(*args, **kwargs)
         if not any(map(self.memory.varies, tensors_in(args))):
             return answer
@@ -236,7 +249,7 @@ class Recorder(torch_internals.DispatchMode):
         return answer
 
     def _decide_after_reversal(self, traits: Traits, tensor: Tensor, answer: Any) -> Any:
-        """On its way to raising, code may ask the same again, or put a number in its message."""
+        """Allow only what code does on its way to raising: asking the same again, or formatting a number."""
         if traits.name == "_local_scalar_dense":
             if tensor.is_floating_point():
                 return answer

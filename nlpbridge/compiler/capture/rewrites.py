@@ -25,7 +25,7 @@ def _stacked(data: Any, device: torch.device | None) -> Tensor:
     return torch.stack([_stacked(item, device) for item in data])
 
 
-def _tensor(func: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _from_data(func: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
     """`torch.tensor([x[0], x[1]])` would copy the values and lose their history."""
     if not _holds_tensors(data) or (isinstance(data, Tensor) and func.__name__ != "tensor"):
         return func(data, *args, **kwargs)
@@ -37,7 +37,7 @@ def _tensor(func: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
 def _new_tensor(func: Any, like: Tensor, data: Any, **kwargs: Any) -> Tensor:
     if not _holds_tensors(data):
         return func(like, data, **kwargs)
-    return _tensor(torch.tensor, data, **{"dtype": like.dtype, "device": like.device, **kwargs})
+    return _from_data(torch.tensor, data, **{"dtype": like.dtype, "device": like.device, **kwargs})
 
 
 def _full(func: Any, size: Any, fill_value: Any, **kwargs: Any) -> Tensor:
@@ -123,7 +123,7 @@ REWRITES: dict[str, Rewrite] = {
     ),
     "cholesky_inverse": _reading_a_triangle(0, symmetric=False),
     "cholesky_solve": _reading_a_triangle(1, symmetric=False),
-    **dict.fromkeys(("tensor", "as_tensor", "asarray"), _tensor),
+    **dict.fromkeys(("tensor", "as_tensor", "asarray"), _from_data),
     "new_tensor": _new_tensor,
     "full": _full,
     "full_like": _full_like,

@@ -27,7 +27,7 @@ def names(text: str) -> frozenset[str]:
 
 
 class DispatchMode(TorchDispatchMode):
-    """A dispatch mode that does not import the compiler, which takes a second."""
+    """A dispatch mode that does not import torch._dynamo, which takes a second."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

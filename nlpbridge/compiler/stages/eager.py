@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nlpbridge.autograd_products import Linearization, flat
 from nlpbridge.compiler.capture.faults import label
 from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.compiler.ir.graph import Kind
 from nlpbridge.compiler.lowering.partition import Region
-from nlpbridge.compiler.stages.stage import Block, Stage, full_rectangle, full_triangle
-from nlpbridge.compiler.stages.tape import Tape, flat
+from nlpbridge.compiler.stages.stage import SparseBlock, Stage, full_rectangle, full_triangle
 from nlpbridge.errors import ModelError
 from nlpbridge.nlp import Mask
 
-# Values are computed with a graph while derivatives are being asked for, so that a point takes one
-# forward pass, and without one after this many points in a row that needed none.
+# Recording an autograd graph with the values saves a second forward pass if derivatives follow, and is wasted if they
+# do not. So recording stops after this many points in a row without derivatives: enough to outlast a short line search.
 VALUE_ONLY_POINTS = 4
 
 
@@ -50,29 +50,29 @@ class EagerStage(Stage):
         return [result.to(self.device) for result in results]
 
     def outputs(self) -> list[Tensor]:
-        if self._tape is None and self._points_without_derivatives <= VALUE_ONLY_POINTS:
-            self._tape = self.record()
-        if self._tape is not None:
-            return [self._tape.output]
-        return self._checked([function.plainly(*self._arguments(), watched=True) for function in self._functions])
+        if self._linearization is None and self._points_without_derivatives <= VALUE_ONLY_POINTS:
+            self._linearization = self.linearize()
+        if self._linearization is not None:
+            return [self._linearization.output]
+        return self._checked([function.plainly(*self._arguments(), under_mode=True) for function in self._functions])
 
-    def record(self) -> Tape:
+    def linearize(self) -> Linearization:
         variables, params = self._arguments()
         leaves = [leaf.detach().requires_grad_() for leaf in variables]
         with torch.enable_grad():
             output = flat(self._checked([function.with_autograd(leaves, params) for function in self._functions]))
-        return Tape(leaves, output, max(function.widest for function in self._functions))
+        return Linearization(output, leaves, max(function.largest_tensor for function in self._functions))
 
-    def audit(self, order: int) -> None:
+    def gradcheck(self, order: int) -> None:
         self._points_without_derivatives = 0
         for function in self._functions:
-            function.audit(order)
+            function.gradcheck(order)
 
-    def jacobian_block(self, wanted: Mask) -> Block:
-        self.audit(1)
-        return self.swept_jacobian(full_rectangle(np.flatnonzero(wanted), np.arange(self.width)))
+    def jacobian_block(self, wanted: Mask) -> SparseBlock:
+        self.gradcheck(1)
+        return self.jacobian_by_colouring(full_rectangle(np.flatnonzero(wanted), np.arange(self.width)))
 
-    def hessian_block(self) -> Block:
+    def hessian_block(self) -> SparseBlock:
         structure = full_triangle(np.arange(self.width))
-        self.audit(2)
-        return self.swept_hessian(structure)
+        self.gradcheck(2)
+        return self.hessian_by_colouring(structure)

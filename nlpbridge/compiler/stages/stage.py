@@ -1,10 +1,15 @@
 """A stage: a part of a problem that PyTorch evaluates, and that the chain rule sees only from outside.
 
-Its rows are its outputs, and its columns its active inputs, each flattened and in order.
+In `(net(x) - y).square().sum()`, a large `net` is a stage, and the rest is compiled around its results. At each new
+point the engine calls `forget` and `move`, and then asks for values, products or sparse matrices, as NumPy arrays.
+
+A stage's rows are its outputs, and its columns its active inputs (those that depend on the variables), each flattened
+and in order. A *seed* holds one weight per output, and starts a backward pass.
 """
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -13,19 +18,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nlpbridge.autograd_products import Linearization, flat
 from nlpbridge.compiler.autodiff.triplets import check_size
 from nlpbridge.compiler.capture.faults import is_failed_evaluation
 from nlpbridge.compiler.ir.graph import Kind, Node, Shape
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.stages import transfer
-from nlpbridge.compiler.stages.tape import Colouring, Tape, flat
+from nlpbridge.compiler.stages.colouring import Colouring
 from nlpbridge.nlp import Indices, Mask, Structure, Vector
+
+logger = logging.getLogger(__name__)
 
 Params = Mapping[tuple[int, Shape], Tensor]  # by their nodes' offsets and shapes
 
 
-class Block(NamedTuple):
-    """A sparse matrix; of a Hessian, the lower triangle, whose `compute` takes the outputs' weights."""
+class SparseBlock(NamedTuple):
+    """A pattern, and the function that computes its entries.
+
+    A Hessian's is the lower triangle, and its `compute` takes a seed.
+    """
 
     rows: Indices
     cols: Indices
@@ -43,8 +54,8 @@ class Stage(ABC):
         self.height, self.width = sum(node.size for node in region.outputs), sum(node.size for node in self.active)
         self.inputs: dict[Node, Tensor] = {}
         self._params: dict[Node, Tensor] = {}
-        self._tape: Tape | None = None
-        self._gradient_tape: tuple[Tensor, Tape] | None = None
+        self._linearization: Linearization | None = None
+        self._gradient_linearization: tuple[Tensor, Linearization] | None = None
         self._seeds: dict[int, tuple[Vector, Tensor]] = {}
 
     def set_params(self, params: Params) -> None:
@@ -53,7 +64,7 @@ class Stage(ABC):
 
     def forget(self) -> None:
         """Drop all that belongs to the last point."""
-        self.inputs, self._tape, self._gradient_tape = {}, None, None
+        self.inputs, self._linearization, self._gradient_linearization = {}, None, None
 
     def move(self, arrays: Sequence[Vector]) -> None:
         """Take the inputs that are not params. The arrays stay unchanged until `forget`."""
@@ -71,50 +82,57 @@ class Stage(ABC):
 
     def jvp(self, direction: Sequence[Vector]) -> Vector:
         def compute() -> list[Tensor]:
-            return self.tape(2).transposed.vjp(flat(transfer.upload(direction, self.device)))
+            linearization, parts = self.linearization(2), transfer.upload(direction, self.device)
+            return [
+                linearization.jvp([part.view(x.shape) for part, x in zip(parts, linearization.inputs, strict=True)])
+            ]
 
         return self.fetch(compute, [self.height])[0]
 
     def hvp(self, seed: Vector, direction: Sequence[Vector]) -> list[Vector]:
         def compute() -> list[Tensor]:
-            return self.gradient_tape(self.seed(seed, 2)).vjp(flat(transfer.upload(direction, self.device)))
+            return self.gradient_linearization(self.seed(seed, 2)).vjp(flat(transfer.upload(direction, self.device)))
 
         return self.fetch(compute, [node.size for node in self.active])
 
     @abstractmethod
-    def jacobian_block(self, wanted: Mask) -> Block:
-        """At least the wanted rows."""
+    def jacobian_block(self, wanted: Mask) -> SparseBlock:
+        """The Jacobian, with at least the wanted rows."""
 
     @abstractmethod
-    def hessian_block(self) -> Block: ...
+    def hessian_block(self) -> SparseBlock:
+        """The Hessian of seed · outputs."""
 
     @abstractmethod
-    def outputs(self) -> list[Tensor]: ...
+    def outputs(self) -> list[Tensor]:
+        """The values at the current point, on the device."""
 
     @abstractmethod
-    def record(self) -> Tape:
+    def linearize(self) -> Linearization:
         """The autograd graph from the active inputs to the flat outputs."""
 
     @abstractmethod
-    def audit(self, order: int) -> None:
-        """Raise unless derivatives of this order, where they are the user's own, can be trusted."""
+    def gradcheck(self, order: int) -> None:
+        """Raise if a derivative of this order that nlpbridge did not derive disagrees with finite differences."""
 
     def backward(self, seed: Tensor) -> list[Tensor]:
-        return self.tape(1).vjp(seed)
+        return self.linearization(1).vjp(seed)
 
-    def tape(self, order: int) -> Tape:
-        if self._tape is None:
-            self._tape = self.record()
-        self.audit(order)
-        return self._tape
+    def linearization(self, order: int) -> Linearization:
+        """The autograd graph at the current point, checked for derivatives of this order."""
+        if self._linearization is None:
+            self._linearization = self.linearize()
+        self.gradcheck(order)
+        return self._linearization
 
-    def gradient_tape(self, seed: Tensor) -> Tape:
-        if self._gradient_tape is None or self._gradient_tape[0] is not seed:
-            self._gradient_tape = seed, self.tape(2).of_gradient(seed)
-        return self._gradient_tape[1]
+    def gradient_linearization(self, seed: Tensor) -> Linearization:
+        """The autograd graph of `vjp(seed)`, which all Hessian products with that seed share."""
+        if self._gradient_linearization is None or self._gradient_linearization[0] is not seed:
+            self._gradient_linearization = seed, self.linearization(2).of_gradient(seed)
+        return self._gradient_linearization[1]
 
     def seed(self, weights: Vector, order: int) -> Tensor:
-        """The weights on the device. The latest of each order are kept, so the gradient's are sent only once."""
+        """The weights on the device. The latest for each order of derivative are kept, to save their transfer."""
         if order not in self._seeds or not np.array_equal(self._seeds[order][0], weights):
             weights = weights.copy()
             self._seeds[order] = weights, transfer.upload([weights], self.device)[0]
@@ -129,17 +147,23 @@ class Stage(ABC):
                 raise
             return [np.full(size, np.nan) for size in sizes]
 
-    def swept_jacobian(self, structure: Structure, colouring: Colouring | None = None) -> Block:
-        passes = colouring or Colouring(*structure, self.height, False, self.device)
-        return Block(*structure, lambda: self.fetch(lambda: [passes.values(self.tape(1))], [len(structure[0])])[0])
+    def jacobian_by_colouring(self, structure: Structure, colouring: Colouring | None = None) -> SparseBlock:
+        colouring = colouring or Colouring(*structure, self.height, False, self.device)
+        logger.debug("a stage's Jacobian of %d entries takes %d backward passes", len(structure[0]), colouring.passes)
+        return SparseBlock(
+            *structure, lambda: self.fetch(lambda: [colouring.values(self.linearization(1))], [len(structure[0])])[0]
+        )
 
-    def swept_hessian(self, structure: Structure) -> Block:
-        passes, sizes = Colouring(*structure, self.width, True, self.device), [len(structure[0])]
+    def hessian_by_colouring(self, structure: Structure) -> SparseBlock:
+        colouring, sizes = Colouring(*structure, self.width, True, self.device), [len(structure[0])]
+        logger.debug(
+            "a stage's Hessian of %d entries takes %d second-order backward passes", sizes[0], colouring.passes
+        )
 
         def compute(seed: Vector) -> Vector:
-            return self.fetch(lambda: [passes.values(self.gradient_tape(self.seed(seed, 2)))], sizes)[0]
+            return self.fetch(lambda: [colouring.values(self.gradient_linearization(self.seed(seed, 2)))], sizes)[0]
 
-        return Block(*structure, compute)
+        return SparseBlock(*structure, compute)
 
 
 def full_rectangle(rows: Indices, cols: Indices) -> Structure:

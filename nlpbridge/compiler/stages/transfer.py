@@ -25,14 +25,14 @@ def to_host(tensor: Tensor) -> Vector:
 
 
 def upload(arrays: Sequence[Vector], device: torch.device) -> list[Tensor]:
-    """In one transfer; on the CPU, in none, sharing the arrays' memory."""
+    """The arrays as tensors, in one transfer; on the CPU, in none, sharing their memory."""
     if not arrays or not is_remote(device):
         return [torch.from_numpy(array) for array in arrays]
     return list(to_device(np.concatenate(arrays), device).split([len(array) for array in arrays]))
 
 
 def download(tensors: Sequence[Tensor], device: torch.device) -> list[Vector]:
-    """Flat arrays, likewise."""
+    """The tensors as flat arrays, in one transfer; on the CPU, in none."""
     flat = [tensor.detach().reshape(-1) for tensor in tensors]
     if not flat or not is_remote(device):
         return [tensor.numpy() for tensor in flat]

@@ -24,16 +24,16 @@ __all__ = [
     "products",
     "reductions",
     "small_matrices",
-    "translate",
+    "apply_rule",
     "without_rule",
 ]
 
 
-def translate(site: Site) -> Any:
+def apply_rule(site: Site) -> Any:
     """The nodes of the call's results, or NotImplemented."""
     if site.func.namespace != "aten":
         return NotImplemented
     if complex_numbers.involves_complex(site):
-        return complex_numbers.translate(site)
+        return complex_numbers.apply_complex_rule(site)
     found = RULES.get(site.name)
     return NotImplemented if found is None else found(site, *site.args, **site.kwargs)

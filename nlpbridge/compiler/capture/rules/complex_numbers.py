@@ -47,11 +47,11 @@ class _PartSite(Site):
     def read(self, value: Any) -> Any:
         return _parts(self, value)[self._choose(value)] if isinstance(value, Tensor) else value
 
-    def translate(self) -> Any:
+    def apply_real_rule(self) -> Any:
         return RULES[self.name](self, *self.args, **self.kwargs)
 
 
-def _times(a: Parts, b: Parts) -> Parts:
+def _complex_product(a: Parts, b: Parts) -> Parts:
     return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
 
 
@@ -72,8 +72,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha=1: (a[0] + scaled(b[0], alpha), a[1] + scaled(b[1], alpha)),
     "sub": lambda a, b, alpha=1: (a[0] - scaled(b[0], alpha), a[1] - scaled(b[1], alpha)),
     "rsub": lambda a, b: (b[0] - a[0], b[1] - a[1]),
-    "mul": _times,
-    "div": lambda a, b: _times(a, _reciprocal(b)),
+    "mul": _complex_product,
+    "div": lambda a, b: _complex_product(a, _reciprocal(b)),
     "reciprocal": _reciprocal,
     "exp": lambda z: _polar(call("exp", z[0]), z[1]),
     "abs": _modulus,
@@ -84,22 +84,22 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _is_sparse(value: Any) -> bool:
+def _is_sparse_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout is not torch.strided
 
 
-def _translate_parts(site: Site) -> Any:
+def _result_parts(site: Site) -> Any:
     name, args = site.name, site.args
     if any(isinstance(value, complex) for value in site.kwargs.values()):
         return NotImplemented
     if name in _FORMULAS and set(site.kwargs) <= {"alpha"}:
         return _FORMULAS[name](*(_parts(site, arg) for arg in args), **site.kwargs)
     if name == "pow" and not isinstance(args[1], Tensor) and args[1] == 2:
-        return _times(_parts(site, args[0]), _parts(site, args[0]))
+        return _complex_product(_parts(site, args[0]), _parts(site, args[0]))
     if name == "_to_copy" and site.result.dtype.is_complex:
         return _parts(site, args[0])
     if name in _LINEAR and name not in ("scatter", "index_fill"):  # those two may be given a number to write
-        return _PartSite(site, lambda _: 0).translate(), _PartSite(site, lambda _: 1).translate()
+        return _PartSite(site, lambda _: 0).apply_real_rule(), _PartSite(site, lambda _: 1).apply_real_rule()
     if name in _BILINEAR and args[0] is not args[1]:
         products = {(i, j): _part_product(site, i, j) for i in (0, 1) for j in (0, 1)}
         return products[0, 0] - products[1, 1], products[0, 1] + products[1, 0]
@@ -109,9 +109,10 @@ def _translate_parts(site: Site) -> Any:
 def _part_product(site: Site, first: int, second: int) -> Node:
     part = _PartSite(site, lambda tensor: first if tensor is site.args[0] else second)
     part.args = [
-        _sparse_part(arg, k) if _is_sparse(arg) else arg for arg, k in zip(site.args, (first, second), strict=True)
+        _sparse_part(arg, k) if _is_sparse_tensor(arg) else arg
+        for arg, k in zip(site.args, (first, second), strict=True)
     ]
-    return part.translate()
+    return part.apply_real_rule()
 
 
 def _sparse_part(matrix: Tensor, part: int) -> Tensor:
@@ -120,8 +121,8 @@ def _sparse_part(matrix: Tensor, part: int) -> Tensor:
     return torch.sparse_coo_tensor(entries.indices(), values, matrix.shape, check_invariants=False)
 
 
-def translate(site: Site) -> Any:
-    result = _translate_parts(site)
+def apply_complex_rule(site: Site) -> Any:
+    result = _result_parts(site)
     if not isinstance(result, tuple):
         return result
     if NotImplemented in result:

@@ -17,6 +17,7 @@ from nlpbridge.compiler.ir.symbolic import call
 
 Operand = Node | float
 
+# Integer powers up to this become a few multiplications, which vectorise and are cheaper than a call of pow.
 LARGEST_UNROLLED_POWER = 16
 
 for _name in names(
@@ -90,7 +91,7 @@ def _is_norm(x: Operand, depth: int = 4) -> bool:
 
 
 def square(x: Node) -> Node:
-    """A squared norm is smooth at zero although the norm is not, so the root is taken out."""
+    """A squared norm is smooth at zero although the norm is not, so it is written without the square root."""
     if not _is_norm(x):
         return x * x
     if x.kind is Kind.VIEW:
@@ -99,7 +100,7 @@ def square(x: Node) -> Node:
 
 
 @rule("mul")
-def multiply(a: Node, b: Operand) -> Node:
+def _mul(a: Node, b: Operand) -> Node:
     if a is b:
         return square(a)
     if isinstance(b, Node) and _is_norm(b) and a.is_operator("mul") and b in a.args:

@@ -1,4 +1,8 @@
-"""Rules for operations that move entries. Running one on addresses shows where each entry comes from."""
+"""Rules for operations that move entries. Running one on addresses shows where each entry comes from.
+
+For `x.roll(1)`, rolling the addresses [0, 1, 2] gives [2, 0, 1], and the node is a gather of `x` at those. So PyTorch
+itself supplies the meaning of every form of indexing.
+"""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture.rules.elementwise import clamp, scaled, square
 from nlpbridge.compiler.capture.rules.indexing import padded
-from nlpbridge.compiler.capture.rules.reductions import mean, total, variance
+from nlpbridge.compiler.capture.rules.reductions import mean, sum_along, variance
 from nlpbridge.compiler.capture.rules.site import Site, rule, site_rule
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Node
@@ -48,7 +48,7 @@ def _gelu(x: Node, approximate: str = "none") -> Node:
 
 
 def _reduce_loss(loss: Node, reduction: int) -> Node:
-    return loss if reduction == NO_REDUCTION else mean(loss) if reduction == MEAN else total(loss)
+    return loss if reduction == NO_REDUCTION else mean(loss) if reduction == MEAN else sum_along(loss)
 
 
 rule("mse_loss")(lambda x, target, reduction=MEAN: _reduce_loss(square(x - target), reduction))
@@ -69,10 +69,10 @@ def _likelihood_loss(site: Site, x: Tensor, target: Tensor, weight: Any, reducti
     classes = site.read(torch.arange(x.shape[-1], device=x.device))
     chosen = call("and", call("eq", labels, classes), call("ne", labels, ignore_index))
     weights = chosen if weight is None else chosen * site.read(weight)
-    losses, whole = -total(call("where", chosen, scores * weights, 0.0), -1), total(weights)
+    losses, whole = -sum_along(call("where", chosen, scores * weights, 0.0), -1), sum_along(weights)
     if reduction == NO_REDUCTION:
         return losses, NotImplemented
-    return total(losses) / whole if reduction == MEAN else total(losses), whole
+    return sum_along(losses) / whole if reduction == MEAN else sum_along(losses), whole
 
 
 @rule("native_layer_norm")
@@ -96,11 +96,11 @@ def _windows(
     count = len(kernel)
     stride, padding, dilation = (_per_axis(values, count) for values in (stride, padding, dilation))
     x = padded(x, [side for amount in reversed(padding) for side in (amount, amount)], fill)
-    steps = views.row_major(x.shape)
+    entry_strides = views.row_major(x.shape)
     spans = zip(x.shape[-count:], kernel, stride, dilation, strict=True)
     positions = [(length - gap * (size - 1) - 1) // hop + 1 for length, size, hop, gap in spans]
-    within, between = ([a * b for a, b in zip(steps[-count:], by, strict=True)] for by in (dilation, stride))
-    return views.view(x, (*x.shape[:-count], *kernel, *positions), [*steps[:-count], *within, *between], 0)
+    within, between = ([a * b for a, b in zip(entry_strides[-count:], by, strict=True)] for by in (dilation, stride))
+    return views.view(x, (*x.shape[:-count], *kernel, *positions), [*entry_strides[:-count], *within, *between], 0)
 
 
 @rule("convolution")

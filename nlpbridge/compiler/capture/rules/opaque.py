@@ -1,7 +1,12 @@
-"""Operations without a rule: autograd will differentiate each on its own arguments, block by block."""
+"""Operations without a rule: each becomes an opaque node, which autograd differentiates on its own arguments.
+
+Nothing is known of such an operation's pattern but which blocks are independent. `cholesky` of a (100, 5, 5) tensor is
+100 of them, so its Jacobian is block diagonal, and one backward pass gives a row of every block.
+"""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,11 +15,13 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture import torch_internals
 from nlpbridge.compiler.capture.faults import NotCapturable
-from nlpbridge.compiler.capture.gradcheck import Audit, call_subject
+from nlpbridge.compiler.capture.gradcheck import Gradcheck, describe_call
 from nlpbridge.compiler.capture.rules.site import Site
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Node
+
+logger = logging.getLogger(__name__)
 
 # Operations on the last two axes of their first argument, and on the like axes of any other.
 _PER_MATRIX = names(
@@ -39,10 +46,10 @@ _PIECEWISE_LINEAR = names(
 )
 _LINEAR = names("_fft_r2c _fft_c2c _fft_c2r avg_pool2d avg_pool3d _adaptive_avg_pool3d")
 _STEP_FUNCTIONS = names("argmax argmin searchsorted bucketize")
-# Their derivatives are also trusted: finite differences would cry wolf at ties and ill-conditioned matrices.
+# These are never decomposed. They also get no gradcheck, which would fail falsely at ties and ill-conditioned matrices.
 _KEPT_WHOLE = _PER_MATRIX | _PER_SAMPLE | _PIECEWISE_LINEAR | _LINEAR | _STEP_FUNCTIONS | set(_ALONG_AXES)
-# What PyTorch would have called with gradients on.
-_DIFFERENTIABLE_TWINS = {torch.ops.aten._embedding_bag_forward_only.default: torch.ops.aten._embedding_bag.default}
+# A capture runs with gradients off, where PyTorch picks variants that have no derivative. These are the ones that do.
+_DIFFERENTIABLE_VARIANTS = {torch.ops.aten._embedding_bag_forward_only.default: torch.ops.aten._embedding_bag.default}
 
 
 def may_decompose(site: Site) -> bool:
@@ -85,20 +92,25 @@ def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.to(torch.float64)
 
 
-def _audit(subject: str, function: Callable[..., Tensor], tensors: list[Tensor], active: list[int]) -> Audit:
-    """PyTorch silently gives some operations no derivative, and an extension's may be anything."""
+def _operation_gradcheck(
+    subject: str, function: Callable[..., Tensor], tensors: list[Tensor], active: list[int]
+) -> Gradcheck:
+    """Needed because PyTorch silently gives some operations no derivative, and an extension's may be wrong."""
     passive = {k: _as_real(tensor).clone() for k, tensor in enumerate(tensors) if k not in active}
 
     def values(leaves: Sequence[Tensor]) -> Tensor:
         operands = passive | dict(zip(active, leaves, strict=True))
         return function(*(operands[k] for k in sorted(operands)))
 
-    return Audit(subject, values, [_as_real(tensors[k]) for k in active])
+    return Gradcheck(subject, values, [_as_real(tensors[k]) for k in active])
 
 
-def without_rule(site: Site, number: int, user: str, audits: dict[Any, Audit]) -> Node:
-    """The node for one of the call's results. `audits` has one for each kind of result met in the function `user`."""
-    func, name = _DIFFERENTIABLE_TWINS.get(site.func, site.func), site.name
+def without_rule(site: Site, number: int, user: str, gradchecks: dict[Any, Gradcheck]) -> Node:
+    """The node for the call's result with this `number`, in the user's function named `user`.
+
+    `gradchecks` holds that function's checks, one for each result of each operation, however often it is called.
+    """
+    func, name = _DIFFERENTIABLE_VARIANTS.get(site.func, site.func), site.name
     if torch.Tag.dynamic_output_shape in func.tags and name != "index":
         raise NotCapturable(f"calls {name}, whose result has a shape that varies; use torch.where")
     flat, structure = torch_internals.tree_flatten(_arguments(site))
@@ -138,9 +150,10 @@ def without_rule(site: Site, number: int, user: str, audits: dict[Any, Audit]) -
         return _as_real(results[number].movedim(moved, last) if moved else results[number])
 
     differentiable = result.is_floating_point() or result.is_complex()
-    if differentiable and active and result.numel() and name not in _KEPT_WHOLE and (func, number) not in audits:
-        audits[func, number] = _audit(call_subject(user, f"`{name}`"), function, tensors, active)
+    if differentiable and active and result.numel() and name not in _KEPT_WHOLE and (func, number) not in gradchecks:
+        gradchecks[func, number] = _operation_gradcheck(describe_call(user, f"`{name}`"), function, tensors, active)
 
+    logger.debug("%s: autograd will run `%s` (result %d), as no rule covers it", site.memory.graph.line, name, number)
     order = [axis for axis in range(result.ndim) if axis not in moved] + moved
     if moved:
         nodes[0] = views.permute(nodes[0], order + list(range(result.ndim, nodes[0].ndim)))
@@ -152,7 +165,7 @@ def without_rule(site: Site, number: int, user: str, audits: dict[Any, Audit]) -
         tuple(shape[axis] for axis in order),
         batch_ndim,
         differentiable=differentiable,
-        audit=audits.get((func, number)),
+        audit=gradchecks.get((func, number)),
         curved=name not in _PIECEWISE_LINEAR | _LINEAR,
         smooth=name not in _PIECEWISE_LINEAR | _STEP_FUNCTIONS,
     )

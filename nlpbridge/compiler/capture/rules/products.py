@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture.rules.elementwise import scaled
-from nlpbridge.compiler.capture.rules.reductions import total
+from nlpbridge.compiler.capture.rules.reductions import sum_along
 from nlpbridge.compiler.capture.rules.site import Site, rule, site_rule
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Node
@@ -22,7 +22,7 @@ def _to_scipy(matrix: Tensor) -> Any:
 
 
 @site_rule("mm", "mv", "bmm")
-def product(site: Site, a: Tensor, b: Tensor) -> Node:
+def _matmul(site: Site, a: Tensor, b: Tensor) -> Node:
     shape = (*a.shape[:-1], *b.shape[a.ndim - 1 :])
     if b.layout is not torch.strided and b.ndim == 2:
         return views.permute(algebra.sparse_product(_to_scipy(b).T, views.permute(site.read(a), (1, 0))), (1, 0))
@@ -34,11 +34,11 @@ def product(site: Site, a: Tensor, b: Tensor) -> Node:
 
 @site_rule("addmm", "addmv", "baddbmm", "_sparse_addmm")
 def _added_product(site: Site, x: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Node:
-    result = scaled(product(site, a, b), alpha)
+    result = scaled(_matmul(site, a, b), alpha)
     return result if beta == 0 else result + scaled(site.read(x), beta)
 
 
-rule("dot", "vdot")(lambda a, b: total(a * b))
+rule("dot", "vdot")(lambda a, b: sum_along(a * b))
 
 
 @rule("linalg_cross")

@@ -22,19 +22,19 @@ def reduced(node: Node, axes: Sequence[int], keepdim: bool) -> Node:
     return node if keepdim else views.reshape(node, [n for axis, n in enumerate(node.shape) if axis not in axes])
 
 
-def _count(x: Node, axes: Sequence[int]) -> int:
+def _reduced_size(x: Node, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
 @rule("sum")
-def total(x: Node, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Node:
+def sum_along(x: Node, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Node:
     axes = axes_of(x, dim)
     return reduced(algebra.sum_over(x, axes), axes, keepdim)
 
 
 @rule("mean")
 def mean(x: Node, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Node:
-    return total(x, dim, keepdim) / _count(x, axes_of(x, dim))
+    return sum_along(x, dim, keepdim) / _reduced_size(x, axes_of(x, dim))
 
 
 def _fold(operator: str, x: Node, dim: Dims, keepdim: bool) -> Node:
@@ -45,8 +45,10 @@ def _fold(operator: str, x: Node, dim: Dims, keepdim: bool) -> Node:
 rule("prod")(lambda x, dim=None, keepdim=False, dtype=None: _fold("mul", x, dim, keepdim))
 rule("amax")(lambda x, dim=None, keepdim=False: _fold("maximum", x, dim, keepdim))
 rule("amin")(lambda x, dim=None, keepdim=False: _fold("minimum", x, dim, keepdim))
-rule("any", "_is_any_true")(lambda x, dim=None, keepdim=False: truth(total(truth(x), dim, keepdim)))
-rule("all", "_is_all_true")(lambda x, dim=None, keepdim=False: call("eq", total(call("eq", x, 0.0), dim, keepdim), 0.0))
+rule("any", "_is_any_true")(lambda x, dim=None, keepdim=False: truth(sum_along(truth(x), dim, keepdim)))
+rule("all", "_is_all_true")(
+    lambda x, dim=None, keepdim=False: call("eq", sum_along(call("eq", x, 0.0), dim, keepdim), 0.0)
+)
 
 
 @site_rule("max", "min")
@@ -61,8 +63,8 @@ def _extreme(site: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> A
 @rule("var")
 def variance(x: Node, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Node:
     deviation = x - mean(x, dim, keepdim=True)
-    freedom = _count(x, axes_of(x, dim)) - (1 if correction is None else correction)
-    return total(deviation * deviation, dim, keepdim) / max(freedom, 0)
+    freedom = _reduced_size(x, axes_of(x, dim)) - (1 if correction is None else correction)
+    return sum_along(deviation * deviation, dim, keepdim) / max(freedom, 0)
 
 
 rule("std")(lambda *args, **kwargs: call("safe_sqrt", variance(*args, **kwargs)))
@@ -76,13 +78,13 @@ def _variance_and_mean(x: Node, dim: Dims = None, *, correction: float | None = 
 @rule("linalg_vector_norm", "norm")
 def vector_norm(x: Node, ord: float | None = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Node:
     if ord in (2, None):
-        return call("safe_sqrt", total(square(x), dim, keepdim))
+        return call("safe_sqrt", sum_along(square(x), dim, keepdim))
     assert ord is not None
     if ord == 0:
-        return total(truth(x), dim, keepdim)
+        return sum_along(truth(x), dim, keepdim)
     if math.isinf(ord):
         return _fold("maximum" if ord > 0 else "minimum", call("abs", x), dim, keepdim)
-    return power(total(power(x if ord % 2 == 0 else call("abs", x), ord), dim, keepdim), 1 / ord)
+    return power(sum_along(power(x if ord % 2 == 0 else call("abs", x), ord), dim, keepdim), 1 / ord)
 
 
 def _shifted(x: Node, dim: Dims) -> tuple[Node, Node]:
@@ -93,13 +95,13 @@ def _shifted(x: Node, dim: Dims) -> tuple[Node, Node]:
 @rule("logsumexp")
 def _log_sum_exp(x: Node, dim: Dims, keepdim: bool = False) -> Node:
     shifted, shift = _shifted(x, dim)
-    return reduced(call("log", total(call("exp", shifted), dim, keepdim=True)) + shift, axes_of(x, dim), keepdim)
+    return reduced(call("log", sum_along(call("exp", shifted), dim, keepdim=True)) + shift, axes_of(x, dim), keepdim)
 
 
 @site_rule("_softmax", "_safe_softmax")
 def _softmax(site: Site, x: Tensor, dim: int, *_: Any) -> Node:
     weights = call("exp", _shifted(site.read(x), dim)[0])
-    whole = total(weights, dim, keepdim=True)
+    whole = sum_along(weights, dim, keepdim=True)
     if site.name == "_safe_softmax":  # a row that is masked entirely gives zeros
         whole = whole + call("eq", whole, 0.0)
     return weights / whole
@@ -108,11 +110,11 @@ def _softmax(site: Site, x: Tensor, dim: int, *_: Any) -> Node:
 @rule("_log_softmax")
 def _log_softmax(x: Node, dim: int, half_to_float: bool = False) -> Node:
     shifted, _ = _shifted(x, dim)
-    return shifted - call("log", total(call("exp", shifted), dim, keepdim=True))
+    return shifted - call("log", sum_along(call("exp", shifted), dim, keepdim=True))
 
 
 @rule("cumsum")
-def _cumulative_sum(x: Node, dim: int, dtype: torch.dtype | None = None) -> Node:
+def _cumsum(x: Node, dim: int, dtype: torch.dtype | None = None) -> Node:
     return views.move_back(algebra.cumulative_sum(views.move_last(x, [dim])), [dim])
 
 
@@ -128,4 +130,4 @@ def _cumulative_product(x: Node, dim: int, dtype: torch.dtype | None = None) -> 
 
 @rule("trace")
 def _trace(x: Node) -> Node:
-    return total(views.view(x, (min(x.shape),), (x.shape[1] + 1,), 0))
+    return sum_along(views.view(x, (min(x.shape),), (x.shape[1] + 1,), 0))

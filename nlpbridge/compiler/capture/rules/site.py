@@ -19,6 +19,8 @@ RULES: dict[str, Rule] = {}
 
 
 class Site:
+    """A call that has just run, with its arguments and result. A rule may add to `guards`."""
+
     __slots__ = ("args", "func", "guards", "kwargs", "memory", "name", "result")
 
     def __init__(

@@ -14,6 +14,7 @@ from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.ir.symbolic import call
 
+# Written out, a small matrix avoids PyTorch's overhead per call. But the cofactors of n x n take n! terms.
 LARGEST_EXPANDED = 4
 
 
@@ -42,8 +43,8 @@ def _determinant(matrix: Node) -> Any:
 
 
 class _Eliminated(NamedTuple):
-    rows: list[Node]  # each from its pivot on
-    swaps: list[Node]
+    rows: list[Node]  # of the upper triangle, each starting at its pivot
+    swaps: list[Node]  # 1 where two rows were exchanged, for each comparison made
 
     @property
     def pivots(self) -> list[Node]:
@@ -60,7 +61,7 @@ def _eliminate(matrix: Node) -> _Eliminated:
     while rest:
         top = rest.pop(0)
         for k, row in enumerate(rest):
-            # Frozen, since the result is smooth whichever row is chosen.
+            # stop_gradient keeps this from counting as a kink: the result is the same whichever row is the pivot.
             swap = call("stop_gradient", call("abs", _head(top)) < call("abs", _head(row)))
             top, rest[k] = call("where", swap, row, top), call("where", swap, top, row)
             done.swaps.append(views.select(swap, -1, 0))

@@ -1,4 +1,8 @@
-"""Elementwise operations of a dense stage, fused so that a whole activation has one derivative."""
+"""Elementwise operations of a dense stage, fused so that a whole activation has one derivative.
+
+`h * sigmoid(h)` is two nodes, but a function of the one tensor `h`. As a single expression it is differentiated
+symbolically, and the tangents of `h`, which are many times its size, are scaled once and not once per node.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +16,16 @@ from nlpbridge.compiler.ir.expr import NUMBER, SYMBOL, Expr, Pool, toposort_expr
 from nlpbridge.compiler.ir.graph import Kind, Node, toposort
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.partition import Region
-from nlpbridge.compiler.stages.dense.point import Point
+from nlpbridge.compiler.stages.dense.point import PointCache
 
+# Room for the usual activations, while a long chain is cut before its derivatives swell or `evaluate` recurses deeply.
 LONGEST_FORMULA = 40
 
 
 def fused_nodes(region: Region) -> set[Node]:
-    """The nodes that need no step of their own: those within a function of one active tensor."""
+    """The inner nodes of elementwise functions of one active tensor. Each is part of its user's formula."""
     users: dict[Node, list[Node]] = {node: [] for node in region.nodes}
-    source: dict[Node, Node] = {}
+    source: dict[Node, Node] = {}  # the one tensor that a node is an elementwise function of
     length: dict[Node, int] = {}
     for node in region.nodes:
         for arg in node.args:
@@ -28,9 +33,9 @@ def fused_nodes(region: Region) -> set[Node]:
         active = [arg for arg in node.args if arg.active]
         if node.kind is not Kind.ELEMENTWISE or not node.active or any(arg.shape != node.shape for arg in active):
             continue
-        sources, total = {source.get(arg, arg) for arg in active}, 1 + sum(length.get(arg, 0) for arg in set(active))
-        if len(sources) == 1 and total <= LONGEST_FORMULA:
-            source[node], length[node] = sources.pop(), total
+        sources, size = {source.get(arg, arg) for arg in active}, 1 + sum(length.get(arg, 0) for arg in set(active))
+        if len(sources) == 1 and size <= LONGEST_FORMULA:
+            source[node], length[node] = sources.pop(), size
     fused = {node for node in source if all(source.get(user) is source[node] for user in users[node])}
     return fused.difference(region.outputs)
 
@@ -58,20 +63,21 @@ class Formula:
         self._numbers: dict[Expr, Tensor] = {}
 
     @cached_property
-    def slopes(self) -> dict[Node, Expr]:
-        return {symbol.value: slope for symbol, slope in self._calculus.gradients([self.value])[0].items()}
+    def partials(self) -> dict[Node, Expr]:
+        """The derivative by each active operand."""
+        return {symbol.value: partial for symbol, partial in self._calculus.gradients([self.value])[0].items()}
 
     @cached_property
-    def curvatures(self) -> dict[tuple[Node, Node], Expr]:
+    def second_partials(self) -> dict[tuple[Node, Node], Expr]:
         """One triangle of the second derivatives."""
         found = self._calculus.hessian({self.value: self.value.pool.one})
-        return {(a.value, b.value): curvature for (a, b), curvature in found.items()}
+        return {(a.value, b.value): second_partial for (a, b), second_partial in found.items()}
 
     def is_linear(self) -> bool:
-        """Whether the slopes read only constants."""
-        return all(expr.value.is_constant for expr in toposort_exprs(self.slopes.values()) if expr.op == SYMBOL)
+        """Whether the partial derivatives read only constants."""
+        return all(expr.value.is_constant for expr in toposort_exprs(self.partials.values()) if expr.op == SYMBOL)
 
-    def evaluate(self, expr: Expr, point: Point) -> Tensor:
+    def evaluate(self, expr: Expr, point: PointCache) -> Tensor:
         if expr.op == SYMBOL:
             return point.values[expr.value]
         if expr.op == NUMBER:
@@ -81,15 +87,16 @@ class Formula:
         if expr not in point.scratch:
             operator, operands = OPERATORS[expr.op].evaluate, [self.evaluate(arg, point) for arg in expr.args]
             value = operator(*operands)
-            if point.strong_zeros and value.requires_grad:  # autograd would multiply an unused NaN by zero
+            if point.strong_zeros and value.requires_grad:
+                # Autograd has no strong zeros, so cut the entries that are not finite out of its graph.
                 value = operator(*[torch.where(value.isfinite(), operand, operand.detach()) for operand in operands])
             point.scratch[expr] = value
         return point.scratch[expr]
 
-    def scale(self, tensor: Tensor, operand: Node, point: Point) -> Tensor:
-        """`tensor` times the slope by that operand."""
-        slope = self.slopes[operand]
-        if slope is slope.pool.one:
+    def scale(self, tensor: Tensor, operand: Node, point: PointCache) -> Tensor:
+        """`tensor` times the partial derivative by that operand."""
+        partial = self.partials[operand]
+        if partial is partial.pool.one:
             return tensor
-        factor = self.evaluate(slope, point)
+        factor = self.evaluate(partial, point)
         return point.masked(factor, tensor * factor) if self.strong_zeros else tensor * factor

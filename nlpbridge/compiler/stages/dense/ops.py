@@ -1,4 +1,9 @@
-"""The value and the adjoints of each kind of node in a dense stage."""
+"""The operations of a dense stage: for each kind of node, its value and its vjp.
+
+For `y = a @ b`, `forward` gives `y`, and `backward` turns the *adjoint* of `y` (the gradient of a weighted sum of the
+stage's outputs with respect to it) into those of `a` and `b`. This is reverse mode without autograd's graph.
+tangents.py adds forward mode to the same operations, and hessian.py their second derivatives.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +15,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nlpbridge.autograd_products import Linearization, flat
 from nlpbridge.compiler.capture.faults import is_failed_evaluation
 from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Kind, Node
 from nlpbridge.compiler.stages.dense.formula import Formula
-from nlpbridge.compiler.stages.dense.point import Point
-from nlpbridge.compiler.stages.tape import Tape, flat
+from nlpbridge.compiler.stages.dense.point import PointCache
 
 Adjoints = Iterator[tuple[Node, Tensor]]
 
 
-class Step(ABC):
-    """`forward` uses only differentiable operations, so that autograd can also record it."""
+class DenseOp(ABC):
+    """One node's operation. `forward` is differentiable, so that autograd can also record it."""
 
     def __init__(self, node: Node, device: torch.device) -> None:
         self.node, self.device, self.operands = node, device, list(node.args)
@@ -33,23 +38,25 @@ class Step(ABC):
 
     @property
     def is_curved(self) -> bool:
+        """Whether it has a second derivative that is not zero."""
         return False
 
     @property
-    def has_constant_slopes(self) -> bool:
+    def has_constant_jacobian(self) -> bool:
+        """Whether its derivative is the same at every point and for all params."""
         return True
 
     @abstractmethod
-    def forward(self, point: Point) -> Tensor: ...
+    def forward(self, point: PointCache) -> Tensor: ...
 
     @abstractmethod
-    def backward(self, point: Point, adjoint: Tensor) -> Adjoints: ...
+    def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints: ...
 
     def indices(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.array(array, np.int64)).to(self.device)
 
 
-class Elementwise(Step):
+class Elementwise(DenseOp):
     def __init__(self, node: Node, device: torch.device, fused: set[Node]) -> None:
         super().__init__(node, device)
         self.formula = Formula(node, fused, device)
@@ -57,40 +64,40 @@ class Elementwise(Step):
 
     @property
     def active(self) -> list[Node]:
-        return list(self.formula.slopes) if self.node.active else []
+        return list(self.formula.partials) if self.node.active else []
 
     @property
     def is_curved(self) -> bool:
-        return bool(self.formula.curvatures)
+        return bool(self.formula.second_partials)
 
     @property
-    def has_constant_slopes(self) -> bool:
+    def has_constant_jacobian(self) -> bool:
         return self.formula.is_linear()
 
-    def forward(self, point: Point) -> Tensor:
+    def forward(self, point: PointCache) -> Tensor:
         return self.formula.evaluate(self.formula.value, point)
 
-    def backward(self, point: Point, adjoint: Tensor) -> Adjoints:
+    def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
         for operand in self.active:
             yield operand, point.masked(adjoint, self.formula.scale(adjoint, operand, point)).sum_to_size(operand.shape)
 
 
-class View(Step):
-    def read(self, tensor: Tensor, lanes: int = 0) -> Tensor:
-        """The view of a value or, with that many lanes in front, of its tangents."""
-        shape, (steps, offset) = self.node.shape, self.node.data
+class View(DenseOp):
+    def read(self, tensor: Tensor, directions: int = 0) -> Tensor:
+        """The view of a value or, if `directions` is given, of a tangent with that many."""
+        shape, (strides, offset) = self.node.shape, self.node.data
         if self._permutation is not None:
             return (
                 tensor.permute(0, *(axis + 1 for axis in self._permutation))
-                if lanes
+                if directions
                 else tensor.permute(self._permutation)
             )
-        if lanes:
-            shape, steps = (lanes, *shape), (self.operands[0].size, *steps)
+        if directions:
+            shape, strides = (directions, *shape), (self.operands[0].size, *strides)
         if self._is_reshape:
             return tensor.reshape(shape)
         tensor = tensor.contiguous()
-        return tensor.as_strided(shape, steps, tensor.storage_offset() + offset)
+        return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
     @cached_property
     def _is_reshape(self) -> bool:
@@ -106,26 +113,30 @@ class View(Step):
         )
 
     @cached_property
-    def _distinct(self) -> tuple[list[int], list[int] | None, Tensor | None]:
-        """The shape without broadcast axes; their order in memory if they cover the base; positions if they overlap."""
-        base, steps = self.operands[0], self.node.data.steps
-        shape = [length if step else 1 for length, step in zip(self.node.shape, steps, strict=True)]
-        order, reach = sorted(range(len(shape)), key=lambda axis: -steps[axis]), 0
+    def _scatter_plan(self) -> tuple[list[int], list[int] | None, Tensor | None]:
+        """How to add the view's adjoint back into its base.
+
+        Gives the view's shape with broadcast axes shrunk to 1; then, if it covers the base exactly once, the order
+        of its axes in memory; and, if it may read an entry twice, the position in the base of each of its entries.
+        """
+        base, strides = self.operands[0], self.node.data.steps
+        shape = [length if stride else 1 for length, stride in zip(self.node.shape, strides, strict=True)]
+        order, reach = sorted(range(len(shape)), key=lambda axis: -strides[axis]), 0
         for axis in reversed(order):
-            if 0 < steps[axis] <= reach:
+            if 0 < strides[axis] <= reach:
                 return (
                     shape,
                     None,
                     self.indices(views.strided(np.arange(base.size), tuple(shape), self.node.data).reshape(-1)),
                 )
-            reach += steps[axis] * (shape[axis] - 1)
+            reach += strides[axis] * (shape[axis] - 1)
         return shape, order if np.prod(shape) == base.size else None, None
 
-    def forward(self, point: Point) -> Tensor:
+    def forward(self, point: PointCache) -> Tensor:
         return self.read(point.values[self.operands[0]])
 
-    def backward(self, point: Point, adjoint: Tensor) -> Adjoints:
-        base, (shape, order, positions) = self.operands[0], self._distinct
+    def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
+        base, (shape, order, positions) = self.operands[0], self._scatter_plan
         adjoint = adjoint.sum_to_size(shape)
         if order is not None:
             yield base, adjoint.permute(order).reshape(base.shape)
@@ -138,15 +149,15 @@ class View(Step):
         yield base, whole.view(base.shape)
 
 
-class Gather(Step):
+class Gather(DenseOp):
     @cached_property
     def positions(self) -> Tensor:
         return self.indices(views.joined_positions(self.operands, self.node.data))
 
-    def forward(self, point: Point) -> Tensor:
+    def forward(self, point: PointCache) -> Tensor:
         return flat([point.values[operand] for operand in self.operands])[self.positions].view(self.node.shape)
 
-    def backward(self, point: Point, adjoint: Tensor) -> Adjoints:
+    def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
         sizes = [operand.size for operand in self.operands]
         whole = adjoint.new_zeros(sum(sizes)).scatter_add_(0, self.positions, adjoint.reshape(-1))
         for operand, part in zip(self.operands, whole.split(sizes), strict=True):
@@ -154,23 +165,23 @@ class Gather(Step):
                 yield operand, part.view(operand.shape)
 
 
-class Sum(Step):
-    def forward(self, point: Point) -> Tensor:
+class Sum(DenseOp):
+    def forward(self, point: PointCache) -> Tensor:
         return point.values[self.operands[0]].sum(self.node.data, keepdim=True)
 
-    def backward(self, point: Point, adjoint: Tensor) -> Adjoints:
+    def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
         yield self.operands[0], adjoint.expand(self.operands[0].shape)
 
 
-class CumulativeSum(Step):
-    def forward(self, point: Point) -> Tensor:
+class CumulativeSum(DenseOp):
+    def forward(self, point: PointCache) -> Tensor:
         return point.values[self.operands[0]].cumsum(-1)
 
-    def backward(self, point: Point, adjoint: Tensor) -> Adjoints:
+    def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
         yield self.operands[0], adjoint.flip(-1).cumsum(-1).flip(-1)
 
 
-class SparseProduct(Step):
+class SparseProduct(DenseOp):
     @cached_property
     def _entries(self) -> tuple[Tensor, Tensor, Tensor]:
         matrix = self.node.data.tocoo()
@@ -180,28 +191,28 @@ class SparseProduct(Step):
             torch.from_numpy(matrix.data).to(self.device)[:, None],
         )
 
-    def forward(self, point: Point) -> Tensor:
+    def forward(self, point: PointCache) -> Tensor:
         (rows, cols, factors), operand = self._entries, point.values[self.operands[0]]
         return operand.new_zeros(self.node.shape).index_add(0, rows, factors * operand[cols])
 
-    def backward(self, point: Point, adjoint: Tensor) -> Adjoints:
+    def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
         rows, cols, factors = self._entries
         yield self.operands[0], adjoint.new_zeros(self.operands[0].shape).index_add_(0, cols, factors * adjoint[rows])
 
 
-class MatrixProduct(Step):
+class MatrixProduct(DenseOp):
     @property
     def is_curved(self) -> bool:
         return len(self.active) == 2
 
     @property
-    def has_constant_slopes(self) -> bool:
+    def has_constant_jacobian(self) -> bool:
         return any(operand.is_constant for operand in self.operands)
 
-    def forward(self, point: Point) -> Tensor:
+    def forward(self, point: PointCache) -> Tensor:
         return product(*(point.values[operand] for operand in self.operands))
 
-    def backward(self, point: Point, adjoint: Tensor) -> Adjoints:
+    def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
         """Each adjoint gets its operand's layout, so that undoing a weight's transpose copies nothing."""
         a, b = (point.values[operand] for operand in self.operands)
         if self.operands[0].active:
@@ -215,13 +226,15 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return a @ (b[0] if len(b) == 1 else b)
 
 
-class OpaqueCall(Step):
+class OpaqueCall(DenseOp):
+    """An operation without a rule, which autograd differentiates. It acts on each row of its first operand alone."""
+
     @property
     def is_curved(self) -> bool:
         return self.node.data.curved
 
     @property
-    def has_constant_slopes(self) -> bool:
+    def has_constant_jacobian(self) -> bool:
         return False
 
     def _call(self, operands: list[Tensor]) -> Tensor:
@@ -230,26 +243,30 @@ class OpaqueCall(Step):
         except Exception as error:
             if not is_failed_evaluation(error) and all(operand.isfinite().all() for operand in operands):
                 raise
+            # Outside its domain: NaN, joined to the operand so that the derivatives are NaN too.
             return operands[0].sum() * operands[0].new_full(self.node.shape, torch.nan)
 
-    def forward(self, point: Point) -> Tensor:
+    def forward(self, point: PointCache) -> Tensor:
         operands = [point.values[operand] for operand in self.operands]
         with torch.set_grad_enabled(self.node.active and operands[0].requires_grad):
             return self._call(operands)
 
-    def tape(self, point: Point) -> Tape:
+    def linearization(self, point: PointCache) -> Linearization:
         if self not in point.scratch:
             rows, *others = (point.values[operand] for operand in self.operands)
             with torch.enable_grad():
                 leaf = rows.detach().requires_grad_()
-                point.scratch[self] = Tape([leaf], self._call([leaf, *others]))
+                point.scratch[self] = Linearization(self._call([leaf, *others]), [leaf])
         return point.scratch[self]
 
-    def backward(self, point: Point, adjoint: Tensor) -> Adjoints:
-        yield self.operands[0], point.masked(adjoint.abs().sum(1, keepdim=True), self.tape(point).vjp(adjoint)[0])
+    def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
+        yield (
+            self.operands[0],
+            point.masked(adjoint.abs().sum(1, keepdim=True), self.linearization(point).vjp(adjoint)[0]),
+        )
 
 
-_STEPS: dict[Kind, type[Step]] = {
+_OP_OF_KIND: dict[Kind, type[DenseOp]] = {
     Kind.VIEW: View,
     Kind.GATHER: Gather,
     Kind.SUM: Sum,
@@ -260,5 +277,5 @@ _STEPS: dict[Kind, type[Step]] = {
 }
 
 
-def make_step(node: Node, device: torch.device, fused: set[Node]) -> Step:
-    return Elementwise(node, device, fused) if node.kind is Kind.ELEMENTWISE else _STEPS[node.kind](node, device)
+def make_op(node: Node, device: torch.device, fused: set[Node]) -> DenseOp:
+    return Elementwise(node, device, fused) if node.kind is Kind.ELEMENTWISE else _OP_OF_KIND[node.kind](node, device)

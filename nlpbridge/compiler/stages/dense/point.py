@@ -10,18 +10,22 @@ from torch import Tensor
 from nlpbridge.compiler.ir.graph import Node
 
 
-class Point:
-    """If `careful`, a zero that comes from a `where` wins over a NaN. That costs more, so it is a second try."""
+class PointCache:
+    """The values and tangents of a stage's nodes, and in `scratch` whatever its operations keep.
 
-    def __init__(self, values: dict[Node, Tensor], careful: bool = False) -> None:
+    With *strong zeros*, 0 * NaN is 0, so that the branch which a `where` does not take cannot spoil a derivative.
+    That costs an extra pass over each product, so a stage turns it on only after it has met a NaN.
+    """
+
+    def __init__(self, values: dict[Node, Tensor], strong_zeros: bool = False) -> None:
         self.values = values
         self.scratch: dict[Any, Any] = {}
         self.tangents: dict[Node, Tensor] = {}
-        self.strong_zeros = careful
+        self.strong_zeros = strong_zeros
 
     def use_strong_zeros(self) -> None:
         self.strong_zeros, self.tangents = True, {}
 
-    def masked(self, gate: Tensor, values: Tensor) -> Tensor:
-        """`values`, which `gate` multiplies."""
-        return torch.where(gate == 0, 0.0, values) if self.strong_zeros else values
+    def masked(self, factor: Tensor, values: Tensor) -> Tensor:
+        """`values`, which are or will be multiplied by `factor`; with strong zeros, zero wherever that is."""
+        return torch.where(factor == 0, 0.0, values) if self.strong_zeros else values

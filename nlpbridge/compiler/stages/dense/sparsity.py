@@ -1,9 +1,14 @@
-"""Which inputs of a dense stage each entry of a tensor depends on.
+"""Which inputs of a dense stage each entry of a tensor depends on: sparsity by propagating index sets.
 
-That is an integer array of *columns*: the tensor's axes, and a last axis of *lanes* that lists the
-inputs in ascending order, padded with UNUSED. An axis along which nothing changes has length 1, so a
-network on a batch needs one list per sample, however wide its layers are. Tangents have one value per
-lane, so the columns are both the pattern and the layout of the derivatives.
+The sets are held in an integer array of *columns*. It has the tensor's axes, and a last axis that lists the inputs in
+ascending order, padded with UNUSED. An axis along which nothing changes has length 1. For a (2, 3) input `x`:
+
+    x               [[[0], [1], [2]], [[3], [4], [5]]]    shape (2, 3, 1)
+    tanh(x @ w)     [[[0, 1, 2]], [[3, 4, 5]]]            shape (2, 1, 3), however wide `w` is
+
+Each position in a list is one tangent *direction*. Above, direction 0 holds the derivative by input 0 in the first row
+and by input 3 in the second, so a network on a batch needs as many directions as one sample has inputs. The columns
+are thus both the pattern and the layout of the derivatives.
 """
 
 from __future__ import annotations
@@ -17,7 +22,8 @@ import numpy as np
 from nlpbridge.compiler.ir.graph import Shape
 from nlpbridge.jit.translate import Ints
 
-UNUSED = np.iinfo(np.int32).max
+UNUSED = np.iinfo(np.int32).max  # sorts after every input
+# The most indices in one array of columns: 80 MB, and sorting it takes several times that.
 MAX_COLUMNS = 20_000_000
 
 
@@ -27,7 +33,7 @@ class TooManyColumns(Exception):
 
 class Merged(NamedTuple):
     columns: Ints
-    places: Ints  # the new lane of each old one; an unused lane goes to one past the last
+    places: Ints  # the new direction of each old one; an unused direction goes to one past the last
 
 
 def check_count(count: int) -> None:
@@ -40,6 +46,7 @@ def of_input(first: int, shape: Shape) -> Ints:
 
 
 def compressed(array: Ints) -> Ints:
+    """The array with length 1 along each axis, other than the last, along which it does not change."""
     for axis in range(array.ndim - 1):
         if array.shape[axis] > 1:
             first, second = array.take([0], axis), array.take([1], axis)
@@ -48,30 +55,32 @@ def compressed(array: Ints) -> Ints:
     return array
 
 
-def aligned(columns: Ints, ndim: int) -> Ints:
+def aligned_columns(columns: Ints, ndim: int) -> Ints:
+    """The columns with leading axes added, to broadcast against a tensor of `ndim` axes."""
     return columns.reshape((1,) * (ndim + 1 - columns.ndim) + columns.shape)
 
 
 def _merge(stacked: Ints) -> Merged:
+    """Sort each list and drop its repeats: [3, 0, 3] gives the columns [0, 3] and the places [1, 0, 1]."""
     order = np.argsort(stacked, axis=-1, kind="stable")
     ascending = np.take_along_axis(stacked, order, -1)
     is_new = ascending != UNUSED
     is_new[..., 1:] &= ascending[..., 1:] != ascending[..., :-1]
-    lanes = np.cumsum(is_new, axis=-1, dtype=np.int32) - 1
-    width = max(int(lanes.max()) + 1, 1)
-    lanes[ascending == UNUSED] = width
+    directions = np.cumsum(is_new, axis=-1, dtype=np.int32) - 1
+    width = max(int(directions.max()) + 1, 1)
+    directions[ascending == UNUSED] = width
     columns = np.full((*stacked.shape[:-1], width + 1), UNUSED, np.int32)
-    np.put_along_axis(columns, lanes, ascending, -1)
-    places = np.empty_like(lanes)
-    np.put_along_axis(places, order, lanes, -1)
+    np.put_along_axis(columns, directions, ascending, -1)
+    places = np.empty_like(directions)
+    np.put_along_axis(places, order, directions, -1)
     return Merged(compressed(columns[..., :width]), places)
 
 
 def union(operands: Sequence[Ints]) -> tuple[Ints, list[Ints]]:
-    """The columns of a combination of aligned operands, and the places of each operand's lanes."""
+    """The columns of a combination of aligned operands, and the places of each operand's directions."""
     first = operands[0]
     if all(other is first or np.array_equal(other, first) for other in operands):
-        return first, [aligned(np.arange(first.shape[-1], dtype=np.int32), first.ndim - 1)] * len(operands)
+        return first, [aligned_columns(np.arange(first.shape[-1], dtype=np.int32), first.ndim - 1)] * len(operands)
     shape = np.broadcast_shapes(*(columns.shape[:-1] for columns in operands))
     widths = [columns.shape[-1] for columns in operands]
     check_count(math.prod(shape) * sum(widths))
@@ -84,14 +93,14 @@ def varying_axes(*operands: Ints) -> list[int]:
 
 
 def contract(columns: Ints, axes: Sequence[int]) -> Merged:
-    """The columns of a sum over `axes`. The old lanes are counted lane by lane, then along those axes."""
+    """The columns of a sum over `axes`. Its places are ordered by old direction, then along those axes."""
     rest = [axis for axis in range(columns.ndim - 1) if axis not in axes]
     kept = [1 if axis in axes else length for axis, length in enumerate(columns.shape[:-1])]
     return _merge(columns.transpose(*rest, columns.ndim - 1, *axes).reshape(*kept, -1))
 
 
 def spread_places(merged: Merged, columns: Ints, axis: int) -> Ints:
-    """For `merged = contract(columns, [axis])`, the new lane of each lane of each entry."""
+    """For `merged = contract(columns, [axis])`, where each direction of each entry goes."""
     places = merged.places.reshape(*merged.places.shape[:-1], columns.shape[-1], columns.shape[axis])
     return np.swapaxes(places, axis, -1)[..., 0]
 
@@ -116,7 +125,7 @@ def rearranged(operands: Sequence[Ints | None], shapes: Sequence[Shape], move: C
     return compressed(np.concatenate(lists)[moved])
 
 
-def per_group(columns: Ints, shape: Shape, axes: Sequence[int]) -> Ints:
+def per_block(columns: Ints, shape: Shape, axes: Sequence[int]) -> Ints:
     """One list for each combination of indices along `axes`, which include all that the columns vary along."""
     kept = [length if axis in axes else 1 for axis, length in enumerate(shape)]
     return np.broadcast_to(columns, (*kept, columns.shape[-1])).reshape(-1, columns.shape[-1])

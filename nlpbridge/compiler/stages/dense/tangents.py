@@ -1,6 +1,13 @@
-"""How each step of a dense stage carries tangents forward.
+"""Vector forward mode for a dense stage: how each operation carries the tangents of all its inputs at once.
 
-A tangent has the lanes of its columns as a first axis, and then the axes of its tensor.
+A *tangent* has a first axis of directions, and then the axes of its tensor. sparsity.py says which input each
+direction stands for, entry by entry. For `h = x @ w`, with `x` of shape (100, 3) and `w` of shape (3, 50):
+
+    tangent of x    (1, 100, 3)     all ones: each entry depends on itself alone
+    tangent of h    (3, 100, 50)    [d, i, j] is the derivative of h[i, j] by x[i, d]
+
+So the Jacobian by 300 inputs takes 3 directions. `tangent_of` plans an operation once: it finds the columns of the
+result, and returns a function that computes the tangent at any point.
 """
 
 from __future__ import annotations
@@ -14,24 +21,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nlpbridge.autograd_products import Linearization
 from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Node, Shape
 from nlpbridge.compiler.stages.dense import ops, sparsity
-from nlpbridge.compiler.stages.dense.point import Point
-from nlpbridge.compiler.stages.tape import Tape
+from nlpbridge.compiler.stages.dense.point import PointCache
 from nlpbridge.jit.translate import Ints
 
 Columns = Mapping[Node, Ints]
 
 
-class Tangent(NamedTuple):
+class TangentPlan(NamedTuple):
     columns: Ints
-    compute: Callable[[Point], Tensor]  # from the operands' tangents in the point
+    compute: Callable[[PointCache], Tensor]  # from the operands' tangents in the point
     scratch: int = 0  # the size of its largest temporary
 
 
-class Placement:
-    """Adds lanes into the lanes of merged columns, which have one spare for the unused ones."""
+class Scatter:
+    """Adds each direction of a tangent to its place among `width` merged ones. Unused ones go to a spare, last one."""
 
     def __init__(self, places: Ints, width: int, device: torch.device) -> None:
         self._places, self._device, self.width = sparsity.compressed(places), device, width
@@ -55,23 +62,25 @@ class Placement:
             out.scatter_add_(0, self._index.expand(tangent.shape), tangent)
 
 
-def collect(parts: Sequence[tuple[Placement, Tensor]], shape: Sequence[int]) -> Tensor:
+def collect(parts: Sequence[tuple[Scatter, Tensor]], shape: Sequence[int]) -> Tensor:
+    """The sum of several tangents, in their merged directions."""
     width = parts[0][0].width
-    if all(placement.is_identity for placement, _ in parts):
+    if all(scatter.is_identity for scatter, _ in parts):
         return sum((tangent for _, tangent in parts[1:]), parts[0][1]).expand(width, *shape)
     out = parts[0][1].new_zeros(width + 1, *shape)
-    for placement, tangent in parts:
-        placement.add(out, tangent)
+    for scatter, tangent in parts:
+        scatter.add(out, tangent)
     return out[:width]
 
 
-def aligned(tangent: Tensor, ndim: int) -> Tensor:
+def aligned_tangent(tangent: Tensor, ndim: int) -> Tensor:
+    """The tangent with axes added after the first, to broadcast against a tensor of `ndim` axes."""
     return tangent[(slice(None), *[None] * (ndim + 1 - tangent.ndim))] if tangent.ndim <= ndim else tangent
 
 
-def _union(operands: Sequence[Ints], device: torch.device) -> tuple[Ints, list[Placement]]:
+def _union(operands: Sequence[Ints], device: torch.device) -> tuple[Ints, list[Scatter]]:
     columns, places = sparsity.union(operands)
-    return columns, [Placement(own, columns.shape[-1], device) for own in places]
+    return columns, [Scatter(own, columns.shape[-1], device) for own in places]
 
 
 def _summing(columns: Ints, axes: Sequence[int], device: torch.device) -> tuple[Ints, Callable[[Tensor], Tensor]]:
@@ -81,24 +90,24 @@ def _summing(columns: Ints, axes: Sequence[int], device: torch.device) -> tuple[
     if not varying:
         return columns, lambda tangent: tangent.sum(alike, keepdim=True)
     merged = sparsity.contract(columns, varying)
-    placement = Placement(merged.places, merged.columns.shape[-1], device)
+    scatter = Scatter(merged.places, merged.columns.shape[-1], device)
 
-    def total(tangent: Tensor) -> Tensor:
+    def add_up(tangent: Tensor) -> Tensor:
         tangent = tangent.sum(alike, keepdim=True) if alike else tangent
         shape = [1 if axis in axes else length for axis, length in enumerate(tangent.shape[1:])]
-        as_lanes = tangent.movedim([axis + 1 for axis in varying], list(range(1, len(varying) + 1)))
-        return collect([(placement, as_lanes.reshape(-1, *shape))], shape)
+        as_directions = tangent.movedim([axis + 1 for axis in varying], list(range(1, len(varying) + 1)))
+        return collect([(scatter, as_directions.reshape(-1, *shape))], shape)
 
-    return merged.columns, total
+    return merged.columns, add_up
 
 
 def _spreading(columns: Ints, merged: sparsity.Merged, axis: int, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """The function that gives a tangent the merged lanes all along `axis`."""
-    placement = Placement(sparsity.spread_places(merged, columns, axis), merged.columns.shape[-1], device)
-    return lambda tangent: collect([(placement, tangent)], tangent.shape[1:])
+    """The function that gives a tangent the merged directions all along `axis`."""
+    scatter = Scatter(sparsity.spread_places(merged, columns, axis), merged.columns.shape[-1], device)
+    return lambda tangent: collect([(scatter, tangent)], tangent.shape[1:])
 
 
-class Product:
+class TangentProduct:
     """The tangent of a (batch, m, k) operand, times a (batch, k, n) value."""
 
     def __init__(self, columns: Ints, shape: Shape, n: int, device: torch.device) -> None:
@@ -108,9 +117,11 @@ class Product:
             return
         merged = sparsity.contract(columns, [2])
         self.columns, before, after = merged.columns, columns.shape[-1], merged.columns.shape[-1]
-        # Lanes that differ along k can be merged before a BLAS product, or after an elementwise one.
+        # The columns differ along k, so the directions must be merged: before a BLAS product, which then works on
+        # many zeros, or after an elementwise one. The test estimates both costs per entry of the operand, taking a
+        # multiply-add in BLAS to be 32 times cheaper than an elementwise one with its scatter.
         if before * n * 4 < after * (2 + n / 8):
-            self._sum_after = Placement(merged.places, after, device)
+            self._sum_after = Scatter(merged.places, after, device)
             self.scratch = math.prod(shape) * before * n
         else:
             self._spread = _spreading(columns, merged, 2, device)
@@ -126,36 +137,39 @@ class Product:
 
 
 @singledispatch
-def tangent_of(step: ops.Step, columns: Columns) -> Tangent:
-    raise NotImplementedError(type(step))
+def tangent_of(op: ops.DenseOp, columns: Columns) -> TangentPlan:
+    raise NotImplementedError(type(op))
 
 
 @tangent_of.register
-def _elementwise(step: ops.Elementwise, columns: Columns) -> Tangent:
-    shape, operands = step.node.shape, [operand for operand in step.active if operand in columns]
-    merged, placements = _union([sparsity.aligned(columns[operand], len(shape)) for operand in operands], step.device)
+def _elementwise_tangent(op: ops.Elementwise, columns: Columns) -> TangentPlan:
+    shape, operands = op.node.shape, [operand for operand in op.active if operand in columns]
+    merged, scatters = _union(
+        [sparsity.aligned_columns(columns[operand], len(shape)) for operand in operands], op.device
+    )
 
-    def compute(point: Point) -> Tensor:
+    def compute(point: PointCache) -> Tensor:
         parts = [
-            step.formula.scale(aligned(point.tangents[operand], len(shape)), operand, point) for operand in operands
+            op.formula.scale(aligned_tangent(point.tangents[operand], len(shape)), operand, point)
+            for operand in operands
         ]
-        return collect(list(zip(placements, parts, strict=True)), shape)
+        return collect(list(zip(scatters, parts, strict=True)), shape)
 
-    return Tangent(merged, compute)
+    return TangentPlan(merged, compute)
 
 
 @tangent_of.register
-def _view(step: ops.View, columns: Columns) -> Tangent:
-    (base,), node = step.operands, step.node
+def _view_tangent(op: ops.View, columns: Columns) -> TangentPlan:
+    (base,), node = op.operands, op.node
     moved = sparsity.rearranged(
         [columns[base]], [base.shape], lambda labels: views.strided(labels, node.shape, node.data)
     )
-    return Tangent(moved, lambda point: step.read(point.tangents[base], moved.shape[-1]))
+    return TangentPlan(moved, lambda point: op.read(point.tangents[base], moved.shape[-1]))
 
 
 @tangent_of.register
-def _gather(step: ops.Gather, columns: Columns) -> Tangent:
-    operands, node = step.operands, step.node
+def _gather_tangent(op: ops.Gather, columns: Columns) -> TangentPlan:
+    operands, node = op.operands, op.node
     positions = views.joined_positions(operands, node.data).reshape(node.shape)
     moved = sparsity.rearranged(
         [columns.get(operand) for operand in operands],
@@ -164,35 +178,35 @@ def _gather(step: ops.Gather, columns: Columns) -> Tangent:
     )
     width, sizes = moved.shape[-1], [operand.size for operand in operands]
 
-    def compute(point: Point) -> Tensor:
-        joined = torch.zeros(width, sum(sizes), dtype=torch.float64, device=step.device)
+    def compute(point: PointCache) -> Tensor:
+        joined = torch.zeros(width, sum(sizes), dtype=torch.float64, device=op.device)
         for operand, part in zip(operands, joined.split(sizes, 1), strict=True):
             if operand in columns:
                 tangent = point.tangents[operand]
                 part[: len(tangent)] = tangent.reshape(len(tangent), -1)
-        return joined.gather(1, step.positions.expand(width, -1)).view(width, *node.shape)
+        return joined.gather(1, op.positions.expand(width, -1)).view(width, *node.shape)
 
-    return Tangent(moved, compute, width * sum(sizes))
-
-
-@tangent_of.register
-def _sum(step: ops.Sum, columns: Columns) -> Tangent:
-    merged, total = _summing(columns[step.operands[0]], step.node.data, step.device)
-    return Tangent(merged, lambda point: total(point.tangents[step.operands[0]]))
+    return TangentPlan(moved, compute, width * sum(sizes))
 
 
 @tangent_of.register
-def _cumulative_sum(step: ops.CumulativeSum, columns: Columns) -> Tangent:
-    (operand,), axis = step.operands, step.node.ndim - 1
+def _sum_tangent(op: ops.Sum, columns: Columns) -> TangentPlan:
+    merged, add_up = _summing(columns[op.operands[0]], op.node.data, op.device)
+    return TangentPlan(merged, lambda point: add_up(point.tangents[op.operands[0]]))
+
+
+@tangent_of.register
+def _cumulative_sum_tangent(op: ops.CumulativeSum, columns: Columns) -> TangentPlan:
+    (operand,), axis = op.operands, op.node.ndim - 1
     merged = sparsity.contract(columns[operand], [axis])
-    spread = _spreading(columns[operand], merged, axis, step.device)
-    return Tangent(merged.columns, lambda point: spread(point.tangents[operand]).cumsum(-1))
+    spread = _spreading(columns[operand], merged, axis, op.device)
+    return TangentPlan(merged.columns, lambda point: spread(point.tangents[operand]).cumsum(-1))
 
 
 @tangent_of.register
-def _sparse_product(step: ops.SparseProduct, columns: Columns) -> Tangent:
-    """Each row's entries side by side, padded with a row of zeros, and then summed."""
-    (operand,), matrix = step.operands, step.node.data
+def _sparse_product_tangent(op: ops.SparseProduct, columns: Columns) -> TangentPlan:
+    """In ELLPACK form: gather the operand's rows that each matrix row reads, padded with zeros, then scale and sum."""
+    (operand,), matrix = op.operands, op.node.data
     counts = np.diff(matrix.indptr)
     longest = max(int(counts.max()), 1)
     sparsity.check_count(len(counts) * longest * operand.shape[1])
@@ -201,68 +215,71 @@ def _sparse_product(step: ops.SparseProduct, columns: Columns) -> Tangent:
     picked[is_entry], factors[is_entry] = matrix.indices, matrix.data
     shapes = [operand.shape, (1, operand.shape[1])]
     side_by_side = sparsity.rearranged([columns[operand], None], shapes, lambda *labels: np.concatenate(labels)[picked])
-    merged, total = _summing(side_by_side, [1], step.device)
-    rows, weights = step.indices(picked), torch.from_numpy(factors).to(step.device)[..., None]
+    merged, add_up = _summing(side_by_side, [1], op.device)
+    rows, weights = op.indices(picked), torch.from_numpy(factors).to(op.device)[..., None]
 
-    def compute(point: Point) -> Tensor:
-        return total(torch.nn.functional.pad(point.tangents[operand], (0, 0, 0, 1))[:, rows] * weights)[:, :, 0]
+    def compute(point: PointCache) -> Tensor:
+        return add_up(torch.nn.functional.pad(point.tangents[operand], (0, 0, 0, 1))[:, rows] * weights)[:, :, 0]
 
-    return Tangent(merged[:, 0], compute, picked.size * operand.shape[1] * side_by_side.shape[-1])
+    return TangentPlan(merged[:, 0], compute, picked.size * operand.shape[1] * side_by_side.shape[-1])
 
 
 @tangent_of.register
-def _matrix_product(step: ops.MatrixProduct, columns: Columns) -> Tangent:
-    (a, b), (batch, m, n) = step.operands, step.node.shape
-    sides: list[Tangent] = []
+def _matrix_product_tangent(op: ops.MatrixProduct, columns: Columns) -> TangentPlan:
+    (a, b), (batch, m, n) = op.operands, op.node.shape
+    sides: list[TangentPlan] = []
     if a in columns:
-        left = Product(columns[a], a.shape, n, step.device)
-        sides.append(Tangent(left.columns, lambda point: left(point.tangents[a], point.values[b]), left.scratch))
+        left = TangentProduct(columns[a], a.shape, n, op.device)
+        sides.append(TangentPlan(left.columns, lambda point: left(point.tangents[a], point.values[b]), left.scratch))
     if b in columns:
-        right = Product(columns[b].swapaxes(1, 2), (batch, n, b.shape[1]), m, step.device)
+        right = TangentProduct(columns[b].swapaxes(1, 2), (batch, n, b.shape[1]), m, op.device)
 
-        def transposed(point: Point) -> Tensor:
+        def transposed(point: PointCache) -> Tensor:
             return right(point.tangents[b].mT, point.values[a].mT).mT
 
-        sides.append(Tangent(right.columns.swapaxes(1, 2), transposed, right.scratch))
-    merged, placements = _union([side.columns for side in sides], step.device)
+        sides.append(TangentPlan(right.columns.swapaxes(1, 2), transposed, right.scratch))
+    merged, scatters = _union([side.columns for side in sides], op.device)
 
-    def compute(point: Point) -> Tensor:
-        return collect([(own, side.compute(point)) for own, side in zip(placements, sides, strict=True)], (batch, m, n))
+    def compute(point: PointCache) -> Tensor:
+        return collect([(own, side.compute(point)) for own, side in zip(scatters, sides, strict=True)], (batch, m, n))
 
-    return Tangent(merged, compute, max(side.scratch for side in sides))
+    return TangentPlan(merged, compute, max(side.scratch for side in sides))
 
 
-def row_jacobians(tape: Tape, batch: int) -> Tensor:
-    """For a tape that acts row by row, each row's derivatives as (batch, inputs, outputs)."""
-    output = tape.output
+def row_jacobians(linearization: Linearization, batch: int) -> Tensor:
+    """For a function that acts row by row, each row's Jacobian, as (batch, inputs, outputs)."""
+    output = linearization.output
     count = output.numel() // batch
     seeds = torch.eye(count, dtype=output.dtype, device=output.device)[:, None].expand(count, batch, count)
-    return tape.pull(seeds.reshape(count, *output.shape)).view(count, batch, -1).permute(1, 2, 0)
+    return linearization.batched_vjp(seeds.reshape(count, *output.shape)).view(count, batch, -1).permute(1, 2, 0)
 
 
-def few_lanes(step: ops.OpaqueCall, columns: Columns, passes: int) -> Tangent | None:
-    """The tangent of the step's rows with one list of lanes per row, if a pass for each is fewer than `passes`."""
-    rows = step.operands[0]
+def few_directions(op: ops.OpaqueCall, columns: Columns, passes: int) -> TangentPlan | None:
+    """The operand's tangent with one list of columns per row, if autograd had better work along its directions.
+
+    The other way is each row's whole Jacobian or Hessian, in `passes` backward passes. A direction counts as two.
+    """
+    rows = op.operands[0]
     merged = sparsity.contract(columns[rows], [1])
     if 2 * merged.columns.shape[-1] >= passes:
         return None
-    spread = _spreading(columns[rows], merged, 1, step.device)
-    return Tangent(merged.columns, lambda point: spread(point.tangents[rows]), rows.size * merged.columns.shape[-1])
+    spread = _spreading(columns[rows], merged, 1, op.device)
+    return TangentPlan(merged.columns, lambda point: spread(point.tangents[rows]), rows.size * merged.columns.shape[-1])
 
 
 @tangent_of.register
-def _opaque(step: ops.OpaqueCall, columns: Columns) -> Tangent:
-    rows, (batch, outputs) = step.operands[0], step.node.shape
-    # Pushing a tangent differentiates the backward pass, which only PyTorch's trusted operations are sure to allow.
-    if step.node.data.audit is None and step.is_curved and (few := few_lanes(step, columns, outputs)):
+def _opaque_tangent(op: ops.OpaqueCall, columns: Columns) -> TangentPlan:
+    rows, (batch, outputs) = op.operands[0], op.node.shape
+    # A jvp differentiates the backward pass. Only the trusted operations, which have no gradcheck, surely allow that.
+    if op.node.data.audit is None and op.is_curved and (few := few_directions(op, columns, outputs)):
 
-        def push(point: Point) -> Tensor:
-            return step.tape(point).transposed.pull(few.compute(point).flatten(1)).view(-1, batch, outputs)
+        def by_jvp(point: PointCache) -> Tensor:
+            return op.linearization(point).batched_jvp(few.compute(point).flatten(1)).view(-1, batch, outputs)
 
-        return few._replace(compute=push)
-    times = Product(columns[rows][:, None], (batch, 1, rows.shape[1]), outputs, step.device)
+        return few._replace(compute=by_jvp)
+    times = TangentProduct(columns[rows][:, None], (batch, 1, rows.shape[1]), outputs, op.device)
 
-    def compute(point: Point) -> Tensor:
-        return times(point.tangents[rows][:, :, None], row_jacobians(step.tape(point), batch))[:, :, 0]
+    def compute(point: PointCache) -> Tensor:
+        return times(point.tangents[rows][:, :, None], row_jacobians(op.linearization(point), batch))[:, :, 0]
 
-    return Tangent(times.columns[:, 0], compute, max(times.scratch, (rows.size + step.node.size) * outputs))
+    return TangentPlan(times.columns[:, 0], compute, max(times.scratch, (rows.size + op.node.size) * outputs))

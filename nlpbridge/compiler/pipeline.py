@@ -1,10 +1,16 @@
-"""From the user's functions to an engine: captures what it can, and gives the rest to autograd."""
+"""From the user's functions to an engine. `build` lists the passes in order; docs/internals.md follows one problem.
+
+Derivatives are later passes, which the engine runs when each is first asked for. The logger "nlpbridge" reports every
+pass at DEBUG.
+"""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,15 +18,24 @@ from torch import Tensor
 from nlpbridge.compiler.capture import faults
 from nlpbridge.compiler.capture.function import Captured
 from nlpbridge.compiler.capture.user import UserFunction
-from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, toposort
+from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, format_graph, toposort
+from nlpbridge.compiler.ir.reporting import PassLog, counted
 from nlpbridge.compiler.lowering.batching import batched
+from nlpbridge.compiler.lowering.cuts import choose_cuts
+from nlpbridge.compiler.lowering.elements import find_elements
 from nlpbridge.compiler.lowering.partition import LEAVES, Region, partition, region_of
-from nlpbridge.compiler.lowering.program import build_program
+from nlpbridge.compiler.lowering.program import Program, make_program
+from nlpbridge.compiler.lowering.scalarize import scalarize
+from nlpbridge.compiler.lowering.simplify import simplify
+from nlpbridge.compiler.lowering.slots import allocate_slots
+from nlpbridge.compiler.lowering.splitting import split_costly_types
 from nlpbridge.compiler.runtime.engine import CONSTRAINTS, OBJECTIVE, Engine
 from nlpbridge.compiler.stages import transfer
 from nlpbridge.compiler.stages.eager import EagerStage
 from nlpbridge.compiler.stages.stage import Params, Stage
 from nlpbridge.errors import ModelError
+
+logger = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 
@@ -33,19 +48,78 @@ class Build:
     results: dict[str, Node]
     stages: list[Stage]
 
+    def __repr__(self) -> str:
+        return f"{format_graph(self.results)}\n{self.engine.program}"
+
+
+class _Recording(NamedTuple):
+    """The functions as nodes of one graph. A function on the eager engine is a single opaque node."""
+
+    graph: Graph
+    leaves: list[Node]
+    captured: dict[str, Captured]
+    eager: dict[str, str]
+    results: dict[str, Node]
+
+    def summary(self) -> str:
+        return f"{counted(len(toposort(self.results.values())), 'node')} for {counted(len(self.results), 'function')}"
+
 
 def _offsets(leaves: Sequence[Tensor]) -> list[int]:
     return list(accumulate((leaf.numel() for leaf in leaves), initial=0))[:-1]
 
 
 def by_node(params: Sequence[Tensor]) -> Params:
+    """The params' leaves, by the offset and shape that identify their nodes."""
     return {(offset, leaf.shape): leaf for offset, leaf in zip(_offsets(params), params, strict=True)}
 
 
 def build(
     functions: Sequence[UserFunction], variables: Sequence[Tensor], params: Sequence[Tensor], eager: Mapping[str, str]
 ) -> Build:
-    """`eager` names functions that are not to be captured, with the reason."""
+    """Run the passes. `eager` names functions that are not to be captured, with the reason."""
+    log, n, n_params = PassLog(logger), _numel(variables), _numel(params)
+
+    # On tensors
+    recording = _record(functions, variables, params, eager)
+    log.done("capture", recording.summary)
+    _batch_repeated_calls(recording)
+    log.done("batch", recording.summary)
+    results = [node for node in recording.results.values() if node.size]
+    eager_stages = _eager_stages(recording, functions, variables[0].device)
+    remote = _remote_regions(recording.captured)
+    steps = partition(results, [*eager_stages, *remote])
+    log.done("partition", _partition_summary, steps)
+
+    # On scalars
+    scalars, stage_nodes = scalarize(steps, results, n, n_params)
+    log.done("scalarize", scalars.summary)
+    simplify(scalars)
+    log.done("simplify", scalars.summary)
+    cuts = choose_cuts(scalars)
+    log.done("cut", cuts.summary, scalars)
+    elements = find_elements(scalars, cuts)
+    log.done("find elements", elements.summary)
+    cuts, elements = split_costly_types(scalars, cuts, elements)
+    log.done("split costly types", elements.summary)
+    allocation = allocate_slots(scalars, cuts, elements, n + n_params)
+    log.done("allocate slots", allocation.summary)
+    del elements  # these arrays grow with the scalar graph, and would add to the later passes' peak memory
+    program = make_program(scalars, cuts, allocation, stage_nodes, n)
+    log.done("expand linear forms", program.summary)
+    del scalars, stage_nodes, cuts, allocation
+
+    # To code
+    stages = eager_stages | _dense_stages(program, eager_stages, remote)
+    log.done("prepare stages", counted, len(stages), "stage")
+    engine = _make_engine(program, stages, steps, list(recording.results.values()))
+    log.done("compile values", counted, len(program.element_sets), "kernel")
+    return Build(engine, recording.captured, recording.eager, recording.results, list(stages.values()))
+
+
+def _record(
+    functions: Sequence[UserFunction], variables: Sequence[Tensor], params: Sequence[Tensor], eager: Mapping[str, str]
+) -> _Recording:
     graph, captured, eager = Graph(), {}, dict(eager)
     leaves = [
         graph.node(kind, (), tuple(leaf.shape), offset)
@@ -62,39 +136,59 @@ def build(
                 continue
             except faults.NotCapturable as reason:
                 eager[name] = str(reason)
+        logger.debug("slower route: %s runs on the eager engine: %s", name, eager[name] or "it was asked for")
         value = function.with_autograd([leaf.detach().requires_grad_() for leaf in variables], params)
         results[name] = graph.node(Kind.OPAQUE, tuple(leaves), tuple(value.shape), Opaque(name, function.plainly, True))
+    return _Recording(graph, leaves, captured, eager, results)
+
+
+def _batch_repeated_calls(recording: _Recording) -> None:
+    captured, results = recording.captured, recording.results
     for name, node in zip(captured, batched([results[name] for name in captured]), strict=True):
         captured[name], results[name] = replace(captured[name], guarded=node), node
-    graph.forget()
+    recording.graph.forget()  # no later pass adds a node
 
+
+def _eager_stages(
+    recording: _Recording, functions: Sequence[UserFunction], device: torch.device
+) -> dict[Region, Stage]:
+    results = recording.results
+    served = [function for function in functions if function.name in recording.eager and results[function.name].size]
     stages: dict[Region, Stage] = {}
-    served = [function for function in functions if function.name in eager and results[function.name].size]
-    device = variables[0].device
     # On a device, one stage for all keeps to one transfer each way; on the CPU, each runs only when it is needed.
     for together in [served] if served and transfer.is_remote(device) else [[function] for function in served]:
-        region = Region([], leaves, [results[function.name] for function in together])
+        region = Region([], recording.leaves, [results[function.name] for function in together])
         stages[region] = EagerStage(region, device, together)
-    remote = _remote_regions(captured)
-    steps = partition([node for node in results.values() if node.size], [*stages, *remote])
-    program = build_program(steps, [node for node in results.values() if node.size], *map(_size, (variables, params)))
+    return stages
+
+
+def _partition_summary(steps: Sequence[Node | Region]) -> str:
+    stages = sum(isinstance(step, Region) for step in steps)
+    return f"{counted(len(steps) - stages, 'native node')}, {counted(stages, 'stage')}"
+
+
+def _dense_stages(
+    program: Program, eager: Mapping[Region, Stage], remote: Mapping[Region, torch.device]
+) -> dict[Region, Stage]:
+    regions = [placed.region for placed in program.stages if placed.region not in eager]
+    if not regions:
+        return {}
+    from nlpbridge.compiler.stages.dense.stage import DenseStage  # slow to load, and many problems have none
 
     strong_zeros = program.has_strong_zeros()
-    for placed in program.stages:
-        if placed.region not in stages:
-            from nlpbridge.compiler.stages.dense.stage import DenseStage  # slow to load, and many problems have none
+    return {region: DenseStage(region, remote.get(region, CPU), strong_zeros) for region in regions}
 
-            stages[placed.region] = DenseStage(placed.region, remote.get(placed.region, CPU), strong_zeros)
-    users = _users(list(stages), list(results.values()))
-    native = [node for step in steps if isinstance(step, Node) for node in step.args] + list(results.values())
+
+def _make_engine(
+    program: Program, stages: Mapping[Region, Stage], steps: Sequence[Node | Region], results: list[Node]
+) -> Engine:
+    users = _users(list(stages), results)
+    native = [node for step in steps if isinstance(step, Node) for node in step.args] + results
     native_params = list({node for node in native if node.kind is Kind.PARAM})
-    engine = Engine(
-        program, [(stages[placed.region], users[placed.region]) for placed in program.stages], native_params
-    )
-    return Build(engine, captured, eager, results, list(stages.values()))
+    return Engine(program, [(stages[placed.region], users[placed.region]) for placed in program.stages], native_params)
 
 
-def _size(leaves: Sequence[Tensor]) -> int:
+def _numel(leaves: Sequence[Tensor]) -> int:
     return sum(leaf.numel() for leaf in leaves)
 
 
@@ -105,12 +199,15 @@ def _remote_regions(captured: Mapping[str, Captured]) -> dict[Region, torch.devi
     if len(devices) > 1:
         where = ", ".join(f"{faults.label(name)} on {found.device}" for name, found in remote.items())
         raise ModelError(f"The functions use different devices: {where}. Move the models and data to one.")
+    for name, found in remote.items():
+        logger.debug("slower route: %s runs as a dense stage: it has tensors on %s", name, found.device)
     outputs = [found.guarded for found in remote.values() if found.guarded.kind not in LEAVES]
     nodes = [node for node in toposort(outputs) if node.kind not in LEAVES]
     return {region_of(nodes, outputs): devices.pop()} if outputs else {}
 
 
 def _users(regions: Sequence[Region], results: Sequence[Node]) -> dict[Region, int]:
+    """Per region, which of OBJECTIVE and CONSTRAINTS need it. The first result is the objective."""
     if not regions:
         return {}
     needs = {OBJECTIVE: set(toposort(results[:1])), CONSTRAINTS: set(toposort(results[1:]))}

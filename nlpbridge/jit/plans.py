@@ -1,4 +1,9 @@
-"""Lists of native calls, with Python steps between them where a stage needs PyTorch."""
+"""Plans: lists of native calls, with Python steps between them where a stage needs PyTorch.
+
+    Plan([bind(clear, 0, 3, None), python_step]).run(out)    # clear(0, 3, out) in native code, then python_step(out)
+
+Neighbouring native calls are joined into one table, which native code runs without returning to Python.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,8 @@ class Calls(NamedTuple):
     owners: Any  # whatever those addresses point into
 
 
-Step = Calls | Callable[[Vector], None]
+PythonStep = Callable[[Vector], None]  # gets the array that the plan is run with
+PlanStep = Calls | PythonStep
 
 
 def calls_of(address: int, owners: Any, begin: Any, end: Any, table: int = 0) -> Calls:
@@ -43,10 +49,10 @@ def chained(parts: Iterable[Calls]) -> Calls:
 
 
 class Plan:
-    def __init__(self, steps: Iterable[Step]) -> None:
-        self._steps: list[Step] = []
-        for is_native, group in groupby(steps, lambda step: isinstance(step, Calls)):
-            alike: list[Any] = list(group)
+    def __init__(self, steps: Iterable[PlanStep]) -> None:
+        self._steps: list[PlanStep] = []
+        for is_native, run in groupby(steps, lambda step: isinstance(step, Calls)):
+            alike: list[Any] = list(run)
             self._steps += [chained(alike)] if is_native else alike
         self._runners = [_runner(step) if isinstance(step, Calls) else step for step in self._steps]
 
@@ -59,7 +65,7 @@ class Plan:
         return chained(self._steps)  # type: ignore[arg-type]
 
 
-def _runner(calls: Calls) -> Callable[[Vector], None]:
+def _runner(calls: Calls) -> PythonStep:
     run, address, count = runtime().run, calls.table.ctypes.data, len(calls.table)
     return lambda out: run(address, count, out)
 
@@ -67,8 +73,8 @@ def _runner(calls: Calls) -> Callable[[Vector], None]:
 class Job:
     """Copies a vector into `point` and then makes native calls that fill `size` numbers, in one call from Python.
 
-    The `shared` calls begin every job of an engine alike. `progress` counts how many of them have run
-    at this point; they are not run again.
+    The `shared` calls are a prefix common to an engine's jobs: the values, then perhaps the local derivatives.
+    `progress` counts how many of them have run at this point, and those are skipped.
     """
 
     def __init__(

@@ -9,14 +9,14 @@ import scipy.sparse as sp
 import torch
 
 import nlpbridge as nb
-from nlpbridge.compiler.lowering import batching, partition, program
+from nlpbridge.compiler.lowering import batching, partition, splitting
 from nlpbridge.compiler.stages import transfer
 from nlpbridge.compiler.stages.dense import stage
 
 # Small problems take the routes meant for large ones when the thresholds are lowered.
 ROUTES = {
     "native": [],
-    "split": [(program, "COST_IN_ALL", 0)],
+    "split": [(splitting, "COST_IN_ALL", 0)],
     "staged": [(partition, "LARGEST_INLINED_PRODUCT", 0), (partition, "WIDE", 4), (batching, "SMALLEST_PRODUCT", 0)],
     "device": [(transfer, "is_remote", lambda device: True)],
     "swept": [(transfer, "is_remote", lambda device: True), (stage, "MAX_TANGENTS", 0), (stage, "FEW_TANGENTS", 0)],

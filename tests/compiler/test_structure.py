@@ -44,7 +44,7 @@ def test_a_python_loop_and_a_tensor_expression_give_the_same_single_kernel():
     looped = constrained(lambda x: torch.stack([(x[k] * x[k + 1]).sin() for k in range(999)]), random(1000))
     whole = constrained(lambda x: (x[:-1] * x[1:]).sin(), random(1000))
     for problem in (looped, whole):
-        assert [group.count for group in program_of(problem).groups] == [999]
+        assert [element_set.count for element_set in program_of(problem).element_sets] == [999]
         assert entries(problem) == (2 * 999, 1000 + 999)
 
 
@@ -56,14 +56,14 @@ def test_a_long_recurrence_has_a_few_kernels_and_needs_no_recursion():
         return state
 
     problem = nb.Problem(final_state, [0.5, 1.5])
-    assert len(program_of(problem).groups) <= 3
+    assert len(program_of(problem).element_sets) <= 3
     x = torch.tensor([0.4, 1.2], dtype=torch.float64, requires_grad=True)
     assert_close(problem.gradient([0.4, 1.2]), torch.autograd.grad(final_state(x), x)[0])
 
 
 def test_single_shooting_is_triangular():
     problem = check(pendulum, random(40), random(40, seed=1))
-    assert len(program_of(problem).groups) <= 6
+    assert len(program_of(problem).element_sets) <= 6
     assert entries(problem) == (40 * 41 // 2, 40 * 41 // 2)
 
 
@@ -81,7 +81,7 @@ def test_unlike_terms_do_not_get_a_kernel_each():
         return torch.stack(results)
 
     problem, x = constrained(rows, random(5)), random(5, seed=1)
-    assert len(program_of(problem).groups) < 200
+    assert len(program_of(problem).element_sets) < 200
     assert_close(problem.jacobian_matrix(x).toarray(), torch.func.jacfwd(rows)(x))
 
 

@@ -1,6 +1,9 @@
-"""The derivatives of each row by the states that it reads directly: the factors of the chain rule.
+"""Local derivatives: those of each linear form by the stored values that it reads, directly or through its terms.
 
-A row is numbered by its slot, and the outputs follow the last state.
+For `g = 3 sin(d) + 2 x` they are dg/dd = 3 cos(d) and dg/dx = 2, whatever the defined variable d depends on; the chain
+rule joins them later. Each element type is differentiated once, and each result is a triplet: a constant factor (3)
+times a value that a kernel computes (cos(d)). A triplet's row is its form's slot, and the outputs follow the last
+stored value.
 """
 
 from __future__ import annotations
@@ -13,103 +16,120 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import breadth_first_order
 
 from nlpbridge.compiler.autodiff.symbolic import Calculus
-from nlpbridge.compiler.autodiff.triplets import Triplets, entries, joined
+from nlpbridge.compiler.autodiff.triplets import Triplets, as_triplets, joined
 from nlpbridge.compiler.ir.expr import Expr
-from nlpbridge.compiler.lowering.groups import Column, Group
+from nlpbridge.compiler.ir.reporting import counted
+from nlpbridge.compiler.lowering.element_sets import Column, ElementSet
 from nlpbridge.compiler.lowering.program import Program
 from nlpbridge.nlp import Indices, Mask
 
 ONE = 0  # the place of the number 1 among the values of first derivatives
 
 
-class Stored:
-    """The different expressions that kernels must compute, and where each one's column begins."""
+class ColumnLayout:
+    """The different expressions that kernels must compute, and where in one array the column of each begins."""
 
     def __init__(self) -> None:
         self.size = ONE + 1
-        self.columns: dict[Group, dict[Expr, int]] = {}
+        self.columns: dict[ElementSet, dict[Expr, int]] = {}
 
-    def place(self, group: Group, expr: Expr) -> int:
-        columns = self.columns.setdefault(group, {})
+    def place(self, element_set: ElementSet, expr: Expr) -> int:
+        columns = self.columns.setdefault(element_set, {})
         if expr not in columns:
             columns[expr] = self.size
-            self.size += group.stride
+            self.size += element_set.stride
         return columns[expr]
 
 
-class Local(NamedTuple):
-    entries: Triplets
-    stored: Stored
+class LocalDerivatives(NamedTuple):
+    triplets: Triplets
+    layout: ColumnLayout
+
+    def summary(self) -> str:
+        expressions = sum(map(len, self.layout.columns.values()))
+        return f"{counted(len(self.triplets.rows), 'triplet')} from {counted(expressions, 'expression')}"
 
     def varying(self, program: Program) -> Mask:
-        """Per entry, whether it may change with the variables."""
-        varies = np.zeros(self.stored.size, bool)
-        for group, columns in self.stored.columns.items():
+        """Per triplet, whether it may change with the variables."""
+        varies = np.zeros(self.layout.size, bool)
+        for element_set, columns in self.layout.columns.items():
             for expr, start in columns.items():
-                varies[start : start + group.count] = not group.is_fixed([expr], program.params)
-        return varies[self.entries.sources]
+                varies[start : start + element_set.count] = not element_set.is_fixed([expr], program.params)
+        return varies[self.triplets.sources]
 
 
-def first_derivatives(program: Program) -> Local:
-    by_slot, stored = program.rows.tocsc(), Stored()
+def first_derivatives(program: Program) -> LocalDerivatives:
+    by_slot, layout = program.forms.tocsc(), ColumnLayout()
 
     def readers(first: int, count: int) -> tuple[Indices, Indices, np.ndarray]:
-        """The rows that read these slots, which slot each reads, and with what factor."""
+        """The linear forms that read these slots, which slot each reads, and with what factor."""
         starts = by_slot.indptr[first : first + count + 1]
         span = slice(starts[0], starts[-1])
         which = np.repeat(np.arange(count, dtype=np.int32), np.diff(starts))
-        return by_slot.indices[span] + program.first_row, which, by_slot.data[span]
+        return by_slot.indices[span] + program.first_defined, which, by_slot.data[span]
 
-    rows, slots, factors = readers(0, program.states)
-    parts = [entries(rows, slots, factors, ONE).take(program.active[slots])]
-    for group in program.groups:
-        for term, gradient in enumerate(Calculus(group.active).gradients(group.terms)):
-            rows, elements, factors = readers(group.term_slot(term), group.count)
+    rows, slots, factors = readers(0, program.n_stored)
+    parts = [as_triplets(rows, slots, factors, ONE).take(program.active[slots])]
+    for element_set in program.element_sets:
+        for term, gradient in enumerate(Calculus(element_set.active).gradients(element_set.terms)):
+            rows, elements, factors = readers(element_set.term_slot(term), element_set.count)
             for symbol, derivative in gradient.items():
                 factor, body = derivative.factored()
-                sources = ONE if body is body.pool.one else stored.place(group, body) + elements
-                parts.append(entries(rows, group.states[group.active[symbol]][elements], factor * factors, sources))
-    return Local(joined(parts), stored)
+                sources = ONE if body is body.pool.one else layout.place(element_set, body) + elements
+                parts.append(
+                    as_triplets(
+                        rows, element_set.inputs[element_set.active[symbol]][elements], factor * factors, sources
+                    )
+                )
+    return LocalDerivatives(joined(parts), layout)
 
 
-def second_derivatives(program: Program) -> Local:
-    """One triangle of the Hessians of the terms by their states, each term having a weight."""
-    stored, parts, masked = Stored(), [], program.has_strong_zeros()
-    for group in program.groups:
+def second_derivatives(program: Program) -> LocalDerivatives:
+    """One triangle of the Hessians of the terms by their inputs, each term times its weight in the Lagrangian."""
+    layout, parts, strong_zeros = ColumnLayout(), [], program.has_strong_zeros()
+    for element_set in program.element_sets:
         weights: dict[Expr, Expr] = {}
-        for number, term in enumerate(group.terms):
+        for number, term in enumerate(element_set.terms):
             weight = term.pool.symbol(Column("weights", number))
-            if masked:
+            if strong_zeros:
                 weight = term.pool.exact("mask", term.pool.exact("ne", weight, term.pool.zero), weight)
             weights[term] = weights[term] + weight if term in weights else weight
-        for (a, b), derivative in Calculus(group.active).hessian(weights).items():
+        for (a, b), derivative in Calculus(element_set.active).hessian(weights).items():
             factor, body = derivative.factored()
-            sources = stored.place(group, body) + np.arange(group.count)
-            parts.append(entries(group.states[group.active[a]], group.states[group.active[b]], factor, sources))
-    return Local(joined(parts), stored)
+            sources = layout.place(element_set, body) + np.arange(element_set.count)
+            parts.append(
+                as_triplets(
+                    element_set.inputs[element_set.active[a]],
+                    element_set.inputs[element_set.active[b]],
+                    factor,
+                    sources,
+                )
+            )
+    return LocalDerivatives(joined(parts), layout)
 
 
 class Dependencies:
-    """Which rows need which computed states, taking a stage's results to need all its inputs."""
+    """Which defined variables and outputs need which others, taking a stage's results to need all its inputs."""
 
     def __init__(self, program: Program, first: Triplets) -> None:
-        self._size = program.states + 1 + program.m
-        computed = first.cols >= program.first_row
+        self._size = program.n_stored + 1 + program.m
+        computed = first.cols >= program.first_defined
         links = [(first.rows[computed], first.cols[computed])]
-        for hub, stage in enumerate(program.stages, self._size):
+        for stage_vertex, stage in enumerate(program.stages, self._size):
             results = np.arange(stage.results.start, stage.results.stop)
-            links.append((results, np.full(len(results), hub)))
+            links.append((results, np.full(len(results), stage_vertex)))
             for slots in stage.inputs:
-                slots = slots[(slots >= program.first_row) & program.active[slots]]
-                links.append((np.full(len(slots), hub), slots))
+                slots = slots[(slots >= program.first_defined) & program.active[slots]]
+                links.append((np.full(len(slots), stage_vertex), slots))
         self._users, self._used = map(np.concatenate, zip(*links, strict=True))
         self._origin = self._size + len(program.stages)
 
     def needed_by(self, rows: Iterable[int] | Indices) -> Mask:
-        """The rows themselves, and all that they are computed from."""
+        """The given ones, and all that they are computed from."""
         return self._reach(self._users, self._used, np.asarray(rows, np.int64))
 
     def needing(self, rows: Indices) -> Mask:
+        """The given ones, and all that are computed from them."""
         return self._reach(self._used, self._users, rows)
 
     def _reach(self, tails: Indices, heads: Indices, starts: Indices) -> Mask:

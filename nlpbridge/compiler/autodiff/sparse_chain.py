@@ -1,9 +1,13 @@
-"""The chain rule through computed states, as a list of sparse vectors over the variables.
+"""The chain rule through defined variables, by sparse forward mode, and for a Hessian forward over reverse.
 
-Each vector is a combination of earlier ones, and the first n are the unit vectors. A state's
-*tangent* combines the tangents of the states that it reads. For a Hessian, a state's *second-order
-adjoint* then combines tangents, weighted by local second derivatives, with the adjoints of the
-states that read it; the adjoint of a variable is its row of the Hessian.
+With d = x0 + x1 and g = d * x2, the tangent of d is t(d) = t(x0) + t(x1), and t(g) = x2 t(d) + d t(x2) is g's row of
+the Jacobian. This module finds which entries of each vector can be other than zero, which gives the exact pattern;
+runtime/sweeps.py computes their values.
+
+All vectors are over the variables, and the first n are the unit vectors. Each later one is a combination of earlier
+ones, with one *link* for each. A stored value's *tangent* combines the tangents of what it reads. Its *second-order
+adjoint* combines tangents, weighted by local second derivatives, with the second-order adjoints of what reads it. That
+of a variable is its row of the Hessian.
 """
 
 from __future__ import annotations
@@ -12,11 +16,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nlpbridge.compiler.autodiff.triplets import MAX_ENTRIES, Triplets, check_size, entries, joined, pattern_of
+from nlpbridge.compiler.autodiff.triplets import MAX_ENTRIES, Triplets, as_triplets, check_size, joined, pattern_of
+from nlpbridge.compiler.ir.reporting import counted
 from nlpbridge.jit.routines import run
 from nlpbridge.jit.translate import Ints, Longs
 
-MAX_CHAIN_ENTRIES = 3 * MAX_ENTRIES
+MAX_CHAIN_ENTRIES = 3 * MAX_ENTRIES  # an entry here takes 12 bytes, far less than one of the matrix
 UNLIMITED = -1
 
 
@@ -37,26 +42,32 @@ class Chain(NamedTuple):
     links: Triplets  # the contributions to each link's coefficient; `rows` are the links
     result: Triplets  # the matrix, whose sources are places among the vectors' entries
 
+    def summary(self) -> str:
+        links, values = len(self.vectors.link_sources), int(self.vectors.starts[-1])
+        return f"{counted(links, 'link')}, {counted(values, 'intermediate value')}"
 
-def jacobian_chain(n: int, states: int, m: int, first: Triplets) -> Chain:
-    """`first` holds the derivatives of the constraint rows, and of the states they need."""
-    vectors, links = _link(n, states + 1 + m, first)
+
+def jacobian_chain(n: int, n_stored: int, m: int, first: Triplets) -> Chain:
+    """`first` holds the derivatives of the constraints, and of the defined variables that they need."""
+    vectors, links = _link(n, n_stored + 1 + m, first)
     vectors = _find_columns(vectors, np.full(vectors.total, UNLIMITED, np.int32), n, vectors.total, order=1)
-    return Chain(vectors, links, _read_out(vectors, states + 1, np.arange(m), order=1))
+    return Chain(vectors, links, _read_out(vectors, n_stored + 1, np.arange(m), order=1))
 
 
-def hessian_chain(n: int, states: int, first: Triplets, second: Triplets) -> Chain:
-    """`second` is symmetric, and `first` holds the derivatives of the states that it needs."""
-    last = 2 * states - 1  # a state's adjoint is vector `last - state`
+def hessian_chain(n: int, n_stored: int, first: Triplets, second: Triplets) -> Chain:
+    """`second` is symmetric, and `first` holds the derivatives of the defined variables that it needs."""
+    last = 2 * n_stored - 1  # the adjoint of slot k is vector `last - k`, so that it follows those it needs
     backward = first._replace(rows=last - first.cols, cols=last - first.rows)
     vectors, links = _link(n, last + 1, joined([first, second._replace(rows=last - second.rows), backward]))
-    # An adjoint reaches only the variables in its state's tangent, so later columns are above the diagonal.
-    limits = np.concatenate([np.full(states, UNLIMITED), np.arange(states)[::-1]]).astype(np.int32)
-    vectors = _find_columns(vectors, limits, n, states, order=2)
-    lengths = np.diff(vectors.starts[: states + 1])
+    # Only the lower triangle is wanted. A slot's adjoint flows into the Hessian's rows for the variables in its
+    # tangent, so it needs no column after the last of those. `limits` names that slot for each adjoint.
+    limits = np.concatenate([np.full(n_stored, UNLIMITED), np.arange(n_stored)[::-1]]).astype(np.int32)
+    vectors = _find_columns(vectors, limits, n, n_stored, order=2)
+    # Two tangents that a second derivative couples give a dense block, so a huge Hessian can be refused already.
+    lengths = np.diff(vectors.starts[: n_stored + 1])
     lengths[:n] = 1
     check_size(int((lengths[second.rows] * lengths[second.cols]).max(initial=0)) // 2, order=2, at_least=True)
-    vectors = _find_columns(vectors, limits, states, last + 1, order=2)
+    vectors = _find_columns(vectors, limits, n_stored, last + 1, order=2)
     return Chain(vectors, links, _read_out(vectors, last + 1 - n, np.arange(n)[::-1], order=2))
 
 
@@ -95,13 +106,16 @@ def _read_out(vectors: Vectors, first: int, rows: np.ndarray, order: int) -> Tri
     starts = vectors.starts[first:]
     check_size(int(starts[-1] - starts[0]), order)
     places = np.arange(starts[0], starts[-1], dtype=np.int32)
-    return entries(
+    return as_triplets(
         np.repeat(rows.astype(np.int32), np.diff(starts)), vectors.columns[starts[0] : starts[-1]], 1.0, places
     )
 
 
 def _merge_columns(vectors: Vectors, limits: Ints, marks: Ints, first: int, stop: int, room: int) -> int:
-    """A native routine. Returns the vector at which it ran out of room, or `stop`."""
+    """Make each vector's columns the union of its sources'. Returns the vector that found no room, or `stop`.
+
+    A native routine. `marks` holds, per column, the last vector that included it.
+    """
     n, starts, columns = vectors.n, vectors.starts, vectors.columns
     for vector in range(first, stop):
         start = starts[vector]
@@ -138,7 +152,7 @@ def _sort(columns: Ints, marks: Ints, start: int, stop: int, mark: int) -> None:
     least, most = columns[start], columns[start]
     for at in range(start, stop):
         least, most = min(least, columns[at]), max(most, columns[at])
-    if most - least < 16 * (stop - start):
+    if most - least < 16 * (stop - start):  # scanning 16 marks per column is about the work of sorting
         for column in range(least, most + 1):
             if marks[column] == mark:
                 columns[start] = column

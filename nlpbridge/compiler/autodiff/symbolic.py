@@ -1,4 +1,10 @@
-"""Symbolic derivatives of scalar expressions. A derivative that is zero by structure is left out."""
+"""Symbolic derivatives of scalar expressions, by forward and reverse mode on the expression graph.
+
+    Calculus([x, y]).gradients([call("sin", x * y)])    # [{x: y * cos(x * y), y: x * cos(x * y)}]
+
+A Hessian is forward over reverse. A derivative that is zero by structure is left out, which is what makes patterns
+exact.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +26,7 @@ class Calculus:
         self._tangents: dict[Expr, Derivatives] = {symbol: {symbol: symbol.pool.one} for symbol in self._symbols}
 
     def gradients(self, roots: Sequence[Expr]) -> list[Derivatives]:
+        # Reverse mode sweeps once per root. Forward mode shares its work between roots, so it wins the close cases.
         if 2 * len(roots) <= len(self._symbols):
             return [self._backward({root: root.pool.one}) for root in roots]
         return self._forward(roots)
@@ -36,11 +43,11 @@ class Calculus:
             pairs = []
             rule = OPERATORS[expr.op].partials if expr.args else None
             if rule is not None and any(self._is_active[arg] for arg in expr.args):
-                slopes = map(expr.pool.wrap, rule(expr, *expr.args))
+                partials = map(expr.pool.wrap, rule(expr, *expr.args))
                 pairs = [
-                    (arg, slope)
-                    for arg, slope in zip(expr.args, slopes, strict=True)
-                    if self._is_active[arg] and slope is not expr.pool.zero
+                    (arg, partial)
+                    for arg, partial in zip(expr.args, partials, strict=True)
+                    if self._is_active[arg] and partial is not expr.pool.zero
                 ]
             self._partials[expr], self._is_active[expr] = pairs, bool(pairs)
 
@@ -49,22 +56,22 @@ class Calculus:
         adjoints = dict(seeds)
         for expr in reversed(toposort_exprs(seeds)):
             if expr in adjoints:
-                for arg, slope in self._partials.get(expr, ()):
-                    _add(adjoints, arg, adjoints[expr] * slope)
+                for arg, partial in self._partials.get(expr, ()):
+                    _accumulate(adjoints, arg, adjoints[expr] * partial)
         return {symbol: adjoints[symbol] for symbol in self._symbols if symbol in adjoints}
 
     def _forward(self, roots: Sequence[Expr]) -> list[Derivatives]:
         self._prepare(roots)
         for expr in toposort_exprs(roots, self._tangents):
             tangent: Derivatives = {}
-            for arg, slope in self._partials[expr]:
+            for arg, partial in self._partials[expr]:
                 for symbol, derivative in self._tangents[arg].items():
-                    _add(tangent, symbol, slope * derivative)
+                    _accumulate(tangent, symbol, partial * derivative)
             self._tangents[expr] = tangent
         return [self._tangents[root] for root in roots]
 
 
-def _add(sums: Derivatives, key: Expr, term: Expr) -> None:
+def _accumulate(sums: Derivatives, key: Expr, term: Expr) -> None:
     total = sums.pop(key) + term if key in sums else term
     if total is not term.pool.zero:
         sums[key] = total

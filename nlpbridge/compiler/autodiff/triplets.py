@@ -1,4 +1,4 @@
-"""Sparse matrices whose values are not known yet: lists of contributions, and their patterns."""
+"""Sparse matrices whose values are not known yet, as triplets (coordinate form) in which repeats add up."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nlpbridge.errors import HessianUnavailableError, ModelError
 from nlpbridge.jit.translate import Floats, Ints
 from nlpbridge.nlp import Indices, Structure
 
-# Setting up takes about 80 bytes per entry, and a solver's factorisation takes more.
+# Setting up takes about 80 bytes per entry, so 3 GB at this limit, and a solver's factorisation takes more.
 MAX_ENTRIES = 40_000_000
 
 
@@ -38,7 +38,7 @@ class Triplets(NamedTuple):
         return joined([self, self.take(self.rows != self.cols).transposed()])
 
 
-def entries(rows: Any, cols: Any, factors: Any, sources: Any) -> Triplets:
+def as_triplets(rows: Any, cols: Any, factors: Any, sources: Any) -> Triplets:
     """Triplets from arrays, or numbers that hold for all."""
     kinds = (np.int32, np.int32, np.float64, np.int32)
     arrays = np.broadcast_arrays(rows, cols, factors, sources)
@@ -46,7 +46,7 @@ def entries(rows: Any, cols: Any, factors: Any, sources: Any) -> Triplets:
 
 
 def joined(parts: Iterable[Triplets]) -> Triplets:
-    filled = [part for part in parts if len(part.rows)] or [entries([], [], [], [])]
+    filled = [part for part in parts if len(part.rows)] or [as_triplets([], [], [], [])]
     return filled[0] if len(filled) == 1 else Triplets(*map(np.concatenate, zip(*filled, strict=True)))
 
 
@@ -55,7 +55,7 @@ def pattern_of(rows: Indices, cols: Indices) -> tuple[Structure, Ints]:
     width = int(cols.max(initial=0)) + 1
     keys = rows.astype(np.int64) * width + cols
     span = int(keys.max(initial=0)) + 1
-    if span <= 4 * len(keys):
+    if span <= 4 * len(keys):  # dense enough that a table of all pairs is no larger than the arrays of a sort
         present = np.zeros(span, bool)
         present[keys] = True
         different, places = np.flatnonzero(present), (np.cumsum(present, dtype=np.int32) - 1)[keys]

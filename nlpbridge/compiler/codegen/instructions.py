@@ -52,7 +52,7 @@ class Instructions(Emitter):
         if name in _INTRINSICS:
             return self.intrinsic(_INTRINSICS[name], *operands)
         formula = _FORMULAS.get(name) or _COSTLY_FORMULAS.get(name)
-        return vector_math.call(self, name, operands) if formula is None else formula(self, *operands)
+        return vector_math.library_call(self, name, operands) if formula is None else formula(self, *operands)
 
     def truth(self, number: str) -> str:
         return self._truths.get(number) or self.compare("une", number, 0.0)

@@ -1,4 +1,11 @@
-"""Writes the loop over a group's elements as LLVM vector instructions."""
+"""Writes the loop over an element set as LLVM vector instructions. For the term `sin(u0 * u1)` it is, in effect:
+
+    for i in range(begin, end, width):
+        column[i : i + width] = sin(values[u0[i : i + width]] * values[u1[i : i + width]])
+
+The arrays' addresses are constants in the code. An input whose slots are all equal or consecutive is read without its
+table.
+"""
 
 from __future__ import annotations
 
@@ -9,29 +16,36 @@ import numpy as np
 
 from nlpbridge.compiler.codegen.instructions import Instructions, is_library_call
 from nlpbridge.compiler.ir.expr import NUMBER, SYMBOL, Expr, toposort_exprs
-from nlpbridge.compiler.lowering.groups import PADDING, Column, Group
+from nlpbridge.compiler.ir.reporting import listing
+from nlpbridge.compiler.lowering.element_sets import PADDING, Column, ElementSet
 from nlpbridge.jit.llvm import Code, vector_width
 from nlpbridge.jit.plans import Calls, calls_of, chained, check_indices
 from nlpbridge.jit.routines import ENTRY_PARAMETERS
 from nlpbridge.nlp import Vector
 
 
-def column_address(array: np.ndarray, start: int, group: Group) -> int:
-    check_indices(np.array([start, start + group.stride - 1]), array.size)
+def column_address(array: np.ndarray, start: int, element_set: ElementSet) -> int:
+    check_indices(np.array([start, start + element_set.stride - 1]), array.size)
     return array.ctypes.data + array.itemsize * start
 
 
 class Tables:
-    """A group's arrays, padded for vector instructions. Results of library calls are kept for the derivatives."""
+    """An element set's arrays, padded for vector instructions. Library calls' results are kept for derivatives."""
 
-    def __init__(self, group: Group, values: Vector) -> None:
-        check_indices(group.states, len(values) - PADDING)
-        self.group, self.values = group, values
-        self.states = np.pad(group.states, ((0, 0), (0, PADDING)), "edge") if len(group.states) else group.states
-        self.constants = np.pad(group.constants, ((0, 0), (0, PADDING)), constant_values=1.0)
-        costly = [expr for expr in toposort_exprs(group.terms) if is_library_call(expr.op)]
-        self._kept = np.zeros(len(costly) * group.stride)
-        self.kept = {expr: column_address(self._kept, k * group.stride, group) for k, expr in enumerate(costly)}
+    def __init__(self, element_set: ElementSet, values: Vector) -> None:
+        check_indices(element_set.inputs, len(values) - PADDING)
+        self.element_set, self.values = element_set, values
+        self.inputs = (
+            np.pad(element_set.inputs, ((0, 0), (0, PADDING)), "edge")
+            if len(element_set.inputs)
+            else element_set.inputs
+        )
+        self.constants = np.pad(element_set.constants, ((0, 0), (0, PADDING)), constant_values=1.0)
+        costly = [expr for expr in toposort_exprs(element_set.terms) if is_library_call(expr.op)]
+        self._kept = np.zeros(len(costly) * element_set.stride)
+        self.kept = {
+            expr: column_address(self._kept, k * element_set.stride, element_set) for k, expr in enumerate(costly)
+        }
 
 
 class Kernel(NamedTuple):
@@ -40,8 +54,14 @@ class Kernel(NamedTuple):
     stores: list[tuple[Expr, int]]  # each expression, and the address of its column
     loads: Mapping[Expr, int]  # expressions that are in a column already
 
+    def __repr__(self) -> str:
+        """Its LLVM, without the functions that it calls."""
+        header, *body = _definition("kernel", self, {}).splitlines()
+        return listing(header, body, len(body))
+
 
 def width_for(run_length: float) -> int:
+    """A vector costs the same however few of its lanes are used, so one or two elements go faster as scalars."""
     return vector_width() if run_length >= 3 else 1
 
 
@@ -58,7 +78,9 @@ def compile_kernels(kernels: list[Kernel]) -> tuple[Code | None, list[int]]:
 def over_all_elements(kernels: list[Kernel]) -> Calls:
     code, addresses = compile_kernels(kernels)
     pairs = zip(addresses, kernels, strict=True)
-    return chained(calls_of(address, (code, kernel.tables), 0, kernel.tables.group.count) for address, kernel in pairs)
+    return chained(
+        calls_of(address, (code, kernel.tables), 0, kernel.tables.element_set.count) for address, kernel in pairs
+    )
 
 
 def _definition(name: str, kernel: Kernel, support: dict[str, str]) -> str:
@@ -100,13 +122,15 @@ def _read(code: Instructions, kernel: Kernel, expr: Expr) -> str:
         return code.number(expr.value)
     assert expr.op == SYMBOL
     tables, (table, number) = kernel.tables, Column(*expr.value)
-    group = tables.group
+    element_set = tables.element_set
     if table == "constants":
-        return code.load(column_address(tables.constants, number * group.stride, group))
-    slots = group.states[number]
+        return code.load(column_address(tables.constants, number * element_set.stride, element_set))
+    slots = element_set.inputs[number]
     steps, first = np.diff(slots), tables.values.ctypes.data + 8 * int(slots[0])
     if not steps.any():
         return code.broadcast(first)
     if (steps == 1).all():
         return code.load(first)
-    return code.gather(tables.values.ctypes.data, column_address(tables.states, number * group.stride, group))
+    return code.gather(
+        tables.values.ctypes.data, column_address(tables.inputs, number * element_set.stride, element_set)
+    )

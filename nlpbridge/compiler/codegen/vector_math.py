@@ -1,4 +1,4 @@
-"""Elementary functions on vectors.
+"""Elementary functions on vectors, by argument reduction and a polynomial: exp(x) = 2^k exp(x - k log 2).
 
 The C library takes one number at a time, which would be most of a kernel's time. The commonest
 functions are therefore reduced to a small interval and summed as Taylor series, to within a few
@@ -14,7 +14,7 @@ from nlpbridge.compiler.codegen.emitter import Emitter, Operand
 
 # Adding this rounds to an integer, and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2.0**52
-# In parts, of which all but the last are short enough for their multiples to be exact.
+# Cody and Waite's reduction: each period is a sum of parts, all but the last short enough for exact multiples.
 _LOG_TWO = (float.fromhex("0x1.62e42fee00000p-1"), float.fromhex("0x1.a39ef35793c76p-33"))
 _HALF_PI = tuple(map(float.fromhex, ("0x1.921fb544p+0", "0x1.0b4611a6p-34", "0x1.3198a2e037073p-69")))
 
@@ -129,7 +129,7 @@ def _define(function: str, name: str, arity: int, width: int, support: dict[str,
     return "\n".join([header, *code.lines, "}"])
 
 
-def call(code: Emitter, name: str, operands: Sequence[str]) -> str:
+def library_call(code: Emitter, name: str, operands: Sequence[str]) -> str:
     """A function of the C library, applied to vectors."""
     if code.width == 1:
         return _lane_by_lane(code, name, operands)

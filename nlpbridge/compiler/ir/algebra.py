@@ -15,10 +15,11 @@ from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Kind, Node, Opaque, Shape
 from nlpbridge.compiler.ir.symbolic import call
 
-# A constant matrix is treated as sparse below this share of non-zeros. Times one vector, BLAS
-# gains little, so there a matrix of moderate size keeps almost any zeros out of the patterns.
+# A constant matrix is treated as sparse below this share of non-zeros; above it, a dense BLAS product is the faster.
 SPARSE_DENSITY = 0.1
+# Times a single vector BLAS gains little, so there almost any zeros are worth keeping out of the patterns.
 SPARSE_DENSITY_FOR_A_VECTOR = 0.95
+# But a sparse product is expanded at two scalars per non-zero. This keeps one to a twentieth of SCALAR_BUDGET.
 MODERATE_NONZEROS = 500_000
 
 
@@ -37,7 +38,10 @@ def sum_over(node: Node, axes: Sequence[int]) -> Node:
 
 
 def fold(operator: str, node: Node, axes: Sequence[int]) -> Node:
-    """An associative, commutative operator applied over `axes`, which stay with length 1."""
+    """An associative, commutative operator applied over `axes`, which stay with length 1.
+
+    It combines halves, so the graph grows with the logarithm of the length.
+    """
     shape = kept_shape(node.shape, axes)
     length = math.prod(node.shape[axis] for axis in axes)
     rest = views.reshape(views.move_last(node, axes), (math.prod(shape), length))
@@ -78,15 +82,15 @@ def matrix_product(a: Node, b: Node) -> Node:
     if not a.size or not b.size:
         return a.graph.constant(torch.zeros(shape, device="cpu"))
     if a.ndim == 2:
-        if _is_sparse(a, b.shape[1]):
+        if _has_few_nonzeros(a, b.shape[1]):
             return sparse_product(a.data.cpu().numpy(), b)
-        if _is_sparse(b, a.shape[0]):
+        if _has_few_nonzeros(b, a.shape[0]):
             return views.permute(sparse_product(b.data.cpu().numpy().T, views.permute(a, (1, 0))), (1, 0))
         a, b = views.reshape(a, (1, *a.shape)), views.reshape(b, (1, *b.shape))
     return views.reshape(a.graph.node(Kind.MATMUL, (a, b), (*a.shape[:-1], b.shape[-1])), shape)
 
 
-def _is_sparse(matrix: Node, vectors: int) -> bool:
+def _has_few_nonzeros(matrix: Node, vectors: int) -> bool:
     if not matrix.is_constant:
         return False
     nonzeros = int(matrix.data.count_nonzero())

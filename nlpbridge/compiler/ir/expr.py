@@ -1,4 +1,12 @@
-"""Interned scalar expressions, simplified as they are built."""
+"""Scalar expressions, hash-consed and simplified as they are built.
+
+    pool = Pool()
+    x, y = pool.symbol("x"), pool.symbol("y")
+    (2 * x) * (3 * y)       # 6 * (x * y)
+    x * y - y * x           # 0
+
+Python's operators simplify, and are for derivatives. `Pool.exact` does not, and is for the user's own arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +17,18 @@ from typing import Any
 import torch
 
 from nlpbridge.compiler.ir.operators import OPERATORS
+from nlpbridge.compiler.ir.reporting import shortened
 from nlpbridge.compiler.ir.symbolic import Symbolic
 
 NUMBER, SYMBOL = "number", "symbol"
+_INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}  # each with its precedence
 
 
 class Expr(Symbolic):
-    """A number, a symbol, or an operator on earlier expressions. Equal expressions are one object."""
+    """A number, a symbol, or an operator on earlier expressions. Equal expressions are one object.
+
+    `order` counts the pool's expressions as they are made, so sorting by it puts operands first.
+    """
 
     __slots__ = ("args", "op", "order", "pool", "value")
 
@@ -33,12 +46,31 @@ class Expr(Symbolic):
             return self.args[0].value, self.args[1]
         return 1.0, self
 
+    def __repr__(self) -> str:
+        """As a formula. Each part is cut short, since shared parts could make it exponentially long."""
+        texts: dict[Expr, str] = {}
+        for expr in toposort_exprs([self]):
+            texts[expr] = shortened(_formula(expr, [texts[arg] for arg in expr.args]))
+        return texts[self]
+
+
+def _formula(expr: Expr, operands: list[str]) -> str:
+    if not expr.args:
+        return f"{expr.value:g}" if expr.op == NUMBER else str(expr.value)
+    if expr.op not in _INFIX:
+        return f"{expr.op}({', '.join(operands)})"
+    sign, precedence = _INFIX[expr.op]
+    for side, arg in enumerate(expr.args):
+        if arg.op in _INFIX and _INFIX[arg.op][1] < precedence + side:  # operators associate to the left
+            operands[side] = f"({operands[side]})"
+    return f" {sign} ".join(operands)
+
 
 class Pool:
-    """Builds expressions.
+    """Builds expressions, in the normal form `factor * mask(condition, body)`.
 
-    Simplification moves numbers and then gates outwards. Derivatives that differ by a factor thus
-    share one expression, and nothing multiplies the zero of a closed gate by a NaN.
+    With the number outermost, derivatives that differ by a factor share one body, which a kernel computes once.
+    With the mask next, a masked zero is never multiplied by anything, so a NaN in the body cannot get past it.
     """
 
     def __init__(self) -> None:
@@ -85,6 +117,7 @@ class Pool:
         return found
 
     def _split(self, expr: Expr) -> tuple[float, Expr, Expr]:
+        """The factor, condition and body of the normal form. The condition is 1 where there is no mask."""
         factor, body = expr.factored()
         return (factor, *body.args) if body.op == "mask" else (factor, self.one, body)  # type: ignore[return-value]
 
@@ -98,6 +131,7 @@ class Pool:
         return body if factor == 1 else self.exact("mul", self.wrap(factor), body)
 
     def _both(self, a: Expr, b: Expr) -> Expr:
+        """The conjunction of two conditions."""
         if a is self.one or a is b or (b.op == "and" and a in b.args):
             return b
         if b is self.one or (a.op == "and" and b in a.args):

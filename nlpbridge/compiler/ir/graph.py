@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.ir.operators import OPERATORS
+from nlpbridge.compiler.ir.reporting import MAX_CHARACTERS, counted, listing, shortened
 from nlpbridge.compiler.ir.symbolic import Symbolic
 from nlpbridge.nlp import Indices
 
@@ -28,7 +29,7 @@ class Kind(IntEnum):
     CONSTANT = auto()  # a float if it has no dimensions, else a contiguous tensor
     ELEMENTWISE = auto()  # an operator's name; the arguments broadcast
     VIEW = auto()  # Strides into the row-major argument
-    GATHER = auto()  # Picks among the arguments' entries
+    GATHER = auto()  # a Picks, which chooses among the arguments' entries
     SUM = auto()  # the axes summed, which stay with length 1
     CUMSUM = auto()  # nothing; along the last axis
     SPARSE = auto()  # a CSR matrix that multiplies the two-dimensional argument from the left
@@ -59,7 +60,7 @@ class Opaque:
     name: str
     function: Callable[..., Tensor]
     differentiable: bool
-    curved: bool = True
+    curved: bool = True  # may have a second derivative
     smooth: bool = True
     audit: Callable[[int], None] | None = None  # raises unless the user's own derivative of that order is right
 
@@ -106,6 +107,32 @@ class Node(Symbolic):
     def build(self, operator: str, operands: tuple[Any, ...]) -> Node:
         return self.graph.elementwise(operator, operands)
 
+    @property
+    def operation(self) -> str:
+        """The name of what it computes."""
+        if self.kind is Kind.OPAQUE:
+            return f"opaque {self.data.name}"
+        return self.data if self.kind is Kind.ELEMENTWISE else self.kind.name.lower()
+
+    def __repr__(self) -> str:
+        """Such as `%4: [2, 3] = mul(%1, 0.5)`."""
+        parts = [arg._reference() for arg in self.args[:MAX_CHARACTERS]]
+        if self.kind in (Kind.VARIABLE, Kind.PARAM):
+            parts.append(f"offset={self.data}")
+        elif self.kind is Kind.VIEW:
+            parts += [f"steps={list(self.data.steps)}", f"offset={self.data.offset}"]
+        elif self.kind is Kind.SUM:
+            parts.append(f"axes={list(self.data)}")
+        elif self.kind is Kind.SPARSE:
+            parts.append(f"nonzeros={self.data.nnz}")
+        elif self.is_constant:
+            values = self.tensor().reshape(-1)[:5].tolist()
+            parts += [f"{value:g}" for value in values[:4]] + ["..."] * (len(values) > 4)
+        return shortened(f"%{self.order}: {list(self.shape)} = {self.operation}({', '.join(parts)})")
+
+    def _reference(self) -> str:
+        return f"{self.data:g}" if self.is_constant and not self.shape else f"%{self.order}"
+
 
 class Graph:
     """Builds nodes, giving equal ones one object, so that functions share the work they repeat."""
@@ -114,6 +141,9 @@ class Graph:
         self.line = UNKNOWN_LINE
         self.size = 0
         self._known: dict[Any, Node] = {}
+
+    def __repr__(self) -> str:
+        return listing(f"graph of {counted(self.size, 'node')}", map(repr, self._known.values()), len(self._known))
 
     def forget(self) -> None:
         """Drop the index of nodes, so that each lives only while a result needs it."""
@@ -138,6 +168,7 @@ class Graph:
             return self.number(tensor.item())
         tensor, shape = tensor.detach().to(torch.float64), tuple(tensor.shape)
         flat = tensor.reshape(-1)
+        # A checksum of a few entries finds candidates cheaply. After eight that differ, the constant is not shared.
         sample = zlib.crc32(flat[:: len(flat) // 256 + 1].cpu().numpy().tobytes())
         for attempt in range(8):
             key = (sample, tensor.device, attempt)
@@ -188,3 +219,10 @@ def toposort(roots: Iterable[Node], within: Callable[[Node], bool] | None = None
             if within is None or within(node):
                 stack.extend(node.args)
     return sorted(seen, key=lambda node: node.order)
+
+
+def format_graph(results: Mapping[str, Node]) -> str:
+    """The nodes that the named results need, one a line. Numbers are shown where they are used."""
+    nodes = [node for node in toposort(results.values()) if node.shape or not node.is_constant]
+    names = ", ".join(f"{name} = {node._reference()}" for name, node in results.items())
+    return listing(shortened(f"graph of {names}"), map(repr, nodes), len(nodes))

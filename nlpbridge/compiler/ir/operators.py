@@ -59,7 +59,7 @@ def _extreme_partials(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
     return call("mask", call("eq", y, a), share), call("mask", call("eq", y, b), share)
 
 
-def _erf_slope(x: Any) -> Any:
+def _erf_derivative(x: Any) -> Any:
     return 2 / math.sqrt(math.pi) * call("exp", -(x * x))
 
 
@@ -70,7 +70,7 @@ _TABLE = [
     Operator("div", 2, torch.div, lambda y, a, b: (1.0 / b, -(y * (1.0 / b)))),
     Operator("square", 1, torch.square, lambda y, x: (2.0 * x,)),
     Operator("sqrt", 1, torch.sqrt, lambda y, x: (0.5 * (1.0 / y),)),
-    # The square root of a norm: like PyTorch's, its derivative at zero is the subgradient 0.
+    # The square root inside a norm: like PyTorch's, its derivative at zero is the subgradient 0.
     Operator(
         "safe_sqrt", 1, _safe_sqrt, lambda y, x: (call("mask", call("ne", x, 0.0), 0.5 * (1.0 / y)),), smooth=False
     ),
@@ -94,8 +94,8 @@ _TABLE = [
     Operator("asinh", 1, torch.asinh, lambda y, x: (1.0 / call("sqrt", x * x + 1.0),)),
     Operator("acosh", 1, torch.acosh, lambda y, x: (1.0 / call("sqrt", x * x - 1.0),)),
     Operator("atanh", 1, torch.atanh, lambda y, x: (1.0 / (1.0 - x * x),)),
-    Operator("erf", 1, torch.erf, lambda y, x: (_erf_slope(x),)),
-    Operator("erfc", 1, torch.erfc, lambda y, x: (-_erf_slope(x),)),
+    Operator("erf", 1, torch.erf, lambda y, x: (_erf_derivative(x),)),
+    Operator("erfc", 1, torch.erfc, lambda y, x: (-_erf_derivative(x),)),
     Operator("abs", 1, torch.abs, lambda y, x: ((x > 0.0) - (x < 0.0),), smooth=False),
     Operator("fmod", 2, torch.fmod, lambda y, a, b: (1.0, -call("round", (a - y) / b)), smooth=False),
     Operator("maximum", 2, torch.maximum, _extreme_partials, smooth=False, has_strong_zeros=True),

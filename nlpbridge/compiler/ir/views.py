@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from nlpbridge.compiler.ir.graph import Kind, Node, Picks, Shape, Strides
 
 # An address is a source's number, shifted by this many bits, plus a flat position in that source.
+# Indexing an array of addresses as the user indexed the tensor thus shows where each entry comes from.
 SOURCE_SHIFT = 40
 POSITION_MASK = (1 << SOURCE_SHIFT) - 1
 
@@ -47,7 +48,7 @@ def view(base: Node, shape: Shape, steps: Sequence[int], offset: int) -> Node:
     return base.graph.node(Kind.VIEW, (base,), shape, Strides(steps, offset))
 
 
-def _layout(node: Node) -> tuple[Node, list[int], int]:
+def _base_and_strides(node: Node) -> tuple[Node, list[int], int]:
     if node.kind is Kind.VIEW:
         return node.args[0], list(node.data.steps), node.data.offset
     return node, list(row_major(node.shape)), 0
@@ -63,7 +64,7 @@ def flatten(node: Node) -> Node:
 
 
 def permute(node: Node, axes: Sequence[int]) -> Node:
-    base, steps, offset = _layout(node)
+    base, steps, offset = _base_and_strides(node)
     return view(base, tuple(node.shape[axis] for axis in axes), [steps[axis] for axis in axes], offset)
 
 
@@ -84,19 +85,19 @@ def _order_with_last(ndim: int, axes: Sequence[int]) -> list[int]:
 def expand(node: Node, shape: Sequence[int]) -> Node:
     if tuple(shape) == node.shape:
         return node
-    base, steps, offset = _layout(node)
+    base, steps, offset = _base_and_strides(node)
     return view(base, tuple(shape), [0] * (len(shape) - node.ndim) + steps, offset)
 
 
 def narrow(node: Node, axis: int, start: int, length: int) -> Node:
-    base, steps, offset = _layout(node)
+    base, steps, offset = _base_and_strides(node)
     shape = list(node.shape)
     shape[axis] = length
     return view(base, tuple(shape), steps, offset + start * steps[axis])
 
 
 def select(node: Node, axis: int, index: int) -> Node:
-    base, steps, offset = _layout(node)
+    base, steps, offset = _base_and_strides(node)
     shape = list(node.shape)
     del shape[axis]
     offset += index * steps.pop(axis)

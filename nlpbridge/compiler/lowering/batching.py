@@ -1,7 +1,10 @@
-"""Turns a network that a Python loop calls on independent inputs into one call on a batch.
+"""Turns a network that a Python loop calls on independent inputs into one call on a batch (automatic batching).
 
-A *family* is nodes that do the same to different inputs. It starts at products with one matrix that are equally
-many products deep, so that none can need another, and goes on through whatever is done to all of them alike.
+    [tanh(x @ W) for x in xs]    becomes    tanh(stack(xs) @ W), and a view of each row
+
+A *family* is a tuple of nodes that do the same to different inputs, and becomes one node. Families start at matrix
+products that share a matrix and have equally many products before them, so that none can depend on another. They grow
+through each operation that is applied to all members alike.
 """
 
 from __future__ import annotations
@@ -13,8 +16,9 @@ from typing import Any
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node, toposort
 
-FEWEST_CALLS = 3
-# Products smaller than this, in multiplications, are as fast one by one in native code.
+FEWEST_CALLS = 3  # batching two calls saves one, and adds a stack and two selections
+# In multiplications. Smaller products are as fast one by one in native code, so a graph with no larger one is left
+# alone.
 SMALLEST_PRODUCT = 1024
 
 Family = tuple[Node, ...]
@@ -36,6 +40,7 @@ def batched(results: Sequence[Node]) -> list[Node]:
 
 
 def _product_families(products: Sequence[Node], depth: dict[Node, int]) -> list[Family]:
+    """Products with the same shared matrix, shape and depth. The shared operand is the more widely used one."""
     uses = Counter(arg for node in products for arg in node.args)
     alike = defaultdict(list)
     for node in products:
@@ -45,6 +50,7 @@ def _product_families(products: Sequence[Node], depth: dict[Node, int]) -> list[
 
 
 def _families(nodes: Sequence[Node], seeds: Sequence[Family]) -> list[Family]:
+    """The seeds, and each family that has one user of every member of an earlier family."""
     users = defaultdict(list)
     for node in nodes:
         for arg in dict.fromkeys(node.args) if node.kind in (Kind.ELEMENTWISE, Kind.VIEW, Kind.SUM) else ():
@@ -53,22 +59,22 @@ def _families(nodes: Sequence[Node], seeds: Sequence[Family]) -> list[Family]:
     places: dict[Node, tuple[int, int]] = {}  # the family's number, and the place in it
 
     def add(family: Family) -> None:
-        places.update({node: (len(families), lane) for lane, node in enumerate(family)})
+        places.update({node: (len(families), position) for position, node in enumerate(family)})
         families.append(family)
 
-    def form(node: Node, lane: int) -> Any:
+    def signature(node: Node, position: int) -> Any:
         """What all members must have in common: for each argument its family, or else the argument itself."""
-        args = [places[arg][0] if arg in places and places[arg][1] == lane else arg for arg in node.args]
+        args = [places[arg][0] if arg in places and places[arg][1] == position else arg for arg in node.args]
         return node.kind, node.data, node.shape, tuple(args)
 
     for seed in seeds:
         add(seed)
-    for family in families:  # which grows
+    for family in families:  # the list grows during this loop
         found: dict[Any, list[Node]] = defaultdict(list)
-        for lane, member in enumerate(family):
+        for position, member in enumerate(family):
             for user in users[member]:
                 if user not in places:
-                    found[form(user, lane)].append(user)
+                    found[signature(user, position)].append(user)
         for (*_, args), members in found.items():
             sizes = {len(families[arg]) for arg in args if isinstance(arg, int)}
             if sizes == {len(set(members))} == {len(family)} and places.keys().isdisjoint(members):
@@ -79,14 +85,14 @@ def _families(nodes: Sequence[Node], seeds: Sequence[Family]) -> list[Family]:
 class _Rewriter:
     def __init__(self, graph: Graph, families: Sequence[Family]) -> None:
         self._graph = graph
-        self._places = {node: (family, lane) for family in families for lane, node in enumerate(family)}
+        self._places = {node: (family, position) for family in families for position, node in enumerate(family)}
         self._batches: dict[Node, Node] = {}  # by the family's first member, with the members along a first axis
         self._new: dict[Node, Node] = {}
 
     def of(self, node: Node) -> Node:
         if node in self._places:
-            family, lane = self._places[node]
-            return views.select(self._batches[family[0]], 0, lane)
+            family, position = self._places[node]
+            return views.select(self._batches[family[0]], 0, position)
         return self._new.get(node, node)
 
     def rewrite(self, node: Node) -> None:
@@ -119,8 +125,8 @@ class _Rewriter:
             return algebra.sum_over(args[0], [axis + 1 for axis in first.data])
         if first.kind is Kind.MATMUL:
             if is_shared[1]:
-                return _times(*args)
-            transposed = _times(views.permute(args[1], (0, 1, 3, 2)), views.permute(args[0], (0, 2, 1)))
+                return _stack_times(*args)
+            transposed = _stack_times(views.permute(args[1], (0, 1, 3, 2)), views.permute(args[0], (0, 2, 1)))
             return views.permute(transposed, (0, 1, 3, 2))
         for k, own in enumerate(first.args):
             if not is_shared[k]:
@@ -128,7 +134,7 @@ class _Rewriter:
         return self._graph.elementwise(first.data, args)
 
 
-def _times(stacked: Node, matrix: Node) -> Node:
+def _stack_times(stacked: Node, matrix: Node) -> Node:
     """Each of a stack of (batch, m, k) operands times the one (batch, k, n) operand."""
     count, batch, m, k = stacked.shape
     rows = views.reshape(views.permute(stacked, (1, 0, 2, 3)), (batch, count * m, k))

@@ -1,8 +1,11 @@
-"""Cuts the scalar graph into pieces that the chain rule joins. These are native routines.
+"""Finds the partially separable structure of the scalar graph, by choosing defined variables as in AMPL.
 
-A *state* is a value that is stored: a variable, a param, a stage's result or a cut node. Every cut
-node and output is a *row*: a linear combination of states and of *terms*, which are small nonlinear
-expressions of states. Wide sums are cut, and so is whatever would make a term too large.
+    log(x[0]**2 + ... + x[99]**2)    becomes    d = x[0]**2 + ... + x[99]**2,  f = log(d)
+
+To *cut* a node is to make it a defined variable, like d: its value is stored, and expressions above it end there. Each
+defined variable and each output is then a linear form in stored values and *terms*, which are small nonlinear
+expressions of stored values: here each x[k]**2, and log(d). The method is greedy: one sweep from the leaves cuts
+wherever a term would grow too large. The loops are native routines.
 """
 
 from __future__ import annotations
@@ -11,52 +14,76 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nlpbridge.compiler.lowering.scalar_graph import ACTIVE_RESULT, FIRST_OPERATOR, PASSIVE_RESULT, ROW, STAGE, Scalars
-from nlpbridge.compiler.lowering.simplify import FEEDS_NONLINEAR, LINEAR
+from nlpbridge.compiler.ir.reporting import counted
+from nlpbridge.compiler.lowering.scalar_graph import (
+    ACTIVE_RESULT,
+    FEEDS_NONLINEAR,
+    FIRST_OPERATOR,
+    LINEAR,
+    OUTPUT,
+    PASSIVE_RESULT,
+    STAGE,
+    STAGE_INPUT,
+    ScalarGraph,
+)
 from nlpbridge.jit.routines import run
 from nlpbridge.jit.translate import Bytes, Ints, Shorts
 
-# Roles
-STATE = 1
-TERM = 2
-IN_ROW = 4  # a linear node that rows are expanded through
+# A node's roles
+STORED = 1  # a variable, a param or a defined variable; outputs carry this role too
+TERM = 2  # a nonlinear node that a linear form reads
+IN_FORM = 4  # a linear node that is expanded into the coefficients of the forms that read it
 
-# How finely to cut around a node
+# A node's fineness says when to cut it: only if a term would be too large, also if it is shared, or at every operator.
 WHEN_LARGE, WHEN_SHARED, ALWAYS = range(3)
 
-MAX_NODES = 800  # in one term
-MAX_STATES = 20  # read by one term
-MAX_SUMMANDS = 12  # different ones, in a sum inside a term
-MAX_PATHS = 200  # summands counted with repeats, which is the cost of expanding a sum
-# A node below this many cuts and shared nodes is part of a recurrence. Cutting that at each shared
-# node makes all its steps alike, whereas cuts by size would fall at different places in each.
+# A larger term saves work in the chain rule, but costs compile time. These limits leave room for one Runge-Kutta step
+# of a small system, and keep a term's Hessian, which grows with the square of its inputs, to 210 expressions.
+MAX_NODES = 800
+MAX_INPUTS = 20
+# Different summands in a sum inside a term. A wider sum is cut, so that a function of it has one second derivative and
+# not one for each pair. It is below MAX_INPUTS to leave the term room for other inputs.
+MAX_SUMMANDS = 12
+# Summands counted with repeats. Expanding a sum walks every path to them, and shared sums can double those at each
+# step.
+MAX_PATHS = 200
+# A node is taken to be in a recurrence, such as a simulation, once a path from the leaves to it passes this many cuts
+# and this many shared nodes; a single large formula seldom has both. A recurrence is cut at every shared node. That
+# gives all its steps the same element types, whereas cuts by size would fall at different places in each step.
 RECURRENT_CUTS, RECURRENT_SHARING = 3, 12
 
 
 class Cuts(NamedTuple):
     roles: Bytes
     fineness: Bytes
-    levels: Ints  # a state or term can be computed once all states of lower levels are
+    levels: Ints  # a stored value or a term can be computed once all stored values of lower levels are
+
+    def summary(self, graph: ScalarGraph) -> str:
+        defined = np.count_nonzero((self.roles & STORED > 0) & (graph.codes > STAGE) & (graph.codes != OUTPUT))
+        terms, levels = np.count_nonzero(self.roles & TERM), int(self.levels.max(initial=0))
+        return f"{counted(int(defined), 'defined variable')}, {counted(int(terms), 'term')}, {counted(levels, 'level')}"
 
 
 class _Sizes(NamedTuple):
-    """Upper bounds for the expression under each node, down to states."""
+    """Upper bounds for the expression under each node, down to stored values; and scratch space."""
 
     nodes: Shorts
-    states: Shorts
+    inputs: Shorts
     paths: Shorts
-    cuts_below: Bytes
+    cuts_below: Bytes  # the most on any path from the leaves
     shared_below: Bytes
     visited: Ints
     stack: Ints
 
 
-def choose_cuts(graph: Scalars, fineness: Bytes) -> Cuts:
+def choose_cuts(graph: ScalarGraph, fineness: Bytes | None = None) -> Cuts:
     size = graph.size
+    if fineness is None:
+        fineness = np.full(size, WHEN_LARGE, np.uint8)
     cuts = Cuts(np.zeros(size, np.uint8), fineness, np.zeros(size, np.int32))
     sizes = _Sizes(
         nodes=np.zeros(size, np.uint16),
-        states=np.zeros(size, np.uint16),
+        inputs=np.zeros(size, np.uint16),
         paths=np.zeros(size, np.uint16),
         cuts_below=np.zeros(size, np.uint8),
         shared_below=np.zeros(size, np.uint8),
@@ -67,13 +94,14 @@ def choose_cuts(graph: Scalars, fineness: Bytes) -> Cuts:
     return cuts
 
 
-def refine(graph: Scalars, cuts: Cuts, terms: Ints, fineness: int) -> None:
-    """Ask for finer cuts within the given terms."""
+def refine(graph: ScalarGraph, cuts: Cuts, terms: Ints, fineness: int) -> Cuts:
+    """New cuts, which are finer within the given terms."""
     cuts.fineness[terms] = np.maximum(cuts.fineness[terms], fineness)
     run(_spread_fineness, graph, cuts, 0, work=graph.size)
+    return choose_cuts(graph, cuts.fineness)
 
 
-def _choose(graph: Scalars, cuts: Cuts, sizes: _Sizes) -> None:
+def _choose(graph: ScalarGraph, cuts: Cuts, sizes: _Sizes) -> None:
     if _cut(graph, cuts, sizes):
         _spread_fineness(graph, cuts, 1)
         _cut(graph, cuts, sizes)
@@ -81,14 +109,14 @@ def _choose(graph: Scalars, cuts: Cuts, sizes: _Sizes) -> None:
     _find_levels(graph, cuts, sizes.visited)
 
 
-def _cut(graph: Scalars, cuts: Cuts, sizes: _Sizes) -> int:
-    """Returns whether it came upon a recurrence."""
+def _cut(graph: ScalarGraph, cuts: Cuts, sizes: _Sizes) -> int:
+    """Mark the stored nodes. Returns whether it found a recurrence, whose first steps must then be cut again."""
     operands, flags, roles = graph.operands, graph.flags, cuts.roles
     recurrent = 0
     for node in range(graph.size):
         roles[node], sizes.visited[node] = 0, 0
         if graph.codes[node] < FIRST_OPERATOR:
-            roles[node] = STATE
+            roles[node] = STORED
             continue
         if not graph.uses[node]:
             continue
@@ -97,60 +125,60 @@ def _cut(graph: Scalars, cuts: Cuts, sizes: _Sizes) -> int:
             if not flags[node] & LINEAR:
                 for at in range(3 * node, 3 * node + 3):
                     if operands[at] >= 0:
-                        roles[operands[at]] = STATE
+                        roles[operands[at]] = STORED
                 _is_too_large(graph, cuts, sizes, node)
             elif shared or flags[node] & FEEDS_NONLINEAR:
-                roles[node] = STATE
+                roles[node] = STORED
             else:
-                sizes.paths[node] = MAX_PATHS + 1
+                sizes.paths[node] = MAX_PATHS + 1  # a partial sum: cut later, where it is shared or used
         in_recurrence = sizes.cuts_below[node] >= RECURRENT_CUTS and sizes.shared_below[node] >= RECURRENT_SHARING
         if shared and in_recurrence and cuts.fineness[node] == WHEN_LARGE:
             cuts.fineness[node] = WHEN_SHARED
             recurrent = 1
         if (shared and cuts.fineness[node]) or (cuts.fineness[node] == ALWAYS and flags[node] & FEEDS_NONLINEAR):
-            roles[node] = STATE
+            roles[node] = STORED
         if cuts.fineness[node] == ALWAYS and not flags[node] & LINEAR:
-            roles[node] = STATE
+            roles[node] = STORED
     return recurrent
 
 
-def _is_too_large(graph: Scalars, cuts: Cuts, sizes: _Sizes, node: int) -> int:
+def _is_too_large(graph: ScalarGraph, cuts: Cuts, sizes: _Sizes, node: int) -> int:
     """Adds up the operands' sizes, and counts exactly only where that bound is over a limit."""
-    nodes, states, paths, cuts_below, shared_below = 1, 0, 0, 0, 0
+    nodes, inputs, paths, cuts_below, shared_below = 1, 0, 0, 0, 0
     for at in range(3 * node, 3 * node + 3):
         operand = graph.operands[at]
         if operand < 0:
             continue
-        is_state = cuts.roles[operand] & STATE
+        is_stored = cuts.roles[operand] & STORED
         if graph.codes[operand] >= FIRST_OPERATOR:
-            cuts_below = max(cuts_below, sizes.cuts_below[operand] + is_state)
+            cuts_below = max(cuts_below, sizes.cuts_below[operand] + is_stored)
             shared_below = max(shared_below, sizes.shared_below[operand] + (graph.uses[operand] > 1))
-        if is_state:
-            states += 1
+        if is_stored:
+            inputs += 1
         else:
             nodes += sizes.nodes[operand]
-            states += sizes.states[operand]
-        if is_state or not graph.flags[operand] & LINEAR:
+            inputs += sizes.inputs[operand]
+        if is_stored or not graph.flags[operand] & LINEAR:
             paths += 1
         else:
             paths += sizes.paths[operand]
-    sizes.cuts_below[node], sizes.shared_below[node] = min(cuts_below, 100), min(shared_below, 100)
+    sizes.cuts_below[node], sizes.shared_below[node] = min(cuts_below, 100), min(shared_below, 100)  # fit a byte
     sizes.paths[node] = min(paths, MAX_PATHS + 1)
     if graph.flags[node] & LINEAR:
         if paths > MAX_PATHS:
             return 1
         if paths > MAX_SUMMANDS:
-            _count(graph, cuts, sizes, node, 1)
-            if sizes.states[node] > MAX_SUMMANDS:
+            _count_exactly(graph, cuts, sizes, node, 1)
+            if sizes.inputs[node] > MAX_SUMMANDS:
                 return 1
-    sizes.nodes[node], sizes.states[node] = nodes, states
-    if nodes > MAX_NODES or states > MAX_STATES:
-        _count(graph, cuts, sizes, node, 0)
-    return sizes.nodes[node] > MAX_NODES or sizes.states[node] > MAX_STATES
+    sizes.nodes[node], sizes.inputs[node] = nodes, inputs
+    if nodes > MAX_NODES or inputs > MAX_INPUTS:
+        _count_exactly(graph, cuts, sizes, node, 0)
+    return sizes.nodes[node] > MAX_NODES or sizes.inputs[node] > MAX_INPUTS
 
 
-def _count(graph: Scalars, cuts: Cuts, sizes: _Sizes, root: int, only_linear: int) -> None:
-    """The different nodes under `root`, and the different states (or summands) at which they end."""
+def _count_exactly(graph: ScalarGraph, cuts: Cuts, sizes: _Sizes, root: int, only_linear: int) -> None:
+    """Count the different nodes under `root`, and the stored values (or summands) at which they end."""
     stack, visited, visit = sizes.stack, sizes.visited, 2 * root + only_linear + 1
     stack[0] = root
     depth, nodes, ends = 1, 0, 0
@@ -162,42 +190,47 @@ def _count(graph: Scalars, cuts: Cuts, sizes: _Sizes, root: int, only_linear: in
             operand = graph.operands[at]
             if operand >= 0 and visited[operand] != visit:
                 visited[operand] = visit
-                if cuts.roles[operand] & STATE or (only_linear and not graph.flags[operand] & LINEAR):
+                if cuts.roles[operand] & STORED or (only_linear and not graph.flags[operand] & LINEAR):
                     ends += 1
                 else:
                     stack[depth] = operand
                     depth += 1
-    sizes.nodes[root], sizes.states[root] = nodes, ends
+    sizes.nodes[root], sizes.inputs[root] = nodes, ends
 
 
-def _spread_fineness(graph: Scalars, cuts: Cuts, past_states: int) -> None:
+def _spread_fineness(graph: ScalarGraph, cuts: Cuts, past_stored: int) -> None:
+    """Pass each node's fineness down to its operands: within its term, or with `past_stored` to the leaves."""
     for node in range(graph.size - 1, -1, -1):
         if cuts.fineness[node]:
             for at in range(3 * node, 3 * node + 3):
                 operand = graph.operands[at]
-                if operand >= 0 and (past_states or not cuts.roles[operand] & STATE):
+                if operand >= 0 and (past_stored or not cuts.roles[operand] & STORED):
                     cuts.fineness[operand] = max(cuts.fineness[operand], cuts.fineness[node])
 
 
-def _find_terms(graph: Scalars, cuts: Cuts) -> None:
+def _find_terms(graph: ScalarGraph, cuts: Cuts) -> None:
+    """Walk down from each stored node through linear nodes. The nonlinear nodes reached are the terms."""
     roles, flags = cuts.roles, graph.flags
     for node in range(graph.size - 1, -1, -1):
-        if graph.codes[node] < ROW or not roles[node] & (STATE | IN_ROW):
+        if graph.codes[node] < STAGE_INPUT or not roles[node] & (STORED | IN_FORM):
             continue
         if not flags[node] & LINEAR:
             roles[node] |= TERM
             continue
         for at in range(3 * node, 3 * node + 3):
             operand = graph.operands[at]
-            if operand >= 0 and not roles[operand] & STATE:
+            if operand >= 0 and not roles[operand] & STORED:
                 if flags[operand] & LINEAR:
-                    roles[operand] |= IN_ROW
+                    roles[operand] |= IN_FORM
                 else:
                     roles[operand] |= TERM
 
 
-def _find_levels(graph: Scalars, cuts: Cuts, deepest_state: Ints) -> None:
-    """Within a level, terms and stages come first, and then the rows in their order."""
+def _find_levels(graph: ScalarGraph, cuts: Cuts, deepest_stored: Ints) -> None:
+    """A term or a stage is one level above the highest stored value that it reads; a linear form adds no level.
+
+    Within a level, terms and stages run first, and then the linear forms in their order.
+    """
     levels = cuts.levels
     stage_inputs, stage = 0, 0
     for node in range(graph.size):
@@ -207,8 +240,8 @@ def _find_levels(graph: Scalars, cuts: Cuts, deepest_state: Ints) -> None:
             operand = graph.operands[at]
             if operand >= 0:
                 level = max(level, levels[operand])
-                deepest = max(deepest, deepest_state[operand])
-        if code == ROW:
+                deepest = max(deepest, deepest_stored[operand])
+        if code == STAGE_INPUT:
             stage_inputs = max(stage_inputs, level)
         elif code == STAGE:
             stage, stage_inputs = stage_inputs + 1, 0
@@ -217,6 +250,6 @@ def _find_levels(graph: Scalars, cuts: Cuts, deepest_state: Ints) -> None:
             level = stage
         elif code >= FIRST_OPERATOR and not graph.flags[node] & LINEAR:
             level = deepest + 1
-        if cuts.roles[node] & STATE:
+        if cuts.roles[node] & STORED:
             deepest = level
-        levels[node], deepest_state[node] = level, deepest
+        levels[node], deepest_stored[node] = level, deepest

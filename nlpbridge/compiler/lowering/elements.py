@@ -1,8 +1,11 @@
-"""Gathers terms into elements, and elements of one shape into groups. These are native routines.
+"""Gathers terms into elements, and finds the elements of one type. The loops are native routines.
 
-An *element* is a few terms that share work, such as those of one integration step. Whether they came
-from a tensor operation or from a Python loop, elements that differ only in the states and constants
-that they read have the same *shape*, and one kernel serves them all.
+    sin(x[0] * x[1]), cos(x[0] * x[1]), sin(x[1] * x[2]), cos(x[1] * x[2])
+
+are two elements of the type `(sin(u0 * u1), cos(u0 * u1))`. An *element* is a few terms that share work, such as those
+of one integration step. Elements have the same *type* if they differ only in the inputs and constants that they read,
+whether a tensor operation or a Python loop made them, and one kernel serves them all, as in ExaModels. Types are found
+by writing each element out in postfix order, and hashing that.
 """
 
 from __future__ import annotations
@@ -11,31 +14,38 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nlpbridge.compiler.lowering.cuts import MAX_NODES, MAX_STATES, STATE, TERM, Cuts
-from nlpbridge.compiler.lowering.scalar_graph import ARITY, OUTPUT, Scalars
-from nlpbridge.compiler.lowering.simplify import ACTIVE, HUB, LINEAR, mix, table_size
+from nlpbridge.compiler.ir.reporting import counted
+from nlpbridge.compiler.lowering.cuts import MAX_INPUTS, MAX_NODES, STORED, TERM, Cuts
+from nlpbridge.compiler.lowering.scalar_graph import ACTIVE, ARITY, HUB, LINEAR, OUTPUT, ScalarGraph
+from nlpbridge.compiler.lowering.simplify import mix, table_size
 from nlpbridge.jit.routines import run
 from nlpbridge.jit.translate import Bytes, Ints, Longs
 
-# A shape is a list of four-word tokens. An operator's token has its code and the tokens of its
-# operands, or -1 for the next constant. The others read the next state, or name the next term.
-ACTIVE_STATE, PASSIVE_STATE, TERM_TOKEN = 0, 1, OUTPUT
-MAX_ELEMENT_NODES = 3 * MAX_NODES // 2
+# A type is written as tokens of four integers. An operator's token has its code and the positions of its operands'
+# tokens, or -1 for the element's next constant. The other tokens read the next input, or mark the next term.
+ACTIVE_INPUT, PASSIVE_INPUT, TERM_TOKEN = 0, 1, OUTPUT
+MAX_ELEMENT_NODES = 3 * MAX_NODES // 2  # the largest term still has room for others that share most of its work
 _MAX_TOKENS = 5 * MAX_ELEMENT_NODES
 
 
 class Elements(NamedTuple):
-    """Per element, its shape, and where its terms, states and constants begin in those lists."""
+    """Per element, its type, and where its terms, inputs and constants begin in those lists."""
 
-    shapes: Ints
+    types: Ints
     term_starts: Ints
-    state_starts: Longs
+    input_starts: Longs
     constant_starts: Longs
     terms: Ints
-    states: Ints
+    inputs: Ints
     constants: Ints
-    token_starts: Longs  # per shape
+    token_starts: Longs  # per type
     tokens: Ints
+
+    def tokens_of(self, element_type: int) -> Ints:
+        return self.tokens[self.token_starts[element_type] : self.token_starts[element_type + 1]]
+
+    def summary(self) -> str:
+        return f"{counted(len(self.types), 'element')} of {counted(int(self.types.max(initial=-1)) + 1, 'type')}"
 
 
 class _Walk(NamedTuple):
@@ -51,11 +61,11 @@ class _Merging(NamedTuple):
     first_term: Ints  # per element
     next_term: Ints  # per term
     size: Ints
-    state_count: Ints
-    states: Ints  # MAX_STATES places per element
+    input_count: Ints
+    inputs: Ints  # MAX_INPUTS places per element
 
 
-def find_elements(graph: Scalars, cuts: Cuts) -> Elements:
+def find_elements(graph: ScalarGraph, cuts: Cuts) -> Elements:
     terms = np.flatnonzero(cuts.roles & TERM).astype(np.int32)
 
     def ints(length: int) -> Ints:
@@ -63,19 +73,19 @@ def find_elements(graph: Scalars, cuts: Cuts) -> Elements:
 
     walk = _Walk(ARITY, ints(graph.size), ints(graph.size), ints(3 * _MAX_TOKENS), ints(_MAX_TOKENS))
     most = len(terms)
-    merging = _Merging(ints(graph.size), ints(most), ints(most), ints(most), ints(most), ints(MAX_STATES * most))
+    merging = _Merging(ints(graph.size), ints(most), ints(most), ints(most), ints(most), ints(MAX_INPUTS * most))
     count = run(_merge_terms, graph, cuts, walk, merging, terms, len(terms), work=graph.size)
     links = merging.first_term, merging.next_term
     del merging
     room = graph.size + 8 * _MAX_TOKENS
     while True:
         found = Elements(
-            shapes=ints(count),
+            types=ints(count),
             term_starts=ints(count + 1),
-            state_starts=np.zeros(count + 1, np.int64),
+            input_starts=np.zeros(count + 1, np.int64),
             constant_starts=np.zeros(count + 1, np.int64),
             terms=ints(len(terms)),
-            states=ints(room),
+            inputs=ints(room),
             constants=ints(room),
             token_starts=np.zeros(count + 1, np.int64),
             tokens=ints(room),
@@ -87,8 +97,8 @@ def find_elements(graph: Scalars, cuts: Cuts) -> Elements:
         room *= 4
 
 
-def _walk(graph: Scalars, cuts: Cuts, walk: _Walk, root: int, visit: int, length: int) -> int:
-    """Append to `order` what is not yet visited under `root`, operands first; a state as its complement."""
+def _walk(graph: ScalarGraph, cuts: Cuts, walk: _Walk, root: int, visit: int, length: int) -> int:
+    """Append to `order` what is not yet visited under `root`, operands first; an input as its complement."""
     stack, visited = walk.stack, walk.visited
     stack[0] = root
     depth = 1
@@ -100,7 +110,7 @@ def _walk(graph: Scalars, cuts: Cuts, walk: _Walk, root: int, visit: int, length
             length += 1
         elif visited[node] != visit:
             visited[node] = visit
-            if node != root and cuts.roles[node] & STATE:
+            if node != root and cuts.roles[node] & STORED:
                 walk.order[length] = ~node
                 length += 1
                 continue
@@ -113,52 +123,53 @@ def _walk(graph: Scalars, cuts: Cuts, walk: _Walk, root: int, visit: int, length
     return length
 
 
-def _merge_terms(graph: Scalars, cuts: Cuts, walk: _Walk, merging: _Merging, terms: Ints, term_count: int) -> int:
-    """A term joins an element that it shares work with, if the states of either include the other's.
+def _merge_terms(graph: ScalarGraph, cuts: Cuts, walk: _Walk, merging: _Merging, terms: Ints, term_count: int) -> int:
+    """Put each term into an element, and return the number of elements.
 
-    That rule keeps a step's terms together, and never chains one step to the next.
+    A term joins an element with which it shares a nonlinear node, if the inputs of one include those of the other.
+    The terms of one time step thus stay together, while two steps, whose inputs merely overlap, stay apart.
     """
     order, count = walk.order, 0
     for term in range(term_count - 1, -1, -1):
         root = terms[term]
         length = _walk(graph, cuts, walk, root, term + 1, 0)
-        states, element = 0, -1
+        inputs, element = 0, -1
         for k in range(length):
             node = order[k]
             if node < 0:
-                states += 1
+                inputs += 1
             elif merging.owner[node] and not graph.flags[node] & (LINEAR | HUB):
                 element = merging.owner[node] - 1
-        added = length - states
+        added = length - inputs
         if element >= 0:
             common = 0
-            for at in range(MAX_STATES * element, MAX_STATES * element + merging.state_count[element]):
-                common += walk.visited[merging.states[at]] == term + 1
+            for at in range(MAX_INPUTS * element, MAX_INPUTS * element + merging.input_count[element]):
+                common += walk.visited[merging.inputs[at]] == term + 1
             for k in range(length):
                 added -= order[k] >= 0 and merging.owner[order[k]] == element + 1
-            nested = common > 0 and common == min(states, merging.state_count[element]) and states <= MAX_STATES
+            nested = common > 0 and common == min(inputs, merging.input_count[element]) and inputs <= MAX_INPUTS
             same_level = cuts.levels[root] == cuts.levels[terms[merging.first_term[element]]]
             if not (nested and same_level and merging.size[element] + added <= MAX_ELEMENT_NODES):
-                element, added = -1, length - states
+                element, added = -1, length - inputs
         if element < 0:
             element, count = count, count + 1
             merging.first_term[element] = -1
         merging.next_term[term], merging.first_term[element] = merging.first_term[element], term
         merging.size[element] += added
-        keeps_states = states > merging.state_count[element] and states <= MAX_STATES
-        if keeps_states:
-            merging.state_count[element] = 0
+        keeps_inputs = inputs > merging.input_count[element] and inputs <= MAX_INPUTS
+        if keeps_inputs:
+            merging.input_count[element] = 0
         for k in range(length):
             if order[k] >= 0:
                 merging.owner[order[k]] = element + 1
-            elif keeps_states:
-                merging.states[MAX_STATES * element + merging.state_count[element]] = ~order[k]
-                merging.state_count[element] += 1
+            elif keeps_inputs:
+                merging.inputs[MAX_INPUTS * element + merging.input_count[element]] = ~order[k]
+                merging.input_count[element] += 1
     return count
 
 
 def _describe(
-    graph: Scalars,
+    graph: ScalarGraph,
     cuts: Cuts,
     walk: _Walk,
     first_term: Ints,
@@ -168,14 +179,14 @@ def _describe(
     found: Elements,
     room: int,
     table: Ints,
-    mask: int,
+    last_bucket: int,
 ) -> int:
     """Write out each element, in the graph's order. Returns 0 if the lists need more room."""
     tokens, token_of = found.tokens, walk.token_of
-    shape_count, term_at, state_at, constant_at = 0, 0, 0, 0
+    type_count, term_at, input_at, constant_at = 0, 0, 0, 0
     for element in range(count):
-        start = found.token_starts[shape_count]
-        if max(start, max(state_at, constant_at)) + 4 * _MAX_TOKENS > room:
+        start = found.token_starts[type_count]
+        if max(start, max(input_at, constant_at)) + 4 * _MAX_TOKENS > room:
             return 0
         at, term = start, first_term[count - 1 - element]
         while term >= 0:
@@ -185,9 +196,9 @@ def _describe(
                 tokens[at + 1], tokens[at + 2], tokens[at + 3] = 0, 0, 0
                 if node < 0:
                     node = ~node
-                    tokens[at] = PASSIVE_STATE - (graph.flags[node] & ACTIVE > 0)
-                    found.states[state_at] = node
-                    state_at += 1
+                    tokens[at] = PASSIVE_INPUT - (graph.flags[node] & ACTIVE > 0)
+                    found.inputs[input_at] = node
+                    input_at += 1
                 else:
                     tokens[at] = graph.codes[node]
                     for place in range(walk.arity[graph.codes[node]]):
@@ -203,28 +214,28 @@ def _describe(
             tokens[at], tokens[at + 1], tokens[at + 2], tokens[at + 3] = TERM_TOKEN, token_of[root], 0, 0
             found.terms[term_at] = root
             at, term_at, term = at + 4, term_at + 1, next_term[term]
-        found.token_starts[shape_count + 1] = at
-        found.shapes[element] = _intern(found, shape_count, table, mask)
-        shape_count += found.shapes[element] == shape_count
+        found.token_starts[type_count + 1] = at
+        found.types[element] = _intern(found, type_count, table, last_bucket)
+        type_count += found.types[element] == type_count
         found.term_starts[element + 1] = term_at
-        found.state_starts[element + 1], found.constant_starts[element + 1] = state_at, constant_at
+        found.input_starts[element + 1], found.constant_starts[element + 1] = input_at, constant_at
     return 1
 
 
-def _intern(found: Elements, shape: int, table: Ints, mask: int) -> int:
-    """The first shape with the same tokens as this one."""
-    tokens, start, slot = found.tokens, found.token_starts[shape], 0
-    length = found.token_starts[shape + 1] - start
+def _intern(found: Elements, element_type: int, table: Ints, last_bucket: int) -> int:
+    """The first type with the same tokens as this one."""
+    tokens, start, bucket = found.tokens, found.token_starts[element_type], 0
+    length = found.token_starts[element_type + 1] - start
     for at in range(start, start + length):
-        slot = mix(slot + 1, tokens[at])
-    while table[slot & mask]:
-        other = table[slot & mask] - 1
+        bucket = mix(bucket + 1, tokens[at])
+    while table[bucket & last_bucket]:
+        other = table[bucket & last_bucket] - 1
         other_start, same = found.token_starts[other], 0
         if found.token_starts[other + 1] - other_start == length:
             while same < length and tokens[start + same] == tokens[other_start + same]:
                 same += 1
         if same == length:
             return other
-        slot += 1
-    table[slot & mask] = shape + 1
-    return shape
+        bucket += 1
+    table[bucket & last_bucket] = element_type + 1
+    return element_type

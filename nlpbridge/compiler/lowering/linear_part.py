@@ -1,4 +1,9 @@
-"""Expands each row into its states and terms. These are native routines."""
+"""Expands the sums under each defined variable and output into the coefficients of one linear form.
+
+    2 * (x + sin(y)) - x + 3    becomes    1 x + 2 sin(y) + 3
+
+A depth-first walk carries the product of the factors down to each stored value and term. The loops are native routines.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from nlpbridge.compiler.lowering.cuts import STATE, Cuts
-from nlpbridge.compiler.lowering.scalar_graph import DIV, MUL, ROW, SUB, ZERO, Scalars
-from nlpbridge.compiler.lowering.simplify import LINEAR
+from nlpbridge.compiler.lowering.cuts import STORED, Cuts
+from nlpbridge.compiler.lowering.scalar_graph import DIV, LINEAR, MUL, STAGE_INPUT, SUB, ZERO, ScalarGraph
+from nlpbridge.compiler.lowering.slots import Slots
 from nlpbridge.jit.routines import run
 from nlpbridge.jit.translate import Floats, Ints, Longs
-
-
-class Slots(NamedTuple):
-    """Where each node's value is stored, as a state and as a term, and where the number 1 is."""
-
-    of_state: Ints
-    of_term: Ints
-    one: int
 
 
 class _Expansion(NamedTuple):
@@ -31,17 +28,17 @@ class _Expansion(NamedTuple):
     stack_factors: Floats
 
 
-def expand_rows(graph: Scalars, cuts: Cuts, slots: Slots, rows: Ints, width: int) -> Any:
-    """A CSR matrix whose product with the stored values gives the rows. A stage's result has an empty row."""
+def expand_forms(graph: ScalarGraph, cuts: Cuts, slots: Slots, roots: Ints, n_slots: int) -> Any:
+    """A CSR matrix whose product with the program's array gives the roots. A stage's result has an empty row."""
     room = graph.size
     while True:
-        lists = np.zeros(len(rows) + 1, np.int64), np.empty(room, np.int32), np.empty(room)
+        lists = np.zeros(len(roots) + 1, np.int64), np.empty(room, np.int32), np.empty(room)
         found = _Expansion(*lists, room, np.empty(graph.size + 1, np.int32), np.empty(graph.size + 1))
-        count = run(_expand, graph, cuts, slots, rows, len(rows), found, work=graph.size)
+        count = run(_expand, graph, cuts, slots, roots, len(roots), found, work=graph.size)
         if count <= room:
             break
-        room = count
-    matrix = sp.csr_array((found.factors[:count], found.slots[:count], found.starts), (len(rows), width), copy=True)
+        room = count  # the walk went on counting, so the second try fits
+    matrix = sp.csr_array((found.factors[:count], found.slots[:count], found.starts), (len(roots), n_slots), copy=True)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
     return matrix
@@ -53,20 +50,20 @@ def _append(found: _Expansion, count: int, slot: int, factor: float) -> int:
     return count + 1
 
 
-def _expand(graph: Scalars, cuts: Cuts, slots: Slots, rows: Ints, row_count: int, found: _Expansion) -> int:
+def _expand(graph: ScalarGraph, cuts: Cuts, slots: Slots, roots: Ints, form_count: int, found: _Expansion) -> int:
     stack, factors, count = found.stack, found.stack_factors, 0
-    for row in range(row_count):
-        root = rows[row]
+    for form in range(form_count):
+        root = roots[form]
         stack[0], factors[0] = root, 1.0
-        depth, offset = graph.codes[root] >= ROW, 0.0
+        depth, offset = graph.codes[root] >= STAGE_INPUT, 0.0
         while depth:
             depth -= 1
             node, factor = stack[depth], factors[depth]
             if node < 0:
                 if node != ZERO:
                     offset += factor * graph.constants[~node]
-            elif node != root and cuts.roles[node] & STATE:
-                count = _append(found, count, slots.of_state[node], factor)
+            elif node != root and cuts.roles[node] & STORED:
+                count = _append(found, count, slots.of_stored[node], factor)
             elif not graph.flags[node] & LINEAR:
                 count = _append(found, count, slots.of_term[node], factor)
             else:
@@ -84,5 +81,5 @@ def _expand(graph: Scalars, cuts: Cuts, slots: Slots, rows: Ints, row_count: int
                 depth += 1
         if offset != 0.0:
             count = _append(found, count, slots.one, offset)
-        found.starts[row + 1] = count
+        found.starts[form + 1] = count
     return count

@@ -11,26 +11,50 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nlpbridge.compiler.ir.operators import OPERATORS
+from nlpbridge.compiler.ir.reporting import counted, listing
 from nlpbridge.jit.translate import Bytes, Floats, Ints
 
-# A stage is its ROW inputs, then a STAGE node, then its results. An OUTPUT is an entry of a function.
-VARIABLE, PARAM, STAGE, ACTIVE_RESULT, PASSIVE_RESULT, ROW, OUTPUT, FIRST_OPERATOR = range(8)
+# A stage appears as a STAGE_INPUT for each number that is computed for it, then one STAGE node, then its results.
+# An OUTPUT marks one entry of a function's value.
+VARIABLE, PARAM, STAGE, ACTIVE_RESULT, PASSIVE_RESULT, STAGE_INPUT, OUTPUT, FIRST_OPERATOR = range(8)
 CODES = {name: FIRST_OPERATOR + k for k, name in enumerate(OPERATORS)}
 NAMES = {code: name for name, code in CODES.items()}
 ADD, SUB, MUL, DIV = (CODES[name] for name in ("add", "sub", "mul", "div"))
 ZERO = -1
+_SPECIAL_NAMES = ("variable", "param", "stage", "active_result", "passive_result", "stage_input", "output")
 
-ARITY = np.array([0] * ROW + [1, 1] + [operator.arity for operator in OPERATORS.values()], np.uint8)
+# A node's flags, which `simplify` sets
+LINEAR = 1  # a sum, a difference, or a constant multiple of one node
+ACTIVE = 2  # may have a derivative
+FEEDS_NONLINEAR = 4  # an operand of a node that is not LINEAR
+HUB = 8  # used so widely that two terms which share it need not belong together
+
+ARITY = np.array([0] * STAGE_INPUT + [1, 1] + [operator.arity for operator in OPERATORS.values()], np.uint8)
 DIFFERENTIABLE = np.array([1] * FIRST_OPERATOR + [op.partials is not None for op in OPERATORS.values()], np.uint8)
 
 
-class Scalars(NamedTuple):
+class ScalarGraph(NamedTuple):
     size: int
     codes: Bytes
     operands: Ints  # three per node
     constants: Floats
-    uses: Ints  # by nodes that an output needs
+    uses: Ints  # how many live nodes read each; all 0 until `simplify` has counted them
     flags: Bytes
+
+    def summary(self) -> str:
+        live = np.count_nonzero(self.uses)
+        return counted(self.size, "scalar") + (f", {live:,} live" if live else "")
+
+    def __repr__(self) -> str:
+        """One line for each node; once it is simplified, for each live node."""
+        shown = np.flatnonzero(self.uses) if self.uses.any() else np.arange(self.size)
+        return listing(f"scalar graph of {self.summary()}", (self._line(int(k)) for k in shown), len(shown))
+
+    def _line(self, node: int) -> str:
+        code = int(self.codes[node])
+        operands = self.operands[3 * node : 3 * node + ARITY[code]]
+        texts = ", ".join(f"s{k}" if k >= 0 else f"{self.constants[~k]:g}" for k in operands)
+        return f"s{node} = {NAMES.get(code) or _SPECIAL_NAMES[code]}" + (f"({texts})" if texts else "")
 
 
 class ScalarBuilder:
@@ -75,7 +99,7 @@ class ScalarBuilder:
         before[starts] = ZERO
         return self.append(ADD, terms.shape, before, terms)
 
-    def finish(self) -> Scalars:
+    def finish(self) -> ScalarGraph:
         """The graph, in which equal constants are one."""
         self._flush()
         bits, renumbered = np.unique(np.concatenate(self._constants).view(np.uint64), return_inverse=True)
@@ -86,7 +110,7 @@ class ScalarBuilder:
             fixed = part < ZERO
             part[fixed] = ~renumbered[~part[fixed]]
         uses, flags = np.zeros(self.size, np.int32), np.zeros(self.size, np.uint8)
-        return Scalars(self.size, self._codes[: self.size], operands, constants, uses, flags)
+        return ScalarGraph(self.size, self._codes[: self.size], operands, constants, uses, flags)
 
     def _reserve(self, filled: int) -> None:
         if self.size > len(self._codes):

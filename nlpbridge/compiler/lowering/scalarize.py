@@ -1,4 +1,9 @@
-"""Expands the native part of a tensor graph into the scalar graph."""
+"""Expands the native part of a tensor graph into the scalar graph (scalarization).
+
+Each tensor becomes an array of scalar nodes, so NumPy does the index work. If x is [s0, s1, s2], then `x[1:]` is [s1,
+s2] and adds no node, while `x[1:] * x[:-1]` adds s3 = mul(s1, s0) and s4 = mul(s2, s1). A sum becomes a chain of
+additions.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +16,7 @@ from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Kind, Node
 from nlpbridge.compiler.lowering import scalar_graph
 from nlpbridge.compiler.lowering.partition import Region
-from nlpbridge.compiler.lowering.scalar_graph import CODES, MUL, ZERO, ScalarBuilder, Scalars
+from nlpbridge.compiler.lowering.scalar_graph import CODES, MUL, ZERO, ScalarBuilder, ScalarGraph
 from nlpbridge.jit.translate import Ints
 
 
@@ -20,25 +25,25 @@ class StageNodes(NamedTuple):
 
     region: Region
     inputs: list[Ints]
-    marker: int  # its results follow this node
+    marker: int  # the STAGE node, which its results follow
 
 
-def lower(
+def scalarize(
     steps: Sequence[Node | Region], results: Sequence[Node], variables: int, params: int
-) -> tuple[Scalars, list[StageNodes]]:
-    lowering = _Lowering(variables, params)
+) -> tuple[ScalarGraph, list[StageNodes]]:
+    scalarizer = _Scalarizer(variables, params)
     stages = []
     for step in steps:
         if isinstance(step, Region):
-            stages.append(lowering.stage(step))
+            stages.append(scalarizer.stage(step))
         elif step.args:
-            lowering.operation(step)
+            scalarizer.operation(step)
     for result in results:
-        lowering.builder.append(scalar_graph.OUTPUT, result.shape, lowering.of(result))
-    return lowering.builder.finish(), stages
+        scalarizer.builder.append(scalar_graph.OUTPUT, result.shape, scalarizer.of(result))
+    return scalarizer.builder.finish(), stages
 
 
-class _Lowering:
+class _Scalarizer:
     """Keeps, for each node, the scalars that it holds: an array of them, or an int if it has no axes."""
 
     def __init__(self, variables: int, params: int) -> None:
@@ -68,7 +73,7 @@ class _Lowering:
             ids = np.array(self.of(node), np.int32).reshape(-1)
             if node.kind is not Kind.PARAM:
                 computed = (ids < 0) | (ids >= self._variables)
-                ids[computed] = self.builder.append(scalar_graph.ROW, (int(computed.sum()),), ids[computed])
+                ids[computed] = self.builder.append(scalar_graph.STAGE_INPUT, (int(computed.sum()),), ids[computed])
             inputs.append(ids)
         marker = int(self.builder.append(scalar_graph.STAGE, ()))
         for node in region.outputs:

@@ -1,7 +1,14 @@
-"""Evaluates one program. Each derivative is built when it is first asked for, and work is shared at a point."""
+"""Evaluates one program. Each derivative is built when it is first asked for, and work is shared at a point.
+
+    engine.evaluate("gradient", params, x, None)    # computes values, then local derivatives, then the gradient
+    engine.evaluate("jacobian", params, x, None)    # at the same x, only assembles the Jacobian
+
+Without stages, a callback is one native call. With them, Python runs its plan, calling PyTorch between native calls.
+"""
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,29 +21,34 @@ import torch
 
 from nlpbridge.compiler.codegen.kernels import Tables
 from nlpbridge.compiler.ir.graph import Node
+from nlpbridge.compiler.ir.reporting import PassLog, counted
 from nlpbridge.compiler.lowering.program import Program
 from nlpbridge.compiler.runtime.first_order import FirstOrder
 from nlpbridge.compiler.runtime.forward import forward_plan
 from nlpbridge.compiler.runtime.placement import StageLink
 from nlpbridge.compiler.runtime.second_order import SecondOrder
-from nlpbridge.compiler.runtime.spmv import multiply
+from nlpbridge.compiler.runtime.spmv import csr_product
 from nlpbridge.compiler.stages.stage import Params, Stage
 from nlpbridge.jit.plans import Job, Plan
 from nlpbridge.jit.trampoline import as_vector, runtime
 from nlpbridge.nlp import Mask, Structure, Vector
 
-OBJECTIVE, CONSTRAINTS, BOTH = 1, 2, 3  # who uses a stage
+logger = logging.getLogger(__name__)
+
+OBJECTIVE, CONSTRAINTS, BOTH = 1, 2, 3  # bit flags for a stage's users: the functions that need its results
 Built = TypeVar("Built")
 _NOTHING = np.empty(0)
 
 
 @dataclass(frozen=True, slots=True)
 class Callback:
+    """How to compute one output, such as the gradient."""
+
     size: int
-    job: Job  # all of it where there are no stages, and otherwise only the move
-    plan: Plan
-    users: int
-    needs_partials: bool
+    job: Job  # copies x in; if the program has no stages, it also computes the whole output
+    plan: Plan  # computes the output from current values and local derivatives; run from Python if there are stages
+    users: int  # whose stages it needs
+    needs_partials: bool  # whether it reads the local first derivatives
     structure: Structure | None
 
 
@@ -48,23 +60,29 @@ class Engine:
         self.lock = threading.RLock()
         self.build_seconds = 0.0
         self._program, self._native_params = program, native_params
-        self._values = np.zeros(program.width)
-        self._values[program.states] = 1.0
-        self._tables = [Tables(group, self._values) for group in program.groups]
-        read = np.zeros(program.width, bool)
-        read[program.rows.indices[: program.rows.indptr[len(program.levels)]]] = True
-        for group in program.groups if stages else ():
-            read[group.states] = True
+        self._values = np.zeros(program.n_slots)
+        self._values[program.n_stored] = 1.0
+        self._tables = [Tables(element_set, self._values) for element_set in program.element_sets]
+        # The slots that kernels and defined variables read. A stage must deliver those during the forward pass.
+        read = np.zeros(program.n_slots, bool)
+        read[program.forms.indices[: program.forms.indptr[len(program.levels)]]] = True
+        for element_set in program.element_sets if stages else ():
+            read[element_set.inputs] = True
         self._links = [
             StageLink(program, placed, stage, users, self._values, read)
             for placed, (stage, users) in zip(program.stages, stages, strict=True)
         ]
         self._forward = forward_plan(program, self._values, self._tables, self._links)
-        self._progress = np.zeros(1, np.int64)
+        self._progress = np.zeros(1, np.int64)  # work done at this point; a job sets it to 0 when x changes
+        # With stages: the users whose values are current, and whether the local derivatives are.
         self._valued = self._differentiated = 0
         self._params: Params | None = None
         self._callbacks: dict[str, Callback] = {}
         self._run = runtime().run_job
+
+    @property
+    def program(self) -> Program:
+        return self._program
 
     def evaluate(self, name: str, params: Params, x: Vector, out: Vector | None) -> Vector:
         callback = self._callbacks.get(name) or self.callback(name)
@@ -73,6 +91,7 @@ class Engine:
         with self.lock:
             if params is not self._params:
                 self._set_params(params)
+            # A job refuses anything but contiguous float64 vectors of the right length, and then x is converted.
             words = callback.job.words
             if not self._run(words, x, out) and not self._run(words, as_vector(x, self.n, "x"), out):
                 raise ValueError(f"out must be a writable, contiguous float64 vector of length {callback.size}.")
@@ -85,6 +104,7 @@ class Engine:
     def evaluate_weighted(
         self, name: str, params: Params, x: Vector, lagrange: Vector, obj_factor: float, out: Vector | None
     ) -> Vector:
+        """Like `evaluate`, for an output of the Lagrangian with these multipliers."""
         with self.lock:
             second = self.second_order
             second.multipliers[0] = obj_factor
@@ -100,7 +120,9 @@ class Engine:
     def callback(self, name: str) -> Callback:
         with self.lock:
             if name not in self._callbacks:
+                log = PassLog(logger)
                 self._callbacks[name] = self._timed(getattr(self, f"_build_{name}"))
+                log.done(f"{name} callback", counted, self._callbacks[name].size, "value")
             return self._callbacks[name]
 
     def structure(self, name: str) -> Structure:
@@ -133,7 +155,7 @@ class Engine:
 
     @cached_property
     def _linear_rows(self) -> Mask:
-        return self._timed(lambda: ~self._first_order.nonlinear()[self._program.states + 1 :])
+        return self._timed(lambda: ~self._first_order.nonlinear()[self._program.n_stored + 1 :])
 
     @cached_property
     def _is_quadratic(self) -> bool:
@@ -185,9 +207,9 @@ class Engine:
         return Callback(size, job, plan, users, partials, structure)
 
     def _outputs(self, rows: slice, users: int) -> Callback:
-        matrix = self._program.rows[len(self._program.levels) :][rows]
+        matrix = self._program.forms[len(self._program.levels) :][rows]
         exports = [link.export for link in self._links if link.users & users]
-        return self._finish(matrix.shape[0], Plan([*exports, multiply(None, matrix, self._values)]), users, False)
+        return self._finish(matrix.shape[0], Plan([*exports, csr_product(None, matrix, self._values)]), users, False)
 
     def _build_objective(self) -> Callback:
         return self._outputs(slice(1), OBJECTIVE)

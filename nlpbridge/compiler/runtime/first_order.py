@@ -1,95 +1,123 @@
-"""Plans for the gradient and the Jacobian."""
+"""Plans for the gradient, by reverse mode, and for the Jacobian, by sparse forward mode.
+
+Both start from the local derivatives. Those of an output by a variable go straight into the result. For `f = log(d)`
+with `d = sum(x**2)`, the rest is a sweep: the adjoint of d is 1 / d, and it adds 2 x / d to the gradient.
+"""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 
-from nlpbridge.compiler.autodiff.partials import ONE, Dependencies, Stored, first_derivatives
+from nlpbridge.compiler.autodiff.partials import ONE, ColumnLayout, Dependencies, first_derivatives
 from nlpbridge.compiler.autodiff.sparse_chain import jacobian_chain
 from nlpbridge.compiler.autodiff.triplets import Triplets, check_size, joined, pattern_of
 from nlpbridge.compiler.codegen.kernels import Kernel, Tables, column_address, over_all_elements, width_for
+from nlpbridge.compiler.ir.reporting import PassLog, counted
 from nlpbridge.compiler.lowering.program import Program
 from nlpbridge.compiler.runtime import sweeps
 from nlpbridge.compiler.runtime.placement import StageLink
 from nlpbridge.compiler.runtime.spmv import Sources, assemble, clear
-from nlpbridge.jit.plans import Calls, Plan, Step, bind
+from nlpbridge.jit.plans import Calls, Plan, PlanStep, bind
 from nlpbridge.nlp import Mask, Structure, Vector
 
+logger = logging.getLogger(__name__)
 
-def derivative_kernels(stored: Stored, tables: Sequence[Tables], values: Vector, weights: dict | None = None) -> Calls:
-    """Calls that fill `values` with the stored expressions; `weights` has the addresses of those symbols."""
+
+def derivative_kernels(
+    layout: ColumnLayout, tables: Sequence[Tables], values: Vector, weights: dict | None = None
+) -> Calls:
+    """Calls that fill `values` with the layout's expressions; `weights` has the addresses of those symbols."""
     kernels = []
     for table in tables:
-        group = table.group
-        stores = [(expr, column_address(values, start, group)) for expr, start in stored.columns.get(group, {}).items()]
+        element_set = table.element_set
+        stores = [
+            (expr, column_address(values, start, element_set))
+            for expr, start in layout.columns.get(element_set, {}).items()
+        ]
         if stores:
-            kernels.append(Kernel(table, width_for(group.count), stores, table.kept | (weights or {}).get(group, {})))
+            kernels.append(
+                Kernel(table, width_for(element_set.count), stores, table.kept | (weights or {}).get(element_set, {}))
+            )
     calls = over_all_elements(kernels)
     return Calls(calls.table, (calls.owners, values))
+
+
+def matrix_plan(steps: list[PlanStep], triplets: Triplets, sources: Sources, order: int) -> tuple[Structure, Plan]:
+    """The pattern of a Jacobian (order 1) or Hessian (order 2), and a plan that runs `steps` and sums the triplets."""
+    structure, targets = pattern_of(triplets.rows, triplets.cols)
+    size = len(structure[0])
+    check_size(size, order)
+    return structure, Plan([*steps, assemble(None, size, targets, triplets.factors, triplets.sources, sources)])
 
 
 class FirstOrder:
     def __init__(self, program: Program, tables: Sequence[Tables], links: Sequence[StageLink]) -> None:
         self.program, self.strong_zeros = program, program.has_strong_zeros()
         self.links = [link for link in links if program.active[link.results].any()]
+        if self.strong_zeros:
+            logger.debug(
+                "slower route: the chain rule tests each factor for zero: a selection reads a defined variable"
+            )
+        log = PassLog(logger)
         self._local = first_derivatives(program)
-        self.entries = self._local.entries
-        self.dependencies = Dependencies(program, self.entries)
-        self.partials = np.zeros(self._local.stored.size)
+        self.triplets = self._local.triplets
+        self.dependencies = Dependencies(program, self.triplets)
+        log.done("first derivatives", self._local.summary)
+        self.partials = np.zeros(self._local.layout.size)
         self.partials[ONE] = 1.0
-        self.compute = Plan([derivative_kernels(self._local.stored, tables, self.partials)])
-        self._constraints = program.states + 1 + np.arange(program.m)
+        self.compute = Plan([derivative_kernels(self._local.layout, tables, self.partials)])
+        log.done("compile first derivatives", counted, len(self._local.layout.columns), "kernel")
+        self._constraints = program.n_stored + 1 + np.arange(program.m)
 
     def needed_links(self, needed: Mask) -> list[StageLink]:
         return [link for link in self.links if needed[link.results].any()]
 
-    def with_stages(self, among: Mask, needed: Mask, sources: Sources) -> tuple[Triplets, list[Step]]:
-        """The chosen entries and those of the needed stages, with the steps that compute the latter."""
+    def with_stages(self, among: Mask, needed: Mask, sources: Sources) -> tuple[Triplets, list[PlanStep]]:
+        """The chosen triplets and those of the needed stages, with the steps that compute the latter."""
         blocks = [link.jacobian(needed, sources) for link in self.needed_links(needed)]
-        return joined([self.entries.take(among), *(found for found, _ in blocks)]), [step for _, step in blocks]
+        return joined([self.triplets.take(among), *(found for found, _ in blocks)]), [step for _, step in blocks]
 
     def gradient(self) -> Plan:
         """One backward sweep, so that no Jacobian of an intermediate result is ever formed."""
-        program, (rows, cols, _, _) = self.program, self.entries
-        objective, n = program.states, program.n
-        direct = self.entries.take((rows == objective) & (cols < n))
-        steps: list[Step] = [assemble(None, n, direct.cols, direct.factors, direct.sources, Sources(self.partials))]
+        program, (rows, cols, _, _) = self.program, self.triplets
+        objective, n = program.n_stored, program.n
+        direct = self.triplets.take((rows == objective) & (cols < n))
+        steps: list[PlanStep] = [assemble(None, n, direct.cols, direct.factors, direct.sources, Sources(self.partials))]
         needed = self.dependencies.needed_by([objective])
         if needed[:objective].any():
             adjoints = np.zeros(objective + 1)
             adjoints[objective] = 1.0
-            stages = [(link.results.start, link.pull_back_to_output(adjoints)) for link in self.needed_links(needed)]
-            inner = self.entries.take(needed[rows] & (cols >= n))
-            last = self.entries.take(needed[rows] & (rows != objective) & (cols < n)).transposed()
+            stages = [(link.results.start, link.vjp_step_to_output(adjoints)) for link in self.needed_links(needed)]
+            inner = self.triplets.take(needed[rows] & (cols >= n))
+            last = self.triplets.take(needed[rows] & (rows != objective) & (cols < n)).transposed()
             steps.append(bind(clear, n, objective, adjoints))
             steps += sweeps.sweep(inner, self.partials, adjoints, stages, self.strong_zeros, backward=True)
-            steps.append(sweeps.product(last, self.partials, adjoints, None, n, self.strong_zeros))
+            steps.append(sweeps.triplet_product(last, self.partials, adjoints, None, n, self.strong_zeros))
         return Plan(steps)
 
     def jacobian(self) -> tuple[Structure, Plan]:
-        program, (rows, cols, _, _) = self.program, self.entries
+        program, (rows, cols, _, _) = self.program, self.triplets
         sources = Sources(self.partials)
-        steps: list[Step] = []
-        is_direct = (rows > program.states) & (cols < program.n)
-        found = self.entries.take(is_direct)
-        found = found._replace(rows=found.rows - (program.states + 1))
+        steps: list[PlanStep] = []
+        is_direct = (rows > program.n_stored) & (cols < program.n)
+        found = self.triplets.take(is_direct)
+        found = found._replace(rows=found.rows - (program.n_stored + 1))
         needed = self.dependencies.needed_by(self._constraints)
-        if needed[: program.states].any():
+        if needed[: program.n_stored].any():
             links, steps = self.with_stages(needed[rows] & ~is_direct, needed, sources)
-            chain = jacobian_chain(program.n, program.states, program.m, links)
-            calls, through_states = sweeps.run_chain(chain, sources, self.strong_zeros)
+            log = PassLog(logger)
+            chain = jacobian_chain(program.n, program.n_stored, program.m, links)
+            log.done("chain rule for the Jacobian", chain.summary)
+            calls, through_defined = sweeps.run_chain(chain, sources, self.strong_zeros)
             steps.append(calls)
-            found = joined([found, through_states])
-        structure, targets = pattern_of(found.rows, found.cols)
-        check_size(len(structure[0]), order=1)
-        return structure, Plan(
-            [*steps, assemble(None, len(structure[0]), targets, found.factors, found.sources, sources)]
-        )
+            found = joined([found, through_defined])
+        return matrix_plan(steps, found, sources, order=1)
 
     def nonlinear(self) -> Mask:
-        """Per state and output, whether its derivative may change with the variables."""
-        own = [self.entries.rows[self._local.varying(self.program)]]
+        """Per stored value and output, whether its derivative may change with the variables."""
+        own = [self.triplets.rows[self._local.varying(self.program)]]
         own += [np.arange(link.results.start, link.results.stop) for link in self.links if not link.stage.is_affine]
         return self.dependencies.needing(np.concatenate(own))

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
-from nlpbridge.compiler.autodiff.triplets import Triplets, entries
+from nlpbridge.compiler.autodiff.triplets import Triplets, as_triplets
 from nlpbridge.compiler.ir.graph import Kind
 from nlpbridge.compiler.lowering.program import PlacedStage, Program
 from nlpbridge.compiler.runtime.spmv import Sources
 from nlpbridge.compiler.stages.stage import Stage
+from nlpbridge.jit.plans import PythonStep
 from nlpbridge.jit.translate import Ints
 from nlpbridge.nlp import Mask, Vector
-
-Step = Callable[[Vector], None]
 
 
 def _as_slice(slots: Ints) -> slice | Ints:
@@ -23,7 +20,7 @@ def _as_slice(slots: Ints) -> slice | Ints:
     return slice(int(slots[0]), int(slots[-1]) + 1) if is_run else slots
 
 
-def _add(array: Vector, where: slice | Ints, values: Vector) -> None:
+def _scatter_add(array: Vector, where: slice | Ints, values: Vector) -> None:
     if isinstance(where, slice):
         array[where] += values
     else:
@@ -31,7 +28,7 @@ def _add(array: Vector, where: slice | Ints, values: Vector) -> None:
 
 
 class StageLink:
-    """`users` says who needs the stage: bit 0 the objective, bit 1 the constraints."""
+    """A stage's values and derivatives as steps of a plan. `users` has the flags OBJECTIVE and CONSTRAINTS."""
 
     def __init__(
         self, program: Program, placed: PlacedStage, stage: Stage, users: int, values: Vector, read: Mask
@@ -42,7 +39,7 @@ class StageLink:
         self._inputs = [_as_slice(slots) for node, slots in pairs if node.kind is not Kind.PARAM]
         self._active_slots = [slots for node, slots in pairs if node.active]
         self._active = [_as_slice(slots) for slots in self._active_slots]
-        self.reads_states = any((slots >= program.first_row).any() for slots in self._active_slots)
+        self.reads_defined = any((slots >= program.first_defined).any() for slots in self._active_slots)
         self._is_read = bool(read[placed.results].any())
         self.is_wanted = self._is_moved = self._is_exported = False
 
@@ -51,7 +48,10 @@ class StageLink:
         self.stage.forget()
 
     def forward(self, _: Vector) -> None:
-        """Results that only outputs read are not fetched yet: a derivative does not need them."""
+        """Give the stage its inputs. Its results are fetched now only if a kernel or a defined variable reads them.
+
+        If only outputs read them, the fetch waits for `export`, which a derivative's callback never needs.
+        """
         if self.is_wanted:
             if not self._is_moved:
                 self.stage.move([self._values[where] for where in self._inputs])
@@ -60,20 +60,21 @@ class StageLink:
                 self.export(_)
 
     def export(self, _: Vector) -> None:
+        """Copy the stage's results into their slots, once at each point."""
         if not self._is_exported:
             self._values[self.results] = self.stage.values()
             self._is_exported = True
 
-    def pull_back(self, adjoints: Vector) -> Step:
+    def vjp_step(self, adjoints: Vector) -> PythonStep:
         """A step that adds the results' adjoints to the inputs'."""
 
         def step(_: Vector) -> None:
             for where, part in zip(self._active, self.stage.vjp(adjoints[self.results]), strict=True):
-                _add(adjoints, where, part)
+                _scatter_add(adjoints, where, part)
 
         return step
 
-    def pull_back_to_output(self, adjoints: Vector) -> Step:
+    def vjp_step_to_output(self, adjoints: Vector) -> PythonStep:
         """Likewise, but the variables' adjoints are added to the plan's output."""
         n, routes = self._program.n, []
         for slots in self._active_slots:
@@ -84,45 +85,45 @@ class StageLink:
             for route, part in zip(routes, self.stage.vjp(adjoints[self.results]), strict=True):
                 for array, (which, where) in zip((out, adjoints), route, strict=True):
                     if isinstance(which, slice) or len(which):
-                        _add(array, where, part[which])
+                        _scatter_add(array, where, part[which])
 
         return step
 
-    def push_forward(self, tangents: Vector) -> Step:
+    def jvp_step(self, tangents: Vector) -> PythonStep:
         def step(_: Vector) -> None:
             tangents[self.results] = self.stage.jvp([tangents[where] for where in self._active])
 
         return step
 
-    def curve(self, adjoints: Vector, tangents: Vector, out: Vector) -> Step:
+    def hvp_step(self, adjoints: Vector, tangents: Vector, out: Vector) -> PythonStep:
         """A step that adds the stage's own Hessian times the inputs' tangents to `out`."""
 
         def step(_: Vector) -> None:
             parts = self.stage.hvp(adjoints[self.results], [tangents[where] for where in self._active])
             for where, part in zip(self._active, parts, strict=True):
-                _add(out, where, part)
+                _scatter_add(out, where, part)
 
         return step
 
-    def jacobian(self, needed: Mask, sources: Sources) -> tuple[Triplets, Step]:
+    def jacobian(self, needed: Mask, sources: Sources) -> tuple[Triplets, PythonStep]:
         """The derivatives of the needed results by the inputs, and the step that computes them."""
         block, slots = self.stage.jacobian_block(needed[self.results]), np.concatenate(self._active_slots)
         values = np.zeros(len(block.rows))
         places = sources.add(values) + np.arange(len(values))
-        found = entries(self.results.start + block.rows, slots[block.cols], 1.0, places)
+        found = as_triplets(self.results.start + block.rows, slots[block.cols], 1.0, places)
 
         def step(_: Vector) -> None:
             values[:] = block.compute()
 
         return found.take(self._program.active[found.cols] & needed[found.rows]), step
 
-    def hessian(self, adjoints: Vector, sources: Sources) -> tuple[Triplets, Step]:
+    def hessian(self, adjoints: Vector, sources: Sources) -> tuple[Triplets, PythonStep]:
         """One triangle of the Hessian of the results weighted by their adjoints, and the step that computes it."""
         block, slots = self.stage.hessian_block(), np.concatenate(self._active_slots)
         values, rows, cols = np.zeros(len(block.rows)), slots[block.rows], slots[block.cols]
-        # Two inputs that are the same state put both of their mixed derivatives on the diagonal.
+        # Two inputs that are the same stored value put both of their mixed derivatives on the diagonal.
         factors = np.where((rows == cols) & (block.rows != block.cols), 2.0, 1.0)
-        found = entries(rows, cols, factors, sources.add(values) + np.arange(len(values)))
+        found = as_triplets(rows, cols, factors, sources.add(values) + np.arange(len(values)))
 
         def step(_: Vector) -> None:
             if len(values):

@@ -1,21 +1,30 @@
-"""Plans for the Lagrangian's Hessian, and for its product with a vector."""
+"""Plans for the Lagrangian's Hessian, and for its product with a vector, by forward over reverse mode.
+
+A reverse sweep from the multipliers gives each term's weight w in the Lagrangian, and kernels compute w times the
+term's second derivatives. For `g = 3 sin(x)` with multiplier y, w = 3 y and the Hessian is -w sin(x). Second
+derivatives by defined variables are carried to the variables by autodiff/sparse_chain.py.
+"""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from nlpbridge.compiler.autodiff.partials import second_derivatives
 from nlpbridge.compiler.autodiff.sparse_chain import hessian_chain
-from nlpbridge.compiler.autodiff.triplets import check_size, joined, pattern_of
+from nlpbridge.compiler.autodiff.triplets import joined
 from nlpbridge.compiler.codegen.kernels import Tables, column_address
-from nlpbridge.compiler.lowering.groups import Column
+from nlpbridge.compiler.ir.reporting import PassLog, counted
+from nlpbridge.compiler.lowering.element_sets import Column
 from nlpbridge.compiler.runtime import sweeps
-from nlpbridge.compiler.runtime.first_order import FirstOrder, derivative_kernels
-from nlpbridge.compiler.runtime.spmv import Sources, assemble, clear, multiply
-from nlpbridge.jit.plans import Job, Plan, Step, bind
+from nlpbridge.compiler.runtime.first_order import FirstOrder, derivative_kernels, matrix_plan
+from nlpbridge.compiler.runtime.spmv import Sources, assemble, clear, csr_product
+from nlpbridge.jit.plans import Job, Plan, PlanStep, bind
 from nlpbridge.nlp import Structure
+
+logger = logging.getLogger(__name__)
 
 
 class SecondOrder:
@@ -24,42 +33,47 @@ class SecondOrder:
     def __init__(self, first: FirstOrder, tables: Sequence[Tables]) -> None:
         self._first, self._program = first, first.program
         program = first.program
+        log = PassLog(logger)
         self._local = second_derivatives(program)
-        self._curvatures = np.zeros(self._local.stored.size)
-        self._adjoints = np.zeros(program.states + 1 + program.m)
-        self._tangents = np.zeros(program.states)
-        self.multipliers, self.direction = self._adjoints[program.states :], self._tangents[: program.n]
+        log.done("second derivatives", self._local.summary)
+        self._second_partials = np.zeros(self._local.layout.size)
+        self._adjoints = np.zeros(program.n_stored + 1 + program.m)
+        self._tangents = np.zeros(program.n_stored)
+        self.multipliers, self.direction = self._adjoints[program.n_stored :], self._tangents[: program.n]
         self.take_lagrange = Job(self.multipliers[1:], np.zeros(1, np.int64))
         self._curved_links = [link for link in first.links if not link.stage.is_affine]
-        self._local_steps = [*self._adjoint_steps(), *self._curvature_steps(tables)]
+        self._local_steps = [*self._adjoint_steps(), *self._second_partial_steps(tables)]
+        log.done("compile second derivatives", counted, len(self._local.layout.columns), "kernel")
 
-    def _adjoint_steps(self) -> list[Step]:
-        """The derivative of the Lagrangian by each computed state."""
+    def _adjoint_steps(self) -> list[PlanStep]:
+        """The derivative of the Lagrangian by each defined variable."""
         first, program = self._first, self._program
-        stages = [(link.results.start, link.pull_back(self._adjoints)) for link in first.links if link.reads_states]
-        inner = first.entries.take(first.entries.cols >= program.n)
+        stages = [(link.results.start, link.vjp_step(self._adjoints)) for link in first.links if link.reads_defined]
+        inner = first.triplets.take(first.triplets.cols >= program.n)
         sweep = sweeps.sweep(inner, first.partials, self._adjoints, stages, first.strong_zeros, backward=True)
-        return [bind(clear, 0 if stages else program.n, program.states, self._adjoints), *sweep]
+        return [bind(clear, 0 if stages else program.n, program.n_stored, self._adjoints), *sweep]
 
-    def _curvature_steps(self, tables: Sequence[Tables]) -> list[Step]:
+    def _second_partial_steps(self, tables: Sequence[Tables]) -> list[PlanStep]:
         """Each term's weight in the Lagrangian, and then its weighted second derivatives."""
-        program, first_term = self._program, self._program.states + 1
-        weights = np.zeros(program.width - first_term)
+        program, first_term = self._program, self._program.n_stored + 1
+        weights = np.zeros(program.n_slots - first_term)
         addresses = {
-            group: {
-                term.pool.symbol(Column("weights", k)): column_address(weights, group.term_slot(k) - first_term, group)
-                for k, term in enumerate(group.terms)
+            element_set: {
+                term.pool.symbol(Column("weights", k)): column_address(
+                    weights, element_set.term_slot(k) - first_term, element_set
+                )
+                for k, term in enumerate(element_set.terms)
             }
-            for group in program.groups
+            for element_set in program.element_sets
         }
-        weigh = multiply(weights, program.rows[:, first_term:].T.tocsr(), self._adjoints[program.first_row :])
-        return [weigh, derivative_kernels(self._local.stored, tables, self._curvatures, addresses)]
+        weigh = csr_product(weights, program.forms[:, first_term:].T.tocsr(), self._adjoints[program.first_defined :])
+        return [weigh, derivative_kernels(self._local.layout, tables, self._second_partials, addresses)]
 
     def hessian(self) -> tuple[Structure, Plan]:
         first, n = self._first, self._program.n
         sources = Sources(first.partials)
-        local = self._local.entries
-        parts = [local._replace(sources=local.sources + sources.add(self._curvatures))]
+        local = self._local.triplets
+        parts = [local._replace(sources=local.sources + sources.add(self._second_partials))]
         steps = list(self._local_steps)
         for link in self._curved_links:
             found, step = link.hessian(self._adjoints, sources)
@@ -71,36 +85,36 @@ class SecondOrder:
         if not is_direct.all():
             second = local.take(~is_direct).mirrored()
             needed = first.dependencies.needed_by(second.rows)
-            links, stage_steps = first.with_stages(needed[first.entries.rows], needed, sources)
-            chain = hessian_chain(n, self._program.states, links, second)
-            calls, through_states = sweeps.run_chain(chain, sources, first.strong_zeros)
+            links, stage_steps = first.with_stages(needed[first.triplets.rows], needed, sources)
+            log = PassLog(logger)
+            chain = hessian_chain(n, self._program.n_stored, links, second)
+            log.done("chain rule for the Hessian", chain.summary)
+            calls, through_defined = sweeps.run_chain(chain, sources, first.strong_zeros)
             steps += [*stage_steps, calls]
-            found = joined([local.take(is_direct), through_states])
-        structure, targets = pattern_of(found.rows, found.cols)
-        check_size(len(structure[0]), order=2)
-        return structure, Plan(
-            [*steps, assemble(None, len(structure[0]), targets, found.factors, found.sources, sources)]
-        )
+            found = joined([local.take(is_direct), through_defined])
+        return matrix_plan(steps, found, sources, order=2)
 
     def product(self) -> Plan:
-        """Tangents forward, local curvature, and adjoints backward: the chain of the Hessian with one column."""
+        """The Hessian times `direction`: tangents forward, local second derivatives, and adjoints backward."""
         first, program, tangents = self._first, self._program, self._tangents
-        second, result = self._local.entries.mirrored(), np.zeros(program.states)
+        second, result = self._local.triplets.mirrored(), np.zeros(program.n_stored)
         curved_inputs = [slots for link in self._curved_links for slots in link.placed.inputs]
         needed = first.dependencies.needed_by(np.concatenate([second.rows, *curved_inputs]))
-        entries, links = first.entries.take(needed[first.entries.rows]), first.needed_links(needed)
-        pushes = [(link.results.start, link.push_forward(tangents)) for link in links]
-        pulls = [(link.results.start, link.pull_back(result)) for link in links]
+        triplets, links = first.triplets.take(needed[first.triplets.rows]), first.needed_links(needed)
+        jvps = [(link.results.start, link.jvp_step(tangents)) for link in links]
+        vjps = [(link.results.start, link.vjp_step(result)) for link in links]
         copy = np.arange(program.n)
         return Plan(
             [
                 *self._local_steps,
-                bind(clear, program.n, program.states, tangents),
-                *sweeps.sweep(entries, first.partials, tangents, pushes, first.strong_zeros, backward=False),
-                bind(clear, 0, program.states, result),
-                sweeps.product(second, self._curvatures, tangents, result, len(result), first.strong_zeros),
-                *(link.curve(self._adjoints, tangents, result) for link in self._curved_links),
-                *sweeps.sweep(entries, first.partials, result, pulls, first.strong_zeros, backward=True),
+                bind(clear, program.n, program.n_stored, tangents),
+                *sweeps.sweep(triplets, first.partials, tangents, jvps, first.strong_zeros, backward=False),
+                bind(clear, 0, program.n_stored, result),
+                sweeps.triplet_product(
+                    second, self._second_partials, tangents, result, len(result), first.strong_zeros
+                ),
+                *(link.hvp_step(self._adjoints, tangents, result) for link in self._curved_links),
+                *sweeps.sweep(triplets, first.partials, result, vjps, first.strong_zeros, backward=True),
                 assemble(None, program.n, copy, np.ones(program.n), copy, Sources(result)),
             ]
         )
@@ -108,6 +122,8 @@ class SecondOrder:
     def is_constant(self) -> bool:
         """Whether the Hessian is proven to depend on the multipliers alone."""
         program = self._program
-        if self._curved_links or self._first.nonlinear()[: program.states].any():
+        if self._curved_links or self._first.nonlinear()[: program.n_stored].any():
             return False
-        return all(group.is_fixed(columns, program.params) for group, columns in self._local.stored.columns.items())
+        return all(
+            element_set.is_fixed(columns, program.params) for element_set, columns in self._local.layout.columns.items()
+        )

@@ -1,4 +1,9 @@
-"""Sums contributions into an output: the product of a fixed sparse matrix with a vector of values."""
+"""Sums contributions into an output: the product of a fixed sparse matrix with a vector of values (SpMV).
+
+A Hessian entry `2 * values[7] - values[9]` is a row with two contributions. The product is bound by memory traffic and
+by branches, so the matrix is repacked once: rows of equal length run together, as in sliced ELLPACK; a factor that many
+rows share is stored once; and periodic rows are stored as one period.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from nlpbridge.compiler.runtime.periodic_rows import multiply_strips
+from nlpbridge.compiler.runtime.periodic_rows import periodic_product
 from nlpbridge.jit.plans import Calls, bind, chained, check_indices
 from nlpbridge.jit.translate import Floats, Ints, Longs
 from nlpbridge.nlp import Indices, Vector
@@ -15,9 +20,11 @@ from nlpbridge.nlp import Indices, Vector
 # Outputs are sorted by their number of contributions, so that loops have predictable lengths, but
 # only within blocks of this many, which stay in cache.
 BLOCK = 4096
-# From this many contributions on, smaller tables repay the search for them.
+# From this many contributions on, the tables (12 bytes each) outgrow the nearest caches, and it repays the set-up
+# time to look for periodic rows and shared factors.
 LARGE = 20_000
-COMMON = 16  # a factor is common if one row in this many has it
+# A factor is shared if one row in this many has no other. That allows at most 16, so runs of rows stay long.
+COMMON = 16
 
 
 class Sources:
@@ -44,7 +51,7 @@ def assemble(
     check_indices(places, sources.starts[-1])
     matrix = sp.csr_array((factors, (targets, places)), (size, sources.starts[-1]))
     if len(sources.arrays) == 1:
-        return multiply(out, matrix, sources.arrays[0])
+        return csr_product(out, matrix, sources.arrays[0])
     by_place = matrix.tocsc()
     spans = zip(sources.starts, sources.starts[1:], sources.arrays, strict=False)
     parts = [
@@ -54,46 +61,48 @@ def assemble(
     ]
     parts.sort(key=lambda part: -part[0].nnz)
     parts = parts or [(matrix, sources.arrays[0])]
-    return chained(multiply(out, part, values, adds=k > 0) for k, (part, values) in enumerate(parts))
+    return chained(csr_product(out, part, values, adds=k > 0) for k, (part, values) in enumerate(parts))
 
 
-def multiply(out: Vector | None, matrix: Any, values: Vector, adds: bool = False) -> Calls:
+def csr_product(out: Vector | None, matrix: Any, values: Vector, adds: bool = False) -> Calls:
     """Calls that set `out` to a CSR matrix times `values`, or add that to it."""
     check_indices(matrix.indices, len(values))
     size, counts = matrix.shape[0], np.diff(matrix.indptr)
     if out is not None:
         check_indices(np.array([size]), len(out) + 1)
-    in_strips, is_done = chained([]), np.zeros(size, bool)
+    periodic, is_done = chained([]), np.zeros(size, bool)
     if matrix.nnz >= LARGE:
-        in_strips, is_done = multiply_strips(out, matrix, values, adds)
+        periodic, is_done = periodic_product(out, matrix, values, adds)
     clearing = bind(clear, 0, 0 if adds or (is_done | (counts > 0)).all() else size, out)
-    return chained([clearing, in_strips, _multiply_rows(out, matrix, np.flatnonzero(counts * ~is_done), values, adds)])
+    return chained([clearing, periodic, _multiply_rows(out, matrix, np.flatnonzero(counts * ~is_done), values, adds)])
 
 
 def _multiply_rows(out: Vector | None, matrix: Any, targets: Indices, values: Vector, adds: bool) -> Calls:
     """Rows go in runs of equal length. Where all of a run's factors are one number, it is stored once."""
     counts = np.diff(matrix.indptr)[targets]
-    palette, colours = _colours(matrix, targets) if matrix.nnz >= LARGE else ([], np.zeros(len(targets), np.int64))
-    keys = (targets // BLOCK << 40) + (counts.astype(np.int64) << 8) + colours
+    shared_factors, factor_ids = (
+        _shared_factors(matrix, targets) if matrix.nnz >= LARGE else ([], np.zeros(len(targets), np.int64))
+    )
+    keys = (targets // BLOCK << 40) + (counts.astype(np.int64) << 8) + factor_ids
     order = np.argsort(keys, kind="stable")
-    targets, counts, colours, matrix = targets[order], counts[order], colours[order], matrix[targets[order]]
+    targets, counts, factor_ids, matrix = targets[order], counts[order], factor_ids[order], matrix[targets[order]]
     starts = np.flatnonzero(np.diff(keys[order], prepend=-1, append=-1))
-    runs = np.stack([starts, np.append(counts, 0)[starts], np.append(colours, 0)[starts]], 1).astype(np.int64)
-    factors = matrix.data[np.repeat(colours == 0, counts)]
-    tables = targets.astype(np.int32), matrix.indices.astype(np.int32), factors, np.array([0.0, *palette])
+    runs = np.stack([starts, np.append(counts, 0)[starts], np.append(factor_ids, 0)[starts]], 1).astype(np.int64)
+    factors = matrix.data[np.repeat(factor_ids == 0, counts)]
+    tables = targets.astype(np.int32), matrix.indices.astype(np.int32), factors, np.array([0.0, *shared_factors])
     return bind(_sum_runs, 0, len(starts) - 1, runs.reshape(-1), *tables, values, int(adds), out)
 
 
-def _colours(matrix: Any, targets: Indices) -> tuple[Any, Longs]:
-    """The common factors, and for each row that has just one of them its number, counted from 1."""
+def _shared_factors(matrix: Any, targets: Indices) -> tuple[Any, Longs]:
+    """The shared factors; and per row, the number from 1 of the one that all its entries have, or else 0."""
     rows = matrix[targets]
     starts = rows.indptr[:-1]
     least, most = np.minimum.reduceat(rows.data, starts), np.maximum.reduceat(rows.data, starts)
     factors, uses = np.unique(least[least == most], return_counts=True)
-    palette, colours = factors[uses * COMMON >= len(targets)], np.zeros(len(targets), np.int64)
-    for colour, factor in enumerate(palette, 1):
-        colours[(least == factor) & (most == factor)] = colour
-    return palette, colours
+    shared_factors, factor_ids = factors[uses * COMMON >= len(targets)], np.zeros(len(targets), np.int64)
+    for factor_id, factor in enumerate(shared_factors, 1):
+        factor_ids[(least == factor) & (most == factor)] = factor_id
+    return shared_factors, factor_ids
 
 
 def clear(begin: int, end: int, out: Floats) -> None:
@@ -108,17 +117,17 @@ def _sum_runs(
     targets: Ints,
     places: Ints,
     factors: Floats,
-    palette: Floats,
+    shared_factors: Floats,
     values: Floats,
     adds: int,
     out: Floats,
 ) -> None:
-    """A native routine. A run has its start, its rows' length, and its factor's place in the palette or else 0."""
+    """A native routine. A run has its start, its rows' length, and its shared factor's number or else 0."""
     at, own = 0, 0
     for run in range(begin, end):
-        first, stop, count, colour = runs[3 * run], runs[3 * run + 3], runs[3 * run + 1], runs[3 * run + 2]
-        factor = palette[colour]
-        if count == 1 and colour and not adds:
+        first, stop, count, factor_id = runs[3 * run], runs[3 * run + 3], runs[3 * run + 1], runs[3 * run + 2]
+        factor = shared_factors[factor_id]
+        if count == 1 and factor_id and not adds:
             for k in range(first, stop):
                 out[targets[k]] = factor * values[places[at]]
                 at += 1
@@ -129,8 +138,9 @@ def _sum_runs(
                 at, own = at + 1, own + 1
             continue
         for k in range(first, stop):
+            # Two partial sums, so that an addition need not wait for the one before.
             even, odd, last = 0.0, 0.0, at + count - 1
-            if colour:
+            if factor_id:
                 while at < last:
                     even, odd, at = even + values[places[at]], odd + values[places[at + 1]], at + 2
                 if at == last:

@@ -1,51 +1,56 @@
-"""The chain rule at run time: sweeps of one vector through the states, and the sparse vectors of a Chain."""
+"""The chain rule at run time: sweeps of one vector through the defined variables, and a Chain's sparse vectors.
+
+A sweep is a sparse triangular solve in place. With local derivatives dd/dx = a and de/dd = b, a forward sweep (jvp)
+does `v[d] += a * v[x]; v[e] += b * v[d]`, and a backward sweep (vjp) does `v[d] += b * v[e]; v[x] += a * v[d]`.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from nlpbridge.compiler.autodiff.sparse_chain import Chain, Vectors
 from nlpbridge.compiler.autodiff.triplets import Triplets
 from nlpbridge.compiler.runtime.spmv import Sources, assemble
-from nlpbridge.jit.plans import Calls, Step, bind, chained, check_indices
+from nlpbridge.jit.plans import Calls, PlanStep, PythonStep, bind, chained, check_indices
 from nlpbridge.jit.translate import Floats, Ints
 from nlpbridge.nlp import Vector
 
 INFINITY = math.inf
+SHORTEST_VECTORISED = 8  # consecutive columns get a loop without indices once they fill the widest vector
 
 
-def product(
-    entries: Triplets, values: Vector, vector: Vector, out: Vector | None, size: int, strong_zeros: bool
+def triplet_product(
+    triplets: Triplets, values: Vector, vector: Vector, out: Vector | None, size: int, strong_zeros: bool
 ) -> Calls:
-    """Add the entries' matrix times `vector` to `out`, entry by entry in order, so that the two may be one array."""
-    check_indices(entries.rows, size if out is None else len(out))
-    check_indices(entries.cols, len(vector))
-    check_indices(entries.sources, len(values))
-    return bind(_multiply_in_order, 0, len(entries.rows), *entries, values, vector, int(strong_zeros), out)
+    """Add the triplets' matrix times `vector` to `out`, one triplet after another, so the two may be one array."""
+    check_indices(triplets.rows, size if out is None else len(out))
+    check_indices(triplets.cols, len(vector))
+    check_indices(triplets.sources, len(values))
+    return bind(_multiply_in_order, 0, len(triplets.rows), *triplets, values, vector, int(strong_zeros), out)
 
 
 def sweep(
-    entries: Triplets,
+    triplets: Triplets,
     values: Vector,
     vector: Vector,
-    stages: Sequence[tuple[int, Callable[[Vector], None]]],
+    stages: Sequence[tuple[int, PythonStep]],
     strong_zeros: bool,
     backward: bool,
-) -> list[Step]:
-    """Carry `vector` through the rows of `entries`: tangents forward, or adjoints backward.
+) -> list[PlanStep]:
+    """Carry `vector` through the rows of `triplets`: tangents forward, or adjoints backward.
 
-    `stages` has, in ascending order, the first slot of each stage's results and the step that passes it.
+    `stages` has, in ascending order, the first slot of each stage's results and its jvp or vjp step.
     """
-    entries = entries.take(np.argsort(entries.rows, kind="stable"))
-    edges = [0, *np.searchsorted(entries.rows, [slot for slot, _ in stages]), len(entries.rows)]
-    steps: list[Step] = []
+    triplets = triplets.take(np.argsort(triplets.rows, kind="stable"))
+    edges = [0, *np.searchsorted(triplets.rows, [slot for slot, _ in stages]), len(triplets.rows)]
+    steps: list[PlanStep] = []
     for k, (start, stop) in enumerate(zip(edges, edges[1:], strict=False)):
         order = np.arange(start, stop)
-        part = entries.take(order[::-1]).transposed() if backward else entries.take(order)
-        steps.append(product(part, values, vector, vector, len(vector), strong_zeros))
+        part = triplets.take(order[::-1]).transposed() if backward else triplets.take(order)
+        steps.append(triplet_product(part, values, vector, vector, len(vector), strong_zeros))
         steps += [step for _, step in stages[k : k + 1]]
     return steps[::-1] if backward else steps
 
@@ -63,8 +68,8 @@ def run_chain(chain: Chain, sources: Sources, strong_zeros: bool) -> tuple[Calls
     return chained([weigh, combine]), chain.result._replace(sources=chain.result.sources + sources.add(values))
 
 
-# What follows are native routines. Where the program `strong_zeros`, a zero factor means that a `where`
-# is ignoring the other one, so it must win over a NaN.
+# What follows are native routines. With `strong_zeros`, zero times NaN or infinity is zero: the zero may come from
+# a `where` that ignores the other factor.
 
 
 def _multiply_in_order(
@@ -88,7 +93,10 @@ def _multiply_in_order(
 def _combine(
     begin: int, end: int, filled: Ints, vectors: Vectors, coefficients: Floats, values: Floats, strong_zeros: int
 ) -> None:
-    """A vector without gaps is summed in place, and any other in the scratch space behind the last."""
+    """Compute each vector from its links. One with consecutive columns is summed in place.
+
+    Any other is scattered into a dense scratch vector at the end of `values`, and gathered from there.
+    """
     n, starts, columns = vectors.n, vectors.starts, vectors.columns
     link_starts, link_sources, link_lengths = vectors.link_starts, vectors.link_sources, vectors.link_lengths
     scratch = starts[vectors.total]
@@ -112,7 +120,7 @@ def _combine(
                 for at in range(first, first + length):
                     if values[at] != 0.0:
                         values[base + columns[at]] += coefficient * values[at]
-            elif length >= 8 and columns[first + length - 1] - columns[first] == length - 1:
+            elif length >= SHORTEST_VECTORISED and columns[first + length - 1] - columns[first] == length - 1:
                 shift = base + columns[first] - first
                 for at in range(first, first + length):
                     values[at + shift] += coefficient * values[at]

@@ -6,8 +6,8 @@ import scipy.sparse as sp
 
 import nlpbridge as nb
 from nlpbridge.compiler.runtime import spmv
-from nlpbridge.compiler.runtime.periodic_rows import multiply_strips
-from nlpbridge.compiler.runtime.spmv import Sources, assemble, multiply
+from nlpbridge.compiler.runtime.periodic_rows import periodic_product
+from nlpbridge.compiler.runtime.spmv import Sources, assemble, csr_product
 from nlpbridge.jit.plans import Plan
 from tests.compiler.checks import assert_close
 
@@ -31,9 +31,9 @@ def test_assembly_is_a_sparse_product(seed, adds, monkeypatch):
     rng = np.random.default_rng(seed)
     matrix, values = mixed_matrix(rng, 600), rng.random(600)
     out = np.ones(matrix.shape[0])
-    Plan([multiply(None, matrix, values, adds)]).run(out)
+    Plan([csr_product(None, matrix, values, adds)]).run(out)
     assert_close(out, matrix @ values + adds)
-    assert multiply_strips(None, matrix, values, adds)[1].any()
+    assert periodic_product(None, matrix, values, adds)[1].any()
 
 
 @pytest.mark.parametrize(("target", "place"), [(3, 0), (-1, 0), (0, 4), (0, -1)])

@@ -1,6 +1,6 @@
 """Common subexpression elimination on the scalar graph, by value numbering, and the flags that later passes read.
 
-    s2 = mul(s0, s1);  s3 = mul(s1, s0);  s4 = add(s3, 0);  s5 = sin(s4)    becomes    s5 = sin(s2)
+    s2 = mul(s0, s1);  s3 = mul(s0, s1);  s4 = add(s3, 0);  s5 = sin(s4)    becomes    s5 = sin(s2)
 
 No node is removed: s3 and s4 are left with no uses, and later passes skip them. The loops are native routines.
 """
@@ -83,11 +83,12 @@ def _merge_equal(graph: ScalarGraph, alias: Ints, table: Ints, last_bucket: int)
         else:
             # A tensor operation makes a run of nodes whose operands count up by one. Only the operands' high bits
             # are hashed, and the low four are added, so 16 nodes of a run share a cache line or two of the table.
+            # The bucket depends on the order of the operands, so a * b is seldom found equal to b * a.
             newest = max(a, b)
             bucket = (
                 mix(mix(mix(code, newest >> 4), min(a, b) >> 4), c) + (newest & 15) + 17 * ((a - b) & 15)
             ) & last_bucket
-            if not commutes and a < b:  # keep a - b away from b - a
+            if not commutes and a < b:
                 bucket = (bucket + 16) & last_bucket
             while table[bucket] and alias[node] == node:
                 other = table[bucket] - 1

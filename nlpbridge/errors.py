@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import warnings
+from collections.abc import Iterable
 from inspect import currentframe
 
 PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
@@ -31,3 +33,11 @@ def warn(message: str, category: type[Warning] = PerformanceWarning) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to a wrong one, or nothing if none is near."""
+    wrong, by_lower_case = str(name).lower(), {choice.lower(): choice for choice in known}
+    unqualified = [choice for choice in by_lower_case if choice.endswith(f".{wrong}")]
+    nearest = unqualified or difflib.get_close_matches(wrong, by_lower_case, n=1, cutoff=0.5)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""

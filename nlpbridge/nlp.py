@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +13,33 @@ Vector = NDArray[np.float64]
 Indices = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
 Structure = tuple[Indices, Indices]
+
+NO_LIMIT = 1e19  # a limit of this magnitude is none: IPOPT's convention, kept so that every solver sees one problem
+PUSH = 0.01  # how far inside a bound a start is moved, relative to the bound or the gap; IPOPT does the same
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Bounds:
+    """`lb <= x <= ub` and `cl <= g(x) <= cu`. The vectors are float64, free of NaN and never written to."""
+
+    lb: Vector
+    ub: Vector
+    cl: Vector
+    cu: Vector
+
+    def clip(self, x: Vector) -> Vector:
+        """The point nearest to `x` inside the variables' bounds."""
+        return np.minimum(np.maximum(x, self.lb), self.ub)
+
+    @property
+    def lower(self) -> Vector:
+        """The variables' lower bounds, then the rows' lower limits."""
+        return np.concatenate([self.lb, self.cl])
+
+    @property
+    def upper(self) -> Vector:
+        """The variables' upper bounds, then the rows' upper limits."""
+        return np.concatenate([self.ub, self.cu])
 
 
 class Evaluator(Protocol):
@@ -56,3 +84,30 @@ class Evaluator(Protocol):
 
 def jacobian_matrix(evaluator: Evaluator, x: Vector) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array((evaluator.jacobian(x), evaluator.jacobianstructure()), (evaluator.m, evaluator.n))
+
+
+def both_triangles(triangle: Structure) -> tuple[Structure, Indices]:
+    """A symmetric matrix's full pattern, and for each of its entries the position of its value in `triangle`."""
+    rows, columns = triangle
+    mirrored = np.flatnonzero(rows != columns)
+    full = np.concatenate([rows, columns[mirrored]]), np.concatenate([columns, rows[mirrored]])
+    return full, np.concatenate([np.arange(rows.size), mirrored])
+
+
+def hessian_matrix(evaluator: Evaluator, x: Vector, lagrange: Vector, obj_factor: float) -> scipy.sparse.csr_array:
+    """The Lagrangian Hessian, with both triangles."""
+    full, sources = both_triangles(evaluator.hessianstructure())
+    return scipy.sparse.csr_array((evaluator.hessian(x, lagrange, obj_factor)[sources], full), (evaluator.n,) * 2)
+
+
+def lagrangian_gradient(gradient: Vector, jacobian: Vector, structure: Structure, multipliers: Vector) -> Vector:
+    """`∇f + Jᵀ multipliers`, from the Jacobian's entries."""
+    rows, columns = structure
+    return gradient + np.bincount(columns, jacobian * multipliers[rows], gradient.size)
+
+
+def pushed_inside(x: Vector, lb: Vector, ub: Vector) -> Vector:
+    """`x`, moved off its bounds as IPOPT would move it. A fixed variable takes its value."""
+    x = np.clip(x, lb, ub)
+    margin = PUSH * np.minimum(np.maximum(np.abs(x), 1.0), ub - lb)
+    return np.clip(x, lb + margin, ub - margin)

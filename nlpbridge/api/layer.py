@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nlpbridge.api.many.cases import check_argument_names
+from nlpbridge.api.arguments import require_known_names
 from nlpbridge.api.problem import Problem
 from nlpbridge.api.result import Result
 from nlpbridge.autograd_products import pull_back
+from nlpbridge.compiler.model import Capture
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.constraints import OBJECTIVE
@@ -43,9 +44,9 @@ class Layer(nn.Module):
         super().__init__()
         if not isinstance(problem, Problem):
             raise ModelError(f"Layer takes a Problem; got a {type(problem).__name__}.")
-        if not problem._description.params.given:
+        if not problem._instance.definition.params.given:
             raise ModelError("A Layer is a function of its problem's params. Make the Problem with params={...}.")
-        check_argument_names(problem, solve_arguments, "Layer")
+        require_known_names(solve_arguments, "Layer")
         for name in ("lower", "upper", "limits"):
             if any(tensor.requires_grad for tensor in _tensors_in(solve_arguments.get(name))):
                 raise ModelError(
@@ -56,23 +57,24 @@ class Layer(nn.Module):
         self.problem = problem if params is None else problem.with_params(params)
         self.solve_arguments = solve_arguments
         self.results: list[Result] = []
-        owned = self.problem._sources.values()
+        owned = self.problem._instance.sources.values()
         self.param_modules = nn.ModuleList(source for source in owned if isinstance(source, nn.Module))
         self.param_tensors = nn.ParameterList(source for source in owned if isinstance(source, nn.Parameter))
 
     def forward(self, params: Mapping[str, Any] | None = None) -> Any:
         """The solution for these params."""
-        description = self.problem._description
-        sources = description.params.select(description.params.updated(self.problem._sources, params))
-        shapes = [shape for shape, _, _ in description.params._forms]
+        instance = self.problem._instance
+        definition = instance.definition
+        sources = definition.params.select(definition.params.updated(instance.sources, params))
+        shapes = definition.params.shapes
         leaves = [_with_dimensions(source) for source in sources]
         batched = {k: leaf for k, leaf in enumerate(leaves) if leaf.ndim == len(shapes[k]) + 1}
-        sizes = {description.params.names[k]: len(leaf) for k, leaf in batched.items()}
+        sizes = {definition.params.names[k]: len(leaf) for k, leaf in batched.items()}
         if len(set(sizes.values())) > 1:
             raise ModelError(f"The params disagree about the size of the batch: {sizes}.")
 
         self.results = []
-        layout = description.variables.layout
+        layout = definition.variables.layout
         batch = tuple(set(sizes.values()))
         if not batch:
             flat = self._solve(leaves, "The solve")
@@ -87,7 +89,7 @@ class Layer(nn.Module):
     def _solve(self, leaves: Sequence[Any], subject: str) -> Tensor:
         from nlpbridge.sensitivity.optimum import require_success
 
-        params = dict(zip(self.problem._description.params.names, leaves, strict=True))
+        params = dict(zip(self.problem._instance.definition.params.names, leaves, strict=True))
         result = self.problem.solve(params=params, **self.solve_arguments)
         self.results.append(result)
         require_success(result._solution, subject)
@@ -101,9 +103,7 @@ class _ImplicitSolution(torch.autograd.Function):
     def forward(ctx: Any, solution: Solution, *leaves: Any) -> Tensor:
         from nlpbridge.sensitivity.optimum import Optimum  # loads SciPy's sparse solvers
 
-        ctx.solution, ctx.model = solution, solution.model()
-        evaluator = ctx.model.evaluator(solution.params)
-        ctx.optimum = Optimum(solution, evaluator)
+        ctx.solution, ctx.optimum, evaluator = solution, Optimum(solution), solution.evaluator()
         ctx.values = np.append(evaluator.objective(ctx.optimum.x), evaluator.constraints(ctx.optimum.x))
         ctx.leaves = leaves
         return torch.tensor(ctx.optimum.x, device=solution.variables.device)
@@ -120,20 +120,22 @@ class _ImplicitSolution(torch.autograd.Function):
         with torch.enable_grad():
             variables = [tensor.requires_grad_() for tensor in solution.variables.tensors(optimum.x)]
             params = [leaf.detach().requires_grad_(k in wanted) for k, leaf in enumerate(solution.params)]
-            values = dict(ctx.model.run_with_autograd(variables, params))
+            values = dict(solution.capture.run_with_autograd(variables, params))
             objective = values.pop(OBJECTIVE).reshape(())
             rows = list(values.values())
-            _require_unchanged(ctx.values, optimum.x, [objective, *rows])
+            _require_unchanged(solution.capture, ctx.values, optimum.x, [objective, *rows])
             multipliers = solution.rows.tensors(optimum.multipliers)
-            slopes = pull_back([objective, *rows], variables, _like([1.0, *multipliers], [objective, *rows]), True)
+            gradients_in_x = pull_back(
+                [objective, *rows], variables, _like([1.0, *multipliers], [objective, *rows]), True
+            )
             weights = [*solution.variables.tensors(-along_variables), *solution.rows.tensors(-along_rows)]
-            outputs = [*slopes, *rows]
+            outputs = [*gradients_in_x, *rows]
             found = pull_back(outputs, [params[k] for k in wanted], _like(weights, outputs))
 
         gradients: list[Tensor | None] = [None] * len(params)
         for k, gradient in zip(wanted, found, strict=True):
             if not gradient.isfinite().all() and upstream.isfinite().all():
-                name = solution.description.params.names[k]
+                name = solution.definition.params.names[k]
                 raise ModelError(f"The solution's derivative in params[{name!r}] is not finite.")
             gradients[k] = _FirstOrderOnly.apply(gradient.to(ctx.leaves[k]), upstream, *ctx.leaves)
         return None, *gradients
@@ -151,9 +153,9 @@ class _FirstOrderOnly(torch.autograd.Function):
         raise ModelError("A Layer has first derivatives only; its gradient cannot be differentiated again.")
 
 
-def _require_unchanged(then: Vector, x: Vector, values: Sequence[Tensor]) -> None:
+def _require_unchanged(capture: Capture, then: Vector, x: Vector, values: Sequence[Tensor]) -> None:
     now = np.concatenate([value.detach().cpu().numpy().ravel() for value in values])
-    if not np.allclose(now, then, rtol=1e-7, atol=1e-7 * max(1.0, float(np.abs(x).max()))):
+    if not (capture.is_current() and np.allclose(now, then, rtol=1e-7, atol=1e-7 * max(1.0, float(np.abs(x).max())))):
         raise ModelError(
             "The problem's functions changed between a Layer's forward and backward passes. "
             "Pass whatever changes through params."

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,20 +14,21 @@ import torch
 from numpy.typing import ArrayLike
 
 from nlpbridge import solvers
+from nlpbridge.api.arguments import SolveArguments
+from nlpbridge.api.instance import Instance
 from nlpbridge.api.result import Result, State
-from nlpbridge.api.solve import Run
-from nlpbridge.compiler.model import Model
+from nlpbridge.compiler.model import Capture, Model
 from nlpbridge.diagnostics import plots
 from nlpbridge.diagnostics.findings import Report
 from nlpbridge.diagnostics.memory import MemoryReport
-from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.constraints import Constraint, Rows
-from nlpbridge.modeling.definition import Description
-from nlpbridge.modeling.params import Sources
+from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.pytree import entries
-from nlpbridge.nlp import Evaluator, Structure, Vector, jacobian_matrix
+from nlpbridge.nlp import Evaluator, Structure, Vector, hessian_matrix, jacobian_matrix
+from nlpbridge.solvers import Settings
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,30 +69,32 @@ class Problem:
         maximize: bool = False,
         engine: str = "auto",
     ) -> None:
-        description = Description(objective, x0, lower, upper, constraints, params, maximize, engine)
-        self._adopt(description, dict(entries(params or {})))
-        description.rows(self._model)  # captures now, so that a faulty function or limit is reported here
-        description.require_variables_used(self._model, self._read_params)
+        definition = Definition(objective, x0, lower, upper, constraints, params, maximize, engine)
+        self._adopt(Instance(definition, dict(entries(params or {}))))
+        capture = self._model.capture  # captures now, so that a faulty function or limit is reported here
+        definition.rows(capture)
+        definition.require_variables_used(capture, self._instance.read_params)
 
-    def _adopt(self, description: Description, sources: Sources) -> None:
-        self._description = description
-        self._sources = sources
+    def _adopt(self, instance: Instance) -> None:
+        self._instance, self._definition = instance, instance.definition
+        self._flat: tuple[Capture, Evaluator] | None = None
         self.last_result: Result | None = None
 
-    def _read_params(self) -> Sequence[torch.Tensor]:
-        return self._description.params.read(self._sources)
-
-    @cached_property
+    @property
     def _model(self) -> Model:
-        return self._description.model(self._read_params())
+        return self._instance.model
 
-    @cached_property
+    @property
     def _evaluator(self) -> Evaluator:
-        return self._model.evaluator(self._read_params())
+        """The flat view's: on the latest capture, with the params as they were read since the last solve or refresh."""
+        flat, capture = self._flat, self._instance.model.capture
+        if flat is None or flat[0] is not capture:
+            flat = self._flat = capture, capture.evaluator(self._instance.read_params())
+        return flat[1]
 
     @property
     def _rows(self) -> Rows:
-        return self._description.rows(self._model)
+        return self._definition.rows(self._model.capture)
 
     def solve(
         self,
@@ -131,15 +134,23 @@ class Problem:
             verbose: Show live progress.
             options: The solver's own options.
         """
-        settings = {"hessian": hessian, "tol": tol, "max_iter": max_iter, "max_time": max_time}
-        description = self._description
-        run = Run(description, self._model, description.params.updated(self._sources, params))
+        arguments = SolveArguments(
+            solver=solver,
+            x0=x0,
+            params=params,
+            lower=lower,
+            upper=upper,
+            limits=limits,
+            warm_start=warm_start,
+            callback=callback,
+            settings=Settings(
+                hessian=hessian, tol=tol, max_iter=max_iter, max_time=max_time, verbose=verbose, options=options
+            ),
+        )
         try:
-            run.prepare(x0, lower, upper, limits, warm_start)
-            return run.solve(solver, callback, verbose=verbose, options=options, **settings)
+            return self._instance.solve(arguments, partial(setattr, self, "last_result"))
         finally:
-            self.last_result = run.result or self.last_result
-            self._forget_evaluator()
+            self._flat = None
 
     def solve_many(
         self, cases: Iterable[Mapping[str, Any]], *, executor: Executor | None = None, **shared: Any
@@ -156,35 +167,31 @@ class Problem:
         """
         from nlpbridge.api.many.driver import solve_many
 
-        return solve_many(self, cases, executor, shared)
+        return solve_many(self._instance, cases, executor, shared)
 
     def with_params(self, params: Mapping[str, Any]) -> Problem:
         """A problem with other values for some or all of the params, sharing all that is compiled."""
         other = object.__new__(type(self))
-        other._adopt(self._description, self._description.params.updated(self._sources, params))
-        other._model = self._model
-        other._evaluator = self._model.evaluator(other._read_params())
+        other._adopt(self._instance.with_params(params))
+        other._evaluator  # noqa: B018 - reads the params, so that wrong ones are reported here
         return other
 
     def refresh(self) -> None:
         """Notice now what has changed in Python (closures, numbers, the params' values); `solve` does so itself."""
-        self._model.refresh(self._read_params())
-        self._forget_evaluator()
-
-    def _forget_evaluator(self) -> None:
-        vars(self).pop("_evaluator", None)
+        self._instance.refresh()
+        self._flat = None
 
     @property
     def engines(self) -> dict[str, str]:
         """For the objective and each constraint, "compiled" or "eager"."""
-        return dict(self._model.engines)
+        return self._model.capture.engines
 
     # The flat view.
 
     @property
     def n(self) -> int:
         """The number of variables."""
-        return self._description.variables.layout.size
+        return self._definition.variables.layout.size
 
     @property
     def m(self) -> int:
@@ -194,17 +201,17 @@ class Problem:
     @property
     def x0(self) -> Vector:
         """The flat start."""
-        return self._description.variables.start.copy()
+        return self._definition.variables.start.copy()
 
     @property
     def lb(self) -> Vector:
         """The flat lower bounds; -inf where there is none."""
-        return self._description.lb.copy()
+        return self._definition.lb.copy()
 
     @property
     def ub(self) -> Vector:
         """The flat upper bounds; inf where there is none."""
-        return self._description.ub.copy()
+        return self._definition.ub.copy()
 
     @property
     def cl(self) -> Vector:
@@ -218,7 +225,7 @@ class Problem:
 
     def pack(self, structured: Any) -> Vector:
         """The flat vector for values that are structured like `x0` or `Result.x`."""
-        return self._description.variables.pack(structured, "structured")
+        return self._definition.variables.pack(structured, "structured")
 
     def unpack(self, flat: ArrayLike) -> Any:
         """A flat vector as fresh tensors, structured like `Result.x`."""
@@ -226,7 +233,7 @@ class Problem:
         if vector.shape != (self.n,):
             raise ModelError(f"flat has shape {vector.shape}, but the problem has {self.n} variables.")
         with torch.inference_mode(False):
-            return self._description.variables.layout.unpack(vector)
+            return self._definition.variables.layout.unpack(vector)
 
     def objective(self, x: Vector) -> float:
         """The objective that is minimised."""
@@ -267,11 +274,7 @@ class Problem:
     ) -> scipy.sparse.csr_array:
         """The Lagrangian Hessian, as a full symmetric sparse array. Without `lagrange` it is the objective's."""
         evaluator = self._evaluator
-        rows, columns = evaluator.hessianstructure()
-        values = evaluator.hessian(x, np.zeros(evaluator.m) if lagrange is None else lagrange, obj_factor)
-        below = rows != columns
-        both = np.concatenate([rows, columns[below]]), np.concatenate([columns, rows[below]])
-        return scipy.sparse.csr_array((np.concatenate([values, values[below]]), both), shape=(self.n, self.n))
+        return hessian_matrix(evaluator, x, np.zeros(evaluator.m) if lagrange is None else lagrange, obj_factor)
 
     def hessian_vector(self, x: Vector, v: Vector, lagrange: Vector | None = None, obj_factor: float = 1.0) -> Vector:
         """The Lagrangian Hessian times `v`, without forming the matrix."""
@@ -280,8 +283,7 @@ class Problem:
 
     def to_scipy(self, method: str) -> dict[str, Any]:
         """Keyword arguments for `scipy.optimize.minimize`, with the derivatives that `method` can use."""
-        task = solvers.Task(self._evaluator, self.x0, self.lb, self.ub, self.cl, self.cu)
-        return solvers.scipy_arguments(method, task)
+        return solvers.scipy_arguments(method, replace(self._instance.task(), evaluator=self._evaluator))
 
     # Diagnosis.
 
@@ -294,40 +296,41 @@ class Problem:
         """
         from nlpbridge.diagnostics.check import check
 
-        description = self._description
+        definition = self._definition
         if x is None:
-            point = description.inner_start()
+            point = definition.inner_start()
         else:
             is_flat = isinstance(x, np.ndarray) and x.shape == (self.n,)
-            point = description.variables.pack(self.unpack(x) if is_flat else x, "x", base=description.inner_start())
-            description.variables.require_finite(point, "x")
+            point = definition.variables.pack(self.unpack(x) if is_flat else x, "x", base=definition.inner_start())
+            definition.variables.require_finite(point, "x")
         self.refresh()
-        layouts, limits = (description.variables.layout, self._rows.layout), (self.lb, self.ub, self.cl, self.cu)
-        return check(Subject(self._model, self._read_params(), point, *layouts, *limits))
+        capture, variables = self._model.capture, definition.variables.layout
+        params, rows, bounds = self._instance.read_params(), self._rows.layout, definition.bounds(capture)
+        return check(
+            ProblemAtPoint(capture=capture, params=params, x=point, variables=variables, rows=rows, bounds=bounds)
+        )
 
     def spy(self) -> Figure:
         """A matplotlib figure of the Jacobian's and the Hessian's patterns, labelled by name."""
-        return plots.spy(self._evaluator, self._description.variables.layout, self._rows.layout)
+        return plots.spy(self._evaluator, self._definition.variables.layout, self._rows.layout)
 
     def memory_report(self) -> MemoryReport:
         """A printable report of the bytes held for derivatives, by source line, largest first."""
-        return MemoryReport(self._model.inspection().bytes_by_line())
+        return MemoryReport(self._model.capture.inspection().bytes_by_line())
 
     def __repr__(self) -> str:
-        description = self._description
-        parts = [f"{self.n:,} variable{'s' * (self.n != 1)}: {description.variables.layout.summary()}"]
+        definition = self._definition
+        parts = [f"{self.n:,} variable{'s' * (self.n != 1)}: {definition.variables.layout.summary()}"]
         if self._rows.layout.blocks:
             parts.append(f"{self.m:,} constraint row{'s' * (self.m != 1)}: {self._rows.layout.summary()}")
-        if description.params.given:
-            parts.append(f"params: {', '.join(map(str, description.params.keys))}")
-        if description.maximize:
+        if definition.params.given:
+            parts.append(f"params: {', '.join(map(str, definition.params.keys))}")
+        if definition.maximize:
             parts.append("maximize")
         return f"<Problem with {'; '.join(parts)}>"
 
-    def __getstate__(self) -> bytes:
-        import cloudpickle  # carries lambdas, whichever pickler the caller uses
+    def __getstate__(self) -> Instance:
+        return self._instance
 
-        return cloudpickle.dumps((self._description, self._sources))
-
-    def __setstate__(self, state: bytes) -> None:
-        self._adopt(*pickle.loads(state))
+    def __setstate__(self, instance: Instance) -> None:
+        self._adopt(instance)

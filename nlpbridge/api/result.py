@@ -61,7 +61,7 @@ class Result:
         outcome = solution.outcome
         self._solution = solution
         self.x: Any = solution.variables.unpack(outcome.x)
-        self.fun: float = -outcome.fun if solution.maximize else outcome.fun
+        self.fun: float = outcome.fun
         self.success: bool = outcome.success
         self.status: Status = outcome.status
         self.message: str = outcome.message
@@ -73,8 +73,6 @@ class Result:
         self.violation: float = outcome.violation
         self.optimality: float = outcome.optimality
         self.history: dict[str, NDArray[Any]] = dict(outcome.history)
-        if solution.maximize:
-            self.history["fun"] = -self.history["fun"]
         self.timings: dict[str, Timing] = outcome.timings
         self.raw: Any = outcome.raw
 
@@ -124,8 +122,8 @@ class Result:
             for path, weights in _dicts_of_tensors(self.x, "")
             if all(name in parameters and parameters[name].shape == value.shape for name, value in weights.items())
         }
-        description = self._solution.description
-        for path, original in description.variables.structure.modules.items() if description else ():
+        definition = self._solution.definition
+        for path, original in definition.variables.structure.modules.items() if definition else ():
             if original is module and path in fitting:
                 return fitting[path]
         if not fitting:

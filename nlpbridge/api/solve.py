@@ -3,104 +3,99 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nlpbridge import solvers
+from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.result import Result, State
-from nlpbridge.compiler.model import Model
-from nlpbridge.diagnostics.explain import nonfinite_causes, subject_of
+from nlpbridge.compiler.model import Capture, Model
+from nlpbridge.diagnostics.explain import at_solution, nonfinite_causes
 from nlpbridge.errors import ModelError
-from nlpbridge.modeling.definition import Description
-from nlpbridge.modeling.params import Sources
+from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Vector
-from nlpbridge.solvers import Iterate, Outcome, Status, Task
+from nlpbridge.solvers import Iterate, Outcome, Settings, Status, Task
 
 # The user asked for these endings, so they are never answered with a second solve.
 _CUT_SHORT = (Status.ITERATION_LIMIT, Status.TIME_LIMIT, Status.STOPPED)
 
 
-class Run:
-    """The state of one solve, kept apart from the Problem so that threads can share that."""
+class Solve:
+    """The state of one solve, kept apart from the problem so that threads can share that."""
 
-    def __init__(self, description: Description, model: Model, sources: Sources) -> None:
-        self.result: Result | None = None
-        self._description = description
-        self._model = model
+    def __init__(
+        self,
+        definition: Definition,
+        model: Model,
+        params: Sequence[Tensor],
+        arguments: SolveArguments,
+        keep: Callable[[Result], object],
+    ) -> None:
+        self._definition, self._model, self._params = definition, model, params
+        self._arguments, self._keep = arguments, keep
         self._setup_seconds = 0.0
-        self._params = description.params.read(sources)
-
-    def prepare(self, x0: Any, lower: Any, upper: Any, limits: Any, warm_start: Result | None) -> None:
-        """Check the arguments that describe the problem."""
-        variables = self._description.variables
+        variables, x0, warm_start = definition.variables, arguments.x0, arguments.warm_start
         self._warm = None if warm_start is None else self._checked_warm_start(warm_start)
         self._x0 = variables.start if self._warm is None else self._warm.outcome.x
         if x0 is not None:
             self._x0 = variables.pack(x0, "x0", base=self._x0)
         if self._x0 is not variables.start:
             variables.require_finite(self._x0, "warm_start" if x0 is None else "x0")
-        self._lb, self._ub = variables.bounds(lower, upper, base=(self._description.lb, self._description.ub))
-        self._limits = limits
 
     def _checked_warm_start(self, result: Result) -> Solution:
         if not isinstance(result, Result):
             raise ModelError(f"warm_start must be a Result; got a {type(result).__name__}. For a point, use x0.")
-        theirs, ours = result._solution.variables, self._description.variables.layout
+        theirs, ours = result._solution.variables, self._definition.variables.layout
         if theirs is not ours and theirs.blocks != ours.blocks:
             raise ModelError(f"warm_start has the variables {theirs.summary()}, but this problem has {ours.summary()}.")
         return result._solution
 
-    def solve(self, solver: str | None, callback: Callable[[State], object] | None, **settings: Any) -> Result:
+    def run(self) -> Result:
         """Solve, and make sure that what was solved is what the user's functions compute."""
-        if callback is not None and not callable(callback):
-            raise ModelError(f"callback must be a function of one argument; got a {type(callback).__name__}.")
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
-                return self.solve(solver, callback, **settings)
-        self._model.refresh(self._params)
+                return self.run()
+        settings, capture = self._arguments.settings, self._model.refresh(self._params)
         started = time.perf_counter()
-        outcome, difference = self._attempt(solver, callback, settings)
+        outcome, difference = self._solve(capture, self._arguments.solver, settings)
         if difference is not None and outcome.status not in _CUT_SHORT:
             self._finish(_unverified(outcome, difference))
-            self._model.recapture(self._params)
-            if settings["max_time"] is not None:
-                settings["max_time"] = max(settings["max_time"] - (time.perf_counter() - started), 1e-6)
-            outcome, difference = self._attempt(outcome.solver, callback, settings)
+            capture = self._model.recapture(self._params)
+            if settings.max_time is not None:
+                settings = replace(settings, max_time=max(settings.max_time - (time.perf_counter() - started), 1e-6))
+            outcome, difference = self._solve(capture, outcome.solver, settings)
         return self._finish(outcome if difference is None else _unverified(outcome, difference))
 
-    def _attempt(
-        self, solver: str | None, callback: Callable[[State], object] | None, settings: dict[str, Any]
-    ) -> tuple[Outcome, str | None]:
-        self._rows = self._description.rows(self._model)
-        self._cl, self._cu = self._rows.limits(self._limits)
+    def _solve(self, capture: Capture, solver: str | None, settings: Settings) -> tuple[Outcome, str | None]:
+        """The outcome, and in words any difference between the capture and the functions at its point."""
+        arguments, callback = self._arguments, self._arguments.callback
+        self._capture, self._rows = capture, self._definition.rows(capture)
+        self._bounds = self._definition.bounds(capture, arguments.lower, arguments.upper, arguments.limits)
         multipliers, bound_multipliers = self._warm_multipliers()
         task = Task(
-            self._model.evaluator(self._params),
+            capture.evaluator(self._params),
             self._x0,
-            self._lb,
-            self._ub,
-            self._cl,
-            self._cu,
+            self._bounds,
+            settings,
             multipliers=multipliers,
             bound_multipliers=bound_multipliers,
             callback=None if callback is None else lambda iterate: callback(self._state(iterate)),
             on_interrupt=self._finish,
-            maximize=self._description.maximize,
-            **settings,
+            maximize=self._definition.maximize,
         )
         task.evaluator.jacobianstructure()  # builds all of first order now, so that no callback's time includes it
-        self._setup_seconds += self._description.claim_setup_seconds(self._model)
+        self._setup_seconds += self._model.claim_setup_seconds()
         outcome = solvers.solve(solver, task)
         started = time.perf_counter()
         try:
             if outcome.status is Status.EVALUATION_ERROR:
                 outcome = self._with_cause(outcome)
-            difference = self._model.disagreement(outcome.x, self._params)
+            difference = capture.disagreement(outcome.x, self._params)
         except BaseException:
             self._finish(replace(outcome, status=Status.STOPPED, message="Stopped before the point could be checked."))
             raise
@@ -110,7 +105,7 @@ class Run:
     def _with_cause(self, outcome: Outcome) -> Outcome:
         """The outcome, its message naming the function, the variable and the line that are not finite."""
         solution = self._solution(outcome)
-        findings = nonfinite_causes(solution, subject_of(solution))
+        findings = nonfinite_causes(solution, at_solution(solution))
         return replace(outcome, message=" ".join([outcome.message, *(finding.message for finding in findings[:1])]))
 
     def _warm_multipliers(self) -> tuple[Vector | None, Vector | None]:
@@ -127,23 +122,22 @@ class Run:
         return _finite(multipliers), _finite(outcome.bound_multipliers)
 
     def _state(self, iterate: Iterate) -> State:
-        fun = -iterate.fun if self._description.maximize else iterate.fun
-        return State(iterate.iteration, self._description.variables.layout.unpack(iterate.x), fun, iterate.violation)
+        x = self._definition.variables.layout.unpack(iterate.x)
+        return State(iterate.iteration, x, iterate.fun, iterate.violation)
 
     def _solution(self, outcome: Outcome) -> Solution:
-        description = self._description
-        limits = self._lb, self._ub, self._cl, self._cu
-        layouts = description.variables.layout, self._rows.layout
-        return Solution(outcome, *limits, self._params, *layouts, description.maximize, description)
+        layouts = self._definition.variables.layout, self._rows.layout
+        return Solution(outcome, self._bounds, self._params, *layouts, self._definition, self._capture)
 
     def _finish(self, outcome: Outcome) -> Result:
         setup, hessian = outcome.timings["setup"], outcome.timings["hessian"]
         # What the solver's own set-up did not build, the first Hessian product did.
-        late = min(max(self._description.claim_setup_seconds(self._model) - setup.seconds, 0.0), hessian.seconds)
+        late = min(max(self._model.claim_setup_seconds() - setup.seconds, 0.0), hessian.seconds)
         hessian.seconds -= late
         setup.seconds += late + self._setup_seconds
-        self.result = Result(self._solution(outcome))
-        return self.result
+        result = Result(self._solution(outcome))
+        self._keep(result)
+        return result
 
 
 def _finite(values: Vector) -> Vector:

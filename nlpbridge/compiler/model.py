@@ -1,11 +1,11 @@
-"""The user's functions as an evaluator, kept true to the Python that they are written in."""
+"""The user's functions as captures, each true to the Python state at one moment."""
 
 from __future__ import annotations
 
-import math
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,226 +13,169 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture import faults
-from nlpbridge.compiler.capture.function_mode import Function, run_on_own
+from nlpbridge.compiler.capture.function_mode import Function
 from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.compiler.evaluator import BoundEvaluator
 from nlpbridge.compiler.pipeline import Build, build, by_node
+from nlpbridge.compiler.plain_run import PlainFunctions, Probe, Values
 from nlpbridge.compiler.runtime.engine import Engine
 from nlpbridge.errors import ModelError, warn
-from nlpbridge.modeling.layout import Layout
 from nlpbridge.nlp import Evaluator, Vector
 
 if TYPE_CHECKING:
     from nlpbridge.compiler.inspection import Inspection
 
-# Compiled values may differ from plain ones by this much, relatively, plus what moving each variable
-# by the second figure does to them; that allows for cancellation.
-AGREEMENT, JITTER = 1e-7, 1e-11
-PROBE_DISTANCE = 0.05
-SHORT = 1000  # Python compares this many numbers sooner than NumPy does
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    """The functions as they were at one moment, compiled. It never changes, so whoever holds one keeps to it.
+
+    The params that any method gets are contiguous, were not made in inference mode, and are never changed afterwards.
+    """
+
+    built: Build
+    plain: PlainFunctions
+    start: Vector
+    probe: Probe
+    shapes: dict[str, tuple[int, ...]]
+
+    @property
+    def engines(self) -> dict[str, str]:
+        return {name: "eager" if name in self.built.eager else "compiled" for name in self.shapes}
+
+    def evaluator(self, params: Sequence[Tensor]) -> Evaluator:
+        return BoundEvaluator(self.built.engine, by_node(params))
+
+    def disagreement(self, x: Vector, params: Sequence[Tensor]) -> str | None:
+        """In words, where the compiled values at `x` differ from those of the functions themselves."""
+        plain = self.plain.values(x, params, self.built.captured)
+        return next(iter(self.differences(x, params, plain).values()), None)
+
+    def differences(self, x: Vector, params: Sequence[Tensor], plain: Values) -> dict[str, str]:
+        """For each function in `plain` whose evaluator gives other values at `x`, how they differ."""
+        if not plain:
+            return {}
+        evaluator, found, end = self.evaluator(params), {}, 0
+        flat = np.append(evaluator.objective(x), evaluator.constraints(x))
+        for name, node in self.built.results.items():
+            start, end = end, end + node.size
+            if name in plain and (words := self.plain.difference(name, flat[start:end], plain[name], x, params)):
+                found[name] = words
+        return found
+
+    def is_intact(self) -> bool:
+        """Whether the evaluator still gives what it gave. Stages that call the user's code follow its changes."""
+        self.built.engine.forget()
+        return not self.built.stages or not self.differences(self.probe.x, self.probe.params, self.probe.values)
+
+    def is_current(self) -> bool:
+        """Whether the user's functions still are what was captured."""
+        return not self.plain.changed_since(self.probe)
+
+    def run_with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Every function, as it is now, on these leaves and with its graph."""
+        with torch.inference_mode(False), torch.enable_grad():
+            return {user.name: user.with_autograd(variables, params) for user in self.plain.users}
+
+    def inspection(self) -> Inspection:
+        """Facts about the functions, for diagnostics."""
+        from nlpbridge.compiler.inspection import Inspection  # a solve that goes well never needs it
+
+        return Inspection(self.built, self.plain.users, self.plain.leaves, self.start, self.probe.params)
 
 
 class Model:
-    """Captures the functions at `start`, which lies inside the flat `bounds`.
+    """Keeps `capture` up to date with the functions. They are captured at `start`, which lies inside `bounds`.
 
-    The first function is the objective. Each takes the variables' leaves and the params' leaves. The params
-    that any method gets are contiguous, were not made in inference mode, and are never changed afterwards.
+    The first function is the objective. Each takes the variables' leaves, which `leaves` makes of a flat
+    point, and the params' leaves.
     """
 
     def __init__(
         self,
         functions: Mapping[str, Function],
-        layout: Layout,
+        leaves: Callable[[Vector], list[Tensor]],
         start: Vector,
+        bounds: tuple[Vector, Vector],
         params: Sequence[Tensor],
         engine: str,
-        bounds: tuple[Vector, Vector],
     ) -> None:
         self._functions, self._route, self._bounds = functions, engine, bounds
+        self._leaves, self._start = leaves, start
         self._lock = threading.RLock()
         self._announced: set[str] = set()
-        self._seconds = 0.0
-        self._leaves, self._start = layout.tensors, start
-        with torch.inference_mode(False):
-            self._point = self._leaves(start)
-        self._generic = _generic_point(self._start, *bounds)
-        self._build: Build
-        self.engine: Engine
+        self._seconds = self._reported_seconds = 0.0
+        self.capture: Capture
         self.recapture(params)
+
+    @property
+    def engine(self) -> Engine:
+        return self.capture.built.engine
 
     @property
     def setup_seconds(self) -> float:
         """All time spent so far on capturing and compiling."""
         return self._seconds + self.engine.build_seconds
 
-    def evaluator(self, params: Sequence[Tensor]) -> Evaluator:
-        """It follows any later capture."""
-        return BoundEvaluator(self, by_node(params))
-
-    def refresh(self, params: Sequence[Tensor]) -> None:
-        """Capture again if the functions no longer give what they gave after the last capture."""
+    def claim_setup_seconds(self) -> float:
+        """The part of `setup_seconds` that no result has reported yet."""
         with self._lock:
+            reported, self._reported_seconds = self._reported_seconds, self.setup_seconds
+            return self._reported_seconds - reported
+
+    def refresh(self, params: Sequence[Tensor]) -> Capture:
+        """The capture, made anew if the functions no longer give what they gave after the last one."""
+        with self._lock:
+            capture = self.capture
             try:
-                now = self._plain_values(self._probe, self._probe_params, self._build.captured)
+                changed = capture.plain.changed_since(capture.probe)
             except Exception:  # capturing either copes with what changed, or raises this again
-                now = None
-            if self._is_whole and now is not None and all(_repeats(now[name], self._probed[name]) for name in now):
-                self.engine.forget()  # stages that call the user's code see its changes by themselves
-            else:
-                self.recapture(params)
+                return self.recapture(params)
+            if not changed.keys().isdisjoint(capture.built.captured):
+                return self.recapture(params)
+            self.engine.forget()
+            if changed:  # eager functions need no new code, but they are no longer the same problem
+                self.capture = replace(capture, probe=replace(capture.probe, values=capture.probe.values | changed))
+            return self.capture
 
-    def recapture(self, params: Sequence[Tensor]) -> None:
+    def recapture(self, params: Sequence[Tensor]) -> Capture:
         with self._lock, torch.inference_mode(False):
-            start, self._is_whole = time.perf_counter(), False  # if this raises, the probe is newer than the engine
-            self._seconds = self.setup_seconds if hasattr(self, "_build") else 0.0
-            self._users = [UserFunction(name, function) for name, function in self._functions.items()]
-            eager = dict.fromkeys(self._functions, "") if self._route == "eager" else {}
-            built = build(self._users, self._point, params, eager)
-            self._take_probe(params, bool(built.eager))
-            wrong = self._differences(built, self._probe, self._probe_params, self._probed)
-            if wrong:
-                reason = "its recording gives other values than it does, so some value must leave PyTorch unseen"
-                built = build(self._users, self._point, params, built.eager | dict.fromkeys(wrong, reason))
-            built.engine.forget()
-            self._accept(built)
-            built.engine.build_seconds = 0.0
-            self._seconds += time.perf_counter() - start
-            self._is_whole = True
+            started = time.perf_counter()
+            earlier = self.setup_seconds if hasattr(self, "capture") else 0.0
+            capture = self._capture(params)
+            self._check(capture)
+            self.capture = capture
+            self.engine.forget()
+            self.engine.build_seconds = 0.0
+            self._seconds = earlier + time.perf_counter() - started
+            return capture
 
-    def disagreement(self, x: Vector, params: Sequence[Tensor]) -> str | None:
-        """In words, where the compiled values at `x` differ from those of the functions themselves."""
-        with self._lock:
-            plain = self._plain_values(x, params, self._build.captured)
-            return next(iter(self._differences(self._build, x, params, plain).values()), None)
+    def _capture(self, params: Sequence[Tensor]) -> Capture:
+        users = [UserFunction(name, function) for name, function in self._functions.items()]
+        plain, point = PlainFunctions(users, self._leaves), self._leaves(self._start)
+        built = build(users, point, params, dict.fromkeys(self._functions, "") if self._route == "eager" else {})
+        probe = plain.probe(self._start, self._bounds, params, may_branch=bool(built.eager))
+        capture = Capture(built, plain, self._start, probe, {name: node.shape for name, node in built.results.items()})
+        wrong = capture.differences(probe.x, probe.params, _only(probe.values, built.captured))
+        if not wrong:
+            return capture
+        reason = "its recording gives other values than it does, so some value must leave PyTorch unseen"
+        return replace(capture, built=build(users, point, params, built.eager | dict.fromkeys(wrong, reason)))
 
-    def run_with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Every function on these leaves, with its graph."""
-        with torch.inference_mode(False), torch.enable_grad():
-            return {user.name: user.with_autograd(variables, params) for user in self._users}
-
-    def inspection(self) -> Inspection:
-        """Facts about the latest capture, for diagnostics."""
-        from nlpbridge.compiler.inspection import Inspection  # a solve that goes well never needs it
-
-        with self._lock:
-            return Inspection(self._build, self._users, self._leaves, self._start, self._probe_params)
-
-    def _accept(self, built: Build) -> None:
-        for user in self._users:
-            reason, subject = built.eager.get(user.name), faults.subject(user.name)
+    def _check(self, capture: Capture) -> None:
+        """Test the derivatives that autograd supplies, and announce or refuse the eager engine."""
+        eager, probe = capture.built.eager, capture.probe
+        for user in capture.plain.users:
+            reason, subject = eager.get(user.name), faults.subject(user.name)
             if reason and self._route == "compiled":
                 raise ModelError(f'{subject} cannot be compiled: {reason}. Or pass engine="auto".')
-            if user.name in built.eager or user.needs.audit:
-                room = np.minimum(self._probe - self._bounds[0], self._bounds[1] - self._probe)
-                user.audit_near(self._leaves(self._probe), self._probe_params, self._leaves(room))
+            if user.name in eager or user.needs.audit:
+                room = np.minimum(probe.x - self._bounds[0], self._bounds[1] - probe.x)
+                user.audit_near(self._leaves(probe.x), probe.params, self._leaves(room))
             if reason and user.name not in self._announced:
                 self._announced.add(user.name)
                 warn(f"{subject} runs on the eager engine, which is slower and dense: {reason}.")
-        self._build, self.engine = built, built.engine
-        self.shapes = {name: node.shape for name, node in built.results.items()}
-        self.engines = {name: "eager" if name in built.eager else "compiled" for name in built.results}
-
-    def _take_probe(self, params: Sequence[Tensor], may_branch: bool) -> None:
-        """Run the functions twice at a generic point, which shows any randomness that PyTorch does not see."""
-        # A param that is zero would hide any later change in what it multiplies.
-        generic_params = [] if may_branch or all(leaf.all() for leaf in params) else [_without_zeros(params)]
-        self._probe = self._generic
-        for trial in (*generic_params, params):
-            self._probe_params, probed = trial, self._values_in_domain(self._generic, trial)
-            if probed is not None:
-                break
-        else:
-            self._probe, probed = self._start, self._plain_values(self._start, params, self._functions)
-        self._probed = probed
-        for name, values in self._plain_values(self._probe, self._probe_params, self._functions).items():
-            if not _repeats(values, self._probed[name]):
-                raise ModelError(
-                    f"{faults.subject(name)} gave different values when it was run twice at one point, so it draws "
-                    f"random numbers or changes state of its own. {faults.FIX_THE_DRAW}"
-                )
-
-    def _values_in_domain(self, x: Vector, params: Sequence[Tensor]) -> dict[str, Vector] | None:
-        try:
-            found = self._plain_values(x, params, self._functions)
-        except ModelError:
-            raise
-        except Exception:
-            return None
-        return found if all(np.isfinite(values).all() for values in found.values()) else None
-
-    def _plain_values(self, x: Vector, params: Sequence[Tensor], names: Mapping[str, object]) -> dict[str, Vector]:
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):
-                return self._plain_values(x, params, names)
-        with torch.no_grad():
-            return {user.name: _flat_value(user, self._leaves(x), params) for user in self._users if user.name in names}
-
-    def _differences(
-        self, built: Build, x: Vector, params: Sequence[Tensor], plain: dict[str, Vector]
-    ) -> dict[str, str]:
-        if not built.captured:
-            return {}
-        bound, found, end = by_node(params), {}, 0
-        flat = np.concatenate([built.engine.evaluate(name, bound, x, None) for name in ("objective", "constraints")])
-        for name, node in built.results.items():
-            start, end = end, end + node.size
-            if name not in built.captured:
-                continue
-            ours, theirs = flat[start:end], plain[name]
-            if len(theirs) not in (1, len(ours)):
-                found[name] = f"{faults.label(name)} now returns {len(theirs)} numbers, not {len(ours)}"
-                continue
-            if len(ours) == len(theirs) <= SHORT and math.dist(ours.tolist(), theirs.tolist()) <= AGREEMENT:
-                continue
-            wrong = _differs(ours, theirs, 0.0)
-            if wrong.any():
-                moves = JITTER * x * np.random.default_rng(0).choice([-1.0, 1.0], (2, len(x)))
-                nearby = [self._plain_values(x + move, params, {name: None})[name] for move in (*moves, *-moves)]
-                with np.errstate(invalid="ignore"):
-                    wrong = _differs(
-                        ours, theirs, sum(np.nan_to_num(abs(values - theirs), nan=0.0) for values in nearby)
-                    )
-            if wrong.any():
-                entry = int(wrong.argmax())
-                expected = np.broadcast_to(theirs, ours.shape)[entry]
-                found[name] = (
-                    f"{faults.label(name)} gives {expected:.10g} in plain PyTorch, but {ours[entry]:.10g} compiled"
-                )
-        return found
 
 
-def _flat_value(user: UserFunction, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Vector:
-    try:
-        return run_on_own(user.name, user.function, user.needs, variables, params).numpy(force=True).reshape(-1)
-    except Exception as error:
-        if not faults.is_failed_evaluation(error):
-            raise
-        return np.array([math.nan])
-
-
-def _generic_point(start: Vector, lower: Vector, upper: Vector) -> Vector:
-    """A point near the start and inside the bounds, at which nothing vanishes or ties by accident."""
-    rng = np.random.default_rng(0)
-    move = PROBE_DISTANCE * np.where(start == 0, 1.0, np.abs(start)) * rng.uniform(0.2, 1.0, len(start))
-    room = np.minimum(start - lower, upper - start) / 2
-    return start + np.minimum(move, room * rng.uniform(0.2, 1.0, len(start))) * rng.choice([-1.0, 1.0], len(start))
-
-
-def _without_zeros(params: Sequence[Tensor]) -> list[Tensor]:
-    return [leaf.masked_fill(leaf == 0, PROBE_DISTANCE) if leaf.is_floating_point() else leaf for leaf in params]
-
-
-def _repeats(a: Vector, b: Vector) -> bool:
-    """Equal but for the order of sums, which threads and devices may change."""
-    if a.shape != b.shape:
-        return False
-    if a.tobytes() == b.tobytes():
-        return True
-    scale = np.abs(b, where=np.isfinite(b), out=np.zeros(b.shape)).max(initial=0.0)
-    return bool(np.allclose(a, b, rtol=1e-12, atol=1e-14 * scale, equal_nan=True))
-
-
-def _differs(ours: Vector, theirs: Vector, allowance: Vector | float) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        close = np.abs(ours - theirs) <= AGREEMENT * (1 + np.abs(ours)) + allowance
-    return np.where(np.isfinite(ours) & np.isfinite(theirs), ~close, np.isfinite(ours) != np.isfinite(theirs))
+def _only(values: Values, names: Container[str]) -> Values:
+    return {name: vector for name, vector in values.items() if name in names}

@@ -10,7 +10,7 @@ from nlpbridge.diagnostics import formulation
 from nlpbridge.diagnostics.differences import derivative_findings
 from nlpbridge.diagnostics.findings import Finding, Report
 from nlpbridge.diagnostics.nonfinite import nonfinite_findings
-from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.nlp import Vector
 
@@ -19,56 +19,56 @@ _NEAR = (0.5, -0.5)
 _FAR = (30.0, -30.0)
 
 
-def check(subject: Subject) -> Report:
+def check(problem: ProblemAtPoint) -> Report:
     """Test the problem at its point. The random directions are seeded, so a report can be repeated."""
     with np.errstate(all="ignore"):
-        findings = [*formulation.too_many_equalities(subject), *_kinks(subject)]
-        findings += nonfinite_findings(subject) or _where_finite(subject, np.random.default_rng(0))
+        findings = [*formulation.too_many_equalities(problem), *_kinks(problem)]
+        findings += nonfinite_findings(problem) or _where_finite(problem, np.random.default_rng(0))
     return Report(sorted(findings, key=lambda finding: finding.severity != "error"))
 
 
-def _where_finite(subject: Subject, rng: np.random.Generator) -> list[Finding]:
-    x = subject.x
+def _where_finite(problem: ProblemAtPoint, rng: np.random.Generator) -> list[Finding]:
+    x = problem.x
     step = np.maximum(np.abs(x), 1.0) * rng.uniform(0.5, 1.0, x.size) * rng.choice([-1.0, 1.0], x.size)
-    here = subject.slopes(x)
+    here = problem.derivatives(x)
     # A start is often special: it sits on a kink, or a wrong derivative happens to vanish there.
-    nudged = subject.moved(_NUDGE * step)
-    beside = _probe(subject, [nudged])
+    nudged = problem.moved(_NUDGE * step)
+    beside = _probe(problem, [nudged])
     generic = nudged if beside else x
-    near = beside + _probe(subject, [subject.moved(distance * step) for distance in _NEAR])
-    everywhere = [here, *near, *_probe(subject, [subject.moved(distance * step) for distance in _FAR])]
+    near = beside + _probe(problem, [problem.moved(distance * step) for distance in _NEAR])
+    everywhere = [here, *near, *_probe(problem, [problem.moved(distance * step) for distance in _FAR])]
 
-    findings = derivative_findings(subject, generic, rng)
-    difference = subject.model.disagreement(generic, subject.params)
+    findings = derivative_findings(problem, generic, rng)
+    difference = problem.capture.disagreement(generic, problem.params)
     if difference is not None:
         message = f"A function gives different values when called again at one point: {difference.rstrip('.')}."
         findings.append(
             Finding("derivative", "error", message, "Remove its hidden state, or pass that through params.")
         )
-    findings += formulation.unused_variables(subject, everywhere)
-    findings += formulation.constant_rows(subject, everywhere)
+    findings += formulation.unused_variables(problem, everywhere)
+    findings += formulation.constant_rows(problem, everywhere)
     if len(near) > 1:
-        findings += formulation.duplicate_rows(subject, near, subject.evaluator.constraints(generic), rng)
-    findings += formulation.bad_scaling(subject, here, near)
+        findings += formulation.duplicate_rows(problem, near, problem.evaluator.constraints(generic), rng)
+    findings += formulation.bad_scaling(problem, here, near)
     return findings
 
 
-def _probe(subject: Subject, points: list[Vector]) -> list[formulation.Slopes]:
+def _probe(problem: ProblemAtPoint, points: list[Vector]) -> list[formulation.Derivatives]:
     """The derivatives at those of `points` where the functions are defined."""
     found = []
     for point in points:
         try:
-            values, slopes = subject.values(point), subject.slopes(point)
+            values, derivatives = problem.values(point), problem.derivatives(point)
         except Exception:  # the user never asked for this point, so a function may refuse it as it likes
             continue
-        if np.isfinite(values).all() and np.isfinite(slopes.data).all():
-            found.append(slopes)
+        if np.isfinite(values).all() and np.isfinite(derivatives.data).all():
+            found.append(derivatives)
     return found
 
 
-def _kinks(subject: Subject) -> Iterator[Finding]:
+def _kinks(problem: ProblemAtPoint) -> Iterator[Finding]:
     places: dict[str, dict[str, None]] = {}
-    for kink in subject.model.inspection().kinks():
+    for kink in problem.capture.inspection().kinks():
         places.setdefault(kink.function, {})[f"{kink.operation} at {kink.line}"] = None
     for function, operations in places.items():
         name = "The objective" if function == OBJECTIVE else f"Constraint {function}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
-from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.nlp import Indices, Vector
 
 _SECONDS = 3.0
@@ -24,7 +24,9 @@ class Conflict:
     upper_bounds: Indices
 
 
-def find_conflict(subject: Subject, values: Vector, jacobian: scipy.sparse.csr_array, row: int) -> Conflict | None:
+def find_conflict(
+    problem: ProblemAtPoint, values: Vector, jacobian: scipy.sparse.csr_array, row: int
+) -> Conflict | None:
     """What keeps `row` from its limits, to first order; None if nothing does, or if that cannot be told.
 
     A linear program mends the row as far as it can without making any other worse. If that is not far
@@ -32,19 +34,21 @@ def find_conflict(subject: Subject, values: Vector, jacobian: scipy.sparse.csr_a
     """
     from scipy.optimize import linprog
 
-    x, too_high = subject.x, values[row] > subject.cu[row]
-    violation = values[row] - subject.cu[row] if too_high else subject.cl[row] - values[row]
+    x, too_high = problem.x, values[row] > problem.bounds.cu[row]
+    violation = values[row] - problem.bounds.cu[row] if too_high else problem.bounds.cl[row] - values[row]
     worsening = jacobian[[row]].toarray()[0] * (1.0 if too_high else -1.0)
     steepest = np.abs(worsening).max()
     if steepest <= _NEGLIGIBLE * violation:
         return Conflict(*(np.zeros(0, dtype=np.intp),) * 3)
 
     others = np.arange(values.size) != row
-    capped, floored = (np.flatnonzero(others & np.isfinite(limit)) for limit in (subject.cu, subject.cl))
+    capped, floored = (np.flatnonzero(others & np.isfinite(limit)) for limit in (problem.bounds.cu, problem.bounds.cl))
     normals = scipy.sparse.vstack([jacobian[capped], -jacobian[floored]], format="csr")
-    slack = np.concatenate([subject.cu[capped] - values[capped], values[floored] - subject.cl[floored]]).clip(min=0)
+    slack = np.concatenate(
+        [problem.bounds.cu[capped] - values[capped], values[floored] - problem.bounds.cl[floored]]
+    ).clip(min=0)
     reach = _REACH * np.maximum(np.abs(x), max(1.0, violation / steepest))
-    down, up = (subject.lb - x).clip(max=0), (subject.ub - x).clip(min=0)
+    down, up = (problem.bounds.lb - x).clip(max=0), (problem.bounds.ub - x).clip(min=0)
     moves = np.column_stack([np.maximum(down, -reach), np.minimum(up, reach)])
     program = linprog(worsening / steepest, normals, slack, bounds=moves, options={"time_limit": _SECONDS})
     if not program.success or -program.fun * steepest >= 0.99 * violation:

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.sparse
 
 from nlpbridge.diagnostics.findings import Finding
 from nlpbridge.diagnostics.nonfinite import nonfinite_curvature
-from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.errors import HessianUnavailableError
-from nlpbridge.nlp import Mask, Vector
+from nlpbridge.nlp import Mask, Vector, hessian_matrix
 
 _STEPS = (1e-4, 1e-5, 1e-6, 1e-7, 1e-8)
 _TOLERANCE = 1e-5
@@ -25,7 +24,7 @@ _ADVICE = (
 
 
 @dataclass(frozen=True)
-class Claim:
+class DerivativeClaim:
     """That `product(d)` is the derivative of `function` at `x` along `d`."""
 
     function: Callable[[Vector], Vector]
@@ -71,48 +70,48 @@ class Claim:
         return low, claimed, estimated
 
 
-def derivative_findings(subject: Subject, x: Vector, rng: np.random.Generator) -> list[Finding]:
+def derivative_findings(problem: ProblemAtPoint, x: Vector, rng: np.random.Generator) -> list[Finding]:
     """Findings for the first derivatives at `x` or, where those are right, the second."""
-    room = np.minimum(x - subject.lb, subject.ub - x).clip(min=0)
+    room = np.minimum(x - problem.bounds.lb, problem.bounds.ub - x).clip(min=0)
     lengths = np.minimum(np.maximum(np.abs(x), 1.0), room / (2 * _STEPS[0]))
     direction = lengths * rng.uniform(0.5, 1.0, x.size) * rng.choice([-1.0, 1.0], x.size)
-    findings = _first_order(subject, x, direction)
+    findings = _first_order(problem, x, direction)
     if findings:
         return findings
     try:
-        return _second_order(subject, x, direction, rng.uniform(0.5, 1.0, 1 + subject.rows.size))
+        return _second_order(problem, x, direction, rng.uniform(0.5, 1.0, 1 + problem.rows.size))
     except HessianUnavailableError as error:
         advice = "Solve with hessian='limited-memory', or with a method that needs no Hessian."
         return [Finding("derivative", "warning", f"Second derivatives could not be checked: {error}", advice)]
 
 
-def _first_order(subject: Subject, x: Vector, direction: Vector) -> list[Finding]:
-    claim = Claim(subject.values, subject.slopes(x).dot, x)
+def _first_order(problem: ProblemAtPoint, x: Vector, direction: Vector) -> list[Finding]:
+    claim = DerivativeClaim(problem.values, problem.derivatives(x).dot, x)
     findings = []
-    for _, wrong in subject.by_function(np.flatnonzero(claim.refuted(direction))):
+    for _, wrong in problem.by_function(np.flatnonzero(claim.refuted(direction))):
         position = int(wrong[0])
         column, claimed, estimated = claim.culprit(direction, position)
         message = (
-            f"The derivative of {subject.value_name(position)} with respect to {subject.variables.entry(column)} "
+            f"The derivative of {problem.value_name(position)} with respect to {problem.variables.entry(column)} "
             f"is {claimed:.6g}, but finite differences give {estimated:.6g}."
         )
         findings.append(Finding("derivative", "error", message, _ADVICE.format("gradcheck")))
     return findings
 
 
-def _second_order(subject: Subject, x: Vector, direction: Vector, weights: Vector) -> list[Finding]:
-    findings = nonfinite_curvature(subject)
-    if findings or not _curvature(subject, x, weights).refuted(direction).any():
+def _second_order(problem: ProblemAtPoint, x: Vector, direction: Vector, weights: Vector) -> list[Finding]:
+    findings = nonfinite_curvature(problem)
+    if findings or not _curvature(problem, x, weights).refuted(direction).any():
         return findings
     spans = {"the objective": slice(0, 1)}
-    spans |= {f"constraint {block.name}": slice(block.start + 1, block.stop + 1) for block in subject.rows}
+    spans |= {f"constraint {block.name}": slice(block.start + 1, block.stop + 1) for block in problem.rows}
     for function, span in spans.items():
         own_weights = np.zeros_like(weights)
         own_weights[span] = weights[span]
-        claim = _curvature(subject, x, own_weights)
+        claim = _curvature(problem, x, own_weights)
         wrong = np.flatnonzero(claim.refuted(direction))
         if wrong.size:
-            pair = (subject.variables.entry(k) for k in (int(wrong[0]), claim.culprit(direction, int(wrong[0]))[0]))
+            pair = (problem.variables.entry(k) for k in (int(wrong[0]), claim.culprit(direction, int(wrong[0]))[0]))
             message = (
                 f"The second derivative of {function} with respect to {' and '.join(pair)} "
                 "does not match finite differences of the first."
@@ -122,17 +121,14 @@ def _second_order(subject: Subject, x: Vector, direction: Vector, weights: Vecto
     return findings
 
 
-def _curvature(subject: Subject, x: Vector, weights: Vector) -> Claim:
+def _curvature(problem: ProblemAtPoint, x: Vector, weights: Vector) -> DerivativeClaim:
     """The claim about the Hessian of the weighted functions: the matrix where there is one, or else products."""
-    evaluator = subject.evaluator
+    evaluator = problem.evaluator
 
-    def slope(point: Vector) -> Vector:
-        return weights[0] * evaluator.gradient(point) + weights[1:] @ subject.jacobian(point)
+    def gradient(point: Vector) -> Vector:
+        return weights[0] * evaluator.gradient(point) + weights[1:] @ problem.jacobian(point)
 
     try:
-        structure = evaluator.hessianstructure()
+        return DerivativeClaim(gradient, hessian_matrix(evaluator, x, weights[1:], weights[0]).dot, x)
     except HessianUnavailableError:
-        return Claim(slope, lambda d: evaluator.hessian_vector(x, d, weights[1:], weights[0]), x)
-    lower = scipy.sparse.csr_array((evaluator.hessian(x, weights[1:], weights[0]), structure), (x.size, x.size))
-    strictly_upper = scipy.sparse.tril(lower, -1).T
-    return Claim(slope, lambda d: lower @ d + strictly_upper @ d, x)
+        return DerivativeClaim(gradient, lambda d: evaluator.hessian_vector(x, d, weights[1:], weights[0]), x)

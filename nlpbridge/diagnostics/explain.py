@@ -8,7 +8,7 @@ from nlpbridge.diagnostics.conflicts import Conflict, find_conflict
 from nlpbridge.diagnostics.findings import Finding
 from nlpbridge.diagnostics.formatting import Text, by_block, counted, duration, listed, wrapped
 from nlpbridge.diagnostics.nonfinite import nonfinite_curvature, nonfinite_findings
-from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.diagnostics.summary import headline, measures
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.modeling.solution import Solution
@@ -46,18 +46,24 @@ _MEANINGS = {
 }
 
 
-def subject_of(solution: Solution) -> Subject:
+def at_solution(solution: Solution) -> ProblemAtPoint:
     """The problem at the point where the solve ended."""
-    limits = solution.lb, solution.ub, solution.cl, solution.cu
-    return Subject(solution.model(), solution.params, solution.outcome.x, solution.variables, solution.rows, *limits)
+    return ProblemAtPoint(
+        capture=solution.require_capture(),
+        params=solution.params,
+        x=solution.outcome.x,
+        variables=solution.variables,
+        rows=solution.rows,
+        bounds=solution.bounds,
+    )
 
 
-def nonfinite_causes(solution: Solution, subject: Subject) -> list[Finding]:
+def nonfinite_causes(solution: Solution, problem: ProblemAtPoint) -> list[Finding]:
     """What is not finite where the solve ended. Second derivatives count only if the solver used them."""
     outcome = solution.outcome
-    findings = nonfinite_findings(subject)
+    findings = nonfinite_findings(problem)
     if not findings and outcome.status is Status.EVALUATION_ERROR and outcome.timings["hessian"].calls:
-        return nonfinite_curvature(subject)
+        return nonfinite_curvature(problem)
     return findings
 
 
@@ -97,8 +103,8 @@ def _limit(layout: Layout, position: int, lower: Vector, upper: Vector, at_upper
 def _sides(solution: Solution) -> list[tuple[str, Layout, Vector, Vector, Vector, Vector]]:
     outcome = solution.outcome
     return [
-        ("constraint", solution.rows, outcome.constraints, solution.cl, solution.cu, outcome.multipliers),
-        ("bound", solution.variables, outcome.x, solution.lb, solution.ub, outcome.bound_multipliers),
+        ("constraint", solution.rows, outcome.constraints, solution.bounds.cl, solution.bounds.cu, outcome.multipliers),
+        ("bound", solution.variables, outcome.x, solution.bounds.lb, solution.bounds.ub, outcome.bound_multipliers),
     ]
 
 
@@ -128,13 +134,11 @@ def _violations(solution: Solution) -> list[str]:
 
 def _causes(solution: Solution) -> list[str]:
     """What only the problem's own functions can tell."""
-    if solution.description is None or not np.isfinite(solution.outcome.x).all():
+    if solution.capture is None or not np.isfinite(solution.outcome.x).all():
         return []
     values = solution.outcome.constraints
-    subject = subject_of(solution)
-    if subject.evaluator.m != values.size:  # the problem has changed since
-        return []
-    findings = nonfinite_causes(solution, subject)
+    problem = at_solution(solution)
+    findings = nonfinite_causes(solution, problem)
     if findings:
         return [
             wrapped(finding.advice if finding.message in solution.outcome.message else str(finding))
@@ -142,12 +146,12 @@ def _causes(solution: Solution) -> list[str]:
         ]
     lines: list[str] = []
     explained: set[str] = set()
-    jacobian = subject.jacobian(subject.x)
-    for row in _largest(_excess(values, solution.cl, solution.cu)):
+    jacobian = problem.jacobian(problem.x)
+    for row in _largest(_excess(values, solution.bounds.cl, solution.bounds.cu)):
         if solution.rows.block_at(row).name in explained:
             continue
         explained.add(solution.rows.block_at(row).name)
-        conflict = find_conflict(subject, values, jacobian, row)
+        conflict = find_conflict(problem, values, jacobian, row)
         if conflict is not None:
             explained.update(block.name for block, _ in by_block(solution.rows, conflict.rows))
             lines += _conflict(solution, row, conflict)
@@ -157,8 +161,8 @@ def _causes(solution: Solution) -> list[str]:
 def _conflict(solution: Solution, row: int, conflict: Conflict) -> list[str]:
     name = solution.rows.entry(row)
     lines = [f"  constraint {listed(solution.rows, rows)}" for _, rows in by_block(solution.rows, conflict.rows)]
-    lines += _bounds(solution, conflict.lower_bounds, "lower", solution.lb)
-    lines += _bounds(solution, conflict.upper_bounds, "upper", solution.ub)
+    lines += _bounds(solution, conflict.lower_bounds, "lower", solution.bounds.lb)
+    lines += _bounds(solution, conflict.upper_bounds, "upper", solution.bounds.ub)
     if not lines:
         return [wrapped(f"{name} is flat here, so no small step improves it: its limit may be out of its reach.")]
     return [f"Near this point, {name} conflicts with:", *lines, "Relax one of these, or try another start."]

@@ -10,7 +10,7 @@ import scipy.sparse
 
 from nlpbridge.diagnostics.findings import Finding
 from nlpbridge.diagnostics.formatting import by_block, counted, listed
-from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.nlp import Mask, Vector
 
 # Solvers' default tolerances are absolute, near 1e-8, and so assume numbers within about this factor of one.
@@ -18,19 +18,19 @@ WELL_SCALED = 1e6
 _SAME = 1e-9
 _NOISE = 1e-14  # the slope that rounding leaves on a constant such as softmax(x).sum()
 
-Slopes: TypeAlias = scipy.sparse.csr_array
+Derivatives: TypeAlias = scipy.sparse.csr_array
 
 
-def largest(slopes: Sequence[Slopes], axis: int) -> Vector:
+def largest(derivatives: Sequence[Derivatives], axis: int) -> Vector:
     """The largest magnitude in each row (axis 1) or column (axis 0), over several points."""
-    return np.array([abs(matrix).max(axis=axis).toarray().reshape(-1) for matrix in slopes]).max(axis=0)
+    return np.array([abs(matrix).max(axis=axis).toarray().reshape(-1) for matrix in derivatives]).max(axis=0)
 
 
-def unused_variables(subject: Subject, everywhere: Sequence[Slopes]) -> Iterator[Finding]:
-    unused = np.flatnonzero((largest(everywhere, 0) == 0) & (subject.lb < subject.ub))
+def unused_variables(problem: ProblemAtPoint, everywhere: Sequence[Derivatives]) -> Iterator[Finding]:
+    unused = np.flatnonzero((largest(everywhere, 0) == 0) & (problem.bounds.lb < problem.bounds.ub))
     names = [
-        block.name if positions.size == block.stop - block.start else listed(subject.variables, positions)
-        for block, positions in by_block(subject.variables, unused)
+        block.name if positions.size == block.stop - block.start else listed(problem.variables, positions)
+        for block, positions in by_block(problem.variables, unused)
     ]
     if names:
         shown = "; ".join(names[:8]) + ("; ..." if len(names) > 8 else "")
@@ -42,12 +42,12 @@ def unused_variables(subject: Subject, everywhere: Sequence[Slopes]) -> Iterator
         yield Finding("unused", "warning", message, advice)
 
 
-def constant_rows(subject: Subject, everywhere: Sequence[Slopes]) -> Iterator[Finding]:
-    values = subject.evaluator.constraints(subject.x)
-    violated = (values < subject.cl - _SAME) | (values > subject.cu + _SAME)
-    for _, rows in by_block(subject.rows, np.flatnonzero(largest(everywhere, 1)[1:] <= _NOISE)):
+def constant_rows(problem: ProblemAtPoint, everywhere: Sequence[Derivatives]) -> Iterator[Finding]:
+    values = problem.evaluator.constraints(problem.x)
+    violated = (values < problem.bounds.cl - _SAME) | (values > problem.bounds.cu + _SAME)
+    for _, rows in by_block(problem.rows, np.flatnonzero(largest(everywhere, 1)[1:] <= _NOISE)):
         hopeless = rows[violated[rows]]
-        names = listed(subject.rows, hopeless if hopeless.size else rows)
+        names = listed(problem.rows, hopeless if hopeless.size else rows)
         message = f"Constraint {names} is constant: no variable changes it beyond rounding at any point tried."
         if hopeless.size:
             message += f" Its value, {values[hopeless[0]]:.6g}, is outside its limits, so no point is feasible."
@@ -60,14 +60,14 @@ def constant_rows(subject: Subject, everywhere: Sequence[Slopes]) -> Iterator[Fi
 
 
 def duplicate_rows(
-    subject: Subject, nearby: Sequence[Slopes], values: Vector, rng: np.random.Generator
+    problem: ProblemAtPoint, nearby: Sequence[Derivatives], values: Vector, rng: np.random.Generator
 ) -> list[Finding]:
     """Rows that are multiples of each other, up to an offset. `values` are the rows' values at any one point."""
     # Such rows, and almost surely no others, have proportional derivatives along random directions.
-    prints = np.hstack([(slopes @ rng.normal(size=(subject.x.size, 2)))[1:] for slopes in nearby])
+    prints = np.hstack([(derivatives @ rng.normal(size=(problem.x.size, 2)))[1:] for derivatives in nearby])
     factors = prints[:, :1]
     prints = prints / factors
-    low, high = np.sort(np.column_stack([subject.cl - values, subject.cu - values]) / factors, axis=1).T
+    low, high = np.sort(np.column_stack([problem.bounds.cl - values, problem.bounds.cu - values]) / factors, axis=1).T
     order = np.argsort(prints[:, -1] + prints[:, 1], kind="stable")
     a, b = np.sort([order[:-1], order[1:]], axis=0)
     parallel = np.isclose(prints[a], prints[b], rtol=_SAME, atol=_SAME).all(axis=1)
@@ -81,12 +81,12 @@ def duplicate_rows(
     for chosen, contradictory in ((parallel & apart, True), (parallel & touching, False)):
         pairs = sorted(zip(a[chosen].tolist(), b[chosen].tolist(), strict=True))
         if pairs:
-            findings.append(_duplicates(subject, pairs, contradictory))
+            findings.append(_duplicates(problem, pairs, contradictory))
     return findings
 
 
-def _duplicates(subject: Subject, pairs: list[tuple[int, int]], contradictory: bool) -> Finding:
-    shown = "; ".join(f"{subject.rows.entry(a)} and {subject.rows.entry(b)}" for a, b in pairs[:4])
+def _duplicates(problem: ProblemAtPoint, pairs: list[tuple[int, int]], contradictory: bool) -> Finding:
+    shown = "; ".join(f"{problem.rows.entry(a)} and {problem.rows.entry(b)}" for a, b in pairs[:4])
     shown += f"; and {counted(len(pairs) - 4, 'more pair')}" if len(pairs) > 4 else ""
     if contradictory:
         message = f"These constraints duplicate one expression, with limits that contradict each other: {shown}."
@@ -99,32 +99,35 @@ def _duplicates(subject: Subject, pairs: list[tuple[int, int]], contradictory: b
     return Finding("duplicate", "warning", message, advice)
 
 
-def too_many_equalities(subject: Subject) -> Iterator[Finding]:
-    equalities, free = int(np.sum(subject.cl == subject.cu)), int(np.sum(subject.lb < subject.ub))
+def too_many_equalities(problem: ProblemAtPoint) -> Iterator[Finding]:
+    equalities, free = (
+        int(np.sum(problem.bounds.cl == problem.bounds.cu)),
+        int(np.sum(problem.bounds.lb < problem.bounds.ub)),
+    )
     if equalities > free:
         message = f"There are more equalities ({equalities:,}) than free variables ({free:,})."
         advice = "Drop the redundant ones, or minimise the sum of their squared errors. Solvers refuse such a problem."
         yield Finding("overdetermined", "error", message, advice)
 
 
-def bad_scaling(subject: Subject, here: Slopes, nearby: Sequence[Slopes]) -> Iterator[Finding]:
+def bad_scaling(problem: ProblemAtPoint, here: Derivatives, nearby: Sequence[Derivatives]) -> Iterator[Finding]:
     # A slope may be small just here, as at a minimum; it is a matter of scale only if it stays so further off.
     steepest, flattest = largest([here], 1), largest([here, *nearby], 1)
     extremes = (("as large as", steepest, steepest >= WELL_SCALED), ("at most", flattest, flattest <= 1 / WELL_SCALED))
     for phrase, sizes, extreme in extremes:
         varies = np.concatenate([sizes[:1] > 0, sizes[1:] > _NOISE])
-        for _, group in subject.by_function(np.flatnonzero(extreme & varies)):
+        for _, group in problem.by_function(np.flatnonzero(extreme & varies)):
             worst = int(group[np.abs(np.log(sizes[group])).argmax()])
             column = int(abs(here[[worst]]).argmax())
-            message = f"Bad scaling: the derivatives of {subject.value_name(worst)} are {phrase} {sizes[worst]:.1e}" + (
-                f", with respect to {subject.variables.entry(column)}." if sizes is steepest else "."
+            message = f"Bad scaling: the derivatives of {problem.value_name(worst)} are {phrase} {sizes[worst]:.1e}" + (
+                f", with respect to {problem.variables.entry(column)}." if sizes is steepest else "."
             )
             advice = (
                 f"Multiply the function{' and its limits' if worst else ''} by about {1 / sizes[worst]:.0e}, "
                 "or measure its variables in other units, so that values and derivatives are near one."
             )
             yield Finding("scaling", "warning", message, advice)
-    for _, positions in by_block(subject.variables, np.flatnonzero(np.abs(subject.x) > WELL_SCALED)):
-        size = np.abs(subject.x[positions]).max()
-        message = f"Bad scaling: the variable {listed(subject.variables, positions)} is as large as {size:.1e}."
+    for _, positions in by_block(problem.variables, np.flatnonzero(np.abs(problem.x) > WELL_SCALED)):
+        size = np.abs(problem.x[positions]).max()
+        message = f"Bad scaling: the variable {listed(problem.variables, positions)} is as large as {size:.1e}."
         yield Finding("scaling", "warning", message, "Measure it in larger units, so that its values are near one.")

@@ -6,7 +6,7 @@ import numpy as np
 
 from nlpbridge.diagnostics.findings import Finding
 from nlpbridge.diagnostics.formatting import listed
-from nlpbridge.diagnostics.subject import Subject
+from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.errors import HessianUnavailableError
 from nlpbridge.nlp import Indices
 
@@ -20,37 +20,37 @@ _DERIVATIVE_ADVICE = (
 )
 
 
-def nonfinite_findings(subject: Subject) -> list[Finding]:
+def nonfinite_findings(problem: ProblemAtPoint) -> list[Finding]:
     """One finding for each function whose value or first derivative is not finite at the point."""
-    values = subject.values(subject.x)
-    slopes = subject.slopes(subject.x).tocoo()
-    steep = ~np.isfinite(slopes.data)
-    bad_values, bad_slopes = np.flatnonzero(~np.isfinite(values)), np.unique(slopes.row[steep])
-    if not (bad_values.size or bad_slopes.size):
+    values = problem.values(problem.x)
+    derivatives = problem.derivatives(problem.x).tocoo()
+    steep = ~np.isfinite(derivatives.data)
+    bad_values, bad_derivatives = np.flatnonzero(~np.isfinite(values)), np.unique(derivatives.row[steep])
+    if not (bad_values.size or bad_derivatives.size):
         return []
     origins = {
         origin.function: f" It was first made by {origin.operation} at {origin.line}."
-        for origin in reversed(subject.model.inspection().first_nonfinite(subject.x, subject.params))
+        for origin in reversed(problem.capture.inspection().first_nonfinite(problem.x, problem.params))
     }
     findings = {}
-    for function, positions in subject.by_function(bad_values):
-        message = f"The value of {_named(subject, positions)} is {_spelt(values[positions[0]])}."
+    for function, positions in problem.by_function(bad_values):
+        message = f"The value of {_named(problem, positions)} is {_spelt(values[positions[0]])}."
         findings[function] = Finding("non-finite", "error", message + origins.get(function, ""), _VALUE_ADVICE)
-    for function, positions in subject.by_function(bad_slopes):
+    for function, positions in problem.by_function(bad_derivatives):
         if function not in findings:
-            in_row = steep & (slopes.row == positions[0])
-            columns = slopes.col[in_row]
+            in_row = steep & (derivatives.row == positions[0])
+            columns = derivatives.col[in_row]
             message = (
-                f"The derivative of {_named(subject, positions)} with respect to {listed(subject.variables, columns)} "
-                f"is {_spelt(slopes.data[in_row][0])}, where {_setting(subject, int(columns[0]))}."
+                f"The derivative of {_named(problem, positions)} with respect to {listed(problem.variables, columns)} "
+                f"is {_spelt(derivatives.data[in_row][0])}, where {_setting(problem, int(columns[0]))}."
             )
             findings[function] = Finding("non-finite", "error", message + origins.get(function, ""), _DERIVATIVE_ADVICE)
     return list(findings.values())
 
 
-def nonfinite_curvature(subject: Subject) -> list[Finding]:
+def nonfinite_curvature(problem: ProblemAtPoint) -> list[Finding]:
     """A finding if the Lagrangian Hessian is not finite at the point."""
-    evaluator, x, lagrange = subject.evaluator, subject.x, np.ones(subject.rows.size)
+    evaluator, x, lagrange = problem.evaluator, problem.x, np.ones(problem.rows.size)
     try:
         structure = np.array(evaluator.hessianstructure())
         columns = np.unique(structure[:, ~np.isfinite(evaluator.hessian(x, lagrange, 1.0))])
@@ -59,21 +59,21 @@ def nonfinite_curvature(subject: Subject) -> list[Finding]:
     if not columns.size:
         return []
     message = (
-        f"A second derivative with respect to {listed(subject.variables, columns)} is not finite, "
-        f"where {_setting(subject, int(columns[0]))}."
+        f"A second derivative with respect to {listed(problem.variables, columns)} is not finite, "
+        f"where {_setting(problem, int(columns[0]))}."
     )
     advice = f"{_DERIVATIVE_ADVICE} Or solve with hessian='limited-memory', which needs no second derivatives."
     return [Finding("non-finite", "error", message, advice)]
 
 
-def _named(subject: Subject, positions: Indices) -> str:
+def _named(problem: ProblemAtPoint, positions: Indices) -> str:
     others = f" (and {positions.size - 1:,} more of its entries)" if positions.size > 1 else ""
-    return subject.value_name(int(positions[0])) + others
+    return problem.value_name(int(positions[0])) + others
 
 
 def _spelt(value: float) -> str:
     return "NaN" if np.isnan(value) else "infinite"
 
 
-def _setting(subject: Subject, position: int) -> str:
-    return f"{subject.variables.entry(position)} = {subject.x[position]:.6g}"
+def _setting(problem: ProblemAtPoint, position: int) -> str:
+    return f"{problem.variables.entry(position)} = {problem.x[position]:.6g}"

@@ -11,7 +11,7 @@ from nlpbridge.diagnostics.summary import headline
 from nlpbridge.errors import HessianUnavailableError
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.modeling.solution import Solution
-from nlpbridge.nlp import Evaluator, Structure, Vector
+from nlpbridge.nlp import Evaluator, Structure, Vector, both_triangles
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,13 +37,11 @@ def spy(evaluator: Evaluator, variables: Layout, rows: Layout) -> Figure:
     if rows.size:
         _pattern(panels[0], "Jacobian", evaluator.jacobianstructure(), rows, variables)
     try:
-        below, beside = evaluator.hessianstructure()
+        full, _ = both_triangles(evaluator.hessianstructure())
     except HessianUnavailableError:
         panels[-1].text(0.5, 0.5, "No exact Hessian is available", ha="center", transform=panels[-1].transAxes)
         panels[-1].set_axis_off()
         return figure
-    off_diagonal = below != beside
-    full = np.concatenate([below, beside[off_diagonal]]), np.concatenate([beside, below[off_diagonal]])
     _pattern(panels[-1], "Lagrangian Hessian", full, variables, variables)
     return figure
 
@@ -88,7 +86,7 @@ def plot(solution: Solution) -> Figure:
     errors = {name: history[name] for name in ("violation", "dual_infeasibility") if np.any(history.get(name, 0) > 0)}
     figure, panels = _panels(2 if errors else 1, (5.0, 3.8))
     figure.suptitle(headline(solution))
-    fun = -history["fun"] if solution.maximize else history["fun"]
+    fun = history["fun"]
     marker = "." if fun.size <= 100 else ""
     panels[0].plot(fun, marker=marker, color=_INK)
     panels[0].set(ylabel="objective", yscale="log" if _spans_decades(fun) else "linear")

@@ -18,9 +18,8 @@ def headline(solution: Solution) -> str:
 
 def measures(solution: Solution) -> dict[str, str]:
     outcome = solution.outcome
-    fun = 0.0 - outcome.fun if solution.maximize else outcome.fun
     return {
-        "objective": f"{fun:.8g}",
+        "objective": f"{outcome.fun:.8g}",
         "violation": f"{outcome.violation:.2g}",
         "optimality": f"{outcome.optimality:.2g}",
     }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 from typing import Any, SupportsInt
 
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nlpbridge.errors import ModelError
+from nlpbridge.errors import ModelError, suggestion
 
 Array = NDArray[np.float64]
 
@@ -74,8 +73,5 @@ def unknown_name(argument: str, name: object, known: Iterable[str], kind: str) -
     problem = f"{argument} names {name!r}, which is not a {kind}."
     if not names:
         return ModelError(f"{problem} This problem has no named {kind}s.")
-    endings = [candidate for candidate in names if candidate.endswith(f".{name}")]
-    nearest = endings or difflib.get_close_matches(str(name), names, n=1, cutoff=0.5)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listed = ", ".join(map(repr, names[:_MOST_NAMES_LISTED])) + (", ..." if len(names) > _MOST_NAMES_LISTED else "")
-    return ModelError(f"{problem}{hint} The {kind}s are {listed}.")
+    return ModelError(f"{problem}{suggestion(name, names)} The {kind}s are {listed}.")

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -14,23 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.model import Model
+from nlpbridge.compiler.model import Capture, Model
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.constraints import OBJECTIVE, Rows, named_constraints, read_limits
 from nlpbridge.modeling.module_substitution import leaves_reached
 from nlpbridge.modeling.params import Params
-from nlpbridge.modeling.variables import Variables, pushed_inside
-from nlpbridge.nlp import Vector
+from nlpbridge.modeling.variables import Variables
+from nlpbridge.nlp import Bounds, Vector, pushed_inside
 
 ENGINES = ("auto", "compiled", "eager")
 
 
-class Description:
-    """The checked arguments of Problem, shared by its `with_params` copies and its results.
-
-    It holds the Model only weakly. Problems keep it alive, so results that outlive their problem
-    do not hold on to native code, and build it again if they are asked for derivatives.
-    """
+class Definition:
+    """The checked arguments of Problem, shared by its `with_params` copies and its results."""
 
     def __init__(
         self,
@@ -65,36 +59,32 @@ class Description:
             name: _Function(name, fun, self.variables, self.params, negate=self.maximize and name == OBJECTIVE)
             for name, fun in funs.items()
         }
-        self._forget_model()
-
-    def _forget_model(self) -> None:
-        self._lock = threading.RLock()
-        self._model: weakref.ref[Model] | None = None
         self._rows: Rows | None = None
-        self._setup_reported = 0.0
 
     def inner_start(self) -> Vector:
         """The start, strictly inside the bounds: the point at which the functions are captured."""
-        return pushed_inside(self.variables.start, self.lb, self.ub)
+        start = self.variables.start
+        return np.where((self.lb < start) & (start < self.ub), start, pushed_inside(start, self.lb, self.ub))
 
-    def model(self, params: Sequence[Tensor]) -> Model:
-        """The Model, captured with these params if there is none alive."""
-        with self._lock:
-            model = self._model() if self._model is not None else None
-            if model is None:
-                layout, bounds = self.variables.layout, (self.lb, self.ub)
-                model = Model(self.functions, layout, self.inner_start(), params, self.engine, bounds)
-                self._model, self._setup_reported = weakref.ref(model), 0.0
-            return model
+    def new_model(self, params: Sequence[Tensor]) -> Model:
+        """Capture the functions, with these params."""
+        leaves = self.variables.layout.tensors
+        return Model(self.functions, leaves, self.inner_start(), (self.lb, self.ub), params, self.engine)
 
-    def rows(self, model: Model) -> Rows:
+    def rows(self, capture: Capture) -> Rows:
         """The constraints' rows. A new capture can change their number."""
         rows = self._rows
-        if rows is None or rows.shapes != model.shapes:
-            rows = self._rows = Rows(model.shapes, self._limits, self.variables.layout.device)
+        if rows is None or rows.shapes != capture.shapes:
+            rows = self._rows = Rows(capture.shapes, self._limits, self.variables.layout.device)
         return rows
 
-    def require_variables_used(self, model: Model, read_params: Callable[[], Sequence[Tensor]]) -> None:
+    def bounds(self, capture: Capture, lower: Any = None, upper: Any = None, limits: Any = None) -> Bounds:
+        """The bounds and limits, with those that the arguments name replaced."""
+        lb, ub = self.variables.bounds(lower, upper, base=(self.lb, self.ub))
+        cl, cu = self.rows(capture).limits(limits)
+        return Bounds(lb=lb, ub=ub, cl=cl, cu=cu)
+
+    def require_variables_used(self, capture: Capture, read_params: Callable[[], Sequence[Tensor]]) -> None:
         """Refuse a function that uses a weight of the user's own module in place of the variable it stands for.
 
         That function would be a constant, and the solver would report success at the start.
@@ -104,7 +94,7 @@ class Description:
             return
         with torch.inference_mode(False), torch.enable_grad():
             leaves = [leaf.requires_grad_() for leaf in self.variables.layout.tensors(self.inner_start())]
-            values = model.run_with_autograd(leaves, read_params())
+            values = capture.run_with_autograd(leaves, read_params())
         for function, value in values.items():
             reached = leaves_reached(value)
             for name, weight, position in structure.weights():
@@ -115,20 +105,8 @@ class Description:
                         "If the starting weights are meant as constants, use a frozen copy of the module."
                     )
 
-    def claim_setup_seconds(self, model: Model) -> float:
-        """The one-time work on `model` that no result has reported yet."""
-        with self._lock:
-            total = model.setup_seconds
-            seconds, self._setup_reported = total - self._setup_reported, total
-        return seconds
-
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_lock", "_model", "_rows", "_setup_reported")
-        return {name: value for name, value in vars(self).items() if name not in local}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._forget_model()
+        return vars(self) | {"_rows": None}
 
 
 def _require_arguments(name: str, fun: Callable[..., Any], with_params: bool) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array, unknown_name
 from nlpbridge.modeling.module_substitution import first_difference, named_tensors
-from nlpbridge.modeling.pytree import Structure, entries, join, label
+from nlpbridge.modeling.pytree import PyTree, entries, join, label
 
 # The user's own objects, by dotted name, in the order in which they were given. They are read afresh
 # at each solve, so a tensor changed in place or a module trained in between is noticed.
@@ -28,10 +28,11 @@ class Params:
 
     def __init__(self, params: Mapping[str, Any] | None, device: torch.device) -> None:
         self.given = params is not None
-        self.structure, leaves = Structure.of(_require_dict(params) if self.given else {}, "params", _is_leaf)
+        self.structure, leaves = PyTree.of(_require_dict(params) if self.given else {}, "params", _is_leaf)
         self.keys = list(params or {})
         self.names = list(leaves)
         first = [_as_tensor(value, label("params", name), device) for name, value in leaves.items()]
+        self.shapes = [tensor.shape for tensor in first]
         self._forms = [(tensor.shape, tensor.dtype, tensor.device) for tensor in first]
 
     def updated(self, sources: Sources, params: Mapping[str, Any] | None) -> Sources:

@@ -40,7 +40,7 @@ def entries(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-class Structure:
+class PyTree:
     """The way the user arranged `x0` or `params`.
 
     `tree` numbers the leaves, `positions` finds them by dotted name (a tied weight has several),
@@ -55,7 +55,7 @@ class Structure:
         self._slots: dict[str, dict[str, int]] = {}
 
     @classmethod
-    def of(cls, value: Any, argument: str, is_leaf: Callable[[Tensor], bool]) -> tuple[Structure, dict[str, Any]]:
+    def of(cls, value: Any, argument: str, is_leaf: Callable[[Tensor], bool]) -> tuple[PyTree, dict[str, Any]]:
         """The structure of `value`, and its leaves by name. `is_leaf` picks among a module's tensors."""
         structure = cls()
         leaves: dict[str, Any] = {}

@@ -4,46 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from nlpbridge.compiler.model import Capture
 from nlpbridge.errors import ModelError
-from nlpbridge.modeling.definition import Description
+from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.layout import Layout
-from nlpbridge.nlp import Vector
+from nlpbridge.nlp import Bounds, Evaluator
 from nlpbridge.solvers import Outcome
-
-if TYPE_CHECKING:
-    from nlpbridge.compiler.model import Model
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Solution:
-    """A solve's outcome, with the bounds, limits and params that were in force.
+    """A solve's outcome, with the bounds, params and capture that were in force.
 
-    The description does not travel in a pickle: a result coming back from a worker stays small.
+    The definition and the capture do not travel in a pickle: a result coming back from a worker stays small.
     """
 
     outcome: Outcome
-    lb: Vector
-    ub: Vector
-    cl: Vector
-    cu: Vector
+    bounds: Bounds
     params: Sequence[Tensor]
     variables: Layout
     rows: Layout
-    maximize: bool
-    description: Description | None = None
+    definition: Definition | None = None
+    capture: Capture | None = None
 
-    def model(self) -> Model:
-        """The problem's Model, built again if the problem is gone."""
-        if self.description is None:
+    def require_capture(self) -> Capture:
+        if self.capture is None:
             raise ModelError(
                 "This result came out of a pickle, without its problem. "
                 "Get one that has it with problem.solve(warm_start=result)."
             )
-        return self.description.model(self.params)
+        return self.capture
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Solution, tuple(getattr(self, field.name) for field in fields(self) if field.name != "description")
+    def evaluator(self) -> Evaluator:
+        """The functions that were solved, whatever the problem has captured since."""
+        return self.require_capture().evaluator(self.params)
+
+    def __reduce__(self) -> tuple[type[Solution], tuple[object, ...]]:
+        local = ("definition", "capture")
+        return Solution, tuple(getattr(self, field.name) for field in fields(self) if field.name not in local)

@@ -14,10 +14,8 @@ from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array, fill, unknown_name
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.modeling.module_substitution import named_tensors
-from nlpbridge.modeling.pytree import Structure, entries, join, label
+from nlpbridge.modeling.pytree import PyTree, entries, join, label
 from nlpbridge.nlp import Vector
-
-_PUSH = 0.01  # how far inside a bound a start is moved, relative to the bound or the gap; IPOPT does the same
 
 
 def _is_trainable(tensor: Tensor) -> bool:
@@ -30,7 +28,7 @@ class Variables:
     def __init__(self, x0: Any) -> None:
         if inspect.isgenerator(x0):
             raise ModelError("x0 is a generator. To optimise a module's parameters, pass the module itself.")
-        self.structure, leaves = Structure.of(x0, "x0", _is_trainable)
+        self.structure, leaves = PyTree.of(x0, "x0", _is_trainable)
         device = _common_device(leaves)
         arrays = {name: as_array(value, label("x0", name)) for name, value in leaves.items()}
         self.layout = Layout({name or "x": array.shape for name, array in arrays.items()}, self.structure.tree, device)
@@ -124,15 +122,6 @@ class Variables:
                 what = label(argument, name) if name in positions else f"{label(argument, name)} for {block.name!r}"
                 fill(block.view(flat), array, what)
         return flat
-
-
-def pushed_inside(x: Vector, lb: Vector, ub: Vector) -> Vector:
-    """`x`, with each entry that is on or beyond a bound moved strictly inside. A fixed one takes its value."""
-    inside = x.copy()
-    for outside, bound, direction in ((x <= lb, lb, 1.0), (x >= ub, ub, -1.0)):
-        edge, gap = bound[outside], ub[outside] - lb[outside]
-        inside[outside] = edge + direction * _PUSH * np.minimum(np.maximum(1.0, np.abs(edge)), gap)
-    return inside
 
 
 def _common_device(leaves: Mapping[str, Any]) -> torch.device:

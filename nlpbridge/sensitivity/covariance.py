@@ -22,7 +22,12 @@ def covariance(solution: Solution) -> NDArray[np.float64]:
             f"The covariance of {n:,} variables would take {8e-9 * n * n:.1f} GB; the limit is {MOST_VARIABLES:,} "
             "variables. For a few of its columns, solve with problem.hessian_matrix and scipy.sparse.linalg."
         )
-    optimum = Optimum(solution, solution.model().evaluator(solution.params))
+    if not solution.require_capture().is_intact():
+        raise ModelError(
+            "A function that is not compiled, or a tensor that it reads, has changed since this solve, so its "
+            "covariance is lost. Ask for it before the change, or pass what changes through params."
+        )
+    optimum = Optimum(solution)
     optimum.warn_of_borderline_limits()
     matrix = np.empty((n, n))
     for start in range(0, n, COLUMNS_AT_ONCE):

@@ -8,7 +8,7 @@ import numpy as np
 
 from nlpbridge.errors import ModelError, SolverError, warn
 from nlpbridge.modeling.solution import Solution
-from nlpbridge.nlp import Evaluator, Mask, Vector
+from nlpbridge.nlp import Evaluator, Mask, Vector, both_triangles, lagrangian_gradient
 from nlpbridge.sensitivity.kkt import Kkt
 
 MOST_STEPS = 12
@@ -22,7 +22,7 @@ class Linearised:
     """The derivatives at a point. Bounds count as further rows, ahead of the constraints."""
 
     def __init__(self, evaluator: Evaluator, x: Vector, multipliers: Vector) -> None:
-        n, m = evaluator.n, evaluator.m
+        m = evaluator.m
         self.x, self.multipliers = x, multipliers
         self.values = np.concatenate([x, evaluator.constraints(x)])
         self.gradient = evaluator.gradient(x)
@@ -30,9 +30,9 @@ class Linearised:
         self.hessian = evaluator.hessian(x, multipliers, 1.0)
         self._jacobian_at, self._hessian_at = evaluator.jacobianstructure(), evaluator.hessianstructure()
         rows, columns = self._jacobian_at
-        self.slope = self.gradient + np.bincount(columns, self.jacobian * multipliers[rows], n)
+        self.lagrangian_gradient = lagrangian_gradient(self.gradient, self.jacobian, self._jacobian_at, multipliers)
 
-        # A row's value and multiplier, divided by `per_value` and `per_force`, are each a move of its variables.
+        # A row's value and multiplier, divided by `per_value` and `per_multiplier`, are each a move of its variables.
         sizes = np.maximum(np.abs(x), 1.0)
         curvature = self._curvature(sizes)
         entries = np.nan_to_num(self.jacobian, posinf=0.0, neginf=0.0) * sizes[columns]
@@ -40,7 +40,7 @@ class Linearised:
         squared = np.where(squared > 0, squared, 1.0)
         along_rows = np.maximum(np.bincount(rows, entries**2 * curvature[columns], m) / squared, curvature.min())
         self.per_value = np.concatenate([sizes, np.sqrt(squared)])
-        self.per_force = np.concatenate([curvature, along_rows]) / self.per_value
+        self.per_multiplier = np.concatenate([curvature, along_rows]) / self.per_value
 
     def _curvature(self, sizes: Vector) -> Vector:
         """Per variable, how steeply the Lagrangian curves over a move of its own size."""
@@ -63,14 +63,8 @@ class Linearised:
         rows, columns, values = places[rows[kept]], places[columns[kept]], values[kept]
         if not np.isfinite(values).all():
             raise ModelError("The solution has no derivative: a derivative of the problem is not finite there.")
-        below = rows != columns
-        return Kkt(
-            np.concatenate([rows, columns[below]]),
-            np.concatenate([columns, rows[below]]),
-            np.concatenate([values, values[below]]),
-            int(np.count_nonzero(unknowns[:n])),
-            int(np.count_nonzero(unknowns)),
-        )
+        full, sources = both_triangles((rows, columns))
+        return Kkt(*full, values[sources], int(np.count_nonzero(unknowns[:n])), int(np.count_nonzero(unknowns)))
 
 
 class Optimum:
@@ -80,11 +74,11 @@ class Optimum:
     steps tell the two kinds apart, and make `x` a smooth function of the params, whichever solver found it.
     """
 
-    def __init__(self, solution: Solution, evaluator: Evaluator) -> None:
+    def __init__(self, solution: Solution) -> None:
         outcome = solution.outcome
-        self._solution, self._evaluator = solution, evaluator
-        self._lower = np.concatenate([solution.lb, solution.cl])
-        self._upper = np.concatenate([solution.ub, solution.cu])
+        self._solution, self._evaluator = solution, solution.evaluator()
+        self._lower = solution.bounds.lower
+        self._upper = solution.bounds.upper
         self._is_fixed = self._lower == self._upper
         self.x, self.multipliers = outcome.x, outcome.multipliers
         self._sides = np.zeros(self._lower.size)  # -1 or 1 where a lower or an upper limit is active
@@ -104,20 +98,20 @@ class Optimum:
     def _refine(self) -> None:
         solution, n = self._solution, self.x.size
         here = Linearised(self._evaluator, self.x, self.multipliers)
-        forces = np.concatenate([solution.outcome.bound_multipliers, self.multipliers])
-        gaps = np.where(forces > 0, self._upper - here.values, here.values - self._lower)
-        is_active = np.abs(forces) / here.per_force > gaps / here.per_value
-        self._sides = np.where(self._is_fixed, 1.0, np.sign(forces) * is_active)
+        signed = np.concatenate([solution.outcome.bound_multipliers, self.multipliers])
+        gaps = np.where(signed > 0, self._upper - here.values, here.values - self._lower)
+        is_active = np.abs(signed) / here.per_multiplier > gaps / here.per_value
+        self._sides = np.where(self._is_fixed, 1.0, np.sign(signed) * is_active)
         for _ in range(MOST_STEPS):
             limits = np.where(self._sides > 0, self._upper, self._lower)
-            x = np.where(self._sides[:n] != 0, limits[:n], np.clip(here.x, solution.lb, solution.ub))
+            x = np.where(self._sides[:n] != 0, limits[:n], solution.bounds.clip(here.x))
             start = Linearised(self._evaluator, x, here.multipliers * (self._sides[n:] != 0))
-            right = -np.concatenate([start.slope, (start.values - limits)[n:]])
+            right = -np.concatenate([start.lagrangian_gradient, (start.values - limits)[n:]])
             step = self._solve(start.kkt(self._unknowns) if self._unknowns.any() else None, right)
             x, multipliers = x + step[:n], start.multipliers + step[n:]
             if not np.all(np.abs(x - self.x) <= FARTHEST_MOVE * start.per_value[:n]):
                 break
-            here = Linearised(self._evaluator, np.clip(x, solution.lb, solution.ub), multipliers)
+            here = Linearised(self._evaluator, solution.bounds.clip(x), multipliers)
             if not self._correct_sides(here, x) and np.all(np.abs(step[:n]) <= SETTLED * here.per_value[:n]):
                 self.x, self.multipliers = here.x, here.multipliers
                 return
@@ -129,7 +123,7 @@ class Optimum:
     def _margins(self, here: Linearised, x: Vector) -> tuple[Vector, Vector, Vector]:
         """As moves of the variables: how hard each active limit pushes, and the room to each lower and upper one."""
         values = np.concatenate([x, here.values[x.size :]])
-        push = self._sides * np.concatenate([-here.slope, here.multipliers]) / here.per_force
+        push = self._sides * np.concatenate([-here.lagrangian_gradient, here.multipliers]) / here.per_multiplier
         return push, (values - self._lower) / here.per_value, (self._upper - values) / here.per_value
 
     def _correct_sides(self, here: Linearised, x: Vector) -> bool:

@@ -2,39 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from nlpbridge.errors import SolverError, warn
-from nlpbridge.solvers.ipopt.driver import solve_with_ipopt
+from nlpbridge.errors import SolverError, suggestion, warn
 from nlpbridge.solvers.kkt_check import judge
 from nlpbridge.solvers.monitor import Monitor
-from nlpbridge.solvers.scipy.methods import BY_NAME, METHODS
-from nlpbridge.solvers.settings import check_settings, suggestion
+from nlpbridge.solvers.scipy.methods import BY_NAME
+from nlpbridge.solvers.table import SOLVERS, Solver
 from nlpbridge.solvers.types import Outcome, Task
 
-SOLVERS = ("ipopt", *(method.name for method in METHODS))
 LARGEST_FOR_SLSQP = 500
-HOW_TO_GET_IPOPT = (
-    "To get IPOPT, run `conda install -c conda-forge cyipopt`, "
-    "or `pip install cyipopt` where the system has IPOPT "
-    "(on Debian: coinor-libipopt-dev, liblapack-dev and pkg-config)."
-)
 
 
-def solve(solver: str | None, task: Task) -> Outcome:
-    """Solve with "ipopt" or a SciPy method, in any letter case. None is IPOPT, or SciPy where that is missing."""
-    check_settings(task)
-    monitor = Monitor(task, choose_solver(solver, task))
+def solve(name: str | None, task: Task) -> Outcome:
+    """Solve with the solver of that name, in any letter case. None is IPOPT, or SciPy where that is missing."""
+    solver = _fit_for(task, choose_solver(name, task))
+    monitor = Monitor(task, solver.name)
     try:
-        if monitor.solver == "ipopt":
-            ending = solve_with_ipopt(monitor)
-        else:
-            from nlpbridge.solvers.scipy.driver import solve_with_scipy
-
-            ending = solve_with_scipy(BY_NAME[monitor.solver.lower()], monitor)
-        return judge(monitor, ending)
+        return judge(monitor, solver.run(monitor))
     except BaseException as error:
         if task.on_interrupt is not None and monitor.recorded:
             task.on_interrupt(monitor.interrupted(error))
@@ -45,33 +33,39 @@ def scipy_arguments(method: str, task: Task) -> dict[str, Any]:
     """Keyword arguments for `scipy.optimize.minimize`, with exactly the derivatives that the method can use."""
     from nlpbridge.solvers.scipy.arguments import Arguments
 
-    chosen = BY_NAME[_spelling(method, SOLVERS[1:]).lower()]
-    return Arguments(chosen, task, task.evaluator).keywords
+    solver = _fit_for(task, _named(method, BY_NAME))
+    return Arguments(BY_NAME[solver.name], task, task.evaluator).keywords
 
 
-def choose_solver(solver: str | None, task: Task) -> str:
-    """The solver's name in its usual spelling."""
-    name = "ipopt" if solver is None else _spelling(solver, SOLVERS)
-    if name != "ipopt":
-        return name
-    try:
-        import cyipopt  # noqa: F401
-    except ImportError as error:
-        if solver is not None:
-            raise SolverError(f"IPOPT needs cyipopt, which cannot be imported ({error}). {HOW_TO_GET_IPOPT}") from error
-        name = _stand_in(task)
-        warn(f"cyipopt is missing, so SciPy's {name} solves this problem. {HOW_TO_GET_IPOPT}")
-    return name
+def choose_solver(name: str | None, task: Task) -> Solver:
+    """The named solver, or the default. Raises SolverError for one that is unknown or not installed."""
+    solver = _named("ipopt" if name is None else name, SOLVERS)
+    reason = solver.why_missing()
+    if reason is None:
+        return solver
+    if name is not None:
+        raise SolverError(f"{solver.name} cannot run: {reason}")
+    stand_in = _stand_in(task)
+    warn(f"cyipopt is missing, so SciPy's {stand_in} solves this problem. {reason.partition('. ')[2]}")
+    return SOLVERS[stand_in]
 
 
 def _stand_in(task: Task) -> str:
-    if not (np.isfinite(task.cl).any() or np.isfinite(task.cu).any()):
+    if not (np.isfinite(task.bounds.cl).any() or np.isfinite(task.bounds.cu).any()):
         return "L-BFGS-B"
     return "SLSQP" if task.evaluator.n + task.evaluator.m <= LARGEST_FOR_SLSQP else "trust-constr"
 
 
-def _spelling(solver: object, known: tuple[str, ...]) -> str:
-    for name in known:
-        if isinstance(solver, str) and solver.lower() == name.lower():
-            return name
-    raise SolverError(f"Unknown solver {solver!r}.{suggestion(solver, known)} The choices are: {', '.join(known)}.")
+def _named(name: object, known: Collection[str]) -> Solver:
+    for spelling in known:
+        if isinstance(name, str) and name.lower() == spelling.lower():
+            return SOLVERS[spelling]
+    raise SolverError(f"Unknown solver {name!r}.{suggestion(name, known)} The choices are: {', '.join(known)}.")
+
+
+def _fit_for(task: Task, solver: Solver) -> Solver:
+    reason = solver.why_unfit(task)
+    if reason is None:
+        return solver
+    fit = [other.name for other in SOLVERS.values() if other.why_unfit(task) is None]
+    raise SolverError(f"{solver.name} {reason}. Use one of: {', '.join(fit)}.")

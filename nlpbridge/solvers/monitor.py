@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nlpbridge.nlp import Vector
+from nlpbridge.nlp import Bounds, Vector
 from nlpbridge.solvers.progress import Progress
 from nlpbridge.solvers.threads import Threads
-from nlpbridge.solvers.types import Iterate, Outcome, Status, Task, Timing
+from nlpbridge.solvers.transforms import Maximization, Transform
+from nlpbridge.solvers.types import Claim, Iterate, Outcome, Status, Task, Timing
 
 PARTS = ("setup", "solver", "objective", "gradient", "constraints", "jacobian", "hessian", "callback", "verdict")
 
@@ -36,15 +37,24 @@ def excess(values: Vector, lower: Vector, upper: Vector) -> float:
     return max(gaps.item(gaps.argmax()), 0.0)
 
 
+def violation_of(x: Vector, constraints: Vector, bounds: Bounds) -> float:
+    """How far the worst variable or row lies outside its limits."""
+    return float(np.maximum(excess(constraints, bounds.cl, bounds.cu), excess(x, bounds.lb, bounds.ub)))
+
+
 def all_finite(values: NDArray[np.float64]) -> bool:
     """`np.isfinite(values).all()`, at a third of its cost on short vectors."""
     return 0 not in np.isfinite(values).tobytes()
 
 
 class Monitor:
-    """Follows one solve. `x`, `fun` and `constraints` are those of the latest iterate."""
+    """Follows one solve. A solver sees `task`, and `x`, `fun` and `constraints` are those of its latest iterate.
+
+    The history, the callback and the progress table get each iterate in the user's terms.
+    """
 
     def __init__(self, task: Task, solver: str) -> None:
+        self._transforms = [(Maximization if task.maximize else Transform)(task)]
         self.task = task
         self.solver = solver
         self.timings = {part: Timing() for part in PARTS}
@@ -57,12 +67,26 @@ class Monitor:
         self._started = self._phase_started = perf_counter()
         self._phase = "setup"
         self._booked = 0.0
-        self._deadline = math.inf if task.max_time is None else self._started + float(task.max_time)
+        self._deadline = math.inf if task.settings.max_time is None else self._started + float(task.settings.max_time)
 
     @property
     def recorded(self) -> int:
         """How many iterates there have been, the start included."""
         return len(self._rows)
+
+    def through(self, transform: Transform, run: Callable[[Monitor], Claim]) -> Claim:
+        """Run a solver on a transform of the task, and map its claim back."""
+        task, self.task = self.task, transform.task
+        self._transforms.append(transform)
+        try:
+            return transform.restore_claim(run(self))
+        finally:
+            self.task, self.fun = task, self._transforms.pop().restore_objective(self.fun)
+
+    def _users_objective(self, fun: float) -> float:
+        for transform in reversed(self._transforms):
+            fun = transform.restore_objective(fun)
+        return fun
 
     def begin(self, phase: str) -> None:
         """Book the time since the last call, less what callbacks took of it, and start the next phase."""
@@ -72,7 +96,7 @@ class Monitor:
         self.timings[self._phase].seconds += own
         self.timings[self._phase].calls = 1
         self._phase, self._phase_started, self._booked = phase, now, booked + own
-        if phase == "solver" and self.task.verbose:
+        if phase == "solver" and self.task.settings.verbose and self._progress is None:
             self._progress = Progress(self.task, self.solver)
 
     def call(self, part: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -88,6 +112,7 @@ class Monitor:
         """Note the next iterate, keeping its arrays. Raises Halt if the callback or the clock says so."""
         iteration, seconds = len(self._rows), perf_counter() - self._started
         self.x, self.fun, self.constraints = x, fun, constraints
+        fun = self._users_objective(fun)
         self._rows.append({"fun": fun, "violation": violation, "seconds": seconds, **columns})
         if self._progress is not None:
             self._progress.show(iteration, fun, violation, seconds)
@@ -106,13 +131,16 @@ class Monitor:
     def check_clock(self) -> None:
         """Raise Halt once `max_time` has passed."""
         if perf_counter() >= self._deadline:
-            raise Halt(Status.TIME_LIMIT, f"The time limit of {float(self.task.max_time or 0):g} s was reached.")
+            raise Halt(
+                Status.TIME_LIMIT, f"The time limit of {float(self.task.settings.max_time or 0):g} s was reached."
+            )
 
-    def outcome(self, **findings: Any) -> Outcome:
+    def outcome(self, fun: float, **findings: Any) -> Outcome:
         """Close the books, and join them to what was found at the final point."""
         self.begin("verdict")
         names = self._rows[0] if self._rows else ("fun", "violation", "seconds")
         outcome = Outcome(
+            fun=self._users_objective(fun),
             nit=max(len(self._rows) - 1, 0),
             solver=self.solver,
             history={name: np.array([row[name] for row in self._rows]) for name in names},

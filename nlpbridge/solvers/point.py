@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from nlpbridge.nlp import Mask, Vector
+from nlpbridge.nlp import Mask, Vector, lagrangian_gradient
 from nlpbridge.solvers.monitor import all_finite
 from nlpbridge.solvers.types import Task
 
@@ -28,34 +28,34 @@ class Point:
             self.constraints = self.jacobian = np.zeros(0)
             self.rows = self.columns = np.zeros(0, dtype=np.intp)
 
-    def slope(self, multipliers: Vector) -> Vector:
+    def lagrangian_gradient(self, multipliers: Vector) -> Vector:
         """`∇f + Jᵀ multipliers`."""
-        return self.gradient + np.bincount(self.columns, self.jacobian * multipliers[self.rows], self.x.size)
+        return lagrangian_gradient(self.gradient, self.jacobian, (self.rows, self.columns), multipliers)
 
-    def slope_size(self, multipliers: Vector) -> Vector:
-        """Per variable, the size of the terms that cancel in `slope`."""
+    def term_sizes(self, multipliers: Vector) -> Vector:
+        """Per variable, the size of the terms that cancel in the Lagrangian's gradient."""
         terms = np.abs(self.jacobian * multipliers[self.rows])
         gradient = np.abs(self.gradient)
         # Dependent rows allow huge multipliers that only cancel each other, and must not excuse an error.
         return gradient + np.minimum(np.bincount(self.columns, terms, self.x.size), gradient.max())
 
     def fit_bound_multipliers(self, multipliers: Vector, reach: float) -> Vector:
-        """Let each bound within `reach` take up the slope that presses against it."""
-        slope = self.slope(multipliers)
-        at_lower, at_upper = active_sides(self.x, self.task.lb, self.task.ub, reach)
-        return np.where((at_lower & (slope > 0)) | (at_upper & (slope < 0)), -slope, 0.0)
+        """Let each bound within `reach` take up the gradient that presses against it."""
+        gradient = self.lagrangian_gradient(multipliers)
+        at_lower, at_upper = active_sides(self.x, self.task.bounds.lb, self.task.bounds.ub, reach)
+        return np.where((at_lower & (gradient > 0)) | (at_upper & (gradient < 0)), -gradient, 0.0)
 
     def fit_multipliers(self, reach: float) -> Vector:
         """Least-squares multipliers of the right signs, for the constraints within `reach` of a limit."""
         task, multipliers = self.task, np.zeros(self.constraints.size)
-        row_lower, row_upper = active_sides(self.constraints, task.cl, task.cu, reach)
+        row_lower, row_upper = active_sides(self.constraints, task.bounds.cl, task.bounds.cu, reach)
         active = np.flatnonzero(row_lower | row_upper)
         if not (active.size and all_finite(self.gradient) and all_finite(self.jacobian)):
             return multipliers
 
         from scipy import optimize, sparse
 
-        bound_lower, bound_upper = active_sides(self.x, task.lb, task.ub, reach)
+        bound_lower, bound_upper = active_sides(self.x, task.bounds.lb, task.bounds.ub, reach)
         bounded = np.flatnonzero(bound_lower | bound_upper)
         jacobian = sparse.csr_array((self.jacobian, (self.rows, self.columns)), (multipliers.size, self.x.size))
         normals = sparse.vstack([jacobian[active], sparse.eye_array(self.x.size, format="csr")[bounded]])

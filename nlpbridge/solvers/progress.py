@@ -12,7 +12,6 @@ class Progress:
     """Prints a row per iteration, thinning them out in a long run of quick iterations."""
 
     def __init__(self, task: Task, solver: str) -> None:
-        self._sign = -1.0 if task.maximize else 1.0
         self._shown_at = 0.0
         self._held_back = ""
         print(f"{solver}: {task.evaluator.n} variables, {task.evaluator.m} constraints")
@@ -20,7 +19,7 @@ class Progress:
 
     def show(self, iteration: int, fun: float, violation: float, seconds: float) -> None:
         """Report one iteration."""
-        row = f"{iteration:>9}  {self._sign * fun:>15.8e}  {violation:>9.2e}  {seconds:>8.2f}"
+        row = f"{iteration:>9}  {fun:>15.8e}  {violation:>9.2e}  {seconds:>8.2f}"
         if iteration < ROWS_ALWAYS_SHOWN or seconds - self._shown_at >= SECONDS_BETWEEN_LATER_ROWS:
             print(row, flush=True)
             self._shown_at, self._held_back = seconds, ""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from numpy.typing import NDArray
 
-from nlpbridge.nlp import Evaluator, Vector
+from nlpbridge.errors import SolverError
+from nlpbridge.nlp import Bounds, Evaluator, Vector
+from nlpbridge.solvers.settings import Settings
 
 
 class Status(enum.Enum):
@@ -46,39 +48,66 @@ class Iterate:
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """Minimise the evaluator's objective with `lb <= x <= ub` and `cl <= g(x) <= cu`.
+    """Minimise the evaluator's objective within the bounds, from `x0`.
 
-    The vectors are float64, free of NaN and never written to; `solve` checks the settings itself.
-    Giving `multipliers` and `bound_multipliers` makes the start a warm one. When an exception or
-    Ctrl-C ends the solve, `on_interrupt` gets the outcome at the last iterate before the exception
-    travels on. `maximize` only changes the sign of the objective that `verbose` shows.
+    Giving `multipliers` and `bound_multipliers` makes the start a warm one. When an exception or Ctrl-C ends the
+    solve, `on_interrupt` gets the outcome at the last iterate before the exception travels on. `maximize` says that
+    the evaluator's objective is the negative of the user's.
     """
 
     evaluator: Evaluator
     x0: Vector
-    lb: Vector
-    ub: Vector
-    cl: Vector
-    cu: Vector
+    bounds: Bounds
+    settings: Settings = Settings()
+    _: KW_ONLY
     multipliers: Vector | None = None
     bound_multipliers: Vector | None = None
-    hessian: str = "auto"
-    tol: float | None = None
-    max_iter: int | None = None
-    max_time: float | None = None
     callback: Callable[[Iterate], object] | None = None
-    verbose: bool = False
-    options: Mapping[str, Any] | None = None
     on_interrupt: Callable[[Outcome], object] | None = None
     maximize: bool = False
+
+    def __post_init__(self) -> None:
+        if self.callback is not None and not callable(self.callback):
+            raise SolverError(f"callback must be a function of one argument, not {self.callback!r}.")
+
+
+@dataclass(frozen=True, slots=True)
+class Tolerances:
+    """What a solution has to meet; docs/solvers.md gives the tests in full."""
+
+    feasibility: float = 1e-6
+    optimality: float = 1e-4
+    step: float = 1e-8
+
+    def at_least(self, feasibility: float = 0.0, optimality: float = 0.0, step: float = 0.0) -> Tolerances:
+        """These tolerances, widened to a solver's own."""
+        return Tolerances(max(self.feasibility, feasibility), max(self.optimality, optimality), max(self.step, step))
+
+    @property
+    def relative(self) -> float:
+        """The tolerance for whatever is measured against its own size. One near 1 would pass any point."""
+        return min(self.optimality, 1e-2)
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """Where a solver stopped and what it says of that point, with the multipliers that it has."""
+
+    x: Vector
+    status: Status
+    message: str
+    raw: Any
+    tolerances: Tolerances
+    multipliers: Vector | None = None
+    bound_multipliers: Vector | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """A solve's end, with `∇f + Jᵀ multipliers + bound_multipliers = 0` at a solution.
+    """A claim once it has been judged, with `∇f + Jᵀ multipliers + bound_multipliers = 0` at a solution.
 
-    `fun`, `constraints`, `violation` and `optimality` are recomputed at `x`. `history` has one
-    entry per iteration, the start included. `timings` has "setup", "solver" and each callback's
+    `fun`, `constraints`, `violation` and `optimality` are recomputed at `x`, and `fun` has the user's sign. `history`
+    has one entry per iteration, the start included. `timings` has "setup", "solver" and each callback's
     name; the parts do not overlap. `raw` is the solver's own report.
     """
 

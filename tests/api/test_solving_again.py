@@ -24,17 +24,18 @@ def projection(**params):
 
 @pytest.fixture
 def captures(monkeypatch):
-    """The results of every check for a new capture."""
+    """Every capture that is made."""
     from nlpbridge.compiler.model import Model
 
-    seen, refresh = [], Model.refresh
-    monkeypatch.setattr(Model, "refresh", lambda model, params: seen.append(refresh(model, params)) or seen[-1])
+    seen, recapture = [], Model.recapture
+    monkeypatch.setattr(Model, "recapture", lambda model, params: seen.append(recapture(model, params)) or seen[-1])
     return seen
 
 
 @pytest.mark.parametrize("solver", [IPOPT, "SLSQP"])
 def test_per_solve_arguments_hold_for_that_solve_only_and_compile_nothing(solver, captures):
     problem = projection()
+    assert captures.pop()
     assert_allclose(problem.solve(solver).x, [1, 2], atol=1e-5)
     setup = problem._model.setup_seconds
     assert_allclose(problem.solve(solver, params={"target": [3.5, 4]}).x, [3.5, 4], atol=1e-5)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import nlpbridge as nb
+from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from tests.api.problems import hs071, rosenbrock, squares
 
 
@@ -171,8 +172,8 @@ def test_a_kink_is_named_with_its_line_and_is_not_taken_for_a_wrong_derivative()
 
 def test_the_number_of_evaluations_does_not_grow_with_the_problem(monkeypatch):
     counts = []
-    values = nb.diagnostics.subject.Subject.values
-    monkeypatch.setattr(nb.diagnostics.subject.Subject, "values", lambda *given: counts.append(1) or values(*given))
+    values = ProblemAtPoint.values
+    monkeypatch.setattr(ProblemAtPoint, "values", lambda *given: counts.append(1) or values(*given))
     rows = nb.Constraint(lambda x: x[1:] * x[:-1], upper=9)
     assert nb.Problem(rosenbrock, torch.ones(20_000), constraints=rows).check().ok
     assert len(counts) < 20

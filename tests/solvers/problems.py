@@ -7,7 +7,8 @@ import numpy as np
 from scipy import optimize
 
 from nlpbridge.errors import HessianUnavailableError
-from nlpbridge.solvers import Task
+from nlpbridge.nlp import Bounds
+from nlpbridge.solvers import Settings, Task
 
 INF = np.inf
 HS071_X = [1.0, 4.74299963, 3.82114998, 1.37940829]
@@ -92,8 +93,11 @@ class Dense:
 def task(evaluator, x0, lb=-INF, ub=INF, cl=-INF, cu=INF, **settings):
     """Read-only vectors, so that a solver that writes to one fails."""
     sizes = [evaluator.n] * 3 + [evaluator.m] * 2
-    vectors = [np.broadcast_to(np.array(a, float), size) for a, size in zip((x0, lb, ub, cl, cu), sizes, strict=True)]
-    return Task(evaluator, *vectors, **settings)
+    x0, lb, ub, cl, cu = [
+        np.broadcast_to(np.array(a, float), size) for a, size in zip((x0, lb, ub, cl, cu), sizes, strict=True)
+    ]
+    own = {name: settings.pop(name) for name in ("callback", "on_interrupt", "maximize") if name in settings}
+    return Task(evaluator, x0, Bounds(lb=lb, ub=ub, cl=cl, cu=cu), Settings(**settings), **own)
 
 
 def rosenbrock(scale=1.0, **settings):

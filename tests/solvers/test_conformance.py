@@ -349,7 +349,8 @@ def test_verbose_shows_each_iteration_as_it_happens(solve, capsys):
     outcome = solve(hs071(verbose=True, maximize=True, callback=lambda state: shown.append(capsys.readouterr().out)))
     rows = [text.splitlines()[-1].split() for text in shown]
     assert [int(row[0]) for row in rows] == list(range(outcome.nit + 1))
-    assert_allclose([float(row[1]) for row in rows], -outcome.history["fun"])
+    assert_allclose([float(row[1]) for row in rows], outcome.history["fun"])
+    assert outcome.history["fun"][-1] == pytest.approx(-problems.HS071_FUN) == outcome.fun
     assert capsys.readouterr().out.startswith("SOLVED")
 
 

@@ -5,15 +5,16 @@ import pytest
 from numpy.testing import assert_allclose
 
 from nlpbridge.solvers import Status, point, solve
-from nlpbridge.solvers.kkt_check import Ending, Tolerances, judge
+from nlpbridge.solvers.kkt_check import judge
 from nlpbridge.solvers.monitor import Monitor
+from nlpbridge.solvers.types import Claim, Tolerances
 from tests.solvers import problems
 from tests.solvers.problems import INF, Dense, bowl, hs071, nearest, rosenbrock, separable
 
 
 def verdict(task, x, multipliers=None, bound_multipliers=None, claim=Status.SOLVED):
     vectors = [None if v is None else np.array(v, float) for v in (x, multipliers, bound_multipliers)]
-    return judge(Monitor(task, "any"), Ending(vectors[0], claim, "Done.", None, Tolerances(), *vectors[1:]))
+    return judge(Monitor(task, "any"), Claim(vectors[0], claim, "Done.", None, Tolerances(), *vectors[1:]))
 
 
 @pytest.mark.parametrize("scale", [1, 1e6, 1e12])

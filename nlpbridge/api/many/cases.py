@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from nlpbridge.api.arguments import SolveArguments
+from nlpbridge.api.instance import Instance
 from nlpbridge.api.result import Result
 from nlpbridge.errors import ModelError
-from nlpbridge.modeling.coercion import unknown_name
 from nlpbridge.modeling.solution import Solution
-from nlpbridge.solvers import Status, Task
+from nlpbridge.solvers import Status
 from nlpbridge.solvers.monitor import Monitor
 
-if TYPE_CHECKING:
-    from nlpbridge.api.problem import Problem
-
 Case = Mapping[str, Any]
-
-
-def check_argument_names(problem: Problem, arguments: Case, owner: str) -> None:
-    """Refuse a name that `solve` does not take."""
-    known = list(inspect.signature(problem.solve).parameters)
-    for name in arguments:
-        if name not in known:
-            raise unknown_name(owner, name, known, "solve argument")
 
 
 def merged(shared: Case, case: Case) -> Case:
@@ -37,33 +26,30 @@ def merged(shared: Case, case: Case) -> Case:
     return {**shared, **case} | {name: merged(shared[name], case[name]) for name in both}
 
 
-def solve_case(problem: Problem, case: Case) -> Result:
+def solve_case(instance: Instance, case: Case) -> Result:
     """Solve one case. An exception gives a failed result, at the last iterate if there was one."""
-    own = object.__new__(type(problem))  # with its own `last_result`, as threads share the problem
-    vars(own).update(vars(problem), last_result=None)
+    kept: list[Result | None] = [None]
     try:
-        return own.solve(**case)
+        return instance.solve(SolveArguments.from_keywords(case, "A case"), kept.append)
     except Exception as error:
-        return failed(problem, case, error, own.last_result)
+        return failed(instance, case, error, kept[-1])
 
 
-def failed(problem: Problem, case: Case, error: BaseException, last: Result | None = None) -> Result:
+def failed(instance: Instance, case: Case, error: BaseException, last: Result | None = None) -> Result:
     """The result of a case that raised `error`."""
-    solution = _nowhere(problem, case, error) if last is None else last._solution
+    solution = _nowhere(instance, case, error) if last is None else last._solution
     message = f"The case raised {type(error).__name__}: {error}"
     return Result(
         replace(solution, outcome=replace(solution.outcome, status=Status.FAILED, message=message, raw=error))
     )
 
 
-def _nowhere(problem: Problem, case: Case, error: BaseException) -> Solution:
+def _nowhere(instance: Instance, case: Case, error: BaseException) -> Solution:
     """A solution that is NaN throughout."""
-    description, rows, params = problem._description, problem._rows, problem._read_params()
-    limits = description.lb, description.ub, rows.cl, rows.cu
-    task = Task(problem._evaluator, np.full(problem.n, math.nan), *limits)
-    outcome = Monitor(task, str(case.get("solver") or "ipopt")).interrupted(error)
-    layouts = description.variables.layout, rows.layout
-    return Solution(outcome, *limits, params, *layouts, description.maximize, description)
+    task, definition, capture = instance.task(), instance.definition, instance.model.capture
+    monitor = Monitor(replace(task, x0=np.full(task.x0.size, math.nan)), str(case.get("solver") or "ipopt"))
+    layouts = definition.variables.layout, definition.rows(capture).layout
+    return Solution(monitor.interrupted(error), task.bounds, instance.read_params(), *layouts, definition, capture)
 
 
 def require_cases(cases: Any) -> list[Case]:

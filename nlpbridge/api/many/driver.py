@@ -16,17 +16,14 @@ from concurrent.futures import (
     wait,
 )
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nlpbridge import solvers
-from nlpbridge.api.many.cases import Case, check_argument_names, failed, merged, require_cases, solve_case
+from nlpbridge.api.arguments import SolveArguments
+from nlpbridge.api.instance import Instance
+from nlpbridge.api.many.cases import Case, failed, merged, require_cases, solve_case
 from nlpbridge.api.result import Result
 from nlpbridge.errors import ModelError
 from nlpbridge.solvers.dispatch import choose_solver
-from nlpbridge.solvers.settings import check_settings
-
-if TYPE_CHECKING:
-    from nlpbridge.api.problem import Problem
 
 SECONDS_BETWEEN_REPORTS = 0.2
 CHUNKS_PER_WORKER = 8
@@ -36,7 +33,7 @@ Finished = Generator[tuple[int, Result], None, None]
 
 
 def solve_many(
-    problem: Problem, cases: Iterable[Case], executor: Executor | None, shared: dict[str, Any]
+    instance: Instance, cases: Iterable[Case], executor: Executor | None, shared: dict[str, Any]
 ) -> list[Result]:
     """Solve every case; see `Problem.solve_many`."""
     if executor is not None and not isinstance(executor, Executor):
@@ -44,15 +41,15 @@ def solve_many(
             f"executor must be a concurrent.futures.Executor; got a {type(executor).__name__}. "
             "For Dask, pass client.get_executor()."
         )
-    _check_shared(problem, shared)
+    _check_shared(instance, shared)
     verbose = shared.pop("verbose", False)
     listed = [merged(shared, case) for case in require_cases(cases)]
     if executor is None:
-        finished = ((position, solve_case(problem, case)) for position, case in enumerate(listed))
+        finished = ((position, solve_case(instance, case)) for position, case in enumerate(listed))
     elif isinstance(executor, ThreadPoolExecutor):
-        finished = _on_threads(problem, listed, executor)
+        finished = _on_threads(instance, listed, executor)
     else:
-        finished = _on_workers(problem, listed, executor)
+        finished = _on_workers(instance, listed, executor)
 
     results: dict[int, Result] = {}
     started = reported = time.perf_counter()
@@ -74,19 +71,15 @@ def solve_many(
     return [results[position] for position in range(len(listed))]
 
 
-def _check_shared(problem: Problem, shared: Case) -> None:
+def _check_shared(instance: Instance, shared: Case) -> None:
     """Raise at once for a mistake that would fail every case."""
-    check_argument_names(problem, shared, "solve_many")
-    settings = ("hessian", "tol", "max_iter", "max_time", "callback", "options")
-    limits = problem.lb, problem.ub, problem.cl, problem.cu
-    task = solvers.Task(problem._evaluator, problem.x0, *limits, **{k: shared[k] for k in settings if k in shared})
-    check_settings(task)
-    if shared.get("solver") is not None:
-        choose_solver(shared["solver"], task)
+    solver = SolveArguments.from_keywords(shared, "solve_many").solver
+    if solver is not None:
+        choose_solver(solver, instance.task())
 
 
-def _on_threads(problem: Problem, cases: Sequence[Case], executor: Executor) -> Finished:
-    pending = {executor.submit(solve_case, problem, case): position for position, case in enumerate(cases)}
+def _on_threads(instance: Instance, cases: Sequence[Case], executor: Executor) -> Finished:
+    pending = {executor.submit(solve_case, instance, case): position for position, case in enumerate(cases)}
     try:
         for future in as_completed(pending):
             yield pending[future], future.result()
@@ -95,10 +88,11 @@ def _on_threads(problem: Problem, cases: Sequence[Case], executor: Executor) -> 
             future.cancel()
 
 
-def _on_workers(problem: Problem, cases: Sequence[Case], executor: Executor) -> Finished:
+def _on_workers(instance: Instance, cases: Sequence[Case], executor: Executor) -> Finished:
     from nlpbridge.api.many import transport  # loads cloudpickle
 
-    parcel = transport.Parcel.of(problem)
+    shipment = transport.Shipment.of(instance)
+    capture = instance.refresh()  # what the workers will capture too
     packed: dict[int, bytes] = {}
     pending: dict[Future[bytes], list[int]] = {}
 
@@ -108,12 +102,12 @@ def _on_workers(problem: Problem, cases: Sequence[Case], executor: Executor) -> 
             try:
                 packed[position] = transport.dumps(cases[position])
             except Exception as error:
-                yield position, failed(problem, cases[position], error)
+                yield position, failed(instance, cases[position], error)
         sent = [position for position in chunk if position in packed]
         try:
-            pending[executor.submit(transport.solve_on_worker, parcel, [packed.pop(k) for k in sent])] = sent
+            pending[executor.submit(transport.solve_on_worker, shipment, [packed.pop(k) for k in sent])] = sent
         except BrokenExecutor as error:
-            yield from ((position, failed(problem, cases[position], error)) for position in sent)
+            yield from ((position, failed(instance, cases[position], error)) for position in sent)
 
     try:
         for chunk in _chunks(len(cases), _worker_count(executor)):
@@ -123,13 +117,13 @@ def _on_workers(problem: Problem, cases: Sequence[Case], executor: Executor) -> 
                 positions = pending.pop(future)
                 error = CancelledError() if future.cancelled() else future.exception()
                 if error is None:
-                    yield from zip(positions, transport.arrived(problem, future.result()), strict=True)
+                    yield from zip(positions, transport.arrived(instance, capture, future.result()), strict=True)
                 elif len(positions) > 1 and not future.cancelled():
                     # One case may have killed its worker; alone, it takes no other with it.
                     for position in positions:
                         yield from submit([position])
                 else:
-                    yield from ((position, failed(problem, cases[position], error)) for position in positions)
+                    yield from ((position, failed(instance, cases[position], error)) for position in positions)
     finally:
         for future in pending:
             future.cancel()

@@ -10,23 +10,22 @@ import traceback
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 import torch
 
+from nlpbridge.api.instance import Instance
 from nlpbridge.api.many.cases import solve_case
 from nlpbridge.api.result import Result
+from nlpbridge.compiler.model import Capture
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.solution import Solution
-
-if TYPE_CHECKING:
-    from nlpbridge.api.problem import Problem
 
 MOST_PROBLEMS_KEPT = 4
 ARRAY_DTYPES = (torch.float64, torch.float32, torch.int64, torch.int32, torch.bool)
 
-_compiled: OrderedDict[str, Problem] = OrderedDict()
+_compiled: OrderedDict[str, Instance] = OrderedDict()
 _compiled_lock = threading.Lock()
 
 
@@ -56,43 +55,43 @@ def dumps(value: Any) -> bytes:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Shipment:
     """A problem, packed once for all of its cases. `key` stays the same when only the params change."""
 
     key: str
-    problem: bytes
+    pickled: bytes
     params: bytes
 
     @classmethod
-    def of(cls, problem: Problem) -> Parcel:
+    def of(cls, instance: Instance) -> Shipment:
         """Pack a problem."""
-        description = problem._description
+        definition = instance.definition
         try:
-            key, packed = hashlib.sha256(dumps(description)).hexdigest(), pickle.dumps(problem)
+            key, packed = hashlib.sha256(dumps(definition)).hexdigest(), pickle.dumps(instance)
         except Exception as error:
             raise ModelError(
                 f"The problem cannot be sent to a worker: {error}. Its functions must not refer to such objects. "
                 "Without an executor, or with a ThreadPoolExecutor, nothing is sent."
             ) from error
-        return cls(key, packed, dumps(dict(zip(description.params.names, problem._read_params(), strict=True))))
+        return cls(key, packed, dumps(dict(zip(definition.params.names, instance.read_params(), strict=True))))
 
-    def open(self) -> Problem:
+    def open(self) -> Instance:
         """The problem, compiled only the first time that this process sees it."""
         with _compiled_lock:
-            known = _compiled.pop(self.key, None) or pickle.loads(self.problem)
+            known = _compiled.pop(self.key, None) or pickle.loads(self.pickled)
             _compiled[self.key] = known
             if len(_compiled) > MOST_PROBLEMS_KEPT:
                 _compiled.popitem(last=False)
             return known.with_params(pickle.loads(self.params))
 
 
-def solve_on_worker(parcel: Parcel, cases: Sequence[bytes]) -> bytes:
+def solve_on_worker(shipment: Shipment, cases: Sequence[bytes]) -> bytes:
     """Solve packed cases, and pack their solutions together, so that what they share travels once."""
-    problem = parcel.open()
-    return dumps([_fit_to_travel(solve_case(problem, pickle.loads(case))._solution) for case in cases])
+    instance = shipment.open()
+    return dumps([_serialisable(solve_case(instance, pickle.loads(case))._solution) for case in cases])
 
 
-def _fit_to_travel(solution: Solution) -> Solution:
+def _serialisable(solution: Solution) -> Solution:
     """An exception loses its traceback in a pickle, and not every kind survives one."""
     error = solution.outcome.raw
     if not isinstance(error, BaseException):
@@ -105,6 +104,7 @@ def _fit_to_travel(solution: Solution) -> Solution:
     return replace(solution, outcome=replace(solution.outcome, raw=copy))
 
 
-def arrived(problem: Problem, packed: bytes) -> list[Result]:
+def arrived(instance: Instance, capture: Capture, packed: bytes) -> list[Result]:
     """A worker's solutions, joined to the problem again so that they can be explained and differentiated."""
-    return [Result(replace(solution, description=problem._description)) for solution in pickle.loads(packed)]
+    solutions = pickle.loads(packed)
+    return [Result(replace(solution, definition=instance.definition, capture=capture)) for solution in solutions]

@@ -145,11 +145,15 @@ def load() -> ctypes.PyDLL | None:
 def run(library: ctypes.PyDLL, request: Request, callbacks: Callbacks) -> int:
     """Solve, leaving the answer in the request, and return IPOPT's status."""
     counts = callbacks.jacobian_structure[0].size, callbacks.hessian_structure[0].size
-    is_small = request.lb.size + request.cl.size + sum(counts) <= LARGEST_KEPT
+    is_small = request.bounds.lb.size + request.bounds.cl.size + sum(counts) <= LARGEST_KEPT
     key = None
     if is_small and not any(request.options.get(name) for name in FILE_OPTIONS):
         # Limits cannot be changed after creation, nor options taken back.
-        key = counts, request.options, [a.tobytes() for a in (request.lb, request.ub, request.cl, request.cu)]
+        key = (
+            counts,
+            request.options,
+            [a.tobytes() for a in (request.bounds.lb, request.bounds.ub, request.bounds.cl, request.bounds.cu)],
+        )
     problem = _take(key) or _create(library, request, *counts)
     duals = request.multipliers, request.lower_multipliers, request.upper_multipliers
     buffers = Buffers(callbacks)
@@ -163,10 +167,13 @@ def run(library: ctypes.PyDLL, request: Request, callbacks: Callbacks) -> int:
 
 
 def _create(library: ctypes.PyDLL, request: Request, jacobian_count: int, hessian_count: int) -> int:
-    limits = [np.ascontiguousarray(a, dtype=np.float64) for a in (request.lb, request.ub, request.cl, request.cu)]
+    limits = [
+        np.ascontiguousarray(a, dtype=np.float64)
+        for a in (request.bounds.lb, request.bounds.ub, request.bounds.cl, request.bounds.cu)
+    ]
     lb, ub, cl, cu = (a.ctypes.data if a.size else None for a in limits)
     functions = _objective, _constraints, _gradient, _jacobian, _hessian
-    n, m, zero_based = request.lb.size, request.cl.size, 0
+    n, m, zero_based = request.bounds.lb.size, request.bounds.cl.size, 0
     problem = library.CreateIpoptProblem(n, lb, ub, m, cl, cu, jacobian_count, hessian_count, zero_based, *functions)
     if not problem:
         raise SolverError("IPOPT could not create the problem.")

@@ -52,8 +52,7 @@ class Callbacks:
     def move_to(self, x: Vector) -> None:
         """Take a copy of IPOPT's new point."""
         # IPOPT shifts a bound by about 1e-12 when an iterate gets too close to it.
-        task = self.monitor.task
-        self.x = np.minimum(np.maximum(x, task.lb), task.ub) if self._clip else x.copy()
+        self.x = self.monitor.task.bounds.clip(x) if self._clip else x.copy()
         self._fun = self._constraints = None
 
     def fill(self, name: str, out: Vector, *weights: Any) -> bool:
@@ -100,7 +99,7 @@ class Callbacks:
             fun = float(self._evaluator.objective(x))
         if constraints is None:
             constraints = self._evaluator.constraints(x) if self._evaluator.m else NO_CONSTRAINTS
-        violation = excess(constraints, task.cl, task.cu)
+        violation = excess(constraints, task.bounds.cl, task.bounds.cu)
         self.monitor.record(x, fun, constraints, violation, dual_infeasibility=dual_infeasibility, barrier=barrier)
 
     @contextmanager

@@ -35,7 +35,7 @@ class Adapter:
         return self._evaluate("gradient", x, x.size)
 
     def constraints(self, x: Vector) -> Vector:
-        return self._evaluate("constraints", x, self._callbacks.monitor.task.cl.size)
+        return self._evaluate("constraints", x, self._callbacks.monitor.task.bounds.cl.size)
 
     def jacobian(self, x: Vector) -> Vector:
         return self._evaluate("jacobian", x, self.jacobianstructure()[0].size)
@@ -57,8 +57,8 @@ class Adapter:
 
 def run(request: Request, callbacks: Callbacks) -> int:
     """Solve, leaving the answer in the request, and return IPOPT's status."""
-    limits = request.lb, request.ub, request.cl, request.cu
-    problem = cyipopt.Problem(request.lb.size, request.cl.size, Adapter(callbacks), *limits)
+    limits = request.bounds.lb, request.bounds.ub, request.bounds.cl, request.bounds.cu
+    problem = cyipopt.Problem(request.bounds.lb.size, request.bounds.cl.size, Adapter(callbacks), *limits)
     try:
         for name, value in request.options.items():
             problem.add_option(name, value)

@@ -42,22 +42,22 @@ def default_options(task: Task, exact_hessian: bool) -> dict[str, Value]:
     """The options that follow from the task."""
     options, evaluator = ALWAYS | _for_linear_solver(), task.evaluator
     is_warm = task.multipliers is not None and task.bound_multipliers is not None
-    if task.tol is not None:
-        options["tol"] = float(task.tol)
-    if task.max_iter is not None:
-        options["max_iter"] = min(int(task.max_iter), LARGEST_INTEGER)
+    if task.settings.tol is not None:
+        options["tol"] = float(task.settings.tol)
+    if task.settings.max_iter is not None:
+        options["max_iter"] = min(int(task.settings.max_iter), LARGEST_INTEGER)
     if is_warm:
         options |= WARM_START
     if is_warm or _entries(task, exact_hessian) >= LARGE:
         options["min_refinement_steps"] = 0
-    if evaluator.m and not is_warm and excess(task.x0, task.lb, task.ub):
+    if evaluator.m and not is_warm and excess(task.x0, task.bounds.lb, task.bounds.ub):
         options["expect_infeasible_problem"] = "yes"
     if not exact_hessian:
         options["hessian_approximation"] = "limited-memory"
     elif evaluator.is_quadratic():
         options["hessian_constant"] = "yes"
     if evaluator.m:
-        curved_equalities = (task.cl == task.cu)[~evaluator.linear_rows()]
+        curved_equalities = (task.bounds.cl == task.bounds.cu)[~evaluator.linear_rows()]
         if not curved_equalities.any():
             options["jac_c_constant"] = "yes"
         if curved_equalities.all():

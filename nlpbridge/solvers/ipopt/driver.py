@@ -13,10 +13,9 @@ from nlpbridge.solvers.ipopt.callbacks import Callbacks
 from nlpbridge.solvers.ipopt.defaults import default_options
 from nlpbridge.solvers.ipopt.options import checked_options
 from nlpbridge.solvers.ipopt.request import Request, Value
-from nlpbridge.solvers.kkt_check import Ending, Tolerances
 from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.settings import has_exact_hessian
-from nlpbridge.solvers.types import Status, Task
+from nlpbridge.solvers.types import Claim, Status, Task, Tolerances
 
 INVALID_OPTION, INVALID_NUMBER = -12, -13
 RELAXATION = 1e-8
@@ -40,10 +39,21 @@ ENDINGS = {
 }
 
 
-def solve_with_ipopt(monitor: Monitor) -> Ending:
+def why_ipopt_is_missing() -> str | None:
+    try:
+        import cyipopt  # noqa: F401
+    except ImportError as error:
+        return (
+            f"cyipopt is missing ({error}). To get IPOPT, run `conda install -c conda-forge cyipopt`, or `pip install "
+            "cyipopt` where the system has IPOPT (on Debian: coinor-libipopt-dev, liblapack-dev and pkg-config)."
+        )
+    return None
+
+
+def solve_with_ipopt(monitor: Monitor) -> Claim:
     """Run IPOPT on the monitor's task. An exception from any callback is raised once IPOPT has ended."""
     task = monitor.task
-    chosen = checked_options(task.options or {})
+    chosen = checked_options(task.settings.options or {})
     exact_hessian = _uses_exact_hessian(task, chosen)
     options = default_options(task, exact_hessian) | chosen
     tolerances = _tolerances(options)
@@ -67,7 +77,7 @@ def solve_with_ipopt(monitor: Monitor) -> Ending:
         else:
             code = c_route.run(library, request, callbacks)
 
-    x = np.minimum(np.maximum(request.x, task.lb), task.ub) if keep_inside else request.x
+    x = task.bounds.clip(request.x) if keep_inside else request.x
     status, message = ENDINGS.get(code, (Status.FAILED, f"IPOPT failed with its status {code}."))
     if isinstance(callbacks.error, Halt):
         x, status, message = monitor.x, callbacks.error.status, callbacks.error.message
@@ -90,13 +100,12 @@ def solve_with_ipopt(monitor: Monitor) -> Ending:
         "options": dict(options),
     }
     bound_multipliers = request.upper_multipliers - request.lower_multipliers
-    return Ending(x, status, message, raw, tolerances, request.multipliers.copy(), bound_multipliers)
+    return Claim(x, status, message, raw, tolerances, request.multipliers.copy(), bound_multipliers)
 
 
 def _uses_exact_hessian(task: Task, chosen: dict[str, Value]) -> bool:
-    if "hessian_approximation" in chosen:
-        task = replace(task, hessian=str(chosen["hessian_approximation"]).lower())
-    return has_exact_hessian(task, "IPOPT's limited-memory approximation")
+    hessian = str(chosen.get("hessian_approximation", task.settings.hessian)).lower()
+    return has_exact_hessian(task.evaluator, hessian, "IPOPT's limited-memory approximation")
 
 
 def _tolerances(options: dict[str, Value]) -> Tolerances:
@@ -107,18 +116,20 @@ def _tolerances(options: dict[str, Value]) -> Tolerances:
 
 
 def _request(task: Task, options: dict[str, Value], relax_inequalities: bool) -> Request:
-    cl, cu = task.cl, task.cu
+    cl, cu = task.bounds.cl, task.bounds.cu
     if relax_inequalities and (cl < cu).any():
         # Turning off `bound_relax_factor` for the bounds' sake also turns it off for inequalities,
         # where it gives an interior to sets that have none.
         most = float(options.get("constr_viol_tol", 1e-4)) / 2
-        cl, cu = cl - _relaxation(task.cl, task, most), cu + _relaxation(task.cu, task, most)
+        cl, cu = cl - _relaxation(task.bounds.cl, task, most), cu + _relaxation(task.bounds.cu, task, most)
     # IPOPT scales the problem by the derivatives at the start as given, even outside the bounds.
-    x = np.minimum(np.maximum(task.x0, task.lb), task.ub)
+    x = task.bounds.clip(task.x0)
     multipliers = np.zeros(cl.size) if task.multipliers is None else np.array(task.multipliers, dtype=np.float64)
-    forces = np.zeros(x.size) if task.bound_multipliers is None else task.bound_multipliers
-    return Request(task.lb, task.ub, cl, cu, options, x, multipliers, np.maximum(-forces, 0), np.maximum(forces, 0))
+    signed = np.zeros(x.size) if task.bound_multipliers is None else task.bound_multipliers
+    return Request(
+        replace(task.bounds, cl=cl, cu=cu), options, x, multipliers, np.maximum(-signed, 0), np.maximum(signed, 0)
+    )
 
 
 def _relaxation(limits: Vector, task: Task, most: float) -> Vector:
-    return np.minimum(RELAXATION * np.maximum(np.abs(limits), 1.0), most) * (task.cl < task.cu)
+    return np.minimum(RELAXATION * np.maximum(np.abs(limits), 1.0), most) * (task.bounds.cl < task.bounds.cu)

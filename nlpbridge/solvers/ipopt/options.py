@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from nlpbridge.errors import SolverError
+from nlpbridge.errors import SolverError, suggestion
 from nlpbridge.solvers.ipopt.request import Value
-from nlpbridge.solvers.settings import plain, suggestion
+from nlpbridge.solvers.settings import plain
 
 QUIET: dict[str, Value] = {"print_level": 0, "sb": "yes", "option_file_name": ""}
 LARGEST_INTEGER = 2**31 - 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nlpbridge.nlp import Vector
+from nlpbridge.nlp import Bounds, Vector
 
 Value = str | int | float
 
@@ -13,10 +13,7 @@ Value = str | int | float
 class Request:
     """The limits and options of a solve, and its start, which IPOPT overwrites with its answer."""
 
-    lb: Vector
-    ub: Vector
-    cl: Vector
-    cu: Vector
+    bounds: Bounds
     options: dict[str, Value]
     x: Vector
     multipliers: Vector

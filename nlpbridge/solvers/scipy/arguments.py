@@ -10,15 +10,12 @@ from scipy import optimize
 from scipy.sparse.linalg import LinearOperator
 
 from nlpbridge.errors import HessianUnavailableError, SolverError
-from nlpbridge.nlp import Evaluator, Indices, Vector
+from nlpbridge.nlp import NO_LIMIT, Evaluator, Indices, Vector
 from nlpbridge.solvers.scipy.functions import Functions
-from nlpbridge.solvers.scipy.methods import METHODS, Method
+from nlpbridge.solvers.scipy.methods import Method
 from nlpbridge.solvers.settings import announce_approximation, has_exact_hessian
 from nlpbridge.solvers.types import Task
 
-NO_LIMIT = 1e19  # IPOPT's convention, kept so that every solver sees the same problem
-LARGEST_DENSE_ARRAY = 10**8
-PUSH = 1e-2
 DIFFERENCES = "finite differences of gradients"
 
 
@@ -28,8 +25,8 @@ class Arguments:
     def __init__(self, method: Method, task: Task, evaluator: Evaluator) -> None:
         self._method = method
         self._task = task
-        self._lb, self._ub = _with_infinities(task.lb, task.ub)
-        self._cl, self._cu = _with_infinities(task.cl, task.cu)
+        self._lb, self._ub = _with_infinities(task.bounds.lb, task.bounds.ub)
+        self._cl, self._cu = _with_infinities(task.bounds.cl, task.bounds.cu)
         # SciPy raises on a row without limits.
         self._rows = np.flatnonzero(np.isfinite(self._cl) | np.isfinite(self._cu))
         self._has_bounds = bool(np.isfinite(self._lb).any() or np.isfinite(self._ub).any())
@@ -37,7 +34,11 @@ class Arguments:
         self._equalities = np.flatnonzero(equal)
         self._lower_sides = np.flatnonzero(np.isfinite(self._cl) & ~equal)
         self._upper_sides = np.flatnonzero(np.isfinite(self._cu) & ~equal)
-        self._refuse_if_unfit()
+        if method.name == "trust-constr" and self._equalities.size > task.x0.size:
+            raise SolverError(
+                f"trust-constr cannot take more equality constraints ({self._equalities.size}) than variables "
+                f"({task.x0.size}). Use one of: ipopt, COBYLA, COBYQA, SLSQP."
+            )
         self.functions = Functions(evaluator, self._cl, self._cu, method.needs_finite_values)
 
         start = np.clip(task.x0, self._lb, self._ub)
@@ -59,12 +60,6 @@ class Arguments:
         whole[np.sort(np.argsort(self._lb - self._ub, kind="stable")[: len(x)])] = x  # the widest intervals remain
         return whole
 
-    def start_inside(self) -> Vector:
-        """The start, moved off its bounds as IPOPT would move it."""
-        x, room = self.keywords["x0"], PUSH * (self._ub - self._lb)
-        margin = np.minimum(PUSH * np.maximum(np.abs(x), 1.0), room)
-        return np.clip(x, self._lb + margin, self._ub - margin)
-
     def multipliers(self, found: optimize.OptimizeResult) -> tuple[Vector | None, Vector | None]:
         """The method's multipliers for the rows and the bounds, in our signs; None for those it lacks."""
         multipliers = np.zeros(self._cl.size)
@@ -81,37 +76,16 @@ class Arguments:
             return multipliers, None
         return None, None
 
-    def _refuse_if_unfit(self) -> None:
-        method, n, m = self._method, self._lb.size, self._rows.size
-        is_large = n * (n + m) > LARGEST_DENSE_ARRAY
-        if m and not method.constraints:
-            reason = "would ignore the problem's constraints"
-        elif self._has_bounds and not method.bounds:
-            reason = "would ignore the problem's bounds"
-        elif method.dense and is_large:
-            reason = f"keeps dense matrices, which would take over {8e-9 * n * (n + m):.1f} GB each"
-        elif method.name == "trust-constr" and self._equalities.size > n:
-            reason = f"cannot take more equality constraints ({self._equalities.size}) than variables ({n})"
-        else:
-            return
-        fit = [
-            other.name
-            for other in METHODS
-            if (other.constraints or not m) and (other.bounds or not self._has_bounds)
-            if other is not method and not (other.dense and is_large)
-        ]
-        raise SolverError(f"{method.name} {reason}. Use one of: {', '.join(['ipopt', *fit])}.")
-
     def _second_order(self) -> dict[str, Any]:
         method, task, functions = self._method, self._task, self.functions
         if method.hessian == "dense":
-            if task.hessian == "limited-memory":
+            if task.settings.hessian == "limited-memory":
                 raise SolverError(f"{method.name} needs the exact Hessian. Use ipopt, L-BFGS-B or trust-ncg instead.")
             task.evaluator.hessianstructure()
             return {"hess": lambda x: functions.hessian(x).toarray()}
-        if method.hessian == "sparse" and has_exact_hessian(task, DIFFERENCES):
+        if method.hessian == "sparse" and has_exact_hessian(task.evaluator, task.settings.hessian, DIFFERENCES):
             return {"hess": functions.hessian}
-        if method.hessian == "product" and task.hessian != "limited-memory" and self._has_products():
+        if method.hessian == "product" and task.settings.hessian != "limited-memory" and self._has_products():
             return {"hessp": functions.hessian_vector}
         # Unlike SciPy's quasi-Newton updates, differences keep no n × n array.
         if method.hessian == "product":
@@ -123,7 +97,7 @@ class Arguments:
         try:
             evaluator.hessian_vector(self.keywords["x0"], np.ones(evaluator.n), np.zeros(evaluator.m), 1.0)
         except HessianUnavailableError as error:
-            if self._task.hessian == "exact":
+            if self._task.settings.hessian == "exact":
                 raise
             announce_approximation(error, DIFFERENCES)
             return False

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.optimize import OptimizeResult
 
 from nlpbridge.nlp import Vector
-from nlpbridge.solvers.kkt_check import Ending
 from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.scipy.methods import Method
+from nlpbridge.solvers.scipy.options import options_for, tolerances_for
 from nlpbridge.solvers.scipy.run import Run
 from nlpbridge.solvers.scipy.timed_evaluator import Escape
-from nlpbridge.solvers.types import Status
+from nlpbridge.solvers.transforms import Scaling
+from nlpbridge.solvers.types import Claim, Status
 
 STEEPEST_FOR_SLSQP = 10.0
 WORTH_RESCALING = 1000.0
@@ -52,47 +55,31 @@ class TrustConstrRun(Run):
 
 
 class SlsqpRun(Run):
-    """SLSQP fails on a steep objective, or claims success at its start, so it is given one scaled down."""
+    """Its callback gets the first trial point of each line search, whereas gradients are taken at iterates."""
 
-    _scale = 1.0
     _stalled = 0
 
     def _start(self, keywords: dict[str, Any]) -> OptimizeResult:
-        # Its callback gets the first trial point of each line search, whereas gradients are taken at iterates.
-        keywords |= {"fun": self._scaled_objective, "jac": self._scaled_gradient}
-        has_own_tolerance = self._task.tol is not None or "ftol" in (self._task.options or {})
-        for _ in range(MOST_SLSQP_STARTS):
-            self._scale = self._scale_at(keywords["x0"])
-            ftol = self._options["ftol"] * (self._scale if has_own_tolerance else 1.0)
-            found = self._minimize(keywords | {"options": self._options | {"ftol": ftol}})
-            for name in ("fun", "jac", "multipliers"):
-                found[name] = found[name] / self._scale
-            # Scaled for a far steeper start, the objective seems flat before it is.
-            if not (found.success and self._scale_at(found.x) > WORTH_RESCALING * self._scale):
-                break
-            keywords["x0"] = found.x
-        return found
+        return self._minimize(keywords | {"jac": self._gradient})
 
-    def _scale_at(self, x: Vector) -> float:
-        return STEEPEST_FOR_SLSQP / max(float(np.abs(self._functions.gradient(x)).max()), STEEPEST_FOR_SLSQP)
-
-    def _scaled_objective(self, x: Vector) -> float:
-        return self._scale * self._objective(x)
-
-    def _scaled_gradient(self, x: Vector) -> Vector:
+    def _gradient(self, x: Vector) -> Vector:
         is_still = np.all(np.abs(x - self._monitor.x) <= NO_MOVE * np.abs(x).max())
         self._stalled = self._stalled + 1 if is_still else 0
         self._record_if_moved(x)
         if self._stalled > MOST_STALLED_ITERATIONS:
             raise Halt(Status.FAILED, "The steps became too small to make progress.")
-        return self._scale * self._functions.gradient(x)
+        return self._functions.gradient(x)
 
 
 RUNS: dict[str, type[Run]] = {"TNC": TncRun, "trust-constr": TrustConstrRun, "SLSQP": SlsqpRun}
 
 
-def solve_with_scipy(method: Method, monitor: Monitor) -> Ending:
+def solve_with_scipy(method: Method, monitor: Monitor) -> Claim:
     """Run a SciPy method on the monitor's task."""
+    return _with_a_gentle_objective(method, monitor) if method.name == "SLSQP" else _run(method, monitor)
+
+
+def _run(method: Method, monitor: Monitor) -> Claim:
     run = RUNS.get(method.name, Run)(method, monitor)
     try:
         return run.solve()
@@ -101,3 +88,27 @@ def solve_with_scipy(method: Method, monitor: Monitor) -> Ending:
     finally:
         run.let_go()
     raise error  # outside the handler, so that Escape does not become its context
+
+
+def _with_a_gentle_objective(method: Method, monitor: Monitor) -> Claim:
+    """SLSQP fails on a steep objective, or claims success at its start, so it is given one scaled down."""
+    task, settings = monitor.task, monitor.task.settings
+    options = options_for(method, task)
+    has_own_tolerance = settings.tol is not None or "ftol" in (settings.options or {})
+    start = task.bounds.clip(task.x0)
+    size = _objective_size(monitor, start)
+    for _ in range(MOST_SLSQP_STARTS):
+        if has_own_tolerance:
+            settings = replace(settings, options={**(settings.options or {}), "ftol": options["ftol"] / size})
+        scaling = Scaling(replace(task, x0=start, settings=settings), objective=size)
+        claim = monitor.through(scaling, partial(_run, method))
+        # Scaled for a far steeper start, the objective seems flat before it is.
+        earlier, start = size, claim.x
+        if claim.status is not Status.SOLVED or (size := _objective_size(monitor, start)) * WORTH_RESCALING >= earlier:
+            break
+    return replace(claim, tolerances=tolerances_for(method, options))
+
+
+def _objective_size(monitor: Monitor, x: Vector) -> float:
+    gradient = monitor.call("gradient", monitor.task.evaluator.gradient, x)
+    return max(float(np.abs(gradient[np.isfinite(gradient)]).max(initial=0.0)) / STEEPEST_FOR_SLSQP, 1.0)

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import sparse
 
 from nlpbridge.errors import ModelError
-from nlpbridge.nlp import Evaluator, Indices, Vector
+from nlpbridge.nlp import Evaluator, Indices, Vector, both_triangles
 from nlpbridge.solvers.monitor import all_finite
 
 FAR_OUTSIDE = 1e10
@@ -110,14 +110,8 @@ class Functions:
 
     @cached_property
     def _hessian_layout(self) -> Callable[[Vector], sparse.csr_array]:
-        rows, columns = self._evaluator.hessianstructure()
-        mirrored = np.flatnonzero(rows != columns)
-        return _layout(
-            np.concatenate([rows, columns[mirrored]]),
-            np.concatenate([columns, rows[mirrored]]),
-            np.concatenate([np.arange(rows.size), mirrored]),
-            (self._evaluator.n, self._evaluator.n),
-        )
+        (rows, columns), sources = both_triangles(self._evaluator.hessianstructure())
+        return _layout(rows, columns, sources, (self._evaluator.n, self._evaluator.n))
 
 
 def _layout(

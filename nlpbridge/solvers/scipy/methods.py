@@ -136,4 +136,4 @@ METHODS = (
         feasibility_option="gtol",
     ),
 )
-BY_NAME = {method.name.lower(): method for method in METHODS}
+BY_NAME = {method.name: method for method in METHODS}

@@ -6,11 +6,10 @@ import math
 import numbers
 from typing import Any
 
-from nlpbridge.errors import SolverError
-from nlpbridge.solvers.kkt_check import Tolerances
+from nlpbridge.errors import SolverError, suggestion
 from nlpbridge.solvers.scipy.methods import Method
-from nlpbridge.solvers.settings import plain, suggestion
-from nlpbridge.solvers.types import Task
+from nlpbridge.solvers.settings import plain
+from nlpbridge.solvers.types import Task, Tolerances
 
 COUNTS = ("maxiter", "maxfev", "maxfun", "maxcor", "maxls", "maxCGit", "subproblem_maxiter")
 NEVER_REACHED = 10**8
@@ -20,12 +19,12 @@ def options_for(method: Method, task: Task) -> dict[str, Any]:
     """Our defaults under the user's options. Raises SolverError, naming the option, for a wrong one."""
     options: dict[str, Any] = dict(method.defaults)
     for name, _, default in method.tolerances:
-        options[name] = default if task.tol is None else float(task.tol)
-    if task.max_iter is not None:
+        options[name] = default if task.settings.tol is None else float(task.settings.tol)
+    if task.settings.max_iter is not None:
         # We count iterations ourselves, as some methods count only evaluations.
         options |= dict.fromkeys(method.limits, NEVER_REACHED)
     known, tolerances = method.options.split(), [name for name, _, _ in method.tolerances]
-    for name, given in (task.options or {}).items():
+    for name, given in (task.settings.options or {}).items():
         value = plain(given)
         if name not in known:
             raise SolverError(

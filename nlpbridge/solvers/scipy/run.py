@@ -13,15 +13,14 @@ import numpy as np
 from scipy import optimize
 
 from nlpbridge.errors import SolverError
-from nlpbridge.nlp import Vector
-from nlpbridge.solvers.kkt_check import Ending
-from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, excess
+from nlpbridge.nlp import Vector, pushed_inside
+from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, violation_of
 from nlpbridge.solvers.scipy.arguments import Arguments
 from nlpbridge.solvers.scipy.functions import NotFiniteError
 from nlpbridge.solvers.scipy.methods import Method
 from nlpbridge.solvers.scipy.options import options_for, tolerances_for
-from nlpbridge.solvers.scipy.timed_evaluator import Escape, Watched
-from nlpbridge.solvers.types import Status
+from nlpbridge.solvers.scipy.timed_evaluator import Escape, TimedEvaluator
+from nlpbridge.solvers.types import Claim, Status
 
 HALTED = 99  # SciPy's own status for a run that its callback stopped
 SCIPY_CHATTER = ("ignore", None, Warning, re.compile(r"scipy\.|nlpbridge\.solvers\.scipy\."), 0)
@@ -35,11 +34,11 @@ class Run:
         self._monitor = monitor
         self._task = monitor.task
         self._options = options_for(method, self._task)
-        self._arguments = Arguments(method, self._task, Watched(monitor))
+        self._arguments = Arguments(method, self._task, TimedEvaluator(monitor))
         self._functions = self._arguments.functions
         self._extras: dict[str, Any] = {}  # for the report of a run that is halted
 
-    def solve(self) -> Ending:
+    def solve(self) -> Claim:
         """Run the method to its end, or until it is halted."""
         monitor = self._monitor
         monitor.begin("solver")
@@ -54,8 +53,8 @@ class Run:
             x, status, message = error.x, Status.EVALUATION_ERROR, monitor.not_finite(error.name)
             found = self._report(x, message, HALTED)
         tolerances = tolerances_for(self._method, self._options)
-        x = np.clip(x, self._task.lb, self._task.ub)
-        return Ending(x, status, message, found, tolerances, *self._arguments.multipliers(found))
+        x = self._task.bounds.clip(x)
+        return Claim(x, status, message, found, tolerances, *self._arguments.multipliers(found))
 
     def let_go(self) -> None:
         """Drop the evaluator: SciPy's objects form cycles, which would keep it alive until a garbage collection."""
@@ -63,13 +62,14 @@ class Run:
             vars(part).clear()
 
     def _from_a_finite_start(self) -> optimize.OptimizeResult:
+        task = self._task
         keywords: dict[str, Any] = self._arguments.keywords | {"options": self._options}
         if self._not_finite_at(keywords["x0"]):
-            keywords["x0"] = self._arguments.start_inside()
+            keywords["x0"] = pushed_inside(keywords["x0"], task.bounds.lb, task.bounds.ub)
         if name := self._not_finite_at(keywords["x0"]):
             raise NotFiniteError(name, keywords["x0"])
-        self._record(keywords["x0"])
-        if np.array_equal(self._task.lb, self._task.ub):
+        self._record_if_moved(keywords["x0"])
+        if np.array_equal(self._task.bounds.lb, self._task.bounds.ub):
             # Several methods raise when there is nothing to vary.
             return self._report(keywords["x0"], "Every variable is fixed by its bounds", status=0)
         found = self._start(keywords | {"fun": self._objective})
@@ -86,7 +86,7 @@ class Run:
         except (NotFiniteError, MemoryError):
             raise
         except Exception as error:
-            name, options = self._method.name, self._task.options
+            name, options = self._method.name, self._task.settings.options
             if options and self._monitor.recorded == 1:
                 raise SolverError(f"{name} cannot run with the options {dict(options)}: {error}") from error
             raise Halt(Status.FAILED, f"{name} broke down: {error}") from error
@@ -106,20 +106,20 @@ class Run:
         self._record(intermediate_result.x, intermediate_result.fun)
 
     def _record_if_moved(self, x: Vector) -> None:
-        if not np.array_equal(x, self._monitor.x):
+        if not (self._monitor.recorded and np.array_equal(x, self._monitor.x)):
             self._record(x)
 
     def _record(self, x: Vector, fun: float | None = None) -> None:
         task, x = self._task, self._arguments.whole(x)
         # Halting only on the iterate after the last lets a method converge on its last one.
-        if task.max_iter is not None and self._monitor.recorded > task.max_iter:
+        if task.settings.max_iter is not None and self._monitor.recorded > task.settings.max_iter:
             raise Halt(Status.ITERATION_LIMIT, "The iteration limit was reached.")
         if not all_finite(x):
             raise Halt(Status.FAILED, f"{self._method.name} broke down: its next iterate is not finite.")
         if fun is None or not math.isfinite(fun):
             fun = self._functions.exact("objective", x)
         constraints = self._functions.exact("constraints", x).copy() if task.evaluator.m else np.zeros(0)
-        violation = float(np.maximum(excess(constraints, task.cl, task.cu), excess(x, task.lb, task.ub)))
+        violation = violation_of(x, constraints, task.bounds)
         try:
             self._monitor.record(x, float(fun), constraints, violation)
         except Exception as error:

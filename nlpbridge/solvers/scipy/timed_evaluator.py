@@ -25,7 +25,7 @@ class Escape(BaseException):
         self.error = error
 
 
-class Watched:
+class TimedEvaluator:
     """The task's evaluator, with each evaluation run by the monitor and raising nothing but Escape."""
 
     def __init__(self, monitor: Monitor) -> None:

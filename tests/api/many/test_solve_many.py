@@ -104,7 +104,7 @@ def test_each_worker_compiles_once(executor, tmp_path):
     def note_models(state):
         from nlpbridge.api.many.transport import _compiled
 
-        model = next(reversed(_compiled.values()))._model
+        model = next(reversed(_compiled.values())).model
         mark = vars(model).setdefault("mark", os.urandom(8).hex())
         (tmp_path / f"{os.getpid()} {mark}").touch()
 

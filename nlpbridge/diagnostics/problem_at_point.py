@@ -10,36 +10,33 @@ import numpy as np
 import scipy.sparse
 from torch import Tensor
 
-from nlpbridge.compiler.model import Model
+from nlpbridge.compiler.model import Capture
 from nlpbridge.diagnostics.formatting import by_block
 from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.modeling.layout import Layout
-from nlpbridge.nlp import Evaluator, Indices, Vector, jacobian_matrix
+from nlpbridge.nlp import Bounds, Evaluator, Indices, Vector, jacobian_matrix
 
 
-@dataclass(frozen=True, eq=False)
-class Subject:
-    """The model, the point `x`, and the names and limits that go with them."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ProblemAtPoint:
+    """The capture, the point `x`, and the names and limits that go with them."""
 
-    model: Model
+    capture: Capture
     params: Sequence[Tensor]
     x: Vector
     variables: Layout
     rows: Layout
-    lb: Vector
-    ub: Vector
-    cl: Vector
-    cu: Vector
+    bounds: Bounds
 
     @cached_property
     def evaluator(self) -> Evaluator:
-        return self.model.evaluator(self.params)
+        return self.capture.evaluator(self.params)
 
     def values(self, x: Vector) -> Vector:
         """The objective, and then the constraint rows."""
         return np.concatenate([[self.evaluator.objective(x)], self.evaluator.constraints(x)])
 
-    def slopes(self, x: Vector) -> scipy.sparse.csr_array:
+    def derivatives(self, x: Vector) -> scipy.sparse.csr_array:
         """The derivatives of `values`: the gradient on top of the Jacobian."""
         gradient = scipy.sparse.csr_array(self.evaluator.gradient(x)[np.newaxis])
         return scipy.sparse.vstack([gradient, self.jacobian(x)], format="csr")
@@ -58,5 +55,5 @@ class Subject:
 
     def moved(self, step: Vector) -> Vector:
         """`x + step`, going at most half way to any bound."""
-        inside = np.clip(self.x, self.lb, self.ub)
-        return inside + np.clip(step, (self.lb - inside) / 2, (self.ub - inside) / 2)
+        inside = self.bounds.clip(self.x)
+        return inside + np.clip(step, (self.bounds.lb - inside) / 2, (self.bounds.ub - inside) / 2)

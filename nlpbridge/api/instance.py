@@ -1,0 +1,64 @@
+"""A problem with values for its params: the one way in for `Problem`, `solve_many` and `Layer`."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from nlpbridge.api.arguments import SolveArguments
+from nlpbridge.api.result import Result
+from nlpbridge.api.solve import Solve
+from nlpbridge.compiler.model import Capture, Model
+from nlpbridge.modeling.definition import Definition
+from nlpbridge.modeling.params import Sources
+from nlpbridge.solvers import Task
+
+
+class Instance:
+    """A definition, its model, and the user's own objects behind the params. Threads may share one."""
+
+    def __init__(self, definition: Definition, sources: Sources) -> None:
+        self.definition = definition
+        self.sources = sources
+
+    @cached_property
+    def model(self) -> Model:
+        """Captured when it is first needed, so that unpickling costs nothing."""
+        return self.definition.new_model(self.read_params())
+
+    def read_params(self) -> Sequence[Tensor]:
+        """The params' present values."""
+        return self.definition.params.read(self.sources)
+
+    def with_params(self, params: Mapping[str, Any] | None) -> Instance:
+        """An instance with other values for some of the params, sharing the model."""
+        other = Instance(self.definition, self.definition.params.updated(self.sources, params))
+        other.model = self.model
+        return other
+
+    def refresh(self) -> Capture:
+        """The capture of the functions as they are now."""
+        return self.model.refresh(self.read_params())
+
+    def task(self) -> Task:
+        """The flat problem as it was defined, on the latest capture."""
+        capture, definition = self.model.capture, self.definition
+        return Task(capture.evaluator(self.read_params()), definition.variables.start, definition.bounds(capture))
+
+    def solve(self, arguments: SolveArguments, keep: Callable[[Result], object]) -> Result:
+        """`keep` gets the result too, even one that an exception or Ctrl-C ends."""
+        params = self.definition.params
+        values = params.read(params.updated(self.sources, arguments.params))
+        return Solve(self.definition, self.model, values, arguments, keep).run()
+
+    def __getstate__(self) -> bytes:
+        import cloudpickle  # carries lambdas, whichever pickler the caller uses
+
+        return cloudpickle.dumps((self.definition, self.sources))
+
+    def __setstate__(self, state: bytes) -> None:
+        self.definition, self.sources = pickle.loads(state)

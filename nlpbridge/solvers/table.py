@@ -1,0 +1,63 @@
+"""The table of solvers. A solver is one folder, and one entry here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from nlpbridge.nlp import NO_LIMIT
+from nlpbridge.solvers.ipopt.driver import solve_with_ipopt, why_ipopt_is_missing
+from nlpbridge.solvers.monitor import Monitor
+from nlpbridge.solvers.scipy.methods import METHODS, Method
+from nlpbridge.solvers.types import Claim, Task
+
+LARGEST_DENSE_ARRAY = 10**8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Solver:
+    """A solver's name, what it can take, and how to run it."""
+
+    name: str
+    run: Callable[[Monitor], Claim]
+    why_missing: Callable[[], str | None] = lambda: None  # and how to get it
+    bounds: bool = True
+    constraints: bool = True
+    dense: bool = False  # whether it keeps an n × n array
+
+    def why_unfit(self, task: Task) -> str | None:
+        """Why this solver cannot take the task, as the rest of a sentence that begins with its name."""
+        bounds, n = task.bounds, task.evaluator.n
+        if self.bounds and self.constraints and not self.dense:
+            return None
+        m = np.count_nonzero((bounds.cl > -NO_LIMIT) | (bounds.cu < NO_LIMIT))
+        if m and not self.constraints:
+            return "would ignore the problem's constraints"
+        if not self.bounds and np.any((bounds.lb > -NO_LIMIT) | (bounds.ub < NO_LIMIT)):
+            return "would ignore the problem's bounds"
+        if self.dense and n * (n + m) > LARGEST_DENSE_ARRAY:
+            return f"keeps dense matrices, which would take over {8e-9 * n * (n + m):.1f} GB each"
+        return None
+
+
+def _solve_with_scipy(method: Method, monitor: Monitor) -> Claim:
+    from nlpbridge.solvers.scipy.driver import solve_with_scipy  # scipy.optimize is slow to load
+
+    return solve_with_scipy(method, monitor)
+
+
+def _from_scipy(method: Method) -> Solver:
+    run = partial(_solve_with_scipy, method)
+    return Solver(name=method.name, run=run, bounds=method.bounds, constraints=method.constraints, dense=method.dense)
+
+
+SOLVERS = {
+    solver.name: solver
+    for solver in (
+        Solver(name="ipopt", run=solve_with_ipopt, why_missing=why_ipopt_is_missing),
+        *map(_from_scipy, METHODS),
+    )
+}

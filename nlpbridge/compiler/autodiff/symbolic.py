@@ -57,7 +57,7 @@ class Calculus:
         for expr in reversed(toposort_exprs(seeds)):
             if expr in adjoints:
                 for arg, partial in self._partials.get(expr, ()):
-                    _accumulate(adjoints, arg, adjoints[expr] * partial)
+                    _add_derivative(adjoints, arg, adjoints[expr] * partial)
         return {symbol: adjoints[symbol] for symbol in self._symbols if symbol in adjoints}
 
     def _forward(self, roots: Sequence[Expr]) -> list[Derivatives]:
@@ -66,12 +66,12 @@ class Calculus:
             tangent: Derivatives = {}
             for arg, partial in self._partials[expr]:
                 for symbol, derivative in self._tangents[arg].items():
-                    _accumulate(tangent, symbol, partial * derivative)
+                    _add_derivative(tangent, symbol, partial * derivative)
             self._tangents[expr] = tangent
         return [self._tangents[root] for root in roots]
 
 
-def _accumulate(sums: Derivatives, key: Expr, term: Expr) -> None:
+def _add_derivative(sums: Derivatives, key: Expr, term: Expr) -> None:
     total = sums.pop(key) + term if key in sums else term
     if total is not term.pool.zero:
         sums[key] = total

@@ -20,7 +20,7 @@ def _as_slice(slots: Ints) -> slice | Ints:
     return slice(int(slots[0]), int(slots[-1]) + 1) if is_run else slots
 
 
-def _scatter_add(array: Vector, where: slice | Ints, values: Vector) -> None:
+def _add_at(array: Vector, where: slice | Ints, values: Vector) -> None:
     if isinstance(where, slice):
         array[where] += values
     else:
@@ -70,7 +70,7 @@ class StageLink:
 
         def step(_: Vector) -> None:
             for where, part in zip(self._active, self.stage.vjp(adjoints[self.results]), strict=True):
-                _scatter_add(adjoints, where, part)
+                _add_at(adjoints, where, part)
 
         return step
 
@@ -85,7 +85,7 @@ class StageLink:
             for route, part in zip(routes, self.stage.vjp(adjoints[self.results]), strict=True):
                 for array, (which, where) in zip((out, adjoints), route, strict=True):
                     if isinstance(which, slice) or len(which):
-                        _scatter_add(array, where, part[which])
+                        _add_at(array, where, part[which])
 
         return step
 
@@ -101,7 +101,7 @@ class StageLink:
         def step(_: Vector) -> None:
             parts = self.stage.hvp(adjoints[self.results], [tangents[where] for where in self._active])
             for where, part in zip(self._active, parts, strict=True):
-                _scatter_add(out, where, part)
+                _add_at(out, where, part)
 
         return step
 

@@ -33,7 +33,7 @@ def flat(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0].reshape(-1) if len(tensors) == 1 else torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-def pull_back(
+def vjp(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], weights: Sequence[Tensor], create_graph: bool = False
 ) -> list[Tensor]:
     """The vjp of several outputs: the gradient of Σ weight · output, zero for unused inputs.
@@ -72,12 +72,12 @@ class Linearization:
 
     def vjp(self, weight: Tensor, create_graph: bool = False) -> list[Tensor]:
         """Jᵀ weight, as one tensor per input."""
-        return pull_back([self.output], self.inputs, [weight], create_graph)
+        return vjp([self.output], self.inputs, [weight], create_graph)
 
     def jvp(self, directions: Sequence[Tensor]) -> Tensor:
         """J direction, for a direction given as one tensor per input."""
         weight, gradients = self._backward_graph
-        return pull_back(gradients, [weight], directions)[0]
+        return vjp(gradients, [weight], directions)[0]
 
     def batched_vjp(self, weights: Tensor) -> Tensor:
         """The flat vjp of each of `weights`, as the rows of a matrix."""

@@ -1,4 +1,4 @@
-"""What nlpbridge raises and warns."""
+"""What nlpbridge raises and warns, and the phrases that messages share."""
 
 from __future__ import annotations
 
@@ -41,3 +41,8 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     unqualified = [choice for choice in by_lower_case if choice.endswith(f".{wrong}")]
     nearest = unqualified or difflib.get_close_matches(wrong, by_lower_case, n=1, cutoff=0.5)
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

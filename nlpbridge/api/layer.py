@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from nlpbridge.api.arguments import require_known_names
 from nlpbridge.api.problem import Problem
 from nlpbridge.api.result import Result
-from nlpbridge.autograd_products import pull_back
+from nlpbridge.autograd_products import vjp
 from nlpbridge.compiler.model import Capture
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.constraints import OBJECTIVE
-from nlpbridge.modeling.pytree import fold
+from nlpbridge.modeling.pytree import unflatten
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Vector
 
@@ -84,7 +84,7 @@ class Layer(nn.Module):
             empty = torch.zeros(0, layout.size, dtype=torch.float64, device=layout.device)
             flat = torch.stack(solved) if solved else empty
         blocks = [flat[..., block.start : block.stop].reshape((*batch, *block.shape)) for block in layout]
-        return fold(layout.tree, blocks)
+        return unflatten(layout.tree, blocks)
 
     def _solve(self, leaves: Sequence[Any], subject: str) -> Tensor:
         from nlpbridge.sensitivity.optimum import require_success
@@ -125,12 +125,10 @@ class _ImplicitSolution(torch.autograd.Function):
             rows = list(values.values())
             _require_unchanged(solution.capture, ctx.values, optimum.x, [objective, *rows])
             multipliers = solution.rows.tensors(optimum.multipliers)
-            gradients_in_x = pull_back(
-                [objective, *rows], variables, _like([1.0, *multipliers], [objective, *rows]), True
-            )
+            gradients_in_x = vjp([objective, *rows], variables, _like([1.0, *multipliers], [objective, *rows]), True)
             weights = [*solution.variables.tensors(-along_variables), *solution.rows.tensors(-along_rows)]
             outputs = [*gradients_in_x, *rows]
-            found = pull_back(outputs, [params[k] for k in wanted], _like(weights, outputs))
+            found = vjp(outputs, [params[k] for k in wanted], _like(weights, outputs))
 
         gradients: list[Tensor | None] = [None] * len(params)
         for k, gradient in zip(wanted, found, strict=True):

@@ -22,7 +22,7 @@ from nlpbridge.diagnostics import plots
 from nlpbridge.diagnostics.findings import Report
 from nlpbridge.diagnostics.memory import MemoryReport
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
-from nlpbridge.errors import ModelError
+from nlpbridge.errors import ModelError, counted
 from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.constraints import Constraint, Rows
 from nlpbridge.modeling.definition import Definition
@@ -320,9 +320,9 @@ class Problem:
 
     def __repr__(self) -> str:
         definition = self._definition
-        parts = [f"{self.n:,} variable{'s' * (self.n != 1)}: {definition.variables.layout.summary()}"]
+        parts = [f"{counted(self.n, 'variable')}: {definition.variables.layout.summary()}"]
         if self._rows.layout.blocks:
-            parts.append(f"{self.m:,} constraint row{'s' * (self.m != 1)}: {self._rows.layout.summary()}")
+            parts.append(f"{counted(self.m, 'constraint row')}: {self._rows.layout.summary()}")
         if definition.params.given:
             parts.append(f"params: {', '.join(map(str, definition.params.keys))}")
         if definition.maximize:

@@ -17,7 +17,7 @@ from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.compiler.ir.graph import UNKNOWN_LINE, Kind, Line, Node, toposort
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.partition import LEAVES, scalar_cost
-from nlpbridge.compiler.pipeline import Build, by_node
+from nlpbridge.compiler.pipeline import Build, params_by_node
 from nlpbridge.compiler.stages.dense.ops import DenseOp, Elementwise, OpaqueCall, make_op
 from nlpbridge.compiler.stages.dense.point import PointCache
 from nlpbridge.compiler.stages.dense.stage import DenseStage
@@ -66,7 +66,7 @@ class Inspection:
 
     def kinks(self) -> list[Kink]:
         found: dict[Kink, None] = {}
-        for name, captured in self.built.captured.items():
+        for name, captured in self.built.recording.captured.items():
             for node in toposort([captured.value], lambda node: not node.is_operator("stop_gradient")):
                 rule = OPERATORS[node.data] if node.kind is Kind.ELEMENTWISE else node.data
                 if not getattr(rule, "smooth", True) and any(arg.active for arg in node.args):
@@ -82,7 +82,7 @@ class Inspection:
     def _origin(self, user: UserFunction, variables: Sequence[Tensor], params: Sequence[Tensor]) -> NonFinite | None:
         origin = None
         try:
-            if user.name not in self.built.captured:
+            if user.name not in self.built.recording.captured:
                 return _eager_origin(user, variables, params)
             origin = _Replay(user.name, self.built, variables, params).origin()
             user.plainly(variables, params)
@@ -96,7 +96,7 @@ class Inspection:
         """The memory held for derivatives: each intermediate result, and in a dense stage its planned tangents."""
         held: Counter[str] = Counter()
         dense = {node for stage in self.built.stages for node in stage.region.nodes}
-        for node in toposort(captured.guarded for captured in self.built.captured.values()):
+        for node in toposort(captured.guarded for captured in self.built.recording.captured.values()):
             if node.kind not in LEAVES and node.kind is not Kind.VIEW:
                 held[str(node.line)] += 8 * (node.size if node in dense else scalar_cost(node))
         for stage in self.built.stages:
@@ -108,7 +108,7 @@ class Inspection:
 
         with torch.inference_mode(False):
             for user in self.users:
-                if user.name in self.built.eager:
+                if user.name in self.built.recording.eager:
                     _run_reporting(user, self.leaves(self.start), self.params, report)
         return {line: size for line, size in held.most_common() if size}
 
@@ -120,8 +120,12 @@ class _Replay:
     """
 
     def __init__(self, name: str, built: Build, variables: Sequence[Tensor], params: Sequence[Tensor]) -> None:
-        self._name, self._result, device = name, built.captured[name].value, built.captured[name].device
-        leaves = {Kind.VARIABLE: by_node(variables), Kind.PARAM: by_node(params)}
+        self._name, self._result, device = (
+            name,
+            built.recording.captured[name].value,
+            built.recording.captured[name].device,
+        )
+        leaves = {Kind.VARIABLE: params_by_node(variables), Kind.PARAM: params_by_node(params)}
         self._point, self._ops = PointCache({}), []
         for node in toposort([self._result]):
             if node.kind in LEAVES:

@@ -1,4 +1,4 @@
-"""From the user's functions to an engine. `build` lists the passes in order; docs/internals.md follows one problem.
+"""From the user's functions to an engine. `run_passes` lists the passes; docs/internals.md follows one problem.
 
 Derivatives are later passes, which the engine runs when each is first asked for. The logger "nlpbridge" reports every
 pass at DEBUG.
@@ -19,7 +19,7 @@ from nlpbridge.compiler.capture import faults
 from nlpbridge.compiler.capture.function import Captured
 from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, format_graph, toposort
-from nlpbridge.compiler.ir.reporting import PassLog, counted
+from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.lowering.batching import batched
 from nlpbridge.compiler.lowering.cuts import choose_cuts
 from nlpbridge.compiler.lowering.elements import find_elements
@@ -33,43 +33,42 @@ from nlpbridge.compiler.runtime.engine import CONSTRAINTS, OBJECTIVE, Engine
 from nlpbridge.compiler.stages import transfer
 from nlpbridge.compiler.stages.eager import EagerStage
 from nlpbridge.compiler.stages.stage import Params, Stage
-from nlpbridge.errors import ModelError
+from nlpbridge.errors import ModelError, counted
 
 logger = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class Build:
-    engine: Engine
-    captured: dict[str, Captured]
-    eager: dict[str, str]  # why each of the other functions is on the eager engine
-    results: dict[str, Node]
-    stages: list[Stage]
-
-    def __repr__(self) -> str:
-        return f"{format_graph(self.results)}\n{self.engine.program}"
-
-
-class _Recording(NamedTuple):
+class Recording(NamedTuple):
     """The functions as nodes of one graph. A function on the eager engine is a single opaque node."""
 
-    graph: Graph
+    functions: Sequence[UserFunction]
     leaves: list[Node]
+    device: torch.device
     captured: dict[str, Captured]
-    eager: dict[str, str]
+    eager: dict[str, str]  # why each of the other functions is on the eager engine
     results: dict[str, Node]
 
     def summary(self) -> str:
         return f"{counted(len(toposort(self.results.values())), 'node')} for {counted(len(self.results), 'function')}"
 
 
+@dataclass(frozen=True)
+class Build:
+    recording: Recording
+    engine: Engine
+    stages: list[Stage]
+
+    def __repr__(self) -> str:
+        return f"{format_graph(self.recording.results)}\n{self.engine.program}"
+
+
 def _offsets(leaves: Sequence[Tensor]) -> list[int]:
     return list(accumulate((leaf.numel() for leaf in leaves), initial=0))[:-1]
 
 
-def by_node(params: Sequence[Tensor]) -> Params:
+def params_by_node(params: Sequence[Tensor]) -> Params:
     """The params' leaves, by the offset and shape that identify their nodes."""
     return {(offset, leaf.shape): leaf for offset, leaf in zip(_offsets(params), params, strict=True)}
 
@@ -77,16 +76,24 @@ def by_node(params: Sequence[Tensor]) -> Params:
 def build(
     functions: Sequence[UserFunction], variables: Sequence[Tensor], params: Sequence[Tensor], eager: Mapping[str, str]
 ) -> Build:
-    """Run the passes. `eager` names functions that are not to be captured, with the reason."""
-    log, n, n_params = PassLog(logger), _numel(variables), _numel(params)
+    """Capture the functions and compile them. `eager` names those that are not to be captured, with the reason."""
+    log, graph = PassLog(logger), Graph()
+    recording = _record(graph, functions, variables, params, eager)
+    log.done("capture", recording.summary)
+    return run_passes(recording, graph)
+
+
+def run_passes(recording: Recording, graph: Graph | None = None) -> Build:
+    """Every pass from a recording to an engine. Without its `graph`, the recording has been through them before."""
+    log, n, n_params = PassLog(logger), *(_numel(recording.leaves, kind) for kind in (Kind.VARIABLE, Kind.PARAM))
 
     # On tensors
-    recording = _record(functions, variables, params, eager)
-    log.done("capture", recording.summary)
-    _batch_repeated_calls(recording)
-    log.done("batch", recording.summary)
+    if graph is not None:
+        _batch_repeated_calls(recording)
+        graph.forget()  # no later pass adds a node
+        log.done("batch", recording.summary)
     results = [node for node in recording.results.values() if node.size]
-    eager_stages = _eager_stages(recording, functions, variables[0].device)
+    eager_stages = _eager_stages(recording)
     remote = _remote_regions(recording.captured)
     steps = partition(results, [*eager_stages, *remote])
     log.done("partition", _partition_summary, steps)
@@ -114,13 +121,17 @@ def build(
     log.done("prepare stages", counted, len(stages), "stage")
     engine = _make_engine(program, stages, steps, list(recording.results.values()))
     log.done("compile values", counted, len(program.element_sets), "kernel")
-    return Build(engine, recording.captured, recording.eager, recording.results, list(stages.values()))
+    return Build(recording, engine, list(stages.values()))
 
 
 def _record(
-    functions: Sequence[UserFunction], variables: Sequence[Tensor], params: Sequence[Tensor], eager: Mapping[str, str]
-) -> _Recording:
-    graph, captured, eager = Graph(), {}, dict(eager)
+    graph: Graph,
+    functions: Sequence[UserFunction],
+    variables: Sequence[Tensor],
+    params: Sequence[Tensor],
+    eager: Mapping[str, str],
+) -> Recording:
+    captured, eager = {}, dict(eager)
     leaves = [
         graph.node(kind, (), tuple(leaf.shape), offset)
         for kind, tensors in ((Kind.VARIABLE, variables), (Kind.PARAM, params))
@@ -139,20 +150,17 @@ def _record(
         logger.debug("slower route: %s runs on the eager engine: %s", name, eager[name] or "it was asked for")
         value = function.with_autograd([leaf.detach().requires_grad_() for leaf in variables], params)
         results[name] = graph.node(Kind.OPAQUE, tuple(leaves), tuple(value.shape), Opaque(name, function.plainly, True))
-    return _Recording(graph, leaves, captured, eager, results)
+    return Recording(functions, leaves, variables[0].device, captured, eager, results)
 
 
-def _batch_repeated_calls(recording: _Recording) -> None:
+def _batch_repeated_calls(recording: Recording) -> None:
     captured, results = recording.captured, recording.results
     for name, node in zip(captured, batched([results[name] for name in captured]), strict=True):
         captured[name], results[name] = replace(captured[name], guarded=node), node
-    recording.graph.forget()  # no later pass adds a node
 
 
-def _eager_stages(
-    recording: _Recording, functions: Sequence[UserFunction], device: torch.device
-) -> dict[Region, Stage]:
-    results = recording.results
+def _eager_stages(recording: Recording) -> dict[Region, Stage]:
+    functions, results, device = recording.functions, recording.results, recording.device
     served = [function for function in functions if function.name in recording.eager and results[function.name].size]
     stages: dict[Region, Stage] = {}
     # On a device, one stage for all keeps to one transfer each way; on the CPU, each runs only when it is needed.
@@ -188,8 +196,8 @@ def _make_engine(
     return Engine(program, [(stages[placed.region], users[placed.region]) for placed in program.stages], native_params)
 
 
-def _numel(leaves: Sequence[Tensor]) -> int:
-    return sum(leaf.numel() for leaf in leaves)
+def _numel(leaves: Sequence[Node], kind: Kind) -> int:
+    return sum(leaf.size for leaf in leaves if leaf.kind is kind)
 
 
 def _remote_regions(captured: Mapping[str, Captured]) -> dict[Region, torch.device]:
@@ -197,7 +205,7 @@ def _remote_regions(captured: Mapping[str, Captured]) -> dict[Region, torch.devi
     remote = {name: found for name, found in captured.items() if transfer.is_remote(found.device)}
     devices = {found.device for found in remote.values()}
     if len(devices) > 1:
-        where = ", ".join(f"{faults.label(name)} on {found.device}" for name, found in remote.items())
+        where = ", ".join(f"{faults.function_label(name)} on {found.device}" for name, found in remote.items())
         raise ModelError(f"The functions use different devices: {where}. Move the models and data to one.")
     for name, found in remote.items():
         logger.debug("slower route: %s runs as a dense stage: it has tensors on %s", name, found.device)

@@ -76,7 +76,7 @@ class PlainFunctions:
     def difference(self, name: str, ours: Vector, theirs: Vector, x: Vector, params: Sequence[Tensor]) -> str | None:
         """In words, where a function's compiled values at `x` differ from its plain ones, `theirs`."""
         if len(theirs) not in (1, len(ours)):
-            return f"{faults.label(name)} now returns {len(theirs)} numbers, not {len(ours)}"
+            return f"{faults.function_label(name)} now returns {len(theirs)} numbers, not {len(ours)}"
         if len(ours) == len(theirs) <= SHORT and math.dist(ours.tolist(), theirs.tolist()) <= AGREEMENT:
             return None
         wrong = _differs(ours, theirs, 0.0)
@@ -89,7 +89,7 @@ class PlainFunctions:
             return None
         entry = int(wrong.argmax())
         expected = np.broadcast_to(theirs, ours.shape)[entry]
-        return f"{faults.label(name)} gives {expected:.10g} in plain PyTorch, but {ours[entry]:.10g} compiled"
+        return f"{faults.function_label(name)} gives {expected:.10g} in plain PyTorch, but {ours[entry]:.10g} compiled"
 
     def _values_in_domain(self, x: Vector, params: Sequence[Tensor]) -> Values | None:
         try:

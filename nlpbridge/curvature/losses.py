@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization, pull_back
+from nlpbridge.autograd_products import Linearization, vjp
 from nlpbridge.errors import ModelError
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
@@ -39,7 +39,7 @@ class Loss:
     def hessian(self, outputs: Tensor, targets: Tensor) -> OutputProduct:
         """Products with the second derivative of `batch_sum`."""
         point, gradient = self._gradient(outputs, targets, create_graph=True)
-        return lambda direction: pull_back([gradient], [point], [direction])[0]
+        return lambda direction: vjp([gradient], [point], [direction])[0]
 
     def fisher(self, outputs: Tensor, targets: Tensor) -> OutputProduct:
         """Products with the covariance of the score, over targets drawn from the model's own prediction."""
@@ -57,7 +57,7 @@ class Loss:
     def _gradient(self, outputs: Tensor, targets: Tensor, create_graph: bool) -> tuple[Tensor, Tensor]:
         point = outputs.detach().requires_grad_()
         batch_sum = self.batch_sum(point, targets)
-        return point, pull_back([batch_sum], [point], [torch.ones_like(batch_sum)], create_graph)[0]
+        return point, vjp([batch_sum], [point], [torch.ones_like(batch_sum)], create_graph)[0]
 
 
 class CustomLoss(Loss):

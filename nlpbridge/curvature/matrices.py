@@ -16,7 +16,7 @@ import torch
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor, nn
 
-from nlpbridge.autograd_products import Linearization, flat, pull_back
+from nlpbridge.autograd_products import Linearization, flat, vjp
 from nlpbridge.curvature.batches import CHANGED, Batches
 from nlpbridge.curvature.closed_forms import as_loss
 from nlpbridge.curvature.losses import CustomLoss, LossFunction
@@ -150,8 +150,8 @@ class Curvature:
         weights = self._network.weights
         if self._kind == "hessian":
             batch_sum = self._loss.batch_sum(outputs, targets)
-            gradient = pull_back([batch_sum], weights, [torch.ones_like(batch_sum)], create_graph=True)
-            return lambda directions: pull_back(gradient, weights, directions)
+            gradient = vjp([batch_sum], weights, [torch.ones_like(batch_sum)], create_graph=True)
+            return lambda directions: vjp(gradient, weights, directions)
         loss = self._loss
         middle = {"gauss_newton": loss.hessian, "fisher": loss.fisher, "empirical_fisher": loss.empirical_fisher}
         in_outputs = middle[self._kind](outputs.detach(), targets)

@@ -6,10 +6,11 @@ import numpy as np
 
 from nlpbridge.diagnostics.conflicts import Conflict, find_conflict
 from nlpbridge.diagnostics.findings import Finding
-from nlpbridge.diagnostics.formatting import Text, by_block, counted, duration, listed, wrapped
+from nlpbridge.diagnostics.formatting import Text, by_block, duration, listed, wrapped
 from nlpbridge.diagnostics.nonfinite import nonfinite_curvature, nonfinite_findings
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.diagnostics.summary import headline, measures
+from nlpbridge.errors import counted
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Indices, Vector

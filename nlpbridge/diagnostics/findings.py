@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from nlpbridge.diagnostics.formatting import counted, wrapped
+from nlpbridge.diagnostics.formatting import wrapped
+from nlpbridge.errors import counted
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,11 +14,6 @@ WIDTH = 100
 _MOST_ENTRIES = 4
 
 
-def counted(count: int, noun: str) -> str:
-    """Such as "1 row" or "1,200 rows"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def listed(layout: Layout, positions: Indices) -> str:
     """The names of the first few of these flat positions, and how many more there are."""
     names = ", ".join(layout.entry(int(position)) for position in positions[:_MOST_ENTRIES])

@@ -9,8 +9,9 @@ import numpy as np
 import scipy.sparse
 
 from nlpbridge.diagnostics.findings import Finding
-from nlpbridge.diagnostics.formatting import by_block, counted, listed
+from nlpbridge.diagnostics.formatting import by_block, listed
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
+from nlpbridge.errors import counted
 from nlpbridge.nlp import Mask, Vector
 
 # Solvers' default tolerances are absolute, near 1e-8, and so assume numbers within about this factor of one.

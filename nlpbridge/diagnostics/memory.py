@@ -5,7 +5,8 @@ from __future__ import annotations
 import linecache
 from collections.abc import Mapping
 
-from nlpbridge.diagnostics.formatting import counted, wrapped
+from nlpbridge.diagnostics.formatting import wrapped
+from nlpbridge.errors import counted
 
 _SHOWN = 10
 _WORTH_ADVICE = 50_000_000

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from html import escape
 
-from nlpbridge.diagnostics.formatting import counted, duration, wrapped
+from nlpbridge.diagnostics.formatting import duration, wrapped
+from nlpbridge.errors import counted
 from nlpbridge.modeling.solution import Solution
 
 _MOST_VARIABLES = 6

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import pull_back
+from nlpbridge.autograd_products import vjp
 from nlpbridge.errors import ModelError
 from nlpbridge.loops.implicit import SharedContext, attach
 from nlpbridge.loops.inverse import DENSE_LIMIT, ConvergenceError, Inverse, max_abs
@@ -132,5 +132,5 @@ class FixedPoint(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = iter(pull_back([ctx.point], ctx.inputs, [weight], torch.is_grad_enabled()) if ctx.inputs else [])
+        gradients = iter(vjp([ctx.point], ctx.inputs, [weight], torch.is_grad_enabled()) if ctx.inputs else [])
         return None, None, None, *(next(gradients) if wanted else None for wanted in ctx.needs_input_grad[3:])

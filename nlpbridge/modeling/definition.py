@@ -150,7 +150,7 @@ class _Function:
             array = np.array(value)
             if array.dtype.kind in "biuf":
                 dtype = torch.bool if array.dtype.kind == "b" else torch.float64
-                value = torch.tensor(array, dtype=dtype, device=self.variables.layout.device)
+                value = torch.from_numpy(array).to(self.variables.layout.device, dtype)
         if isinstance(value, Tensor) and value.dtype != torch.bool:
             return value
         if self.name == OBJECTIVE:

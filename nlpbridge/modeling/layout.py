@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import Array, indexed
-from nlpbridge.modeling.pytree import Tree, fold
+from nlpbridge.modeling.pytree import Tree, unflatten
 from nlpbridge.nlp import Vector
 
 _MOST_LISTED = 8
@@ -56,7 +56,7 @@ class Layout:
 
     def unpack(self, flat: Vector) -> Any:
         """`flat` in the user's structure, a module being the dict of its trainable parameters."""
-        return fold(self.tree, self.tensors(flat))
+        return unflatten(self.tree, self.tensors(flat))
 
     def block_at(self, position: int) -> Block:
         """The block that holds this position of the flat vector."""

@@ -24,11 +24,11 @@ def label(argument: str, name: str) -> str:
     return f"{argument}[{name!r}]" if name else argument
 
 
-def fold(tree: Tree, leaves: Sequence[Any]) -> Any:
+def unflatten(tree: Tree, leaves: Sequence[Any]) -> Any:
     """`leaves` arranged as `tree`."""
     if isinstance(tree, int):
         return leaves[tree]
-    return {key: fold(branch, leaves) for key, branch in tree.items()}
+    return {key: unflatten(branch, leaves) for key, branch in tree.items()}
 
 
 def entries(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -109,7 +109,7 @@ class PyTree:
     def build(self, leaves: Sequence[Tensor]) -> Any:
         """What the user's functions receive: this structure around `leaves`, its modules callable."""
         if not self.modules:
-            return fold(self.tree, leaves)
+            return unflatten(self.tree, leaves)
         replacements = {}
         for name, weight, position in self.weights():
             if weight is None or weight.shape != leaves[position].shape:

@@ -20,7 +20,7 @@ def test_a_deleted_problem_is_freed_at_once_even_while_its_result_lives(solver, 
         problem = hs071(engine=engine)
         result = problem.solve(solver, callback=lambda state: None)
         problem.objective(problem.x0)
-        references = weakref.ref(problem), weakref.ref(problem._model)
+        references = weakref.ref(problem), weakref.ref(problem._model.engine)
         del problem
         assert [reference() for reference in references] == [None, None]
     finally:

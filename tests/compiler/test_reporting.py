@@ -60,9 +60,9 @@ def test_a_graph_prints_its_nodes():
 
 def test_large_forms_print_briefly_and_say_what_is_left_out():
     built = compiled(recurrence, 500, torch.exp)
-    results = list(built.results.values())
+    results = list(built.recording.results.values())
     scalars, _ = scalarize(partition.partition(results, []), results, 500, 0)
-    for text in (format_graph(built.results), repr(scalars), repr(built.engine.program)):
+    for text in (format_graph(built.recording.results), repr(scalars), repr(built.engine.program)):
         assert re.search(r"\.\.\. and [\d,]+ more$", text)
         assert len(text.splitlines()) < 3 * reporting.MAX_LINES
 

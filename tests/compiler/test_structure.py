@@ -115,8 +115,8 @@ def test_a_network_on_a_batch_gives_blocks(width):
 
 
 def test_the_products_of_a_network_do_not_grow_with_its_batch(monkeypatch):
-    counts, product, net = [], ops.product, network(3, 80, 80, 2)
-    monkeypatch.setattr(ops, "product", lambda a, b: (counts.__setitem__(-1, counts[-1] + 1), product(a, b))[1])
+    counts, product, net = [], ops.batched_matmul, network(3, 80, 80, 2)
+    monkeypatch.setattr(ops, "batched_matmul", lambda a, b: (counts.__setitem__(-1, counts[-1] + 1), product(a, b))[1])
     for batch in (100, 400):
         counts.append(0)
         problem = constrained(net, random(batch, 3))

@@ -18,9 +18,9 @@ from scipy.sparse.csgraph import breadth_first_order
 from nlpbridge.compiler.autodiff.symbolic import Calculus
 from nlpbridge.compiler.autodiff.triplets import Triplets, as_triplets, joined
 from nlpbridge.compiler.ir.expr import Expr
-from nlpbridge.compiler.ir.reporting import counted
 from nlpbridge.compiler.lowering.element_sets import Column, ElementSet
 from nlpbridge.compiler.lowering.program import Program
+from nlpbridge.errors import counted
 from nlpbridge.nlp import Indices, Mask
 
 ONE = 0  # the place of the number 1 among the values of first derivatives

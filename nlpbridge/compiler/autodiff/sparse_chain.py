@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nlpbridge.compiler.autodiff.triplets import MAX_ENTRIES, Triplets, as_triplets, check_size, joined, pattern_of
-from nlpbridge.compiler.ir.reporting import counted
+from nlpbridge.errors import counted
 from nlpbridge.jit.routines import run
 from nlpbridge.jit.translate import Ints, Longs
 

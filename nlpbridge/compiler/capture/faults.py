@@ -55,18 +55,18 @@ def quote_line(line: Line) -> str:
     return f"{line} (`{text}`)" if text else str(line)
 
 
-def label(name: str) -> str:
+def function_label(name: str) -> str:
     """What messages call the function of this name."""
     return "the objective" if name == "objective" else f"constraint {name!r}"
 
 
 def subject(name: str) -> str:
     """The label at the start of a sentence."""
-    return label(name)[0].upper() + label(name)[1:]
+    return function_label(name)[0].upper() + function_label(name)[1:]
 
 
 def model_error(name: str, cause: str, fix: str, line: Line | None = None) -> ModelError:
-    return ModelError(f"In {label(name)}, at {quote_line(line or user_line())}: {cause}. {fix}")
+    return ModelError(f"In {function_label(name)}, at {quote_line(line or user_line())}: {cause}. {fix}")
 
 
 def is_failed_evaluation(error: BaseException) -> bool:

@@ -119,7 +119,7 @@ class _CaptureMode(FunctionMode):
             copies = tuple(arg.clone() if k in varying_at else arg for k, arg in enumerate(args))
             repeat = CustomCall(self.name, function, args, kwargs, varying_at)
             gradcheck = None if is_our_own(function) else repeat.gradcheck_at([copies[k] for k in varying_at])
-            self.needs.audit |= gradcheck is None and bool(varying_at)
+            self.needs.gradcheck |= gradcheck is None and bool(varying_at)
             if varying_at:
                 logger.debug("%s: autograd will run the custom Function %s", recorder.graph.line, function.__name__)
             versions = [torch_internals.version(copies[k]) for k in varying_at]
@@ -143,7 +143,7 @@ class _CaptureMode(FunctionMode):
                         tuple(tensor.shape),
                         batch_ndim=0,
                         differentiable=tensor.is_floating_point(),
-                        audit=gradcheck,
+                        gradcheck=gradcheck,
                     )
                     memory.write(tensor, node)
         return results if isinstance(result, tuple) else results[0]
@@ -166,13 +166,13 @@ def capture(
     try:
         value = _run(recorder, function, needs, variables, params)
     except _UsesAutograd:
-        logger.debug("%s is captured again with gradients on, as it calls autograd.grad", faults.label(name))
+        logger.debug("%s is captured again with gradients on, as it calls autograd.grad", faults.function_label(name))
         needs.autograd = True
         return capture(name, function, needs, graph, variables, params)
     except _RunsLong:
         logger.debug(
             "%s is run to its end and then captured again, as it has over %d operations",
-            faults.label(name),
+            faults.function_label(name),
             MANY_OPERATIONS,
         )
         needs.many_operations = True

@@ -69,13 +69,13 @@ class Needs:
     function_mode: bool = False  # its values differ, or may differ, without the mode
     autograd: bool = False  # it calls autograd.grad itself
     numpy_operands: bool = False  # it combines tensors with NumPy arrays
-    audit: bool = False  # a gradcheck of the whole function, even if it is compiled
+    gradcheck: bool = False  # a gradcheck of the whole function, even if it is compiled
     many_operations: bool = False  # it is long, but has been seen to end
 
     def require_function_mode(self, name: str, reason: str) -> None:
         if not self.function_mode:
             self.function_mode = True
-            logger.debug("%s needs the function mode in every plain run, as it %s", faults.label(name), reason)
+            logger.debug("%s needs the function mode in every plain run, as it %s", faults.function_label(name), reason)
 
 
 def call_name(func: Any) -> str:
@@ -157,7 +157,7 @@ class FunctionMode(TorchFunctionMode):
             self.needs.require_function_mode(self.name, "uses batch normalisation in training mode")
             self._batch_counters.append(args[0])
         if name in _AMBIGUOUS:
-            self.needs.audit = True
+            self.needs.gradcheck = True
         if name in _NARROWING_CASTS:
             self.needs.require_function_mode(self.name, "casts to a lower precision")
             return getattr(Tensor, _NARROWING_CASTS[name])

@@ -136,4 +136,4 @@ def _is_missing_derivative(error: Exception) -> bool:
 
 def describe_call(name: str, operation: str) -> str:
     """The call that the user's function is making now, as the subject of a sentence."""
-    return f"In {faults.label(name)}, at {faults.quote_line(faults.user_line())}: {operation}"
+    return f"In {faults.function_label(name)}, at {faults.quote_line(faults.user_line())}: {operation}"

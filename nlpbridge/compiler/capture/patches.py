@@ -100,7 +100,7 @@ def _accepting_arrays(original: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(other, np.ndarray) and other.dtype.kind in "biufc" and _running.mode is not None:
             if not _running.mode.needs.numpy_operands:
                 _running.mode.needs.numpy_operands = True
-                name = faults.label(_running.mode.name)
+                name = faults.function_label(_running.mode.name)
                 logger.debug("%s needs the function mode in every plain run, as it has NumPy operands", name)
             other = torch.as_tensor(np.array(other), device=self.device)
             if other.dtype != torch.bool and self.is_floating_point() and not other.is_complex():

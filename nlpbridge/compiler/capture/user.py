@@ -29,7 +29,7 @@ class UserFunction:
         try:
             return capture(self.name, self.function, self.needs, graph, variables, params)
         except faults.NotCapturable as reason:
-            logger.debug("%s cannot be captured: %s", faults.label(self.name), str(reason))
+            logger.debug("%s cannot be captured: %s", faults.function_label(self.name), str(reason))
             raise
 
     def plainly(self, variables: Sequence[Tensor], params: Sequence[Tensor], under_mode: bool = False) -> Tensor:
@@ -45,7 +45,7 @@ class UserFunction:
         check_result(self.name, result)
         return result.double()
 
-    def audit_near(self, variables: Sequence[Tensor], params: Sequence[Tensor], room: Sequence[Tensor]) -> None:
+    def gradcheck_near(self, variables: Sequence[Tensor], params: Sequence[Tensor], room: Sequence[Tensor]) -> None:
         """Check autograd's gradient now, and its second derivative when `gradcheck` is asked for that."""
         name, function, needs = self.name, self.function, self.needs
 

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.ir.operators import OPERATORS
-from nlpbridge.compiler.ir.reporting import MAX_CHARACTERS, counted, listing, shortened
+from nlpbridge.compiler.ir.reporting import MAX_CHARACTERS, listing, shortened
 from nlpbridge.compiler.ir.symbolic import Symbolic
+from nlpbridge.errors import counted
 from nlpbridge.nlp import Indices
 
 Shape = tuple[int, ...]
@@ -62,7 +63,7 @@ class Opaque:
     differentiable: bool
     curved: bool = True  # may have a second derivative
     smooth: bool = True
-    audit: Callable[[int], None] | None = None  # raises unless the user's own derivative of that order is right
+    gradcheck: Callable[[int], None] | None = None  # raises unless the user's own derivative of that order is right
 
 
 class Line(NamedTuple):

@@ -23,10 +23,6 @@ def listing(title: str, lines: Iterable[str], count: int) -> str:
     return "\n  ".join([title, *shown, *rest])
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 class PassLog:
     """Reports a sequence of passes at DEBUG, each with the time since the one before."""
 

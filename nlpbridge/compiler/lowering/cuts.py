@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nlpbridge.compiler.ir.reporting import counted
 from nlpbridge.compiler.lowering.scalar_graph import (
     ACTIVE_RESULT,
     FEEDS_NONLINEAR,
@@ -26,6 +25,7 @@ from nlpbridge.compiler.lowering.scalar_graph import (
     STAGE_INPUT,
     ScalarGraph,
 )
+from nlpbridge.errors import counted
 from nlpbridge.jit.routines import run
 from nlpbridge.jit.translate import Bytes, Ints, Shorts
 

@@ -14,9 +14,10 @@ import numpy as np
 
 from nlpbridge.compiler.ir.expr import SYMBOL, Expr, Pool, toposort_exprs
 from nlpbridge.compiler.ir.operators import OPERATORS
-from nlpbridge.compiler.ir.reporting import counted, listing
+from nlpbridge.compiler.ir.reporting import listing
 from nlpbridge.compiler.lowering.elements import ACTIVE_INPUT, PASSIVE_INPUT, TERM_TOKEN
 from nlpbridge.compiler.lowering.scalar_graph import ARITY, NAMES
+from nlpbridge.errors import counted
 from nlpbridge.jit.translate import Floats, Ints
 
 # A column has one value per element and this many more, so that the widest vector, 8 doubles, may run past its end.

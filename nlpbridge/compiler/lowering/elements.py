@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nlpbridge.compiler.ir.reporting import counted
 from nlpbridge.compiler.lowering.cuts import MAX_INPUTS, MAX_NODES, STORED, TERM, Cuts
 from nlpbridge.compiler.lowering.scalar_graph import ACTIVE, ARITY, HUB, LINEAR, OUTPUT, ScalarGraph
 from nlpbridge.compiler.lowering.simplify import mix, table_size
+from nlpbridge.errors import counted
 from nlpbridge.jit.routines import run
 from nlpbridge.jit.translate import Bytes, Ints, Longs
 

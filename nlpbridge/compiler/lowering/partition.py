@@ -15,7 +15,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nlpbridge.compiler.ir.graph import Kind, Node, toposort
-from nlpbridge.compiler.ir.reporting import counted, shortened
+from nlpbridge.compiler.ir.reporting import shortened
+from nlpbridge.errors import counted
 
 logger = logging.getLogger(__name__)
 

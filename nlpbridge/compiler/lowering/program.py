@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from nlpbridge.compiler.ir.reporting import MAX_LINES, counted, listing
+from nlpbridge.compiler.ir.reporting import MAX_LINES, listing
 from nlpbridge.compiler.lowering.cuts import Cuts
 from nlpbridge.compiler.lowering.element_sets import ElementSet
 from nlpbridge.compiler.lowering.linear_part import expand_forms
@@ -24,6 +24,7 @@ from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.lowering.scalar_graph import ACTIVE, OUTPUT, ScalarGraph
 from nlpbridge.compiler.lowering.scalarize import StageNodes
 from nlpbridge.compiler.lowering.slots import Allocation
+from nlpbridge.errors import counted
 from nlpbridge.jit.translate import Ints
 from nlpbridge.nlp import Mask
 
@@ -58,11 +59,6 @@ class Program:
     @property
     def params(self) -> range:
         return range(self.n, self.first_defined)
-
-    @property
-    def groups(self) -> list[ElementSet]:
-        """Another name for `element_sets`."""
-        return self.element_sets
 
     def has_strong_zeros(self) -> bool:
         """Whether a `where` or the like may ignore a defined variable, whose NaN must then stay out of derivatives."""

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nlpbridge.compiler.ir.operators import OPERATORS
-from nlpbridge.compiler.ir.reporting import counted, listing
+from nlpbridge.compiler.ir.reporting import listing
+from nlpbridge.errors import counted
 from nlpbridge.jit.translate import Bytes, Floats, Ints
 
 # A stage appears as a STAGE_INPUT for each number that is computed for it, then one STAGE node, then its results.

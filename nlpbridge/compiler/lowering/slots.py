@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nlpbridge.compiler.ir.reporting import counted
 from nlpbridge.compiler.lowering.cuts import STORED, Cuts
 from nlpbridge.compiler.lowering.element_sets import PADDING, ElementSet, make_element_set
 from nlpbridge.compiler.lowering.elements import Elements
 from nlpbridge.compiler.lowering.scalar_graph import OUTPUT, STAGE, STAGE_INPUT, ScalarGraph
+from nlpbridge.errors import counted
 from nlpbridge.jit.translate import Ints
 from nlpbridge.nlp import Indices
 

@@ -10,10 +10,10 @@ import logging
 
 import numpy as np
 
-from nlpbridge.compiler.ir.reporting import counted
 from nlpbridge.compiler.lowering.cuts import ALWAYS, WHEN_SHARED, Cuts, refine
 from nlpbridge.compiler.lowering.elements import ACTIVE_INPUT, Elements, find_elements
 from nlpbridge.compiler.lowering.scalar_graph import ScalarGraph
+from nlpbridge.errors import counted
 from nlpbridge.nlp import Mask
 
 logger = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ import torch
 
 from nlpbridge.compiler.codegen.kernels import Tables
 from nlpbridge.compiler.ir.graph import Node
-from nlpbridge.compiler.ir.reporting import PassLog, counted
+from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.lowering.program import Program
 from nlpbridge.compiler.runtime.first_order import FirstOrder
 from nlpbridge.compiler.runtime.forward import forward_plan
@@ -29,6 +29,7 @@ from nlpbridge.compiler.runtime.placement import StageLink
 from nlpbridge.compiler.runtime.second_order import SecondOrder
 from nlpbridge.compiler.runtime.spmv import csr_product
 from nlpbridge.compiler.stages.stage import Params, Stage
+from nlpbridge.errors import counted
 from nlpbridge.jit.plans import Job, Plan
 from nlpbridge.jit.trampoline import as_vector, runtime
 from nlpbridge.nlp import Mask, Structure, Vector

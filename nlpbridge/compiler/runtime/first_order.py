@@ -15,11 +15,12 @@ from nlpbridge.compiler.autodiff.partials import ONE, ColumnLayout, Dependencies
 from nlpbridge.compiler.autodiff.sparse_chain import jacobian_chain
 from nlpbridge.compiler.autodiff.triplets import Triplets, check_size, joined, pattern_of
 from nlpbridge.compiler.codegen.kernels import Kernel, Tables, column_address, over_all_elements, width_for
-from nlpbridge.compiler.ir.reporting import PassLog, counted
+from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.lowering.program import Program
 from nlpbridge.compiler.runtime import sweeps
 from nlpbridge.compiler.runtime.placement import StageLink
 from nlpbridge.compiler.runtime.spmv import Sources, assemble, clear
+from nlpbridge.errors import counted
 from nlpbridge.jit.plans import Calls, Plan, PlanStep, bind
 from nlpbridge.nlp import Mask, Structure, Vector
 

@@ -16,11 +16,12 @@ from nlpbridge.compiler.autodiff.partials import second_derivatives
 from nlpbridge.compiler.autodiff.sparse_chain import hessian_chain
 from nlpbridge.compiler.autodiff.triplets import joined
 from nlpbridge.compiler.codegen.kernels import Tables, column_address
-from nlpbridge.compiler.ir.reporting import PassLog, counted
+from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.lowering.element_sets import Column
 from nlpbridge.compiler.runtime import sweeps
 from nlpbridge.compiler.runtime.first_order import FirstOrder, derivative_kernels, matrix_plan
 from nlpbridge.compiler.runtime.spmv import Sources, assemble, clear, csr_product
+from nlpbridge.errors import counted
 from nlpbridge.jit.plans import Job, Plan, PlanStep, bind
 from nlpbridge.nlp import Structure
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.autograd_products import Linearization, flat
-from nlpbridge.compiler.capture.faults import label
+from nlpbridge.compiler.capture.faults import function_label
 from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.compiler.ir.graph import Kind
 from nlpbridge.compiler.lowering.partition import Region
@@ -44,7 +44,7 @@ class EagerStage(Stage):
         for function, node, result in zip(self._functions, self.region.outputs, results, strict=True):
             if result.numel() != node.size:
                 raise ModelError(
-                    f"The result of {label(function.name)} changed its shape from {node.shape} to "
+                    f"The result of {function_label(function.name)} changed its shape from {node.shape} to "
                     f"{tuple(result.shape)}. It must be the same at every point; use torch.where in place of a mask."
                 )
         return [result.to(self.device) for result in results]

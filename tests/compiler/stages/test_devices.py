@@ -71,7 +71,7 @@ def test_the_device_route_gives_what_the_cpu_route_gives():
     expected = tracking_problem()
     with taking("device"):
         problem = tracking_problem()
-        assert not problem._model.engine._program.groups
+        assert not problem._model.engine.program.element_sets
         for ours, theirs in zip(callbacks(problem).values(), callbacks(expected).values(), strict=True):
             assert_close(ours(problem.x0 + 0.1), theirs(problem.x0 + 0.1))
 

@@ -165,7 +165,7 @@ def without_rule(site: Site, number: int, user: str, gradchecks: dict[Any, Gradc
         tuple(shape[axis] for axis in order),
         batch_ndim,
         differentiable=differentiable,
-        audit=gradchecks.get((func, number)),
+        gradcheck=gradchecks.get((func, number)),
         curved=name not in _PIECEWISE_LINEAR | _LINEAR,
         smooth=name not in _PIECEWISE_LINEAR | _STEP_FUNCTIONS,
     )

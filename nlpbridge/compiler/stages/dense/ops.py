@@ -210,18 +210,24 @@ class MatrixProduct(DenseOp):
         return any(operand.is_constant for operand in self.operands)
 
     def forward(self, point: PointCache) -> Tensor:
-        return product(*(point.values[operand] for operand in self.operands))
+        return batched_matmul(*(point.values[operand] for operand in self.operands))
 
     def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
         """Each adjoint gets its operand's layout, so that undoing a weight's transpose copies nothing."""
         a, b = (point.values[operand] for operand in self.operands)
         if self.operands[0].active:
-            yield self.operands[0], product(adjoint, b.mT) if a.stride(-1) == 1 else product(b, adjoint.mT).mT
+            yield (
+                self.operands[0],
+                batched_matmul(adjoint, b.mT) if a.stride(-1) == 1 else batched_matmul(b, adjoint.mT).mT,
+            )
         if self.operands[1].active:
-            yield self.operands[1], product(a.mT, adjoint) if b.stride(-1) == 1 else product(adjoint.mT, a).mT
+            yield (
+                self.operands[1],
+                batched_matmul(a.mT, adjoint) if b.stride(-1) == 1 else batched_matmul(adjoint.mT, a).mT,
+            )
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def batched_matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for a batch `b`; a batch of one becomes a single, faster, matrix product."""
     return a @ (b[0] if len(b) == 1 else b)
 

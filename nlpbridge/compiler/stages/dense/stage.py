@@ -93,7 +93,7 @@ class DenseStage(Stage):
 
     def gradcheck(self, order: int) -> None:
         for op in self._untrusted:
-            op.node.data.audit(order)
+            op.node.data.gradcheck(order)
 
     def backward(self, seed: Tensor) -> list[Tensor]:
         adjoints = self._backward(seed, keep=False)
@@ -187,7 +187,9 @@ class DenseStage(Stage):
 
     @cached_property
     def _untrusted(self) -> list[DenseOp]:
-        return [op for op in self._ops.values() if isinstance(op, OpaqueCall) and op.node.active and op.node.data.audit]
+        return [
+            op for op in self._ops.values() if isinstance(op, OpaqueCall) and op.node.active and op.node.data.gradcheck
+        ]
 
     @cached_property
     def _differentiated(self) -> list[DenseOp]:

@@ -129,7 +129,7 @@ class TangentProduct:
 
     def __call__(self, tangent: Tensor, value: Tensor) -> Tensor:
         if self._sum_after is None:
-            return ops.product(self._spread(tangent), value)
+            return ops.batched_matmul(self._spread(tangent), value)
         count, batch, m, k = tangent.shape
         terms = tangent.new_empty(count, k, batch, m, value.shape[-1])
         torch.mul(tangent.permute(0, 3, 1, 2)[..., None], value.transpose(0, 1)[:, :, None], out=terms)
@@ -271,7 +271,7 @@ def few_directions(op: ops.OpaqueCall, columns: Columns, passes: int) -> Tangent
 def _opaque_tangent(op: ops.OpaqueCall, columns: Columns) -> TangentPlan:
     rows, (batch, outputs) = op.operands[0], op.node.shape
     # A jvp differentiates the backward pass. Only the trusted operations, which have no gradcheck, surely allow that.
-    if op.node.data.audit is None and op.is_curved and (few := few_directions(op, columns, outputs)):
+    if op.node.data.gradcheck is None and op.is_curved and (few := few_directions(op, columns, outputs)):
 
         def by_jvp(point: PointCache) -> Tensor:
             return op.linearization(point).batched_jvp(few.compute(point).flatten(1)).view(-1, batch, outputs)

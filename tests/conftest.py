@@ -11,6 +11,7 @@ torch.set_num_threads(1)
 
 
 def pytest_configure(config):
+    os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache")  # leave the user's cache folder alone
     config.addinivalue_line("markers", "ipopt: needs cyipopt; skipped without it, except in CI, where that fails")
     config.addinivalue_line("markers", "cuda: needs a CUDA device; skipped without one")
 

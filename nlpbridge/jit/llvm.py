@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from functools import cache
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from nlpbridge.jit import cache
 
-@cache
+_RECIPE = 1  # raise it with any change to how assembly is compiled, so that cached code is made again
+
+
+@functools.cache
 def _features() -> str:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -33,18 +38,21 @@ def _machine(level: int) -> Any:
 class Code:
     """The machine code of one module, which is freed with this object.
 
-    `passes` is "none" for code that is already as it should run, "registers" to turn stack
-    variables into registers, and "all" to inline and vectorise too.
+    `passes` is "none" for code that is already as it should run, "registers" to turn stack variables into registers,
+    "scalar" to optimise and inline too, and "all" to vectorise as well. `cached` is for code that every process needs.
     """
 
-    def __init__(self, assembly: str, passes: str = "none") -> None:
+    def __init__(self, assembly: str, passes: str = "none", cached: bool = False) -> None:
         machine, context = _machine(0 if passes == "registers" else 2), llvm.create_context()
-        module = llvm.parse_assembly(assembly, context)
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
-        if passes != "none":
-            _optimise(module, machine, passes)
-        self._engine = llvm.create_mcjit_compiler(module, machine)
+        processor = machine.triple, llvm.get_host_cpu_name(), _features()
+        key = cache.key_of(assembly, passes, processor, llvmlite.__version__, _RECIPE) if cached else ""
+        machine_code = cache.load(key) if cached else None
+        if machine_code is None:
+            machine_code = _compile(assembly, passes, machine, context)
+            if cached:
+                cache.store(key, machine_code)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), machine)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
         weakref.finalize(self, _free, self._engine, context).atexit = False
 
@@ -52,16 +60,27 @@ class Code:
         return self._engine.get_function_address(name)
 
 
+def _compile(assembly: str, passes: str, machine: Any, context: Any) -> bytes:
+    with llvm.parse_assembly(assembly, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        if passes != "none":
+            _optimise(module, machine, passes)
+        return machine.emit_object(module)
+
+
 def _optimise(module: Any, machine: Any, passes: str) -> None:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_interleaving = False
+    if passes == "scalar":
+        options.loop_vectorization = options.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, options)
-    if passes == "all":
-        manager = builder.getModulePassManager()
-    else:
+    if passes == "registers":
         manager = llvm.create_new_module_pass_manager()
         manager.add_sroa_pass()
         manager.add_simplify_cfg_pass()
+    else:
+        manager = builder.getModulePassManager()
     manager.run(module, builder)
 
 

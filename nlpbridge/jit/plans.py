@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nlpbridge.jit.routines import argument_table, entry_address
+from nlpbridge.jit.subset import Longs, Routine
 from nlpbridge.jit.trampoline import runtime
-from nlpbridge.jit.translate import Longs, Routine
 from nlpbridge.nlp import Vector
 
 

@@ -1,4 +1,4 @@
-"""Calls routines written in the subset of Python that `translate` accepts.
+"""Calls routines written in the subset of Python that `subset.py` describes.
 
 All compiled code is entered as `entry(table, begin, end, out)`. The table holds the arguments, as
 64-bit words, except those named `begin` and `end`; a null `out` in it stands for the entry's own.
@@ -7,12 +7,14 @@ All compiled code is entered as `entry(table, begin, end, out)`. The table holds
 from __future__ import annotations
 
 import ctypes
+import functools
 from typing import Any
 
 import numpy as np
 
 from nlpbridge.jit.llvm import Code
-from nlpbridge.jit.translate import ARRAY_TYPES, Longs, Routine, machine_type, parameters, translate
+from nlpbridge.jit.subset import ARRAY_TYPES, Longs, Routine
+from nlpbridge.jit.translate import is_record, machine_type, parameters, symbol, translate, words_in
 
 ENTRY_PARAMETERS = "ptr %table, i64 %begin, i64 %end, ptr %out"
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
@@ -21,17 +23,26 @@ _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctype
 INTERPRETED_UP_TO = 1500
 
 _compiled: dict[Routine, Code] = {}
+_exported: list[Code] = []  # C may hold on to their addresses for good
 
 
 def entry_address(routine: Routine, passes: str = "all") -> int:
     """Compiled once per process."""
     if routine not in _compiled:
-        _compiled.setdefault(routine, Code(translate(routine) + _entry(routine), passes))
+        _compiled.setdefault(routine, Code(translate(routine) + _entry(routine), passes, cached=_is_ours(routine)))
     return _compiled[routine].address("entry")
 
 
-def _words(kind: Any) -> int:
-    return 1 if kind in ARRAY_TYPES or kind in (int, float) else len(parameters(kind))
+@functools.cache
+def c_functions(*routines: Routine) -> dict[Routine, int]:
+    """The addresses of the routines as C functions, compiled together, once per process."""
+    code = Code(translate(*routines, exported=True), "scalar", cached=all(map(_is_ours, routines)))
+    _exported.append(code)
+    return {routine: code.address(symbol(routine)) for routine in routines}
+
+
+def _is_ours(routine: Routine) -> bool:
+    return routine.__module__.startswith("nlpbridge.")
 
 
 def _entry(routine: Routine) -> str:
@@ -42,17 +53,15 @@ def _entry(routine: Routine) -> str:
             continue
         value = f"%at.{name}"
         lines.append(f"{value} = getelementptr i64, ptr %table, i64 {word}")
-        word += _words(kind)
-        if kind in ARRAY_TYPES or kind in (int, float):
+        word += words_in(kind)
+        if not is_record(kind):
             lines.append(f"%is.{name} = load {machine_type(kind)}, ptr {value}")
             value = f"%is.{name}"
         if name == "out":
             lines += [f"%null = icmp eq ptr {value}, null", f"%chosen = select i1 %null, ptr %out, ptr {value}"]
             value = "%chosen"
         arguments.append(f"{machine_type(kind)} {value}")
-    return "\n".join(
-        [*lines, f"%result = call i64 @{routine.__name__}({', '.join(arguments)})", "ret i64 %result", "}"]
-    )
+    return "\n".join([*lines, f"%result = call i64 @{symbol(routine)}({', '.join(arguments)})", "ret i64 %result", "}"])
 
 
 def argument_table(routine: Routine, arguments: tuple[Any, ...]) -> Longs:
@@ -61,25 +70,38 @@ def argument_table(routine: Routine, arguments: tuple[Any, ...]) -> Longs:
     return np.array([word for pair in zip(kinds, arguments, strict=True) for word in _encode(*pair)], np.int64)
 
 
+class Table:
+    """A named tuple as native code reads it. The arrays stay alive as long as this does."""
+
+    def __init__(self, record: tuple[Any, ...]) -> None:
+        self._record, self._words = record, np.array(_encode(type(record), record), np.int64)
+        self.address: int = self._words.ctypes.data
+
+
 def _encode(kind: Any, value: Any) -> list[int]:
+    if kind is float:
+        return [np.float64(value).view(np.int64).item()]
     if kind is int or value is None:
-        return [int(value or 0)]
-    if kind not in ARRAY_TYPES:
+        return [int(value or 0)] * words_in(kind)
+    if is_record(kind):
         return [word for pair in zip(parameters(kind).values(), value, strict=True) for word in _encode(*pair)]
     if value.dtype != ARRAY_TYPES[kind] or not value.flags.c_contiguous:
         raise TypeError(f"a native routine needs a contiguous {ARRAY_TYPES[kind].__name__} array, not {value.dtype}")
     return [value.ctypes.data]
 
 
-def _for_python(value: Any) -> Any:
+def for_python(value: Any) -> Any:
+    """An argument as a routine gets it when Python runs it."""
     if isinstance(value, np.ndarray):
         return memoryview(value)  # its entries are Python numbers, which do not overflow
-    return type(value)(*map(_for_python, value)) if isinstance(value, tuple) else int(value)
+    if isinstance(value, tuple):
+        return type(value)(*map(for_python, value))
+    return value if isinstance(value, float) else int(value)
 
 
 def run(routine: Routine, *arguments: Any, work: int) -> int:
     """Run a routine once, over about `work` items."""
     if work <= INTERPRETED_UP_TO and routine not in _compiled:
-        return routine(*map(_for_python, arguments)) or 0
+        return routine(*map(for_python, arguments)) or 0
     table = argument_table(routine, arguments)
     return _ENTRY(entry_address(routine, "registers"))(table.ctypes.data, 0, 0, None)

@@ -19,7 +19,7 @@ import numpy as np
 from nlpbridge.compiler.autodiff.triplets import MAX_ENTRIES, Triplets, as_triplets, check_size, joined, pattern_of
 from nlpbridge.errors import counted
 from nlpbridge.jit.routines import run
-from nlpbridge.jit.translate import Ints, Longs
+from nlpbridge.jit.subset import Ints, Longs
 
 MAX_CHAIN_ENTRIES = 3 * MAX_ENTRIES  # an entry here takes 12 bytes, far less than one of the matrix
 UNLIMITED = -1

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nlpbridge.errors import HessianUnavailableError, ModelError
-from nlpbridge.jit.translate import Floats, Ints
+from nlpbridge.jit.subset import Floats, Ints
 from nlpbridge.nlp import Indices, Structure
 
 # Setting up takes about 80 bytes per entry, so 3 GB at this limit, and a solver's factorisation takes more.

@@ -27,7 +27,7 @@ from nlpbridge.compiler.lowering.scalar_graph import (
 )
 from nlpbridge.errors import counted
 from nlpbridge.jit.routines import run
-from nlpbridge.jit.translate import Bytes, Ints, Shorts
+from nlpbridge.jit.subset import Bytes, Ints, Shorts
 
 # A node's roles
 STORED = 1  # a variable, a param or a defined variable; outputs carry this role too

@@ -18,7 +18,7 @@ from nlpbridge.compiler.ir.reporting import listing
 from nlpbridge.compiler.lowering.elements import ACTIVE_INPUT, PASSIVE_INPUT, TERM_TOKEN
 from nlpbridge.compiler.lowering.scalar_graph import ARITY, NAMES
 from nlpbridge.errors import counted
-from nlpbridge.jit.translate import Floats, Ints
+from nlpbridge.jit.subset import Floats, Ints
 
 # A column has one value per element and this many more, so that the widest vector, 8 doubles, may run past its end.
 PADDING = 8

@@ -19,7 +19,7 @@ from nlpbridge.compiler.lowering.scalar_graph import ACTIVE, ARITY, HUB, LINEAR,
 from nlpbridge.compiler.lowering.simplify import mix, table_size
 from nlpbridge.errors import counted
 from nlpbridge.jit.routines import run
-from nlpbridge.jit.translate import Bytes, Ints, Longs
+from nlpbridge.jit.subset import Bytes, Ints, Longs
 
 # A type is written as tokens of four integers. An operator's token has its code and the positions of its operands'
 # tokens, or -1 for the element's next constant. The other tokens read the next input, or mark the next term.

@@ -16,7 +16,7 @@ from nlpbridge.compiler.lowering.cuts import STORED, Cuts
 from nlpbridge.compiler.lowering.scalar_graph import DIV, LINEAR, MUL, STAGE_INPUT, SUB, ZERO, ScalarGraph
 from nlpbridge.compiler.lowering.slots import Slots
 from nlpbridge.jit.routines import run
-from nlpbridge.jit.translate import Floats, Ints, Longs
+from nlpbridge.jit.subset import Floats, Ints, Longs
 
 
 class _Expansion(NamedTuple):

@@ -25,7 +25,7 @@ from nlpbridge.compiler.lowering.scalar_graph import ACTIVE, OUTPUT, ScalarGraph
 from nlpbridge.compiler.lowering.scalarize import StageNodes
 from nlpbridge.compiler.lowering.slots import Allocation
 from nlpbridge.errors import counted
-from nlpbridge.jit.translate import Ints
+from nlpbridge.jit.subset import Ints
 from nlpbridge.nlp import Mask
 
 

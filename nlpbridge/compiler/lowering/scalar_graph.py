@@ -13,7 +13,7 @@ import numpy as np
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.ir.reporting import listing
 from nlpbridge.errors import counted
-from nlpbridge.jit.translate import Bytes, Floats, Ints
+from nlpbridge.jit.subset import Bytes, Floats, Ints
 
 # A stage appears as a STAGE_INPUT for each number that is computed for it, then one STAGE node, then its results.
 # An OUTPUT marks one entry of a function's value.

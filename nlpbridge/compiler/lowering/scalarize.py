@@ -17,7 +17,7 @@ from nlpbridge.compiler.ir.graph import Kind, Node
 from nlpbridge.compiler.lowering import scalar_graph
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.lowering.scalar_graph import CODES, MUL, ZERO, ScalarBuilder, ScalarGraph
-from nlpbridge.jit.translate import Ints
+from nlpbridge.jit.subset import Ints
 
 
 class StageNodes(NamedTuple):

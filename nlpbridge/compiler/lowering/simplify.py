@@ -28,7 +28,7 @@ from nlpbridge.compiler.lowering.scalar_graph import (
     ScalarGraph,
 )
 from nlpbridge.jit.routines import run
-from nlpbridge.jit.translate import Bytes, Ints
+from nlpbridge.jit.subset import Bytes, Ints
 
 # A value with more users than this, such as a step size, is common to many elements and is not one element's own work.
 HUB_USES = 16

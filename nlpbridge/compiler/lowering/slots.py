@@ -16,7 +16,7 @@ from nlpbridge.compiler.lowering.element_sets import PADDING, ElementSet, make_e
 from nlpbridge.compiler.lowering.elements import Elements
 from nlpbridge.compiler.lowering.scalar_graph import OUTPUT, STAGE, STAGE_INPUT, ScalarGraph
 from nlpbridge.errors import counted
-from nlpbridge.jit.translate import Ints
+from nlpbridge.jit.subset import Ints
 from nlpbridge.nlp import Indices
 
 

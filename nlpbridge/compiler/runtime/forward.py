@@ -15,7 +15,7 @@ from nlpbridge.compiler.codegen.kernels import Kernel, Tables, column_address, c
 from nlpbridge.compiler.lowering.program import Program
 from nlpbridge.compiler.runtime.placement import StageLink
 from nlpbridge.jit.plans import Calls, Plan, PlanStep, bind, calls_of, chained, check_indices
-from nlpbridge.jit.translate import Floats, Ints, Longs
+from nlpbridge.jit.subset import Floats, Ints, Longs
 from nlpbridge.nlp import Indices, Vector
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ import numpy as np
 
 from nlpbridge.jit import routines
 from nlpbridge.jit.plans import Calls, bind
-from nlpbridge.jit.translate import Floats, Ints, Longs
+from nlpbridge.jit.subset import Floats, Ints, Longs
 from nlpbridge.nlp import Mask, Vector
 
 LONGEST_PERIOD = 256  # room for the entries of one time step of a small system; the search tries every shorter period
@@ -86,7 +86,8 @@ def _sum_periodic(
     for stretch in range(begin, end):
         first, period, repeats = stretches[4 * stretch], stretches[4 * stretch + 1], stretches[4 * stretch + 2]
         at_once = max(ROWS_AT_ONCE // period, FEWEST_REPEATS)
-        for done in range(0, repeats, at_once):
+        for batch in range((repeats + at_once - 1) // at_once):
+            done = batch * at_once
             stop = min(done + at_once, repeats)
             for k in range(period):
                 row = stretches[4 * stretch + 3] + k

@@ -10,7 +10,7 @@ from nlpbridge.compiler.lowering.program import PlacedStage, Program
 from nlpbridge.compiler.runtime.spmv import Sources
 from nlpbridge.compiler.stages.stage import Stage
 from nlpbridge.jit.plans import PythonStep
-from nlpbridge.jit.translate import Ints
+from nlpbridge.jit.subset import Ints
 from nlpbridge.nlp import Mask, Vector
 
 

@@ -14,7 +14,7 @@ import scipy.sparse as sp
 
 from nlpbridge.compiler.runtime.periodic_rows import periodic_product
 from nlpbridge.jit.plans import Calls, bind, chained, check_indices
-from nlpbridge.jit.translate import Floats, Ints, Longs
+from nlpbridge.jit.subset import Floats, Ints, Longs
 from nlpbridge.nlp import Indices, Vector
 
 # Outputs are sorted by their number of contributions, so that loops have predictable lengths, but

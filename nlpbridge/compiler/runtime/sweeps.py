@@ -15,7 +15,7 @@ from nlpbridge.compiler.autodiff.sparse_chain import Chain, Vectors
 from nlpbridge.compiler.autodiff.triplets import Triplets
 from nlpbridge.compiler.runtime.spmv import Sources, assemble
 from nlpbridge.jit.plans import Calls, PlanStep, PythonStep, bind, chained, check_indices
-from nlpbridge.jit.translate import Floats, Ints
+from nlpbridge.jit.subset import Floats, Ints
 from nlpbridge.nlp import Vector
 
 INFINITY = math.inf

@@ -30,7 +30,7 @@ from nlpbridge.compiler.stages.dense.tangents import (
     few_directions,
     row_jacobians,
 )
-from nlpbridge.jit.translate import Ints
+from nlpbridge.jit.subset import Ints
 
 
 class HessianBlocks(NamedTuple):

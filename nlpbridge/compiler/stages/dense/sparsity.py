@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nlpbridge.compiler.ir.graph import Shape
-from nlpbridge.jit.translate import Ints
+from nlpbridge.jit.subset import Ints
 
 UNUSED = np.iinfo(np.int32).max  # sorts after every input
 # The most indices in one array of columns: 80 MB, and sorting it takes several times that.

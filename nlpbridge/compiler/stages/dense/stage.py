@@ -34,7 +34,7 @@ from nlpbridge.compiler.stages.dense.point import PointCache
 from nlpbridge.compiler.stages.dense.tangents import TangentPlan, tangent_of
 from nlpbridge.compiler.stages.stage import Params, SparseBlock, Stage, full_rectangle, full_triangle
 from nlpbridge.errors import warn
-from nlpbridge.jit.translate import Ints
+from nlpbridge.jit.subset import Ints
 from nlpbridge.nlp import Indices, Mask, Structure, Vector
 
 logger = logging.getLogger(__name__)

@@ -26,7 +26,7 @@ from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Node, Shape
 from nlpbridge.compiler.stages.dense import ops, sparsity
 from nlpbridge.compiler.stages.dense.point import PointCache
-from nlpbridge.jit.translate import Ints
+from nlpbridge.jit.subset import Ints
 
 Columns = Mapping[Node, Ints]
 

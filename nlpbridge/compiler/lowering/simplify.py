@@ -83,10 +83,9 @@ def _merge_equal(graph: ScalarGraph, alias: Ints, table: Ints, last_bucket: int)
         else:
             # A tensor operation makes a run of nodes whose operands count up by one. Only the operands' high bits
             # are hashed, and the low four are added, so 16 nodes of a run share a cache line or two of the table.
-            # The bucket depends on the order of the operands, so a * b is seldom found equal to b * a.
-            newest = max(a, b)
+            newest, oldest = max(a, b), min(a, b)
             bucket = (
-                mix(mix(mix(code, newest >> 4), min(a, b) >> 4), c) + (newest & 15) + 17 * ((a - b) & 15)
+                mix(mix(mix(code, newest >> 4), oldest >> 4), c) + (newest & 15) + 17 * ((newest - oldest) & 15)
             ) & last_bucket
             if not commutes and a < b:
                 bucket = (bucket + 16) & last_bucket

@@ -9,6 +9,7 @@ import scipy.sparse as sp
 import torch
 
 import nlpbridge as nb
+from nlpbridge.compiler.codegen import kernels
 from nlpbridge.compiler.lowering import batching, partition, splitting
 from nlpbridge.compiler.stages import transfer
 from nlpbridge.compiler.stages.dense import stage
@@ -16,6 +17,7 @@ from nlpbridge.compiler.stages.dense import stage
 # Small problems take the routes meant for large ones when the thresholds are lowered.
 ROUTES = {
     "native": [],
+    "unoptimised": [(kernels, "LONG", 0)],
     "split": [(splitting, "COST_IN_ALL", 0)],
     "staged": [(partition, "LARGEST_INLINED_PRODUCT", 0), (partition, "WIDE", 4), (batching, "SMALLEST_PRODUCT", 0)],
     "device": [(transfer, "is_remote", lambda device: True)],

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from nlpbridge.compiler.ir.operators import OPERATORS
+from nlpbridge.jit import routines
 from tests.compiler.checks import ROUTES, check, random
 
 SIZE = 6
@@ -124,7 +125,7 @@ def run(program, x):
     return torch.cat([values[-1], values[-2][:2]])
 
 
-@pytest.mark.parametrize("route", ["native", "device"])
+@pytest.mark.parametrize("route", ["native", "unoptimised", "device"])
 def test_each_operator(route):
     def rows(x):
         return torch.cat([operation(x[:SIZE], x[SIZE:]) for operation in TABLE.values()])
@@ -136,10 +137,12 @@ names = st.sampled_from(sorted(TABLE)) | st.sampled_from(sorted(STRUCTURE))
 programs = st.lists(st.tuples(names, st.integers(0, 2), st.integers(0, 8)), min_size=3, max_size=9)
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", [route for route in ROUTES if route != "unoptimised"])
 @settings(max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(program=programs, seed=st.integers(0, 1000))
 def test_random_program(route, program, seed):
     points = random(2, 2 * SIZE, seed=seed)
     assume(all(np.abs(run(program, x).numpy()).max() < 1e3 for x in points))
-    check(lambda x: run(program, x), *points, route=route, tolerance=1e-7)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(routines, "INTERPRETED_UP_TO", -1)  # programs this small would run the passes as Python
+        check(lambda x: run(program, x), *points, route=route, tolerance=1e-7)

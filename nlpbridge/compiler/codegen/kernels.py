@@ -9,7 +9,9 @@ table.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +24,13 @@ from nlpbridge.jit.llvm import Code, vector_width
 from nlpbridge.jit.plans import Calls, calls_of, chained, check_indices
 from nlpbridge.jit.routines import ENTRY_PARAMETERS
 from nlpbridge.nlp import Vector
+
+logger = logging.getLogger(__name__)
+
+# LLVM's optimising code generator takes about 70 microseconds for each operation of a long kernel, six times as long as
+# its simple one, and saves about half a nanosecond each time that the operation runs. Over this few vectors, that takes
+# some ten thousand calls to repay. A short kernel is always optimised, since that costs only milliseconds.
+FEW_VECTORS, LONG = 32, 1000
 
 
 def column_address(array: np.ndarray, start: int, element_set: ElementSet) -> int:
@@ -65,14 +74,28 @@ def width_for(run_length: float) -> int:
     return vector_width() if run_length >= 3 else 1
 
 
-def compile_kernels(kernels: list[Kernel]) -> tuple[Code | None, list[int]]:
-    """One module for all, and the address of each kernel."""
-    if not kernels:
-        return None, []
-    support: dict[str, str] = {}
-    definitions = [_definition(f"kernel{k}", kernel, support) for k, kernel in enumerate(kernels)]
-    code = Code("\n".join([*support.values(), *definitions]))
-    return code, [code.address(f"kernel{k}") for k in range(len(kernels))]
+def compile_kernels(kernels: list[Kernel]) -> tuple[list[Code], list[int]]:
+    """The machine code, and the address of each kernel. Those that get the same effort share a module."""
+    modules: list[Code] = []
+    addresses: dict[int, int] = {}
+    hurried = [_is_compiled_in_a_hurry(kernel) for kernel in kernels]
+    for in_a_hurry in set(hurried):
+        numbers = [k for k in range(len(kernels)) if hurried[k] == in_a_hurry]
+        support: dict[str, str] = {}
+        definitions = [_definition(f"kernel{k}", kernels[k], support) for k in numbers]
+        modules.append(Code("\n".join([*support.values(), *definitions]), "registers" if in_a_hurry else "none"))
+        addresses |= {k: modules[-1].address(f"kernel{k}") for k in numbers}
+    return modules, [addresses[k] for k in range(len(kernels))]
+
+
+def _is_compiled_in_a_hurry(kernel: Kernel) -> bool:
+    count = kernel.tables.element_set.count
+    if count > FEW_VECTORS * kernel.width:
+        return False
+    length = len(toposort_exprs((expr for expr, _ in kernel.stores), kernel.loads))
+    if length >= LONG:
+        logger.debug("slower route: a kernel of %d operations is not optimised: it has only %d elements", length, count)
+    return length >= LONG
 
 
 def over_all_elements(kernels: list[Kernel]) -> Calls:
@@ -96,11 +119,19 @@ def _definition(name: str, kernel: Kernel, support: dict[str, str]) -> str:
             names[expr] = _read(code, kernel, expr)
         return names[expr]
 
-    for expr in toposort_exprs(targets, kernel.loads):
-        if expr.args:
+    operations = _depth_first(targets, kernel.loads)
+    fused = _fused_products(operations, [*targets, *toposort_exprs(kernel.tables.element_set.terms)])
+    products = set(fused.values())
+    for expr in operations:
+        if expr in products:
+            continue
+        if expr in fused:
+            other = expr.args[expr.args[0] is fused[expr]]
+            names[expr] = code.intrinsic("fmuladd", *map(name_of, (*fused[expr].args, other)))
+        else:
             names[expr] = code.operator(expr.op, [name_of(arg) for arg in expr.args])
-            for address in targets.pop(expr, ()):
-                code.store(names[expr], address)
+        for address in targets.pop(expr, ()):
+            code.store(names[expr], address)
     for expr, addresses in targets.items():
         for address in addresses:
             code.store(name_of(expr), address)
@@ -113,6 +144,31 @@ def _definition(name: str, kernel: Kernel, support: dict[str, str]) -> str:
             "br i1 %more, label %loop, label %done\ndone:\nret i64 0\n}",
         ]
     )
+
+
+def _depth_first(roots: Iterable[Expr], known: Iterable[Expr]) -> list[Expr]:
+    """The operations that the roots need, each just before its first use, so that few values are alive at once."""
+    seen, found = set(known), []
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        expr, is_ready = stack.pop()
+        if is_ready:
+            found.append(expr)
+        elif expr.args and expr not in seen:
+            seen.add(expr)
+            stack.append((expr, True))
+            stack += [(arg, False) for arg in expr.args]
+    return found
+
+
+def _fused_products(operations: list[Expr], exact: list[Expr]) -> dict[Expr, Expr]:
+    """Per sum, a product that nothing else uses, so that one instruction can do both.
+
+    That rounds once and not twice, so the `exact` products are left alone: the user's own must round as in PyTorch.
+    """
+    uses = Counter([arg for expr in operations for arg in expr.args])
+    products = {expr for expr in operations if expr.op == "mul" and uses[expr] == 1}.difference(exact)
+    return {expr: arg for expr in operations if expr.op == "add" for arg in expr.args if arg in products}
 
 
 def _read(code: Instructions, kernel: Kernel, expr: Expr) -> str:

@@ -38,6 +38,13 @@ class Expr(Symbolic):
     def build(self, operator: str, operands: tuple[Any, ...]) -> Expr:
         return self.pool.simplified(operator, [self.pool.wrap(operand) for operand in operands])
 
+    # Differentiation is nearly all sums and products, so these two go straight to the pool.
+    def __add__(self, other: Expr | float) -> Expr:
+        return self.pool.sum(self, self.pool.wrap(other))
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return self.pool.product(self, self.pool.wrap(other))
+
     def factored(self) -> tuple[float, Expr]:
         """A finite number and an expression whose product this is."""
         if self.op == NUMBER and math.isfinite(self.value):
@@ -93,16 +100,16 @@ class Pool:
 
     def simplified(self, operator: str, args: list[Expr]) -> Expr:
         if operator == "add":
-            return self._sum(args[0], args[1])
+            return self.sum(args[0], args[1])
         if operator == "sub":
-            return self._sum(args[0], self._product(self.wrap(-1.0), args[1]))
+            return self.sum(args[0], self.product(self.wrap(-1.0), args[1]))
         if operator == "mul":
-            return self._product(args[0], args[1])
+            return self.product(args[0], args[1])
         if all(arg.op == NUMBER for arg in args):
             operands = (torch.tensor(arg.value, dtype=torch.float64, device="cpu") for arg in args)
             return self.wrap(OPERATORS[operator].evaluate(*operands).item())
         if operator == "div":
-            return self._product(args[0], self._reciprocal(args[1]))
+            return self.product(args[0], self._reciprocal(args[1]))
         if operator == "mask":
             factor, mask, body = self._split(args[1])
             return self._join(factor, self._both(args[0], mask), body)
@@ -144,13 +151,15 @@ class Pool:
             return self.wrap(math.inf)
         return self._join(1 / factor, self.one, body if body is self.one else self.exact("div", self.one, body))
 
-    def _product(self, a: Expr, b: Expr) -> Expr:
+    def product(self, a: Expr, b: Expr) -> Expr:
         (factor_a, mask_a, a), (factor_b, mask_b, b) = self._split(a), self._split(b)
         body = b if a is self.one else a if b is self.one else self.exact("mul", a, b)
         return self._join(factor_a * factor_b, self._both(mask_a, mask_b), body)
 
-    def _sum(self, first: Expr, second: Expr) -> Expr:
-        terms = sorted((self._split(first), self._split(second)), key=lambda term: term[2].order)
+    def sum(self, first: Expr, second: Expr) -> Expr:
+        terms = self._split(first), self._split(second)
+        if terms[1][2].order < terms[0][2].order:
+            terms = terms[::-1]
         (factor_a, mask_a, a), (factor_b, mask_b, b) = terms
         if factor_a == 0 or factor_b == 0:
             return self._join(*terms[factor_a == 0])

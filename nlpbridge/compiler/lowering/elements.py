@@ -25,6 +25,9 @@ from nlpbridge.jit.subset import Bytes, Ints, Longs
 # tokens, or -1 for the element's next constant. The other tokens read the next input, or mark the next term.
 ACTIVE_INPUT, PASSIVE_INPUT, TERM_TOKEN = 0, 1, OUTPUT
 MAX_ELEMENT_NODES = 3 * MAX_NODES // 2  # the largest term still has room for others that share most of its work
+# A term of at most TINY nodes gains nothing from the work of a LARGE element. It stays apart, since a cost such as
+# x[k]**2 that some time steps have and others lack would otherwise give those steps different types.
+TINY, LARGE = 2, 100
 _MAX_TOKENS = 5 * MAX_ELEMENT_NODES
 
 
@@ -149,7 +152,9 @@ def _merge_terms(graph: ScalarGraph, cuts: Cuts, walk: _Walk, merging: _Merging,
                 added -= order[k] >= 0 and merging.owner[order[k]] == element + 1
             nested = common > 0 and common == min(inputs, merging.input_count[element]) and inputs <= MAX_INPUTS
             same_level = cuts.levels[root] == cuts.levels[terms[merging.first_term[element]]]
-            if not (nested and same_level and merging.size[element] + added <= MAX_ELEMENT_NODES):
+            size = merging.size[element]
+            unlike = min(size, length - inputs) <= TINY and max(size, length - inputs) >= LARGE
+            if unlike or not (nested and same_level and size + added <= MAX_ELEMENT_NODES):
                 element, added = -1, length - inputs
         if element < 0:
             element, count = count, count + 1

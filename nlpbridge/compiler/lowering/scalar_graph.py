@@ -6,6 +6,7 @@ constant `constants[~k]`; -1 is zero, and also fills the place of an absent oper
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,7 +87,7 @@ class ScalarBuilder:
         """Operands broadcast to `shape`."""
         self._flush()
         first = self.size
-        self.size += int(np.prod(shape))
+        self.size += math.prod(shape)
         self._reserve(first)
         self._codes[first : self.size] = code
         block = self._operands[first : self.size].reshape(*shape, 3)

@@ -79,6 +79,26 @@ def test_simplify_merges_equal_scalars_of_different_tensors():
     assert operators(scalars, scalars.uses > 0) == ["sin", "sin", "sin", "div", "div"]
 
 
+def test_simplify_merges_products_and_sums_in_either_order():
+    x = variable(80)
+    a, b = views.narrow(x, 0, 0, 40), views.narrow(x, 0, 37, 40)
+    scalars = simplified(80, a * b, b * a, a + b, b + a)
+    assert operators(scalars, scalars.uses > 0) == ["mul"] * 40 + ["add"] * 40
+
+
+def test_a_cost_on_some_time_steps_leaves_all_steps_one_type():
+    states = unbound(3)
+
+    def step(state):
+        state = state * state
+        for _ in range(120):
+            state = call("sin", state)
+        return state
+
+    scalars = simplified(3, *(state * state for state in states[1:]), *map(step, states))
+    assert np.bincount(find_elements(scalars, choose_cuts(scalars)).types).tolist() == [2, 3]
+
+
 def test_simplify_folds_zeros():
     a, b = unbound(2)
     scalars = simplified(2, call("exp", a) * 0 + call("sin", b) + ((a + 0) * b - a * b))

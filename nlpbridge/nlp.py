@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import scipy.sparse
@@ -40,6 +41,17 @@ class Bounds:
     def upper(self) -> Vector:
         """The variables' upper bounds, then the rows' upper limits."""
         return np.concatenate([self.ub, self.cu])
+
+
+FUNCTIONS = ("objective", "gradient", "constraints", "jacobian", "hessian")
+
+
+class NativeFunctions(NamedTuple):
+    """An evaluator's functions as machine code: the C call `run(job, x, out)` fills `out`."""
+
+    run: int
+    jobs: list[int]  # for each of FUNCTIONS
+    weights: int  # where the Hessian's job reads obj_factor, and then the multipliers
 
 
 class Evaluator(Protocol):
@@ -80,6 +92,9 @@ class Evaluator(Protocol):
 
     def is_quadratic(self) -> bool:
         """Whether every row is linear and the objective's Hessian is proven constant."""
+
+    def native(self, with_hessian: bool) -> AbstractContextManager[NativeFunctions | None]:
+        """The functions as machine code, while no other thread can use them; None if they need Python."""
 
 
 def jacobian_matrix(evaluator: Evaluator, x: Vector) -> scipy.sparse.csr_array:

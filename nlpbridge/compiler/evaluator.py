@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+
 from nlpbridge.compiler.runtime.engine import Engine
 from nlpbridge.compiler.stages.stage import Params
-from nlpbridge.nlp import Mask, Structure, Vector
+from nlpbridge.nlp import Mask, NativeFunctions, Structure, Vector
 
 
 class BoundEvaluator:
@@ -43,3 +45,6 @@ class BoundEvaluator:
 
     def is_quadratic(self) -> bool:
         return self._engine.is_quadratic()
+
+    def native(self, with_hessian: bool) -> AbstractContextManager[NativeFunctions | None]:
+        return self._engine.native(self._params, with_hessian)

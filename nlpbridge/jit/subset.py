@@ -60,6 +60,15 @@ def call_address(address: int, *arguments: Any) -> int:
     raise TypeError("call_address exists only in native code")
 
 
+def static_words() -> Longs:
+    """Eight ints that the routines which were compiled together share, for C callbacks that are given no context."""
+    raise TypeError("static_words exists only in native code")
+
+
+def floats_at(address: int) -> Floats:
+    raise TypeError("floats_at exists only in native code")
+
+
 def record_at(kind: type[Record], address: int) -> Record:
     """The named tuple whose `routines.Table` lies at this address."""
     raise TypeError("record_at exists only in native code")

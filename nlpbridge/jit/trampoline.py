@@ -76,8 +76,13 @@ no:
 }}
 
 define void @run(ptr %calls, i64 %count, ptr %out_array) {{
-entry:
   %out = call ptr @data(ptr %out_array)
+  call void @run_calls(ptr %calls, i64 %count, ptr %out)
+  ret void
+}}
+
+define internal void @run_calls(ptr %calls, i64 %count, ptr %out) {{
+entry:
   br label %top
 top:
   %k = phi i64 [0, %entry], [%next, %body]
@@ -98,26 +103,37 @@ done:
 }}
 
 define ptr @run_job(ptr %self, ptr %arguments, i64 %argument_count) {{
-entry:
   %given = load [3 x ptr], ptr %arguments
   %words = extractvalue [3 x ptr] %given, 0
   %x_array = extractvalue [3 x ptr] %given, 1
   %out_array = extractvalue [3 x ptr] %given, 2
   %job_at = call ptr @data(ptr %words)
   %job = load %Job, ptr %job_at
-  %point = extractvalue %Job %job, 0
   %length = extractvalue %Job %job, 1
   %size = extractvalue %Job %job, 2
+  %x_fits = call i1 @fits(ptr %x_array, i64 %length, i32 {_CONTIGUOUS_AND_ALIGNED})
+  %out_fits = call i1 @fits(ptr %out_array, i64 %size, i32 {_CONTIGUOUS_AND_ALIGNED | _WRITABLE})
+  %both_fit = and i1 %x_fits, %out_fits
+  br i1 %both_fit, label %run, label %answer
+run:
+  %x = call ptr @data(ptr %x_array)
+  %out = call ptr @data(ptr %out_array)
+  call void @run_unchecked_job(ptr %job_at, ptr %x, ptr %out)
+  br label %answer
+answer:
+  %truth = zext i1 %both_fit to i64
+  %result = call ptr inttoptr (i64 {_NEW_BOOL} to ptr)(i64 %truth)
+  ret ptr %result
+}}
+
+define void @run_unchecked_job(ptr %job_at, ptr %x, ptr %out) {{
+  %job = load %Job, ptr %job_at
+  %point = extractvalue %Job %job, 0
+  %length = extractvalue %Job %job, 1
   %progress = extractvalue %Job %job, 3
   %calls = extractvalue %Job %job, 4
   %count = extractvalue %Job %job, 5
   %shared = extractvalue %Job %job, 6
-  %x_fits = call i1 @fits(ptr %x_array, i64 %length, i32 {_CONTIGUOUS_AND_ALIGNED})
-  %out_fits = call i1 @fits(ptr %out_array, i64 %size, i32 {_CONTIGUOUS_AND_ALIGNED | _WRITABLE})
-  %both_fit = and i1 %x_fits, %out_fits
-  br i1 %both_fit, label %compare, label %answer
-compare:
-  %x = call ptr @data(ptr %x_array)
   %bytes = shl i64 %length, 3
   %order = call i32 @memcmp(ptr %point, ptr %x, i64 %bytes)
   %same = icmp eq i32 %order, 0
@@ -132,14 +148,10 @@ resume:
   %first = select i1 %ahead, i64 %shared, i64 %done
   %rest = getelementptr %Call, ptr %calls, i64 %first
   %left = sub i64 %count, %first
-  call void @run(ptr %rest, i64 %left, ptr %out_array)
+  call void @run_calls(ptr %rest, i64 %left, ptr %out)
   %reached = select i1 %ahead, i64 %done, i64 %shared
   store i64 %reached, ptr %progress
-  br label %answer
-answer:
-  %truth = zext i1 %both_fit to i64
-  %result = call ptr inttoptr (i64 {_NEW_BOOL} to ptr)(i64 %truth)
-  ret ptr %result
+  ret void
 }}
 """
 
@@ -156,6 +168,7 @@ class _MethodDefinition(ctypes.Structure):
 class Runtime(NamedTuple):
     run: Callable[[int, int, Vector], None]  # the address of a table of calls, their number, and the output
     run_job: Callable[[np.ndarray, Any, Any], bool]  # a Job's words, the point, and the output
+    run_unchecked_job: int  # the address of a C function that takes pointers to the same three
 
 
 @cache
@@ -166,7 +179,7 @@ def runtime() -> Runtime:
     ctypes.PYFUNCTYPE(None, python_object)(("Py_IncRef", ctypes.pythonapi))((code, definition))
     new_function = ctypes.PYFUNCTYPE(python_object, pointer, pointer, pointer)(("PyCFunction_NewEx", ctypes.pythonapi))
     run = ctypes.PYFUNCTYPE(None, pointer, ctypes.c_int64, python_object)(code.address("run"))
-    return Runtime(run, new_function(ctypes.addressof(definition), None, None))
+    return Runtime(run, new_function(ctypes.addressof(definition), None, None), code.address("run_unchecked_job"))
 
 
 def as_vector(value: Any, length: int, name: str) -> Vector:

@@ -30,6 +30,7 @@ _ARITHMETIC: dict[Any, dict[Any, str]] = {int: _ON_INTS, float: _ON_FLOATS, Quad
 _COMPARISONS: dict[Any, tuple[str, str]] = {ast.Eq: ("eq", "oeq"), ast.NotEq: ("ne", "une"), ast.Lt: ("slt", "olt")}
 _COMPARISONS |= {ast.LtE: ("sle", "ole"), ast.Gt: ("sgt", "ogt"), ast.GtE: ("sge", "oge")}
 _DECLARATIONS = f"""
+@static_words = internal global [8 x i64] zeroinitializer
 declare double @llvm.fabs.f64(double)
 declare double @llvm.sqrt.f64(double)
 declare {_QUAD} @llvm.fabs.v4f64({_QUAD})
@@ -258,8 +259,6 @@ class _Translator:
                 value, truth = self._value(left), "false"
                 for option in options:
                     truth = self._emit(f"or i1 {truth}, {self._compare(ast.Eq, value, self._value(option))}")
-            case ast.Compare(left, [ast.Is()], [ast.Constant(None)]):
-                truth = self._emit(f"icmp eq {self._expect(self._value(left), *ARRAY_TYPES)}, null")
             case ast.Compare(left, operators, rights):
                 a, truth = self._value(left), ""
                 for comparison, right in zip(operators, rights, strict=True):
@@ -371,7 +370,9 @@ class _Translator:
             case ast.BinOp(left, operator, right):
                 return self._arithmetic(operator, self._value(left), self._value(right))
             case ast.Call():
-                return self._expect(self._call(expression), int, float, Quad, *self._records_made(expression))
+                return self._expect(
+                    self._call(expression), int, float, Quad, Longs, Floats, *self._records_made(expression)
+                )
             case ast.BoolOp(operator, [first, *rest]):  # its value is the operand that decided
                 slot = self._temporary(self._value(first))
                 undecided = slot if isinstance(operator, ast.And) else ast.UnaryOp(ast.Not(), slot)
@@ -426,6 +427,10 @@ class _Translator:
             address = self._expect(self._value(call.args[1]), int)
             return self._op(f"inttoptr {address} to ptr", self._global(call.args[0]))
         arguments = [self._value(argument) for argument in call.args]
+        if function is subset.static_words:
+            return Value("@static_words", Longs)
+        if function is subset.floats_at:
+            return self._op(f"inttoptr {self._expect(arguments[0], int)} to ptr", Floats)
         if function is subset.call_address:
             target = self._emit(f"inttoptr {self._expect(arguments[0], int)} to ptr")
             return self._op(f"call i64 {target}({', '.join(map(str, arguments[1:]))})", int)

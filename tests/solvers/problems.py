@@ -1,6 +1,7 @@
 """Small problems with hand-derived derivatives, behind the flat protocol."""
 
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -81,6 +82,9 @@ class Dense:
         if not self.has_hessian:
             raise HessianUnavailableError("It would not fit.")
         return np.tril_indices(self.n)
+
+    def native(self, with_hessian):
+        return nullcontext()
 
     def linear_rows(self):
         return np.broadcast_to(self.linear, self.m)

@@ -11,7 +11,8 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -32,7 +33,7 @@ from nlpbridge.compiler.stages.stage import Params, Stage
 from nlpbridge.errors import counted
 from nlpbridge.jit.plans import Job, Plan
 from nlpbridge.jit.trampoline import as_vector, runtime
-from nlpbridge.nlp import Mask, Structure, Vector
+from nlpbridge.nlp import FUNCTIONS, Mask, NativeFunctions, Structure, Vector
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +80,7 @@ class Engine:
         self._valued = self._differentiated = 0
         self._params: Params | None = None
         self._callbacks: dict[str, Callback] = {}
+        self._native: dict[bool, NativeFunctions] = {}
         self._run = runtime().run_job
 
     @property
@@ -117,6 +119,21 @@ class Engine:
         with self.lock:
             self.second_order.direction[:] = as_vector(v, self.n, "v")
             return self.evaluate_weighted("product", params, x, lagrange, obj_factor, None)
+
+    @contextmanager
+    def native(self, params: Params, with_hessian: bool) -> Iterator[NativeFunctions | None]:
+        """See `nlp.Evaluator.native`."""
+        if self._links:
+            yield None
+            return
+        with self.lock:
+            if with_hessian not in self._native:
+                jobs = [self.callback(name).job.words.ctypes.data for name in FUNCTIONS[: 4 + with_hessian]]
+                weights = self.second_order.multipliers.ctypes.data if with_hessian else 0
+                self._native[with_hessian] = NativeFunctions(runtime().run_unchecked_job, jobs, weights)
+            if params is not self._params:
+                self._set_params(params)
+            yield self._native[with_hessian]
 
     def callback(self, name: str) -> Callback:
         with self.lock:

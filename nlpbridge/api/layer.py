@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nlpbridge.api.arguments import require_known_names
+from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.problem import Problem
 from nlpbridge.api.result import Result
-from nlpbridge.autograd_products import vjp
-from nlpbridge.compiler.model import Capture
+from nlpbridge.api.solve import Solve
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.modeling.pytree import unflatten
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Vector
+from nlpbridge.solvers.dispatch import choose_solver
 
 
 class Layer(nn.Module):
@@ -46,13 +46,14 @@ class Layer(nn.Module):
             raise ModelError(f"Layer takes a Problem; got a {type(problem).__name__}.")
         if not problem._instance.definition.params.given:
             raise ModelError("A Layer is a function of its problem's params. Make the Problem with params={...}.")
-        require_known_names(solve_arguments, "Layer")
+        arguments = SolveArguments.from_keywords(solve_arguments, "Layer")
         for name in ("lower", "upper", "limits"):
             if any(tensor.requires_grad for tensor in _tensors_in(solve_arguments.get(name))):
                 raise ModelError(
                     f"{name} requires a gradient, which only params get. Make the limit a param, and use it in "
                     "a constraint: Constraint(lambda x, p: x - p['limit'], upper=0)."
                 )
+        _require_usable(problem, arguments)
         params = solve_arguments.pop("params", None)
         self.problem = problem if params is None else problem.with_params(params)
         self.solve_arguments = solve_arguments
@@ -110,27 +111,18 @@ class _ImplicitSolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        from nlpbridge.sensitivity.param_gradients import param_gradients
+
         optimum, solution = ctx.optimum, ctx.solution
         optimum.warn_of_borderline_limits()
         optimum.warn_of_dependent_rows()
         along_variables, along_rows = optimum.solve(upstream.detach().cpu().numpy())
         wanted = [k for k, is_wanted in enumerate(ctx.needs_input_grad[1:]) if is_wanted]
-
+        _require_unchanged(solution, ctx.values, optimum.x)
         # With K [v, w] = [upstream, 0], the gradient is that of -(v · ∇ₓL + w · g) in the params.
-        with torch.enable_grad():
-            variables = [tensor.requires_grad_() for tensor in solution.variables.tensors(optimum.x)]
-            params = [leaf.detach().requires_grad_(k in wanted) for k, leaf in enumerate(solution.params)]
-            values = dict(solution.capture.run_with_autograd(variables, params))
-            objective = values.pop(OBJECTIVE).reshape(())
-            rows = list(values.values())
-            _require_unchanged(solution.capture, ctx.values, optimum.x, [objective, *rows])
-            multipliers = solution.rows.tensors(optimum.multipliers)
-            gradients_in_x = vjp([objective, *rows], variables, _like([1.0, *multipliers], [objective, *rows]), True)
-            weights = [*solution.variables.tensors(-along_variables), *solution.rows.tensors(-along_rows)]
-            outputs = [*gradients_in_x, *rows]
-            found = vjp(outputs, [params[k] for k in wanted], _like(weights, outputs))
+        found = param_gradients(solution, wanted, optimum.x, optimum.multipliers, -along_variables, -along_rows)
 
-        gradients: list[Tensor | None] = [None] * len(params)
+        gradients: list[Tensor | None] = [None] * len(solution.params)
         for k, gradient in zip(wanted, found, strict=True):
             if not gradient.isfinite().all() and upstream.isfinite().all():
                 name = solution.definition.params.names[k]
@@ -151,17 +143,28 @@ class _FirstOrderOnly(torch.autograd.Function):
         raise ModelError("A Layer has first derivatives only; its gradient cannot be differentiated again.")
 
 
-def _require_unchanged(capture: Capture, then: Vector, x: Vector, values: Sequence[Tensor]) -> None:
-    now = np.concatenate([value.detach().cpu().numpy().ravel() for value in values])
-    if not (capture.is_current() and np.allclose(now, then, rtol=1e-7, atol=1e-7 * max(1.0, float(np.abs(x).max())))):
+def _require_usable(problem: Problem, arguments: SolveArguments) -> None:
+    """Refuse now what the first solve would refuse."""
+    instance = problem._instance
+    if arguments.solver is not None:
+        choose_solver(arguments.solver, instance.task())
+    instance.definition.bounds(instance.model.capture, arguments.lower, arguments.upper, arguments.limits)
+    # Making a solve checks x0 and warm_start.
+    Solve(instance.definition, instance.model, instance.read_params(), arguments, lambda result: None)
+
+
+def _require_unchanged(solution: Solution, then: Vector, x: Vector) -> None:
+    """`then` holds the objective and the constraints at `x`, as they were in the forward pass."""
+    capture, params = solution.require_capture(), solution.params
+    before = {OBJECTIVE: then[:1]} | {block.name: then[1 + block.start : 1 + block.stop] for block in solution.rows}
+    if not capture.is_current() or any(
+        capture.plain.difference(name, before[name], now, x, params)
+        for name, now in capture.plain.values(x, params).items()
+    ):
         raise ModelError(
             "The problem's functions changed between a Layer's forward and backward passes. "
             "Pass whatever changes through params."
         )
-
-
-def _like(weights: Sequence[Any], outputs: Sequence[Tensor]) -> list[Tensor]:
-    return [torch.as_tensor(weight).to(output) for weight, output in zip(weights, outputs, strict=True)]
 
 
 def _with_dimensions(source: Any) -> Any:

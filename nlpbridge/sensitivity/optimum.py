@@ -8,63 +8,23 @@ import numpy as np
 
 from nlpbridge.errors import ModelError, SolverError, warn
 from nlpbridge.modeling.solution import Solution
-from nlpbridge.nlp import Evaluator, Mask, Vector, both_triangles, lagrangian_gradient
+from nlpbridge.nlp import Mask, Vector
 from nlpbridge.sensitivity.kkt import Kkt
+from nlpbridge.sensitivity.linearised import Linearised, Measured
+from nlpbridge.sensitivity.singular_bounds import SingularBounds
 
 MOST_STEPS = 12
-# Distances, relative to the size of the variables concerned.
+MOST_STEPS_NEAR_A_SINGULAR_BOUND = 60
+# Distances, relative to the magnitudes of the variables concerned.
 SETTLED = 1e-8
 BORDERLINE = 1e-8
-FARTHEST_MOVE = 0.1
-
-
-class Linearised:
-    """The derivatives at a point. Bounds count as further rows, ahead of the constraints."""
-
-    def __init__(self, evaluator: Evaluator, x: Vector, multipliers: Vector) -> None:
-        m = evaluator.m
-        self.x, self.multipliers = x, multipliers
-        self.values = np.concatenate([x, evaluator.constraints(x)])
-        self.gradient = evaluator.gradient(x)
-        self.jacobian = evaluator.jacobian(x)
-        self.hessian = evaluator.hessian(x, multipliers, 1.0)
-        self._jacobian_at, self._hessian_at = evaluator.jacobianstructure(), evaluator.hessianstructure()
-        rows, columns = self._jacobian_at
-        self.lagrangian_gradient = lagrangian_gradient(self.gradient, self.jacobian, self._jacobian_at, multipliers)
-
-        # A row's value and multiplier, divided by `per_value` and `per_multiplier`, are each a move of its variables.
-        sizes = np.maximum(np.abs(x), 1.0)
-        curvature = self._curvature(sizes)
-        entries = np.nan_to_num(self.jacobian, posinf=0.0, neginf=0.0) * sizes[columns]
-        squared = np.bincount(rows, entries**2, m)
-        squared = np.where(squared > 0, squared, 1.0)
-        along_rows = np.maximum(np.bincount(rows, entries**2 * curvature[columns], m) / squared, curvature.min())
-        self.per_value = np.concatenate([sizes, np.sqrt(squared)])
-        self.per_multiplier = np.concatenate([curvature, along_rows]) / self.per_value
-
-    def _curvature(self, sizes: Vector) -> Vector:
-        """Per variable, how steeply the Lagrangian curves over a move of its own size."""
-        rows, columns = self._hessian_at
-        entries = np.abs(np.nan_to_num(self.hessian, posinf=0.0, neginf=0.0)) * sizes[rows] * sizes[columns]
-        curvature = np.zeros(sizes.size)
-        np.maximum.at(curvature, rows, entries)
-        np.maximum.at(curvature, columns, entries)
-        # Where the problem is linear, or nearly so, only the objective's slope gives a scale.
-        slope = float(np.abs(np.nan_to_num(self.gradient, posinf=0.0, neginf=0.0) * sizes).max())
-        return np.maximum(curvature, 1e-3 * slope or 1e-9 * curvature.max() or 1.0)
-
-    def kkt(self, unknowns: Mask) -> Kkt:
-        """The system in the variables and multipliers that `unknowns` picks."""
-        n, places = self.x.size, np.cumsum(unknowns) - 1
-        rows = np.concatenate([self._hessian_at[0], self._jacobian_at[0] + n])
-        columns = np.concatenate([self._hessian_at[1], self._jacobian_at[1]])
-        values = np.concatenate([self.hessian, self.jacobian])
-        kept = unknowns[rows] & unknowns[columns] & (values != 0)
-        rows, columns, values = places[rows[kept]], places[columns[kept]], values[kept]
-        if not np.isfinite(values).all():
-            raise ModelError("The solution has no derivative: a derivative of the problem is not finite there.")
-        full, sources = both_triangles((rows, columns))
-        return Kkt(*full, values[sources], int(np.count_nonzero(unknowns[:n])), int(np.count_nonzero(unknowns)))
+# A variable's magnitude is its value, but at least a share of its typical size. The first share serves a solution
+# that is far smaller than its start. The second is tried if rounding keeps the steps from settling that finely.
+LEAST_MAGNITUDES = (1e-6, 1.0)
+# Each step must be shorter than the one before. After a long one, relative to the typical sizes, it must be much
+# shorter, or the method may be on its way to another solution than the solver's.
+LONG_STEP = 0.1
+CONTRACTION, CONTRACTION_AFTER_A_LONG_STEP = 0.9, 0.25
 
 
 class Optimum:
@@ -77,8 +37,7 @@ class Optimum:
     def __init__(self, solution: Solution) -> None:
         outcome = solution.outcome
         self._solution, self._evaluator = solution, solution.evaluator()
-        self._lower = solution.bounds.lower
-        self._upper = solution.bounds.upper
+        self._lower, self._upper = solution.bounds.lower, solution.bounds.upper
         self._is_fixed = self._lower == self._upper
         self.x, self.multipliers = outcome.x, outcome.multipliers
         self._sides = np.zeros(self._lower.size)  # -1 or 1 where a lower or an upper limit is active
@@ -96,63 +55,102 @@ class Optimum:
         return np.concatenate([~is_held[:n], is_held[n:]])
 
     def _refine(self) -> None:
-        solution, n = self._solution, self.x.size
-        here = Linearised(self._evaluator, self.x, self.multipliers)
-        signed = np.concatenate([solution.outcome.bound_multipliers, self.multipliers])
-        gaps = np.where(signed > 0, self._upper - here.values, here.values - self._lower)
-        is_active = np.abs(signed) / here.per_multiplier > gaps / here.per_value
-        self._sides = np.where(self._is_fixed, 1.0, np.sign(signed) * is_active)
-        for _ in range(MOST_STEPS):
-            limits = np.where(self._sides > 0, self._upper, self._lower)
-            x = np.where(self._sides[:n] != 0, limits[:n], solution.bounds.clip(here.x))
-            start = Linearised(self._evaluator, x, here.multipliers * (self._sides[n:] != 0))
-            right = -np.concatenate([start.lagrangian_gradient, (start.values - limits)[n:]])
-            step = self._solve(start.kkt(self._unknowns) if self._unknowns.any() else None, right)
-            x, multipliers = x + step[:n], start.multipliers + step[n:]
-            if not np.all(np.abs(x - self.x) <= FARTHEST_MOVE * start.per_value[:n]):
-                break
-            here = Linearised(self._evaluator, solution.bounds.clip(x), multipliers)
-            if not self._correct_sides(here, x) and np.all(np.abs(step[:n]) <= SETTLED * here.per_value[:n]):
-                self.x, self.multipliers = here.x, here.multipliers
+        definition, first = self._solution.definition, Linearised(self._evaluator, self.x, self.multipliers)
+        self._sizes = first.typical_sizes(self.x if definition is None else definition.variables.start)
+        self._singular = singular = SingularBounds(self._evaluator, first, self._solution.bounds, self._sizes)
+        for side, limits in ((-1, self._lower), (1, self._upper)):
+            limits[singular.at[singular.sides == side]] = singular.rest[singular.sides == side]
+        start, sides = self._first_guess(first)
+        for share in LEAST_MAGNITUDES:
+            self._sides, self._magnitudes = sides, np.maximum(np.abs(self.x), share * self._sizes)
+            if self._converges_from(start):
+                self.x, self.multipliers = self._final.point.x, self._final.point.multipliers
                 return
         raise ModelError(
             "The solution has no reliable derivative: Newton's method does not converge from it. Either the minimum "
             "is flat or at a kink, which a small quadratic term or a smooth function cures, or `tol` was too loose."
         )
 
-    def _margins(self, here: Linearised, x: Vector) -> tuple[Vector, Vector, Vector]:
-        """As moves of the variables: how hard each active limit pushes, and the room to each lower and upper one."""
-        values = np.concatenate([x, here.values[x.size :]])
-        push = self._sides * np.concatenate([-here.lagrangian_gradient, here.multipliers]) / here.per_multiplier
-        return push, (values - self._lower) / here.per_value, (self._upper - values) / here.per_value
+    def _first_guess(self, first: Linearised) -> tuple[Vector, Vector]:
+        """The point to start from, and the sides: a limit is active if it pushes further than the room to it."""
+        here, singular = Measured(first, self._sizes), self._singular
+        signed = np.concatenate([self._solution.outcome.bound_multipliers, self.multipliers])
+        gaps = np.where(signed > 0, self._upper - first.values, first.values - self._lower)
+        is_active = np.abs(signed) / here.per_multiplier > gaps / here.per_value
+        sides, x = np.where(self._is_fixed, 1.0, np.sign(signed) * is_active), self.x.copy()
+        if singular.at.size:
+            # The slope changes without end on the way to such a bound, so it is read at the bound itself.
+            x[singular.at] = np.where(sides[singular.at] == singular.sides, singular.rest, x[singular.at])
+            slopes = Linearised(self._evaluator, self._clip(x), self.multipliers).lagrangian_gradient[singular.at]
+            sides[singular.at] *= (sides[singular.at] != singular.sides) | (singular.sides * slopes < 0)
+            x[singular.at] = singular.first_positions(self.x)
+        return x, sides
 
-    def _correct_sides(self, here: Linearised, x: Vector) -> bool:
+    def _converges_from(self, x: Vector) -> bool:
+        n, singular, multipliers, longest = x.size, self._singular, self.multipliers, np.inf
+        for _ in range(MOST_STEPS_NEAR_A_SINGULAR_BOUND if singular.at.size else MOST_STEPS):
+            limits, unknowns = np.where(self._sides > 0, self._upper, self._lower), self._unknowns
+            x = np.where(self._sides[:n] != 0, limits[:n], self._clip(x))
+            start = self._measure(x, multipliers * (self._sides[n:] != 0))
+            right = -np.concatenate([start.point.lagrangian_gradient, (start.point.values - limits)[n:]])
+            step = start.solve(start.kkt(unknowns), unknowns, right)
+            x, multipliers = x + step[:n], start.point.multipliers + step[n:]
+            x[singular.at] = np.where(unknowns[singular.at], singular.advance(start.point.x, step), x[singular.at])
+            moves = np.abs(x - start.point.x)
+            if not np.isfinite(step).all():
+                return False
+            self._magnitudes = np.maximum(self._magnitudes, np.abs(self._clip(x)))
+            self._magnitudes[singular.at] = np.maximum(singular.gaps(x), singular.rounding / SETTLED)
+            self._final = self._measure(self._clip(x), multipliers)
+            if self._correct_sides(x) or (moves[singular.at] > LONG_STEP * singular.gaps(x)).any():
+                longest = np.inf
+                continue
+            if (moves <= SETTLED * self._magnitudes).all():
+                return True
+            length = float((moves / self._sizes).max())
+            if length > longest and not singular.at.size:
+                return False
+            longest = length * (CONTRACTION_AFTER_A_LONG_STEP if length > LONG_STEP else CONTRACTION)
+        return False
+
+    def _clip(self, x: Vector) -> Vector:
+        return np.clip(x, self._lower[: x.size], self._upper[: x.size])
+
+    def _measure(self, x: Vector, multipliers: Vector) -> Measured:
+        sizes = self._sizes.copy()
+        sizes[self._singular.at] = self._singular.gaps(x)
+        return Measured(Linearised(self._evaluator, x, multipliers), sizes)
+
+    def _margins(self, x: Vector) -> tuple[Vector, Vector, Vector]:
+        """As moves of the variables: how hard each active limit pushes, and the room to each lower and upper one."""
+        here, point, singular = self._final, self._final.point, self._singular
+        values, unit = np.concatenate([x, point.values[x.size :]]), here.row_sizes(self._magnitudes)
+        push = self._sides * np.concatenate([-point.lagrangian_gradient, point.multipliers]) / here.per_multiplier
+        push, below, above = push * here.per_value / unit, (values - self._lower) / unit, (self._upper - values) / unit
+        # At a singular bound nothing is borderline: a variable either pushes against its resting place or is free.
+        push[singular.at] = np.where(push[singular.at] >= 0, np.inf, -np.inf)
+        for side, room in ((-1, below), (1, above)):
+            at = singular.at[singular.sides == side]
+            room[at] = np.where(room[at] > 0, np.inf, -np.inf)
+        return push, below, above
+
+    def _correct_sides(self, x: Vector) -> bool:
         """Release the limits that pull, and hold those that `x` has crossed. Returns whether there were any."""
-        push, below, above = self._margins(here, x)
+        push, below, above = self._margins(x)
         crossed = (above < -BORDERLINE) * 1.0 - (below < -BORDERLINE)
         sides = np.where(self._sides == 0, crossed, self._sides * (self._is_fixed | (push >= -BORDERLINE)))
         has_changed = not np.array_equal(sides, self._sides)
         self._sides = sides
         return has_changed
 
-    def _solve(self, kkt: Kkt | None, right: Vector) -> Vector:
-        unknowns, solved = self._unknowns, np.zeros_like(right)
-        if kkt is not None:
-            solved[unknowns] = kkt.solve(right[unknowns])
-        return solved
-
-    @cached_property
-    def _final(self) -> Linearised:
-        return Linearised(self._evaluator, self.x, self.multipliers)
-
     @cached_property
     def _kkt(self) -> Kkt | None:
         """The checked system at the refined point; None if bounds hold every variable."""
         if self._failure is not None:
             raise self._failure
-        if not self._unknowns.any():
-            return None
         kkt = self._final.kkt(self._unknowns)
+        if kkt is None:
+            return None
         if kkt.is_flat():
             raise ModelError(
                 "The solution has no derivative, because it is not unique: the objective is flat along a direction "
@@ -166,15 +164,16 @@ class Optimum:
 
     def solve(self, right: Vector) -> tuple[Vector, Vector]:
         """The variables' and the rows' parts of `K⁻¹ [right, 0]`, for a vector or for each column of a matrix."""
-        n = self.x.size
-        solved = self._solve(self._kkt, np.concatenate([right, np.zeros((self.multipliers.size, *right.shape[1:]))]))
+        kkt, n = self._kkt, self.x.size
+        padded = np.concatenate([right, np.zeros((self.multipliers.size, *right.shape[1:]))])
+        solved = self._final.solve(kkt, self._unknowns, padded)
         return solved[:n], solved[n:]
 
     def warn_of_borderline_limits(self) -> None:
         """Warn if a limit is touched without being pressed, since the solution has a kink there."""
         self._kkt  # noqa: B018 - whatever has no derivative at all is refused first
-        with np.errstate(invalid="ignore"):
-            push, below, above = self._margins(self._final, self.x)
+        with np.errstate(invalid="ignore", over="ignore"):
+            push, below, above = self._margins(self.x)
         margins = np.where(self._sides == 0, np.minimum(below, above), push)
         borderline = np.flatnonzero((margins < BORDERLINE) & ~self._is_fixed)
         if borderline.size:

@@ -66,25 +66,30 @@ class Inverse:
         scale = max_abs(vector)
         if scale == 0 or not math.isfinite(scale):
             return vector.clone(), None
-        goal = max(self._tol, torch.finfo(vector.dtype).eps)
+        eps = torch.finfo(vector.dtype).eps
+        goal = max(self._tol, eps)
         # Scaled to size one, so that the terms cannot underflow.
         term = vector / scale
-        series, last_change = term.clone(), math.inf
+        # Each entry is summed to its own precision, down to a size of `eps` beside the largest.
+        series, peaks, last_change = term.clone(), term.abs().clamp(min=eps), math.inf
         for count in range(2, self._max_iter + 2):
             term, previous = product(term), term
             self._passes += 1
             series += term
+            peaks = peaks.maximum(term.abs())
             size, change = max_abs(term), max_abs(term - previous)
-            if size <= goal:
+            if size <= goal and (term.abs() <= goal * peaks).all():
                 return scale * series, None
             if not math.isfinite(size):
                 break
             # The terms have stopped shrinking: what is left is the limit, once it is as exact as it will get.
             if change <= unit_eigenvalue_tolerance(vector.dtype) * size and (
-                change >= last_change or count * change <= goal
+                change >= last_change or (count * (term - previous).abs() <= goal * peaks).all()
             ):
                 return scale * (series - count * term), scale * term
             last_change = change
+        if size <= goal:
+            return scale * series, None
         raise not_differentiable()
 
     def _invert(self, step: Linearization) -> None:
@@ -106,7 +111,11 @@ def limit_of_powers(jacobian: Tensor) -> Tensor:
         size = max_abs(power)
         if not math.isfinite(size):
             break
-        if max_abs(power @ jacobian - power) <= unit_eigenvalue_tolerance(jacobian.dtype) * max(size, 1):
+        change, tolerance = power @ jacobian - power, unit_eigenvalue_tolerance(jacobian.dtype)
+        # The diagonal does not depend on the entries' units, so a large entry elsewhere cannot hide its change.
+        if max_abs(change) <= tolerance * max(size, 1) and (
+            max_abs(change.diagonal()) <= tolerance * max(max_abs(power.diagonal()), 1)
+        ):
             # Each round moves the eigenvalues quadratically closer to 0 or 1.
             for _ in range(6):
                 square = power @ power

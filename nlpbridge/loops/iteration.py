@@ -17,6 +17,7 @@ from nlpbridge.autograd_products import vjp
 from nlpbridge.errors import ModelError
 from nlpbridge.loops.implicit import SharedContext, attach
 from nlpbridge.loops.inverse import DENSE_LIMIT, ConvergenceError, Inverse, max_abs
+from nlpbridge.loops.progress import Progress
 
 # A fixed point this small is inverted as a matrix at once; iterating would take about as many passes.
 TYPICAL_PASSES = 32
@@ -29,7 +30,7 @@ def fixed_point(step: Callable[..., Any], start: Any, *args: Any, tol: float = 1
     its memory does not depend on the number of iterations. Inside a `Problem`, pass what depends on the
     variables as tensors in `args`, which keeps the function on the compiled engine.
 
-    The loop ends when no entry moves by more than `tol * (1 + abs(entry))`, or than rounding allows.
+    The loop ends when no entry moves by more than `tol` times its own size, or than its own rounding allows.
     If that takes more than `max_iter` steps it raises `ModelError`, or makes a solver back off.
     """
     if not callable(step):
@@ -51,10 +52,20 @@ def fixed_point(step: Callable[..., Any], start: Any, *args: Any, tol: float = 1
 
 
 def as_iterate(start: Any) -> Tensor:
-    tensor = start if isinstance(start, Tensor) else torch.tensor(np.array(start, dtype=np.float64))
+    tensor = start if isinstance(start, Tensor) else _from_numbers(start)
     if tensor.is_complex():
         raise ModelError("fixed_point's start must be real; use torch.view_as_real for a complex state")
     return tensor if tensor.is_floating_point() else tensor.double()
+
+
+def _from_numbers(start: Any) -> Tensor:
+    try:
+        array = np.array(start)
+    except ValueError:  # ragged
+        array = np.array(None)
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"start must be a tensor, a tuple of tensors, or numbers, not {start!r:.60}")
+    return torch.tensor(array if array.dtype.kind == "c" else array.astype(np.float64))
 
 
 def pack(parts: Sequence[Tensor]) -> Tensor:
@@ -90,17 +101,16 @@ class Loop:
         return pack(parts)
 
     def settle(self, point: Tensor, args: Sequence[Any]) -> Tensor:
+        progress = Progress(lambda at: self.advance(at, args), point, self.tol)
         for count in range(1, self.max_iter + 1):
             point, previous = self.advance(point, args), point
-            size, change = max_abs(point), (point - previous).abs()
-            if not math.isfinite(size):
+            if not math.isfinite(max_abs(point)):
                 raise ConvergenceError(f"fixed_point did not converge: step {count} gave a NaN or an infinity")
-            rounding = 8 * torch.finfo(point.dtype).eps * (1 + size)
-            if (change <= (self.tol * (1 + point.abs())).clamp(min=rounding)).all():
+            if progress.has_settled(previous, point, is_last=count == self.max_iter):
                 return point
         raise ConvergenceError(
             f"fixed_point did not converge in {self.max_iter} iterations: the last step moved by "
-            f"{max_abs(change):.2g}, and tol is {self.tol:g}. Raise max_iter or tol, or damp the step."
+            f"{max_abs(point - previous):.2g}, and tol is {self.tol:g}. Raise max_iter or tol, or damp the step."
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _INK = "#1f5fa8"
 _MOST_CELLS = 300  # along an axis: fewer than its pixels, so that no entry is lost when the image is drawn
 _LEAST_LABEL_GAP = 0.04
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # the user's names are not formulas
 
 
 def _panels(count: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
@@ -59,7 +60,7 @@ def _pattern(axes: Axes, title: str, structure: Structure, down: Layout, across:
     axes.set_title(f"{title}\n{down.size:,} × {across.size:,}, {rows.size:,} entries ({share:.3g}%)")
     for layout, axis, rule, rotation in ((across, axes.xaxis, axes.axvline, 90), (down, axes.yaxis, axes.axhline, 0)):
         labels = _labels(layout)
-        axis.set_ticks(list(labels), list(labels.values()), rotation=rotation if len(labels) > 5 else 0)
+        axis.set_ticks(list(labels), list(labels.values()), rotation=rotation if len(labels) > 5 else 0, **_PLAIN)
         for edge in sorted({block.start * 100 // layout.size: block.start for block in layout}.values()):
             rule(edge, color="0.7", linewidth=0.6, zorder=-1)
     axes.tick_params(length=0)
@@ -85,7 +86,7 @@ def plot(solution: Solution) -> Figure:
     history = solution.outcome.history
     errors = {name: history[name] for name in ("violation", "dual_infeasibility") if np.any(history.get(name, 0) > 0)}
     figure, panels = _panels(2 if errors else 1, (5.0, 3.8))
-    figure.suptitle(headline(solution))
+    figure.suptitle(headline(solution), **_PLAIN)
     fun = history["fun"]
     marker = "." if fun.size <= 100 else ""
     panels[0].plot(fun, marker=marker, color=_INK)

@@ -3,6 +3,9 @@
 With random weights w and a random direction d, let s(t) = w · f(x + t d). The check compares autograd's s'(0) with
 the central difference (s(h) - s(-h)) / 2h. For the second order it does the same to s'. That takes three evaluations
 whatever the size of x, and catches, say, a custom backward pass of x² that returns x and not 2 x.
+
+A heavy term would hide an error in a light one from that sum. So the rows and the entries of x are then sorted into
+blocks by their weight in it, and the lighter blocks are checked alone.
 """
 
 from __future__ import annotations
@@ -24,6 +27,12 @@ STEPS = (1e-5, 1e-3, 1e-7)
 TOLERANCE = 1e-3
 # The relative move away from a given point, which may sit on a kink. It is longer than every step.
 NUDGE = 1e-2
+# The upper ends of the blocks, as shares of the heaviest. Below the last, rounding hides any error.
+BLOCKS = (1e-2, 1e-5, 1e-9)
+# A light block is held to less, since an inexact solve in a heavy one reaches into it.
+BLOCK_TOLERANCE = 2e-2
+# A block is wrong only if the differences with both these steps agree with each other, and not with autograd.
+BLOCK_STEPS = (1e-4, 1e-5)
 _NO_FORMULA = re.compile("derivative for .* not implemented|no autograd formula|it is ill-defined")
 
 
@@ -50,7 +59,8 @@ class Gradcheck:
         if order not in self._passed:
             with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self._passed[order] = any(self._holds(order, seed, step) for seed, step in enumerate(STEPS))
+                holds = any(self._holds(order, seed, step) for seed, step in enumerate(STEPS))
+                self._passed[order] = holds and self._holds_in_blocks(order)
         if self._passed[order]:
             return
         if order == 1:
@@ -66,34 +76,15 @@ class Gradcheck:
         )
 
     def _holds(self, order: int, seed: int, step: float) -> bool:
-        generator = torch.Generator().manual_seed(seed)
-
-        def noise(like: Tensor) -> Tensor:
-            uniform = torch.rand(like.shape, dtype=torch.float64, generator=generator, device="cpu")
-            return (2 * uniform - 1).to(like.device)
-
-        # Moves are in proportion to each entry. That keeps its sign, and so stays inside the domain of log or sqrt.
-        if self._room is None:
-            centre = [leaf + NUDGE * noise(leaf) * _scale(leaf) for leaf in self._point]
-            direction = [noise(leaf) * _scale(leaf) for leaf in centre]
-        else:
-            centre, pairs = self._point, zip(self._point, self._room, strict=True)
-            direction = [noise(leaf) * _scale(leaf).minimum(room / (2 * max(STEPS))) for leaf, room in pairs]
-        weights: list[Tensor] = []
+        trial = _Trial(self._function, self._point, self._room, seed)
 
         def probe(distance: float) -> tuple[Tensor, list[Tensor]]:
-            """A weighted sum of the values, or for the second order its derivative along `direction`."""
-            leaves = [(leaf + distance * along).requires_grad_() for leaf, along in zip(centre, direction, strict=True)]
-            values = self._function(leaves)
-            if not weights:
-                weights.append(noise(values))
-            weighted_sum = (values * weights[0]).sum()
-            return (
-                weighted_sum if order == 1 else _directional_derivative(weighted_sum, leaves, direction, True)
-            ), leaves
+            """A weighted sum of the values, or for the second order its derivative along the direction."""
+            terms, leaves = trial.terms(distance)
+            return (terms.sum() if order == 1 else trial.slopes(terms.sum(), leaves, True).sum()), leaves
 
         try:
-            claimed = _directional_derivative(*probe(0.0), direction, False).item()
+            claimed = trial.slopes(*probe(0.0)).sum().item()
             ahead, behind = probe(step)[0].item(), probe(-step)[0].item()
         except Exception as error:
             if isinstance(error, ModelError) and not faults.is_failed_evaluation(error):
@@ -113,20 +104,120 @@ class Gradcheck:
         allowed = TOLERANCE * max(abs(claimed), abs(measured)) + min(rounding, 1e-6 * (1 + abs(ahead)))
         return not abs(claimed - measured) > allowed  # a NaN proves nothing, so it passes
 
+    def _holds_in_blocks(self, order: int) -> bool:
+        """False only if two trials find the same entry wrong: a kink or a cancellation can mislead one."""
+        suspects: Tensor | bool = True
+        for seed in (0, 1):
+            trial = _Trial(self._function, self._point, self._room, seed)
+            try:
+                suspects = suspects & (trial.wrong_in_gradient() if order == 1 else trial.wrong_in_hessian())
+            except Exception:  # `_holds` has reported all that an exception can prove
+                return True
+            if not suspects.any():
+                return True
+        return False
+
+
+class _Trial:
+    """A point near the given one, a direction there, and weights for the function's values, all random."""
+
+    def __init__(
+        self,
+        function: Callable[[Sequence[Tensor]], Tensor],
+        point: Sequence[Tensor],
+        room: Sequence[Tensor] | None,
+        seed: int,
+    ) -> None:
+        self._function, self._generator = function, torch.Generator().manual_seed(seed)
+        self._weights: Tensor | None = None
+        # Moves are in proportion to each entry. That keeps its sign, and so stays inside the domain of log or sqrt.
+        if room is None:
+            self._centre = [leaf + NUDGE * self._noise(leaf) * _scale(leaf) for leaf in point]
+            reach = [_scale(leaf) for leaf in self._centre]
+        else:
+            self._centre = list(point)
+            reach = [_scale(leaf).minimum(own / (2 * max(STEPS))) for leaf, own in zip(point, room, strict=True)]
+        self._direction = [self._noise(own) * own for own in reach]
+
+    def terms(self, distance: float, moving: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
+        """The flat weighted values at this distance, and their leaves. `moving` picks the entries that move."""
+        direction = self._direction
+        if moving is not None:
+            parts = moving.split([along.numel() for along in direction])
+            direction = [along * part.view(along.shape).to(along) for along, part in zip(direction, parts, strict=True)]
+        pairs = zip(self._centre, direction, strict=True)
+        leaves = [(leaf + distance * along).requires_grad_() for leaf, along in pairs]
+        values = self._function(leaves)
+        if self._weights is None:
+            self._weights = self._noise(values)
+        return (values * self._weights).reshape(-1), leaves
+
+    def slopes(self, total: Tensor, leaves: list[Tensor], differentiable: bool = False) -> Tensor:
+        """Each entry's part of the derivative of `total` along the direction, as one vector."""
+        if not total.requires_grad:
+            return total.new_zeros(sum(leaf.numel() for leaf in leaves))
+        gradients = torch.autograd.grad(total, leaves, create_graph=differentiable, materialize_grads=True)
+        pairs = zip(gradients, self._direction, strict=True)
+        return torch.cat([(gradient * along).reshape(-1).to(total.device) for gradient, along in pairs])
+
+    def wrong_in_gradient(self) -> Tensor:
+        """The entries of each light block whose sum of first derivatives is wrong."""
+        row_blocks, heaviest = self._row_blocks()
+        wrong = torch.zeros(sum(leaf.numel() for leaf in self._centre), dtype=torch.bool, device=row_blocks[0].device)
+        for number, rows in enumerate(row_blocks):
+            terms, leaves = self.terms(0.0)
+            claimed, centre = self.slopes(terms[rows].sum(), leaves), terms.detach()[rows].sum()
+            for block in _blocks(claimed.abs())[number == 0 :]:
+                ends = [[self.terms(h, block)[0].detach()[rows].sum() for h in (step, -step)] for step in BLOCK_STEPS]
+                wrong |= block & _differs(claimed[block].sum(), centre, ends, heaviest)
+        return wrong
+
+    def wrong_in_hessian(self) -> Tensor:
+        """The entries in which the Hessian times the direction is wrong, for some block of rows."""
+
+        def gradient(distance: float, rows: Tensor, differentiable: bool = False) -> tuple[Tensor, list[Tensor]]:
+            terms, leaves = self.terms(distance)
+            return self.slopes(terms[rows].sum(), leaves, differentiable), leaves
+
+        (row_blocks, heaviest), wrong = self._row_blocks(), []
+        for rows in row_blocks:
+            centre, leaves = gradient(0.0, rows, differentiable=True)
+            claimed = self.slopes(centre.sum(), leaves)
+            ends = [[gradient(h, rows)[0] for h in (step, -step)] for step in BLOCK_STEPS]
+            wrong.append(_differs(claimed, centre.detach(), ends, max(heaviest, float(claimed.abs().max()))))
+        return torch.stack(wrong).any(0)
+
+    def _row_blocks(self) -> tuple[list[Tensor], float]:
+        """The values in blocks by how fast they change, and the fastest rate."""
+        step = BLOCK_STEPS[0]
+        rates = (self.terms(step)[0] - self.terms(-step)[0]).detach().abs() / (2 * step)
+        return _blocks(rates), float(rates.max())
+
+    def _noise(self, like: Tensor) -> Tensor:
+        """Between a half and one in size, so that no entry is left out."""
+        uniform = torch.rand(like.shape, dtype=torch.float64, generator=self._generator, device="cpu") - 0.5
+        return (uniform + torch.where(uniform < 0, -0.5, 0.5)).to(like.device)
+
 
 def _scale(leaf: Tensor) -> Tensor:
     return torch.where(leaf == 0, 1.0, leaf.abs())
 
 
-def _directional_derivative(
-    weighted_sum: Tensor, leaves: list[Tensor], direction: list[Tensor], differentiable: bool
-) -> Tensor:
-    if not weighted_sum.requires_grad:
-        return torch.zeros_like(weighted_sum)
-    gradients = torch.autograd.grad(weighted_sum, leaves, create_graph=differentiable, materialize_grads=True)
-    return torch.stack(
-        [(gradient * along).sum().to(weighted_sum.device) for gradient, along in zip(gradients, direction, strict=True)]
-    ).sum()
+def _blocks(weights: Tensor) -> list[Tensor]:
+    """Masks of the entries of like weight, the heaviest first."""
+    number = sum(weights < share * weights.max() for share in BLOCKS[:-1])
+    return [number == own for own in torch.as_tensor(number).unique()]
+
+
+def _differs(claimed: Tensor, centre: Tensor, ends: Sequence[Sequence[Tensor]], heaviest: float) -> Tensor:
+    """Where `claimed` is surely not the derivative. `ends` holds the values ahead and behind, for both steps."""
+    coarse, fine = ((ahead - behind) / (2 * step) for (ahead, behind), step in zip(ends, BLOCK_STEPS, strict=True))
+    # Noise shows in the gap between the two differences, and a kink in the second difference.
+    bend = (ends[1][0] - 2 * centre + ends[1][1]).abs() / BLOCK_STEPS[1]
+    doubt = 10 * (coarse - fine).abs() + bend + 1e-14 * centre.abs() / BLOCK_STEPS[0] + BLOCKS[-1] * heaviest
+    allowed = BLOCK_TOLERANCE * claimed.abs().maximum(coarse.abs()) + doubt
+    # A difference of exactly zero may only mean that the function rounds its values.
+    return ((claimed - coarse).abs() > allowed) & (coarse != 0)
 
 
 def _is_missing_derivative(error: Exception) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
+
 from nlpbridge.api.result import Result, State
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import unknown_name
@@ -22,11 +24,14 @@ class SolveArguments:
     lower: Any = None
     upper: Any = None
     limits: Mapping[str, tuple[Any, Any]] | None = None
-    warm_start: Result | None = None
+    warm_start: Result | Mapping[str, Any] | None = None
+    recheck: bool = True
     callback: Callable[[State], object] | None = None
     settings: Settings = Settings()
 
     def __post_init__(self) -> None:
+        if not isinstance(self.recheck, bool | np.bool_):
+            raise ModelError(f"recheck must be True or False; got {self.recheck!r}.")
         if self.callback is not None and not callable(self.callback):
             raise ModelError(f"callback must be a function of one argument; got a {type(self.callback).__name__}.")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.result import Result
-from nlpbridge.api.solve import Solve
+from nlpbridge.api.solve import History, Solve
 from nlpbridge.compiler.model import Capture, Model
 from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.params import Sources
@@ -24,6 +24,7 @@ class Instance:
     def __init__(self, definition: Definition, sources: Sources) -> None:
         self.definition = definition
         self.sources = sources
+        self.history = History()
 
     @cached_property
     def model(self) -> Model:
@@ -37,7 +38,7 @@ class Instance:
     def with_params(self, params: Mapping[str, Any] | None) -> Instance:
         """An instance with other values for some of the params, sharing the model."""
         other = Instance(self.definition, self.definition.params.updated(self.sources, params))
-        other.model = self.model
+        other.model, other.history = self.model, self.history
         return other
 
     def refresh(self) -> Capture:
@@ -53,7 +54,7 @@ class Instance:
         """`keep` gets the result too, even one that an exception or Ctrl-C ends."""
         params = self.definition.params
         values = params.read(params.updated(self.sources, arguments.params))
-        return Solve(self.definition, self.model, values, arguments, keep).run()
+        return Solve(self.definition, self.model, self.history, values, arguments, keep).run()
 
     def __getstate__(self) -> bytes:
         import cloudpickle  # carries lambdas, whichever pickler the caller uses
@@ -61,4 +62,4 @@ class Instance:
         return cloudpickle.dumps((self.definition, self.sources))
 
     def __setstate__(self, state: bytes) -> None:
-        self.definition, self.sources = pickle.loads(state)
+        Instance.__init__(self, *pickle.loads(state))

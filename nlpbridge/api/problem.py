@@ -105,7 +105,7 @@ class Problem:
         lower: Any = None,
         upper: Any = None,
         limits: Mapping[str, tuple[Any, Any]] | None = None,
-        warm_start: Result | None = None,
+        warm_start: Result | Mapping[str, Any] | None = None,
         hessian: str = "auto",
         tol: float | None = None,
         max_iter: int | None = None,
@@ -113,6 +113,7 @@ class Problem:
         callback: Callable[[State], object] | None = None,
         verbose: bool = False,
         options: Mapping[str, Any] | None = None,
+        recheck: bool = True,
     ) -> Result:
         """Solve the problem. A solve that does not converge returns `success=False`; it does not raise.
 
@@ -124,7 +125,8 @@ class Problem:
             lower: The lower bounds for this solve.
             upper: The upper bounds for this solve.
             limits: `{name: (lower, upper)}`, the limits of those constraints for this solve.
-            warm_start: An earlier result, whose point and multipliers the solver starts from. `x0` overrides the point.
+            warm_start: An earlier result, or a dict like its `state_dict()`: the point and the multipliers to start
+                from. `x0` overrides the point.
             hessian: "exact", "limited-memory", or "auto": exact unless that cannot be had or would not fit.
             tol: The solver's convergence tolerance.
             max_iter: The most iterations to take.
@@ -133,6 +135,8 @@ class Problem:
                 stops the solve.
             verbose: Show live progress.
             options: The solver's own options.
+            recheck: False promises that only these arguments and the params have changed since the last solve, so
+                that the Python functions need not be run again.
         """
         arguments = SolveArguments(
             solver=solver,
@@ -142,6 +146,7 @@ class Problem:
             upper=upper,
             limits=limits,
             warm_start=warm_start,
+            recheck=recheck,
             callback=callback,
             settings=Settings(
                 hessian=hessian, tol=tol, max_iter=max_iter, max_time=max_time, verbose=verbose, options=options

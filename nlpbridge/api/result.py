@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -13,6 +16,7 @@ from torch import Tensor, nn
 from nlpbridge.diagnostics import plots, summary
 from nlpbridge.diagnostics.explain import explain
 from nlpbridge.errors import ModelError
+from nlpbridge.modeling.coercion import as_array, unknown_name
 from nlpbridge.modeling.pytree import join
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.solvers import Status, Timing
@@ -85,6 +89,29 @@ class Result:
     def _repr_html_(self) -> str:
         return summary.as_html(self._solution)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Copies of `x`, `multipliers` and `bound_multipliers`, for `warm_start` and for `torch.save`."""
+        return self.shifted()
+
+    def shifted(self, *names: str, steps: int = 1) -> dict[str, Any]:
+        """A state dict in which the named variables and constraints have moved `steps` along their first dimension.
+
+        The last entry is repeated. A variable's bound multipliers move with it. This is the warm start for the next
+        step of a model predictive controller.
+        """
+        if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 0:
+            raise ModelError(f"steps must be a whole number, zero or more; got {steps!r}.")
+        variables, rows = self._solution.variables, self._solution.rows
+        for name in names:
+            if not isinstance(name, str) or not (name in variables.by_name or name in rows.by_name):
+                raise unknown_name("shifted", name, [*variables.by_name, *rows.by_name], "variable or constraint")
+        of_variables = {"" if isinstance(variables.tree, int) else name for name in names if name in variables.by_name}
+        return {
+            "x": _moved(self.x, "", of_variables, int(steps)),
+            "multipliers": _moved(self.multipliers, "", names, int(steps)),
+            "bound_multipliers": _moved(self.bound_multipliers, "", of_variables, int(steps)),
+        }
+
     def explain(self) -> str:
         """Why the solve ended as it did: the worst violations, what they conflict with, and where the time went."""
         return explain(self._solution)
@@ -136,6 +163,23 @@ class Result:
                 f"that was in x0, or use module.load_state_dict(result.x[{next(iter(fitting))!r}], strict=False)."
             )
         return next(iter(fitting.values()))
+
+
+def _moved(value: Any, path: str, names: Container[str], steps: int) -> Any:
+    """A copy, with the tensors at these dotted names shifted."""
+    if isinstance(value, Mapping):
+        return {key: _moved(item, join(path, key), names, steps) for key, item in value.items()}
+    tensor = value.detach() if isinstance(value, Tensor) else torch.tensor(as_array(value, path or "x"))
+    if path not in names:
+        return tensor.clone()
+    if not tensor.ndim:
+        raise ModelError(f"{path or 'x'!r} is a single number, and has no dimension to be shifted along.")
+    return tensor.index_select(0, _later_positions(len(tensor), steps, tensor.device))
+
+
+@functools.lru_cache(maxsize=32)
+def _later_positions(length: int, steps: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.minimum(np.arange(length) + min(steps, length), length - 1)).to(device)
 
 
 def _dicts_of_tensors(value: Any, path: str) -> Iterator[tuple[str, Mapping[str, Tensor]]]:

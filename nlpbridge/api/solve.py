@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,14 +16,43 @@ from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.result import Result, State
 from nlpbridge.compiler.model import Capture, Model
 from nlpbridge.diagnostics.explain import at_solution, nonfinite_causes
-from nlpbridge.errors import ModelError
+from nlpbridge.errors import ModelError, warn
 from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.solution import Solution
+from nlpbridge.modeling.warm_start import KEYS, read_multipliers, require_state
 from nlpbridge.nlp import Vector
 from nlpbridge.solvers import Iterate, Outcome, Settings, Status, Task
 
 # The user asked for these endings, so they are never answered with a second solve.
 _CUT_SHORT = (Status.ITERATION_LIMIT, Status.TIME_LIMIT, Status.STOPPED)
+
+
+# Rechecking is worth a warning once it has been most of this many solves in a row, and has cost this many seconds.
+_SOLVES_BEFORE_WARNING, _SECONDS_BEFORE_WARNING = 5, 0.1
+
+
+class History:
+    """What a problem and its `with_params` copies remember of their earlier solves."""
+
+    def __init__(self) -> None:
+        self.kept: dict[Any, Any] = {}  # the solvers' own; see Task
+        self.has_solved = False
+        self._has_warned = False
+        self._costly_checks: list[float] = []
+
+    def note_check(self, checking_seconds: float, seconds: float, has_changed: bool) -> None:
+        """A solve has been checked against the Python functions."""
+        self.has_solved = True
+        if self._has_warned or has_changed or checking_seconds < seconds / 2:
+            self._costly_checks = []
+            return
+        self._costly_checks.append(checking_seconds)
+        if len(self._costly_checks) >= _SOLVES_BEFORE_WARNING and sum(self._costly_checks) > _SECONDS_BEFORE_WARNING:
+            self._has_warned = True
+            warn(
+                f"{checking_seconds / seconds:.0%} of each solve goes to running the problem's Python functions again, "
+                "to see whether they have changed. If only solve's arguments and params change, pass recheck=False."
+            )
 
 
 class Solve:
@@ -32,36 +62,46 @@ class Solve:
         self,
         definition: Definition,
         model: Model,
+        history: History,
         params: Sequence[Tensor],
         arguments: SolveArguments,
         keep: Callable[[Result], object],
     ) -> None:
         self._definition, self._model, self._params = definition, model, params
-        self._arguments, self._keep = arguments, keep
+        self._history, self._arguments, self._keep = history, arguments, keep
         self._setup_seconds = 0.0
-        variables, x0, warm_start = definition.variables, arguments.x0, arguments.warm_start
-        self._warm = None if warm_start is None else self._checked_warm_start(warm_start)
-        self._x0 = variables.start if self._warm is None else self._warm.outcome.x
+        variables, x0 = definition.variables, arguments.x0
+        self._warm = self._warm_state(arguments.warm_start)
+        self._x0 = variables.start
+        if self._warm.get("x") is not None:
+            self._x0 = variables.pack(self._warm["x"], "warm_start['x']", base=self._x0)
         if x0 is not None:
             self._x0 = variables.pack(x0, "x0", base=self._x0)
         if self._x0 is not variables.start:
             variables.require_finite(self._x0, "warm_start" if x0 is None else "x0")
 
-    def _checked_warm_start(self, result: Result) -> Solution:
-        if not isinstance(result, Result):
-            raise ModelError(f"warm_start must be a Result; got a {type(result).__name__}. For a point, use x0.")
-        theirs, ours = result._solution.variables, self._definition.variables.layout
+    def _warm_state(self, warm_start: Result | Mapping[str, Any] | None) -> Mapping[str, Any]:
+        if warm_start is None:
+            return {}
+        if not isinstance(warm_start, Result):
+            require_state(warm_start)
+            return warm_start
+        theirs, ours = warm_start._solution.variables, self._definition.variables.layout
         if theirs is not ours and theirs.blocks != ours.blocks:
             raise ModelError(f"warm_start has the variables {theirs.summary()}, but this problem has {ours.summary()}.")
-        return result._solution
+        return {key: getattr(warm_start, key) for key in KEYS}
 
     def run(self) -> Result:
         """Solve, and make sure that what was solved is what the user's functions compute."""
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
                 return self.run()
-        settings, capture = self._arguments.settings, self._model.refresh(self._params)
+        settings, checking_since = self._arguments.settings, time.perf_counter()
+        self._recheck = self._arguments.recheck or not self._history.has_solved
+        before = self._model.capture
+        capture = self._model.refresh(self._params) if self._recheck else before
         started = time.perf_counter()
+        self._checking_seconds = started - checking_since
         outcome, difference = self._solve(capture, self._arguments.solver, settings)
         if difference is not None and outcome.status not in _CUT_SHORT:
             self._finish(_unverified(outcome, difference))
@@ -69,7 +109,12 @@ class Solve:
             if settings.max_time is not None:
                 settings = replace(settings, max_time=max(settings.max_time - (time.perf_counter() - started), 1e-6))
             outcome, difference = self._solve(capture, outcome.solver, settings)
-        return self._finish(outcome if difference is None else _unverified(outcome, difference))
+        result = self._finish(outcome if difference is None else _unverified(outcome, difference))
+        if self._recheck and difference is None:
+            self._history.note_check(
+                self._checking_seconds, time.perf_counter() - checking_since, capture is not before
+            )
+        return result
 
     def _solve(self, capture: Capture, solver: str | None, settings: Settings) -> tuple[Outcome, str | None]:
         """The outcome, and in words any difference between the capture and the functions at its point."""
@@ -87,6 +132,7 @@ class Solve:
             callback=None if callback is None else lambda iterate: callback(self._state(iterate)),
             on_interrupt=self._finish,
             maximize=self._definition.maximize,
+            kept=self._history.kept,
         )
         task.evaluator.jacobianstructure()  # builds all of first order now, so that no callback's time includes it
         self._setup_seconds += self._model.claim_setup_seconds()
@@ -95,11 +141,13 @@ class Solve:
         try:
             if outcome.status is Status.EVALUATION_ERROR:
                 outcome = self._with_cause(outcome)
-            difference = capture.disagreement(outcome.x, self._params)
+            difference = capture.disagreement(outcome.x, self._params) if self._recheck else None
         except BaseException:
             self._finish(replace(outcome, status=Status.STOPPED, message="Stopped before the point could be checked."))
             raise
-        outcome.timings["verdict"].seconds += time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        outcome.timings["verdict"].seconds += seconds
+        self._checking_seconds += seconds
         return outcome, difference
 
     def _with_cause(self, outcome: Outcome) -> Outcome:
@@ -109,17 +157,13 @@ class Solve:
         return replace(outcome, message=" ".join([outcome.message, *(finding.message for finding in findings[:1])]))
 
     def _warm_multipliers(self) -> tuple[Vector | None, Vector | None]:
-        if self._warm is None:
-            return None, None
-        outcome, rows = self._warm.outcome, self._rows.layout
-        multipliers = outcome.multipliers
-        if self._warm.rows is not rows:  # from another problem: its constraints are matched by name and shape
-            multipliers = np.zeros(rows.size)
-            earlier = {(block.name, block.shape): block for block in self._warm.rows}
-            for block in rows:
-                if (block.name, block.shape) in earlier:
-                    block.view(multipliers)[...] = earlier[block.name, block.shape].view(outcome.multipliers)
-        return _finite(multipliers), _finite(outcome.bound_multipliers)
+        state, rows, result = self._warm, self._rows.layout, self._arguments.warm_start
+        if isinstance(result, Result) and result._solution.rows is not rows:
+            # From another problem: its constraints are matched by name and shape.
+            shapes = {block.name: block.shape for block in rows}
+            fitting = {name: value for name, value in result.multipliers.items() if np.shape(value) == shapes.get(name)}
+            state = {**state, "multipliers": fitting}
+        return read_multipliers(state, self._definition.variables, rows)
 
     def _state(self, iterate: Iterate) -> State:
         x = self._definition.variables.layout.unpack(iterate.x)
@@ -138,11 +182,6 @@ class Solve:
         result = Result(self._solution(outcome))
         self._keep(result)
         return result
-
-
-def _finite(values: Vector) -> Vector:
-    finite = np.isfinite(values)
-    return values if finite.all() else np.where(finite, values, 0.0)
 
 
 def _unverified(outcome: Outcome, difference: str) -> Outcome:

@@ -1,8 +1,8 @@
 """Dense work on one front: threshold pivoting with 1 × 1 and 2 × 2 pivots, and the update of the rest.
 
 A front's *panel* holds the columns that may be pivots, one after another, each padded with zeros to `height`, a
-multiple of four. Only the lower triangle counts. Above it lies finite rubbish, so that loops can work on whole quads. An
-eliminated column holds L·D, with zeros from the start of its quad down to its pivot block.
+multiple of four. Only the lower triangle counts. Above it lies finite rubbish, so that loops can work on whole quads.
+An eliminated column holds L·D, with zeros from the start of its quad down to its pivot block.
 
 A pivot must not be small beside the rest of its column, as measured in the scaled matrix. A column that fails is tried
 with a partner, then again after other pivots, and in the end is *delayed*: left to the parent front.

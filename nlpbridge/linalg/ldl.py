@@ -61,6 +61,12 @@ class Ldl:
         return float((rows**3 - (rows - pivots) ** 3).sum() / 6)
 
     @functools.cached_property
+    def typical_front(self) -> float:
+        """The size of a dense matrix that takes as many multiplications per entry of L."""
+        pivots, rows = self.tree.pivot_count.astype(float), np.diff(self.tree.index_start)
+        return 3 * self.multiplications / max(float(pivots @ (rows - pivots / 2)), 1.0)
+
+    @functools.cached_property
     def system(self) -> System:
         return System(self.rows.size, self.rows, self.columns, self.tree, _allocate(self.tree))
 

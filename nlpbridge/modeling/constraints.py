@@ -102,7 +102,7 @@ class Rows:
             return self.cl, self.cu
         if not isinstance(changes, Mapping):
             raise ModelError(f"limits must be a dict of (lower, upper) by name; got a {type(changes).__name__}.")
-        blocks = {block.name: block for block in self.layout}
+        blocks = self.layout.by_name
         cl, cu = self.cl.copy(), self.cu.copy()
         for name, pair in changes.items():
             if name not in blocks:

@@ -43,6 +43,7 @@ class Layout:
         for name, shape in shapes.items():
             start, self.size = self.size, self.size + math.prod(shape)
             self.blocks.append(Block(name, tuple(shape), start, self.size))
+        self.by_name = {block.name: block for block in self.blocks}
         self.tree = tree
         self.device = device
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
@@ -52,7 +52,8 @@ class Task:
 
     Giving `multipliers` and `bound_multipliers` makes the start a warm one. When an exception or Ctrl-C ends the
     solve, `on_interrupt` gets the outcome at the last iterate before the exception travels on. `maximize` says that
-    the evaluator's objective is the negative of the user's.
+    the evaluator's objective is the negative of the user's. In `kept`, a solver may leave work for the problem's next
+    solve; it takes an item out while it uses it, since threads share the dict.
     """
 
     evaluator: Evaluator
@@ -65,6 +66,7 @@ class Task:
     callback: Callable[[Iterate], object] | None = None
     on_interrupt: Callable[[Outcome], object] | None = None
     maximize: bool = False
+    kept: dict[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.callback is not None and not callable(self.callback):

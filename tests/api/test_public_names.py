@@ -33,7 +33,7 @@ SIGNATURES = {
     "Problem.refresh": "()",
     "Problem.solve": (
         "(solver=None, *, x0=None, params=None, lower=None, upper=None, limits=None, warm_start=None, hessian='auto', "
-        "tol=None, max_iter=None, max_time=None, callback=None, verbose=False, options=None)"
+        "tol=None, max_iter=None, max_time=None, callback=None, verbose=False, options=None, recheck=True)"
     ),
     "Problem.solve_many": "(cases, *, executor=None, **shared)",
     "Problem.spy": "()",
@@ -44,6 +44,8 @@ SIGNATURES = {
     "Result.covariance": "()",
     "Result.explain": "()",
     "Result.plot": "()",
+    "Result.shifted": "(*names, steps=1)",
+    "Result.state_dict": "()",
     "curvature.fisher": "(model, loss, data, *, empirical=False)",
     "curvature.gauss_newton": "(model, loss, data)",
     "curvature.hessian": "(model, loss, data)",

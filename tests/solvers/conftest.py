@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from nlpbridge import solvers
-from nlpbridge.solvers.ipopt import c_route
+from nlpbridge.solvers.ipopt import library
 
 IPOPT = pytest.param("ipopt", marks=pytest.mark.ipopt)
 IPOPT_ROUTES = ["ipopt", "ipopt by cyipopt"]
@@ -35,6 +35,6 @@ def over(names, without=()):
 @pytest.fixture
 def solve(request, monkeypatch):
     if request.param == "ipopt by cyipopt":
-        monkeypatch.setattr(c_route, "load", lambda: None)
+        monkeypatch.setattr(library, "load", lambda: None)
         warnings.filterwarnings("ignore", "IPOPT's C interface cannot be reached")
     return Solver(request.param.split()[0])

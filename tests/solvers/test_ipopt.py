@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from nlpbridge import solvers
 from nlpbridge.errors import PerformanceWarning, SolverError
 from nlpbridge.solvers import Status
-from nlpbridge.solvers.ipopt import c_route
+from nlpbridge.solvers.ipopt import c_route, library
 from nlpbridge.solvers.ipopt.callbacks import Callbacks
 from tests.solvers import problems
 from tests.solvers.conftest import IPOPT_ROUTES, over
@@ -24,7 +24,7 @@ both_routes = over(IPOPT_ROUTES)
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows does not show a module's dependencies")
 def test_the_c_interface_is_used_and_the_fallback_announces_itself(monkeypatch):
     direct = solvers.solve(None, hs071())
-    monkeypatch.setattr(c_route, "load", lambda: None)
+    monkeypatch.setattr(library, "load", lambda: None)
     with pytest.warns(PerformanceWarning, match="cyipopt.Problem"):
         fallback = solvers.solve("IPOPT", hs071())
     assert_array_equal(direct.history["fun"], fallback.history["fun"])

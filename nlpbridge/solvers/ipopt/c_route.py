@@ -1,43 +1,93 @@
-"""IPOPT's C interface, in the library that cyipopt has loaded.
+"""A solve through IPOPT's C interface.
 
-cyipopt boxes every Jacobian and Hessian entry; here the evaluator writes into IPOPT's own buffers.
+cyipopt boxes every Jacobian and Hessian entry; here the evaluator writes into IPOPT's own buffers, and a compiled one
+does so without Python. `native_callbacks.py` is the other half.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import sys
-import threading
 import traceback
-from ctypes import CFUNCTYPE, c_bool, c_char_p, c_double, c_int, c_void_p, py_object
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from ctypes import CFUNCTYPE, PYFUNCTYPE, c_double, c_int, c_int64, c_void_p, py_object
 from typing import Any
 
 import numpy as np
 
 from nlpbridge.errors import SolverError
-from nlpbridge.nlp import Structure, Vector
+from nlpbridge.jit.routines import Table, c_functions
+from nlpbridge.nlp import FUNCTIONS, NativeFunctions, Structure, Vector
+from nlpbridge.solvers.ipopt import native_callbacks as native
 from nlpbridge.solvers.ipopt.callbacks import Callbacks
+from nlpbridge.solvers.ipopt.factorisations import Factorisations, hook_table
+from nlpbridge.solvers.ipopt.library import address_of, ma27_hook
 from nlpbridge.solvers.ipopt.request import Request
 
-# IPOPT's Bool is an int before 3.14 and a bool since. Reading it as a bool and writing it as an int suits both.
-READ_BOOL, WRITE_BOOL = c_bool, c_int
-POINT = (c_int, c_void_p, READ_BOOL)  # n, x, new_x
-TRIPLETS = (c_int, c_void_p, c_void_p, c_void_p)  # count, rows, columns, values
-
-# Creating an IPOPT problem takes as long as a few iterations on a small one, so small ones are kept for the next solve.
-MOST_KEPT = 4
-LARGEST_KEPT = 20_000
+# Creating an IPOPT object takes as long as a few iterations on a small problem. Its limits cannot be changed, nor its
+# options taken back, so a problem keeps a few: for cold and for warm solves, say.
+MOST_KEPT = 3
+LARGEST_KEPT = 200_000  # entries; beyond that, creating one is nothing beside solving, and it holds much memory
 FILE_OPTIONS = ("output_file", "option_file_name")
-_kept: list[tuple[object, int]] = []
-_kept_lock = threading.Lock()
+_FUNCTIONS = native.objective, native.constraints, native.gradient, native.jacobian, native.hessian
+_MA27 = native.analyse, native.factorise, native.substitute, native.set_defaults
+
+
+@functools.cache
+def _addresses() -> dict[Callable[..., Any], int]:
+    return c_functions(native.run_ipopt, native.intermediate, *_FUNCTIONS, *_MA27)
+
+
+@functools.cache
+def _run_ipopt() -> Callable[..., int]:
+    return PYFUNCTYPE(c_int, *[c_void_p] * 7)(_addresses()[native.run_ipopt])
+
+
+class Workspace:
+    """What a problem keeps between solves. One solve at a time has it."""
+
+    def __init__(self, library: ctypes.PyDLL, n: int, m: int) -> None:
+        self.library, self.factorisations = library, Factorisations()
+        self.session = native.Session(
+            python=address_of(_answer),
+            clock=address_of(ctypes.CDLL(None).timespec_get),
+            n=n,
+            m=m,
+            lb=np.empty(n),
+            ub=np.empty(n),
+            cl=np.empty(m),
+            cu=np.empty(m),
+            x=np.empty(n),
+            constraints=np.empty(m + 1),
+            words=np.zeros(native.WORDS, np.int64),
+            numbers=np.zeros(native.NUMBERS),
+            time=np.zeros(2, np.int64),
+        )
+        self.table = Table(self.session)
+        self._problems: list[tuple[object, int]] = []
+        weakref.finalize(self, _free_all, library, self._problems).atexit = False
+
+    def take_problem(self, key: object) -> int | None:
+        for position, (kept_key, _) in enumerate(self._problems):
+            if kept_key == key:
+                return self._problems.pop(position)[1]
+        return None
+
+    def keep_problem(self, key: object, problem: int) -> None:
+        self._problems.insert(0, (key, problem))
+        if key is None or len(self._problems) > MOST_KEPT:
+            self.library.FreeIpoptProblem(self._problems.pop(0 if key is None else -1)[1])
+
+
+def _free_all(library: ctypes.PyDLL, problems: list[tuple[object, int]]) -> None:
+    for _, problem in problems:
+        library.FreeIpoptProblem(problem)
 
 
 class Buffers(dict[tuple[int, int], Vector]):
-    """NumPy views of IPOPT's memory, by address and length, beside the callbacks that fill them."""
-
-    def __init__(self, callbacks: Callbacks) -> None:
-        self.callbacks = callbacks
+    """NumPy views of IPOPT's memory, by address and length."""
 
     def __missing__(self, key: tuple[int, int]) -> Vector:
         address, length = key
@@ -45,70 +95,79 @@ class Buffers(dict[tuple[int, int], Vector]):
         return view
 
 
-@CFUNCTYPE(WRITE_BOOL, *POINT, c_void_p, py_object)
-def _objective(n: int, x: int, new_x: bool, value: int, buffers: Buffers) -> bool:
-    if new_x:
-        buffers.callbacks.move_to(buffers[x, n])
-    return buffers.callbacks.fill("objective", buffers[value, 1])
+class _Run:
+    """Python's side of one call of IPOPT."""
+
+    def __init__(self, workspace: Workspace, request: Request, callbacks: Callbacks) -> None:
+        self.workspace, self.request, self.callbacks = workspace, request, callbacks
+        self.session, self.buffers, self.is_native = workspace.session, Buffers(), False
+
+    def begin(self, functions: NativeFunctions | None) -> None:
+        session, task = self.session, self.callbacks.monitor.task
+        session.lb[:], session.ub[:] = task.bounds.lb, task.bounds.ub
+        session.cl[:], session.cu[:] = task.bounds.cl, task.bounds.cu
+        session.x[:] = self.request.x
+        words = [0] * native.WORDS
+        words[native.ADDRESS], words[native.OWNER] = self.workspace.table.address, id(self)
+        words[native.KEEP_INSIDE] = self.callbacks.keep_inside
+        if self.request.ours:
+            ma27 = tuple(_addresses()[routine] for routine in _MA27)
+            words[native.HOOK] = hook_table(ma27_hook(self.workspace.library), ma27).address
+        if functions is not None:
+            words[native.RUN], words[native.WEIGHTS] = functions.run, functions.weights
+            words[native.JOBS : native.JOBS + len(functions.jobs)] = functions.jobs
+        self.is_native, session.words[:], session.numbers[:] = functions is not None, words, 0.0
+
+    def end(self) -> None:
+        self.workspace.factorisations.release()
+        self.buffers.clear()
+        _forget_views(self.callbacks.error)
+        if self.is_native:
+            words, timings = self.session.words.tolist(), self.callbacks.monitor.timings
+            for name, calls, seconds in zip(
+                FUNCTIONS, words[native.CALLS :], self.session.numbers.tolist(), strict=False
+            ):
+                timings[name].calls += calls
+                timings[name].seconds += seconds
+            if words[native.NOT_FINITE]:
+                self.callbacks.x, self.callbacks.not_finite = (
+                    self.session.x.copy(),
+                    FUNCTIONS[words[native.NOT_FINITE] - 1],
+                )
+
+    def answer(self, code: int, a: int, b: int, c: int) -> int:
+        callbacks, session = self.callbacks, self.session
+        if code == native.ITERATE:
+            fun, violation, dual_infeasibility, barrier = session.numbers[native.FUN : native.OBJ_FACTOR].tolist()
+            if self.is_native:
+                callbacks.move_to(session.x.copy(), fun, session.constraints[:-1].copy(), violation)
+            return callbacks.intermediate(a, dual_infeasibility, barrier)
+        if code <= native.HESSIAN:
+            if session.words[native.HAS_MOVED]:
+                session.words[native.HAS_MOVED] = 0
+                callbacks.move_to(session.x.copy())
+            if code < native.HESSIAN:
+                return callbacks.fill(FUNCTIONS[code], self.buffers[a, b])
+            lagrange, obj_factor = self.buffers[c, session.m].copy(), session.numbers.item(native.OBJ_FACTOR)
+            return callbacks.fill("hessian", self.buffers[a, b], lagrange, obj_factor)
+        if code == native.JACOBIAN_STRUCTURE:
+            return _write_structure(callbacks.jacobian_structure, a, b)
+        if code == native.HESSIAN_STRUCTURE:
+            return _write_structure(callbacks.hessian_structure, a, b)
+        factorisations = self.workspace.factorisations
+        if code == native.GROW:
+            return callbacks.guarded(factorisations.grow, a, b) or 0
+        size, count = session.words[native.MATRIX_SIZE : native.JOBS].tolist()
+        return callbacks.guarded(factorisations.analyse, a, size, count, b, c, session.m, self.request.is_forced) or 0
 
 
-@CFUNCTYPE(WRITE_BOOL, *POINT, c_void_p, py_object)
-def _gradient(n: int, x: int, new_x: bool, values: int, buffers: Buffers) -> bool:
-    if new_x:
-        buffers.callbacks.move_to(buffers[x, n])
-    return buffers.callbacks.fill("gradient", buffers[values, n])
-
-
-@CFUNCTYPE(WRITE_BOOL, *POINT, c_int, c_void_p, py_object)
-def _constraints(n: int, x: int, new_x: bool, m: int, values: int, buffers: Buffers) -> bool:
-    if new_x:
-        buffers.callbacks.move_to(buffers[x, n])
-    return not m or buffers.callbacks.fill("constraints", buffers[values, m])
-
-
-@CFUNCTYPE(WRITE_BOOL, *POINT, c_int, *TRIPLETS, py_object)
-def _jacobian(
-    n: int, x: int, new_x: bool, m: int, count: int, rows: int, columns: int, values: int | None, buffers: Buffers
-) -> bool:
-    if new_x:
-        buffers.callbacks.move_to(buffers[x, n])
-    if not count:
-        return True
-    if values is None:
-        return _write_structure(buffers.callbacks.jacobian_structure, rows, columns)
-    return buffers.callbacks.fill("jacobian", buffers[values, count])
-
-
-@CFUNCTYPE(WRITE_BOOL, *POINT, c_double, c_int, c_void_p, READ_BOOL, *TRIPLETS, py_object)
-def _hessian(
-    n: int,
-    x: int,
-    new_x: bool,
-    obj_factor: float,
-    m: int,
-    lagrange: int,
-    new_lagrange: bool,
-    count: int,
-    rows: int,
-    columns: int,
-    values: int | None,
-    buffers: Buffers,
-) -> bool:
-    if new_x:
-        buffers.callbacks.move_to(buffers[x, n])
-    if not count:
-        return True
-    if values is None:
-        return _write_structure(buffers.callbacks.hessian_structure, rows, columns)
-    return buffers.callbacks.fill("hessian", buffers[values, count], buffers[lagrange, m].copy(), obj_factor)
-
-
-@CFUNCTYPE(WRITE_BOOL, c_int, c_int, *[c_double] * 8, c_int, py_object)
-def _intermediate(
-    mode: int, iteration: int, fun: float, primal: float, dual: float, barrier: float, *rest: Any
-) -> bool:
-    buffers: Buffers = rest[-1]
-    return buffers.callbacks.intermediate(iteration, dual, barrier)
+@CFUNCTYPE(c_int64, py_object, c_int64, c_int64, c_int64, c_int64)
+def _answer(run: _Run, code: int, a: int, b: int, c: int) -> int:
+    try:
+        return run.answer(code, a, b, c)
+    except BaseException as error:  # ctypes would print it, and return whatever is in the register
+        run.callbacks.error = run.callbacks.error or error
+        return 0
 
 
 def _write_structure(structure: Structure, rows: int, columns: int) -> bool:
@@ -117,53 +176,31 @@ def _write_structure(structure: Structure, rows: int, columns: int) -> bool:
     return True
 
 
-@functools.cache
-def load() -> ctypes.PyDLL | None:
-    """IPOPT's functions, found through cyipopt's extension module; None where the platform hides them."""
-    import cyipopt
-
-    signatures: dict[str, tuple[Any, list[Any]]] = {
-        "CreateIpoptProblem": (c_void_p, [c_int, c_void_p, c_void_p] * 2 + [c_int] * 3 + [c_void_p] * 5),
-        "FreeIpoptProblem": (None, [c_void_p]),
-        "AddIpoptStrOption": (READ_BOOL, [c_void_p, c_char_p, c_char_p]),
-        "AddIpoptNumOption": (READ_BOOL, [c_void_p, c_char_p, c_double]),
-        "AddIpoptIntOption": (READ_BOOL, [c_void_p, c_char_p, c_int]),
-        "SetIntermediateCallback": (READ_BOOL, [c_void_p, c_void_p]),
-        "IpoptSolve": (c_int, [c_void_p] * 7 + [py_object]),
-    }
-    try:
-        # PyDLL keeps the GIL, as cyipopt does: MUMPS is not thread-safe, and older IPOPTs do not lock it.
-        library = ctypes.PyDLL(sys.modules[cyipopt.Problem.__module__].__file__)
-        for name, (result, arguments) in signatures.items():
-            function = getattr(library, name)
-            function.restype, function.argtypes = result, arguments
-    except (OSError, AttributeError, KeyError):
-        return None
-    return library
-
-
 def run(library: ctypes.PyDLL, request: Request, callbacks: Callbacks) -> int:
     """Solve, leaving the answer in the request, and return IPOPT's status."""
+    task, bounds = callbacks.monitor.task, request.bounds
     counts = callbacks.jacobian_structure[0].size, callbacks.hessian_structure[0].size
-    is_small = request.bounds.lb.size + request.bounds.cl.size + sum(counts) <= LARGEST_KEPT
+    sizes = bounds.lb.size, bounds.cl.size
+    workspace = task.kept.pop(Workspace, None)
+    if workspace is None or (workspace.session.n, workspace.session.m) != sizes:
+        workspace = Workspace(library, *sizes)
     key = None
-    if is_small and not any(request.options.get(name) for name in FILE_OPTIONS):
-        # Limits cannot be changed after creation, nor options taken back.
-        key = (
-            counts,
-            request.options,
-            [a.tobytes() for a in (request.bounds.lb, request.bounds.ub, request.bounds.cl, request.bounds.cu)],
-        )
-    problem = _take(key) or _create(library, request, *counts)
-    duals = request.multipliers, request.lower_multipliers, request.upper_multipliers
-    buffers = Buffers(callbacks)
+    if sum(sizes + counts) <= LARGEST_KEPT and not any(request.options.get(name) for name in FILE_OPTIONS):
+        key = counts, request.options, [a.tobytes() for a in (bounds.lb, bounds.ub, bounds.cl, bounds.cu)]
+    problem = workspace.take_problem(key) or _create(library, request, *counts)
+    # The user's callback may itself evaluate the problem, or wait for a thread that does.
+    may_be_native = task.callback is None and callbacks.has_jacobian == bool(sizes[1])
+    this = _Run(workspace, request, callbacks)
     try:
-        addresses = [vector.ctypes.data for vector in duals]
-        return int(library.IpoptSolve(problem, request.x.ctypes.data, None, None, *addresses, buffers))
+        with task.evaluator.native(counts[1] > 0) if may_be_native else nullcontext() as functions:
+            this.begin(functions)
+            vectors = request.x, request.multipliers, request.lower_multipliers, request.upper_multipliers
+            addresses = [vector.ctypes.data for vector in vectors]
+            return _run_ipopt()(workspace.table.address, address_of(library.IpoptSolve), problem, *addresses)
     finally:
-        buffers.clear()
-        _forget_views(callbacks.error)
-        _release(library, key, problem)
+        this.end()
+        workspace.keep_problem(key, problem)
+        task.kept[Workspace] = workspace
 
 
 def _create(library: ctypes.PyDLL, request: Request, jacobian_count: int, hessian_count: int) -> int:
@@ -172,12 +209,12 @@ def _create(library: ctypes.PyDLL, request: Request, jacobian_count: int, hessia
         for a in (request.bounds.lb, request.bounds.ub, request.bounds.cl, request.bounds.cu)
     ]
     lb, ub, cl, cu = (a.ctypes.data if a.size else None for a in limits)
-    functions = _objective, _constraints, _gradient, _jacobian, _hessian
+    functions = [_addresses()[routine] for routine in _FUNCTIONS]
     n, m, zero_based = request.bounds.lb.size, request.bounds.cl.size, 0
     problem = library.CreateIpoptProblem(n, lb, ub, m, cl, cu, jacobian_count, hessian_count, zero_based, *functions)
     if not problem:
         raise SolverError("IPOPT could not create the problem.")
-    library.SetIntermediateCallback(problem, _intermediate)
+    library.SetIntermediateCallback(problem, _addresses()[native.intermediate])
     for name, value in request.options.items():
         if isinstance(value, str):
             accepted = library.AddIpoptStrOption(problem, name.encode(), value.encode())
@@ -189,25 +226,6 @@ def _create(library: ctypes.PyDLL, request: Request, jacobian_count: int, hessia
             library.FreeIpoptProblem(problem)
             raise SolverError(f"IPOPT refused the option {name}={value!r}.")
     return int(problem)
-
-
-def _take(key: object) -> int | None:
-    """A kept problem, which no other solve can take until it is released."""
-    with _kept_lock:
-        for position, (kept_key, _) in enumerate(_kept):
-            if kept_key == key:
-                return _kept.pop(position)[1]
-    return None
-
-
-def _release(library: ctypes.PyDLL, key: object, problem: int) -> None:
-    if key is not None:
-        with _kept_lock:
-            _kept.insert(0, (key, problem))
-            if len(_kept) <= MOST_KEPT:
-                return
-            _, problem = _kept.pop()
-    library.FreeIpoptProblem(problem)
 
 
 def _forget_views(error: BaseException | None) -> None:

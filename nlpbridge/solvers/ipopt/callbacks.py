@@ -36,60 +36,65 @@ class Callbacks:
         self.not_finite = ""
         self.x = task.x0
         self._evaluator = evaluator
-        self._clip = keep_inside
+        self.keep_inside = keep_inside
         self._fun: float | None = None
         self._constraints: Vector | None = None
+        self._violation: float | None = None
         self._catching = False
         self.hessian_structure = evaluator.hessianstructure() if exact_hessian else NO_ENTRIES
         self.jacobian_structure = evaluator.jacobianstructure() if evaluator.m else NO_ENTRIES
-        self._has_jacobian = self.jacobian_structure[0].size > 0
-        if evaluator.m and not self._has_jacobian:
+        self.has_jacobian = self.jacobian_structure[0].size > 0
+        if evaluator.m and not self.has_jacobian:
             self.jacobian_structure = ONE_ENTRY  # IPOPT refuses constraints with an empty Jacobian
         size = evaluator.n + evaluator.m + self.jacobian_structure[0].size + self.hessian_structure[0].size
         if size > LARGEST_INDEX:
             raise SolverError(f"The problem's {size:,} entries are more than IPOPT's 32-bit indices can count.")
 
-    def move_to(self, x: Vector) -> None:
-        """Take a copy of IPOPT's new point."""
-        # IPOPT shifts a bound by about 1e-12 when an iterate gets too close to it.
-        self.x = self.monitor.task.bounds.clip(x) if self._clip else x.copy()
-        self._fun = self._constraints = None
+    def move_to(
+        self, x: Vector, fun: float | None = None, constraints: Vector | None = None, violation: float | None = None
+    ) -> None:
+        """Take over IPOPT's new point, with whatever is known there."""
+        self.x, self._fun, self._constraints, self._violation = x, fun, constraints, violation
 
-    def fill(self, name: str, out: Vector, *weights: Any) -> bool:
-        """Write one function's values into `out`; the Hessian's `weights` are the multipliers and obj_factor."""
+    def guarded(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The function's result; None, with `error` set, if it or anything before it raised."""
         if self.error is not None:
-            return False
+            return None
         try:
             self._catching = True
-            if name == "objective":
-                out[0] = self._fun = float(self.monitor.call(name, self._evaluator.objective, self.x))
-            elif name == "jacobian" and not self._has_jacobian:
-                out.fill(0.0)
-            else:
-                self.monitor.call(name, getattr(self._evaluator, name), self.x, *weights, out)
-                if name == "constraints":
-                    self._constraints = out.copy()
+            result = function(*arguments)
             self._catching = False
         except BaseException as error:
             self._catching = False
             self.error = error
+            return None
+        return result
+
+    def fill(self, name: str, out: Vector, *weights: Any) -> bool:
+        """Write one function's values into `out`; the Hessian's `weights` are the multipliers and obj_factor."""
+        self.guarded(self._evaluate, name, out, weights)
+        if self.error is not None:
             return False
         if all_finite(out):
             return True
         self.not_finite = name
         return False
 
+    def _evaluate(self, name: str, out: Vector, weights: tuple[Any, ...]) -> None:
+        if name == "objective":
+            out[0] = self._fun = float(self.monitor.call(name, self._evaluator.objective, self.x))
+        elif name == "jacobian" and not self.has_jacobian:
+            out.fill(0.0)
+        else:
+            self.monitor.call(name, getattr(self._evaluator, name), self.x, *weights, out)
+            if name == "constraints":
+                self._constraints = out.copy()
+
     def intermediate(self, iteration: int, dual_infeasibility: float, barrier: float) -> bool:
         """Record the iterate, which is the last point evaluated: older IPOPTs have no way to ask for it."""
         # Numbers repeat on the way into and out of the restoration phase.
-        if self.error is None and iteration >= self.monitor.recorded:
-            try:
-                self._catching = True
-                self._record(dual_infeasibility, barrier)
-                self._catching = False
-            except BaseException as error:
-                self._catching = False
-                self.error = error
+        if iteration >= self.monitor.recorded:
+            self.guarded(self._record, dual_infeasibility, barrier)
         return self.error is None
 
     def _record(self, dual_infeasibility: float, barrier: float) -> None:
@@ -99,7 +104,7 @@ class Callbacks:
             fun = float(self._evaluator.objective(x))
         if constraints is None:
             constraints = self._evaluator.constraints(x) if self._evaluator.m else NO_CONSTRAINTS
-        violation = excess(constraints, task.bounds.cl, task.bounds.cu)
+        violation = excess(constraints, task.bounds.cl, task.bounds.cu) if self._violation is None else self._violation
         self.monitor.record(x, fun, constraints, violation, dual_infeasibility=dual_infeasibility, barrier=barrier)
 
     @contextmanager

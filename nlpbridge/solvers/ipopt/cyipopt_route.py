@@ -22,7 +22,9 @@ class Adapter:
     def _evaluate(self, name: str, x: Vector, size: int, *weights: Any) -> Vector:
         if not np.array_equal(x, self._x):
             self._x = x
-            self._callbacks.move_to(x)
+            # IPOPT shifts a bound by about 1e-12 when an iterate gets too close to it.
+            bounds = self._callbacks.monitor.task.bounds
+            self._callbacks.move_to(bounds.clip(x) if self._callbacks.keep_inside else x.copy())
         out = np.empty(size)
         if size and not self._callbacks.fill(name, out, *weights):
             raise cyipopt.CyIpoptEvaluationError

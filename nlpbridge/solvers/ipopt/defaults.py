@@ -6,7 +6,6 @@ import functools
 
 from nlpbridge.solvers.ipopt.options import LARGEST_INTEGER, QUIET, has_option
 from nlpbridge.solvers.ipopt.request import Value
-from nlpbridge.solvers.monitor import excess
 from nlpbridge.solvers.types import Task
 
 ALWAYS: dict[str, Value] = QUIET | {
@@ -50,8 +49,6 @@ def default_options(task: Task, exact_hessian: bool) -> dict[str, Value]:
         options |= WARM_START
     if is_warm or _entries(task, exact_hessian) >= LARGE:
         options["min_refinement_steps"] = 0
-    if evaluator.m and not is_warm and excess(task.x0, task.bounds.lb, task.bounds.ub):
-        options["expect_infeasible_problem"] = "yes"
     if not exact_hessian:
         options["hessian_approximation"] = "limited-memory"
     elif evaluator.is_quadratic():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +11,18 @@ import numpy as np
 from nlpbridge.errors import SolverError, warn
 from nlpbridge.nlp import Vector
 from nlpbridge.solvers.ipopt import c_route
+from nlpbridge.solvers.ipopt import library as ipopt_library
 from nlpbridge.solvers.ipopt.callbacks import Callbacks
 from nlpbridge.solvers.ipopt.defaults import default_options
-from nlpbridge.solvers.ipopt.options import checked_options
+from nlpbridge.solvers.ipopt.factorisations import LargeFronts
+from nlpbridge.solvers.ipopt.linear_solver import FOR_OURS, OURS, wants_ours
+from nlpbridge.solvers.ipopt.options import checked_options, default_linear_solver
 from nlpbridge.solvers.ipopt.request import Request, Value
 from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.settings import has_exact_hessian
 from nlpbridge.solvers.types import Claim, Status, Task, Tolerances
+
+logger = logging.getLogger(__name__)
 
 INVALID_OPTION, INVALID_NUMBER = -12, -13
 RELAXATION = 1e-8
@@ -60,22 +67,27 @@ def solve_with_ipopt(monitor: Monitor) -> Claim:
     # IPOPT's own test is on a scaled problem, and alone it lets the true gradient be as large as 1.
     options.setdefault("dual_inf_tol", tolerances.optimality)
     keep_inside = options["bound_relax_factor"] == 0
-    request = _request(task, options, relax_inequalities="bound_relax_factor" not in chosen)
-    callbacks = Callbacks(monitor, exact_hessian, keep_inside)
-    library = c_route.load()
+    library = ipopt_library.load()
     if library is None:
         warn("IPOPT's C interface cannot be reached here, so derivatives go through cyipopt.Problem, which is slower.")
-
+    request = _request(task, options, relax_inequalities="bound_relax_factor" not in chosen)
+    callbacks = Callbacks(monitor, exact_hessian, keep_inside)
     monitor.begin("solver")
-    # A Hessian with k entries in each of n columns has fronts of about k × k.
-    front = 2 * callbacks.hessian_structure[0].size / task.evaluator.n
-    with monitor.threads.limited("ipopt", front**2), callbacks.catching_signals():
-        if library is None:
-            from nlpbridge.solvers.ipopt import cyipopt_route
 
-            code = cyipopt_route.run(request, callbacks)
-        else:
-            code = c_route.run(library, request, callbacks)
+    code, linear_solver = None, OURS
+    if wants_ours(task, chosen, library):
+        is_forced = "linear_solver" in chosen
+        ours = FOR_OURS | options | {"linear_solver": FOR_OURS["linear_solver"]}
+        code = _run(library, replace(request, options=ours, ours=True, is_forced=is_forced), callbacks)
+        if isinstance(callbacks.error, LargeFronts):
+            logger.debug("IPOPT uses its own linear solver: the matrix has large dense fronts")
+            code = callbacks.error = None
+            request = _request(task, options, relax_inequalities="bound_relax_factor" not in chosen)
+    if code is None:
+        code, linear_solver = (
+            _run(library, request, callbacks),
+            str(chosen.get("linear_solver") or default_linear_solver()),
+        )
 
     x = task.bounds.clip(request.x) if keep_inside else request.x
     status, message = ENDINGS.get(code, (Status.FAILED, f"IPOPT failed with its status {code}."))
@@ -98,9 +110,21 @@ def solve_with_ipopt(monitor: Monitor) -> Claim:
         "mult_x_L": request.lower_multipliers,
         "mult_x_U": request.upper_multipliers,
         "options": dict(options),
+        "linear_solver": linear_solver,
     }
     bound_multipliers = request.upper_multipliers - request.lower_multipliers
     return Claim(x, status, message, raw, tolerances, request.multipliers.copy(), bound_multipliers)
+
+
+def _run(library: ctypes.PyDLL | None, request: Request, callbacks: Callbacks) -> int:
+    # A Hessian with k entries in each of n columns has fronts of about k × k, on which MUMPS can use threads.
+    front = 0.0 if request.ours else 2 * callbacks.hessian_structure[0].size / request.x.size
+    with callbacks.monitor.threads.limited("ipopt", front**2), callbacks.catching_signals():
+        if library is not None:
+            return c_route.run(library, request, callbacks)
+        from nlpbridge.solvers.ipopt import cyipopt_route
+
+        return cyipopt_route.run(request, callbacks)
 
 
 def _uses_exact_hessian(task: Task, chosen: dict[str, Value]) -> bool:

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from nlpbridge.errors import SolverError, suggestion
+from nlpbridge.solvers.ipopt.linear_solver import OURS
 from nlpbridge.solvers.ipopt.request import Value
 from nlpbridge.solvers.settings import plain
 
@@ -21,8 +22,11 @@ LARGEST_INTEGER = 2**31 - 1
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Value]:
     """The options as IPOPT takes them. Raises SolverError, naming the option, for one that it does not."""
-    checked = {}
+    checked: dict[str, Value] = {}
     for name, value in options.items():
+        if (str(name).lower(), str(value).lower()) == ("linear_solver", OURS):
+            checked["linear_solver"] = OURS
+            continue
         accepted = [form for form in _forms(plain(value)) if isinstance(name, str) and has_option(name, form)]
         if not accepted:
             raise SolverError(_complaint(name, value))
@@ -37,6 +41,14 @@ def has_option(name: str, value: Value) -> bool:
     except TypeError:
         return False
     return True
+
+
+@functools.cache
+def default_linear_solver() -> str:
+    """The one that the installed IPOPT uses by itself."""
+    # It prefers HSL's only if it was built with them, and then it also has a name for each.
+    default = re.search(r'\("(\w+)"\)', _manual().get("linear_solver", ""))
+    return default[1] if default else "mumps"
 
 
 def _forms(value: object) -> list[Value]:

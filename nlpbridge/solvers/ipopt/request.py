@@ -19,3 +19,5 @@ class Request:
     multipliers: Vector
     lower_multipliers: Vector
     upper_multipliers: Vector
+    ours: bool = False  # whether our factorisation stands in for MA27
+    is_forced: bool = False  # even on a matrix that suits MUMPS better

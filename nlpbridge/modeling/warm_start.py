@@ -1,0 +1,55 @@
+"""A state dict, or a part of one, as the flat vectors that a solve starts from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nlpbridge.errors import ModelError
+from nlpbridge.modeling.coercion import as_array, unknown_name
+from nlpbridge.modeling.layout import Layout
+from nlpbridge.modeling.variables import Variables
+from nlpbridge.nlp import Vector
+
+KEYS = ("x", "multipliers", "bound_multipliers")
+
+
+def require_state(state: Any) -> None:
+    if not isinstance(state, Mapping):
+        raise ModelError(
+            f"warm_start must be a Result, or a dict like its state_dict(); got a {type(state).__name__}. "
+            "For a point, use x0."
+        )
+    for key in state:
+        if key not in KEYS:
+            raise unknown_name("warm_start", key, KEYS, "state key")
+
+
+def read_multipliers(
+    state: Mapping[str, Any], variables: Variables, rows: Layout
+) -> tuple[Vector, Vector] | tuple[None, None]:
+    """Those of the rows and of the bounds, zero where they are left out or not finite; None if all are left out."""
+    of_rows, of_bounds = state.get("multipliers"), state.get("bound_multipliers")
+    if of_rows is None and of_bounds is None:
+        return None, None
+    multipliers, bound_multipliers = np.zeros(rows.size), np.zeros(variables.layout.size)
+    if of_bounds is not None:
+        bound_multipliers = variables.pack(of_bounds, "warm_start['bound_multipliers']", base=bound_multipliers)
+    if not isinstance(of_rows, Mapping | None):
+        raise ModelError(f"warm_start['multipliers'] must be a dict by constraint; got a {type(of_rows).__name__}.")
+    for name, value in (of_rows or {}).items():
+        if name not in rows.by_name:
+            raise unknown_name("warm_start['multipliers']", name, rows.by_name, "constraint")
+        block, what = rows.by_name[name], f"warm_start['multipliers'][{name!r}]"
+        array = as_array(value, what)
+        if array.shape != block.shape:
+            raise ModelError(f"{what} has shape {array.shape}, but must have {block.shape}.")
+        block.view(multipliers)[...] = array
+    return _finite(multipliers), _finite(bound_multipliers)
+
+
+def _finite(values: Vector) -> Vector:
+    finite = np.isfinite(values)
+    return values if finite.all() else np.where(finite, values, 0.0)

@@ -26,9 +26,9 @@ wheel: $(ENVIRONMENT)/.extra-dev
 	$(PYTHON) -m build --quiet
 	PYTHON_FALLBACK=$(abspath $(PYTHON)) bash scripts/try_install.sh dist/*.whl
 
-## bench    race CasADi and hand-written autograd; rewrites the table and chart in docs/
+## bench    time whole solves, MPC steps and callbacks beside CasADi; rewrites the tables and chart in docs/
 bench: $(ENVIRONMENT)/.extra-bench ipopt
-	$(PYTHON) -m benchmarks.race --write docs/benchmarks.md
+	$(PYTHON) -m benchmarks.headline --write docs/benchmarks.md
 
 ## targets  run every other benchmark, printing each figure beside its target
 targets: $(ENVIRONMENT)/.extra-bench $(ENVIRONMENT)/.curvlinops ipopt

@@ -1,4 +1,4 @@
-"""Run every benchmark but the race, each in a process of its own."""
+"""Run every benchmark that `headline` does not, each in a process of its own."""
 
 import subprocess
 import sys

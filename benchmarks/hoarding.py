@@ -1,4 +1,4 @@
-"""Memory stays flat over many evaluations, and over many problems built and dropped."""
+"""Memory stays flat over many evaluations, over many solves, and over many problems built and dropped."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import torch
 
 import nlpbridge as nb
 from benchmarks.measure import MEGABYTE, Scoreboard, in_fresh_process, resident_bytes
+from benchmarks.workloads import as_problem, rocket
 
-EVALUATIONS, PROBLEMS = 100_000, 1000
+EVALUATIONS, SOLVES, PROBLEMS = 100_000, 2000, 1000
 START = np.linspace(0, 1, 100)
 
 
@@ -38,6 +39,15 @@ def evaluations_by_hand() -> tuple[int, int]:
     return growth(lambda _: log.append(rosenbrock(torch.tensor(START, requires_grad=True))), EVALUATIONS // 10)
 
 
+def solves(recheck: bool) -> tuple[int, int]:
+    problem = as_problem(rocket(100))
+
+    def solve(index: int) -> None:
+        assert problem.solve("ipopt", upper={"thrust": 3.5 + 1e-4 * index}, recheck=recheck).success
+
+    return growth(solve, SOLVES)
+
+
 def problems() -> tuple[int, int]:
     def build(index: int) -> None:
         # Every problem differs, so that no cache could serve it.
@@ -56,6 +66,8 @@ def main() -> None:
     for label, arguments in {
         f"{EVALUATIONS:,} compiled evaluations": (evaluations, "compiled"),
         f"{EVALUATIONS:,} eager evaluations": (evaluations, "eager"),
+        f"{SOLVES:,} solves": (solves, True),
+        f"{SOLVES:,} solves with recheck=False": (solves, False),
         f"{PROBLEMS:,} problems built and dropped": (problems,),
     }.items():
         early, late = in_fresh_process(*arguments)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 import gc
 import multiprocessing
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
@@ -15,6 +16,16 @@ import psutil
 
 T = TypeVar("T")
 MEGABYTE = 1e6
+
+
+def chosen(known: Collection[str], description: str | None) -> list[str]:
+    """The names on the command line, or all that are known."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}; default all")
+    names = parser.parse_args().names
+    if unknown := set(names) - set(known):
+        parser.error(f"unknown name: {', '.join(sorted(unknown))}")
+    return names or list(known)
 
 
 def best_seconds(call: Callable[[int], object], budget: float = 0.3) -> float:

@@ -1,12 +1,11 @@
-"""nlpbridge beside CasADi and hand-written autograd, after checking that they compute the same things.
+"""The callbacks beside CasADi's and hand-written autograd's, after checking that they compute the same things.
 
 A round is the five callbacks of one IPOPT iteration, at a new point. CasADi runs in whichever of its modes is quicker.
 """
 
 from __future__ import annotations
 
-import argparse
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,9 @@ from scipy.sparse import coo_array, issparse
 
 from benchmarks import report
 from benchmarks.by_hand import MOST_VARIABLES, DenseAutograd
-from benchmarks.measure import Scoreboard, best_seconds, timed
+from benchmarks.measure import Scoreboard, best_seconds, chosen, timed
 from benchmarks.peer import Casadi
-from benchmarks.workloads import WORKLOADS, Workload, as_problem
+from benchmarks.workloads import WORKLOADS, Workload, as_problem, warm_up
 
 # name: (least speed-up of a round over CasADi, most set-up time as a multiple of CasADi's in its first mode)
 TARGETS = {
@@ -30,8 +29,6 @@ TARGETS = {
     "network_fit": (2.0, 0.25),
 }
 SETUP_ALWAYS_FINE = 0.5  # seconds: less than importing torch
-# These have many local minima, so the two solves need not end at the same one.
-OPTIMUM_SLACK = {"network_fit": 0.2, "electrons": 1e-3}
 
 
 def one_round(callbacks: Any, x: np.ndarray, lagrange: np.ndarray, obj_factor: float = 1.0) -> tuple:
@@ -82,10 +79,8 @@ def check(problem: Any, peer: Casadi, x: np.ndarray, lagrange: np.ndarray, name:
     board.at_most(f"{name}, entries in the patterns against CasADi's", fullness, 1.05)
 
 
-def race(name: str, board: Scoreboard) -> report.Row:
-    print(name, flush=True)
-    w = WORKLOADS[name]()
-    peers = [Casadi(w, mode) for mode in w.casadi_modes]
+def measure(name: str, w: Workload, peers: Sequence[Casadi], board: Scoreboard) -> report.RoundRow:
+    print(f"{name}, callbacks", flush=True)
     x0, _, _, cl, _ = peers[0].limits
     rng = np.random.default_rng(0)
     x, lagrange = x0 + 1e-3 * rng.random(len(x0)), rng.normal(size=len(cl))
@@ -95,32 +90,20 @@ def race(name: str, board: Scoreboard) -> report.Row:
     theirs, peer = min(((each.round_seconds(x, lagrange), each) for each in peers), key=lambda pair: pair[0])
     check(problem, peer, x + 1e-3 * rng.random(len(x0)), lagrange, name, board)
     by_hand = round_seconds(DenseAutograd(w), x, lagrange) if problem.n <= MOST_VARIABLES else None
-    solve, result = timed(problem.solve, "ipopt")
-    optimum, peer_solve, _ = peer.solve()
 
     least_speedup, most_setup = TARGETS[name]
     board.at_least(f"{name}, speed of a round against CasADi's", theirs / ours, least_speedup)
     board.at_most(f"{name}, set-up", setup, max(SETUP_ALWAYS_FINE, most_setup * peers[0].setup_seconds), " s")
-    agrees = result.success and abs(result.fun - optimum) <= OPTIMUM_SLACK.get(name, 1e-4) * abs(optimum)
-    board.record(f"{name}, optimum", f"{result.fun:.6g}, {result.status.name}", f"CasADi's {optimum:.6g}", agrees)
-    return report.Row(name, problem.n, problem.m, ours, theirs, by_hand, setup, peer.setup_seconds, solve, peer_solve)
+    return report.RoundRow(name, problem.n, problem.m, ours, theirs, by_hand, setup, peer.setup_seconds)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; default all")
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="put the table in this page and the chart beside it")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"unknown workload: {', '.join(sorted(unknown))}")
-    if arguments.write and not report.has_markers(arguments.write):
-        parser.error(f"{arguments.write} must hold the lines {report.START} and {report.END}")
-
-    board = Scoreboard()
-    rows = [race(name, board) for name in arguments.workloads or WORKLOADS]
-    print(f"\n{report.table(rows)}")
-    if arguments.write:
-        report.write(rows, arguments.write)
+    names, board, rows = chosen(WORKLOADS, __doc__), Scoreboard(), []
+    warm_up()
+    for name in names:
+        workload = WORKLOADS[name]()
+        rows.append(measure(name, workload, [Casadi(workload, mode) for mode in workload.casadi_modes], board))
+    print(f"\n{report.rounds_table(rows)}")
     board.finish()
 
 

@@ -1,25 +1,50 @@
-"""The race's results as a Markdown table and a chart."""
+"""The results of `make bench` as Markdown tables and a chart."""
 
 from __future__ import annotations
 
 import os
 import platform
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import cyipopt
 import psutil
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-START, END = "<!-- table:start -->", "<!-- table:end -->"
+SECTIONS = ("solves", "mpc", "callbacks", "machine")
+STYLES = {"nlpbridge": ("#0072b2", "o"), "CasADi with IPOPT": ("#e69f00", "s"), "CasADi with Fatrop": ("#009e73", "D")}
 
 
-@dataclass
-class Row:
-    """One workload's sizes, and its times in seconds."""
+class SolveRow(NamedTuple):
+    """Here and below, times are in seconds. A total is set-up and the first solve."""
 
+    name: str
+    variables: int
+    iterations: int
+    casadi_iterations: int
+    solve: float
+    casadi_solve: float
+    total: float
+    casadi_total: float
+
+
+class MpcRow(NamedTuple):
+    name: str
+    variables: int
+    step: float
+    ipopt_step: float
+    fatrop_step: float
+    first: float
+    ipopt_first: float
+    fatrop_first: float
+
+
+class RoundRow(NamedTuple):
     name: str
     variables: int
     constraints: int
@@ -28,8 +53,17 @@ class Row:
     autograd_round: float | None
     setup: float
     casadi_setup: float
-    solve: float
-    casadi_solve: float
+
+
+@dataclass
+class Results:
+    solves: list[SolveRow] = field(default_factory=list)
+    steps: list[MpcRow] = field(default_factory=list)
+    rounds: list[RoundRow] = field(default_factory=list)
+
+    def sections(self) -> dict[str, str]:
+        texts = solves_table(self.solves), mpc_table(self.steps), rounds_table(self.rounds), machine()
+        return dict(zip(SECTIONS, texts, strict=True))
 
 
 def duration(seconds: float | None) -> str:
@@ -39,9 +73,8 @@ def duration(seconds: float | None) -> str:
     return f"{float(f'{seconds / size:.3g}'):g} {unit}"
 
 
-def speedup(row: Row) -> str:
-    ratio = row.casadi_round / row.round
-    return f"{ratio:.1f}x faster" if ratio >= 1 else f"{1 / ratio:.1f}x slower"
+def speedup(ours: float, theirs: float) -> str:
+    return f"{theirs / ours:.1f}x faster" if theirs >= ours else f"{ours / theirs:.1f}x slower"
 
 
 def machine() -> str:
@@ -57,61 +90,100 @@ def machine() -> str:
     )
 
 
-def table(rows: list[Row]) -> str:
-    lines = [
-        "| Workload | Variables | Constraints | Round: nlpbridge | CasADi | autograd by hand | Against CasADi "
-        "| Set-up: nlpbridge | CasADi | Solve: nlpbridge | CasADi |",
-        "|---" + "|--:" * 10 + "|",
-    ]
-    for row in rows:
-        cells = [
-            row.name,
-            f"{row.variables:,}",
-            f"{row.constraints:,}",
-            *map(duration, (row.round, row.casadi_round, row.autograd_round)),
-            speedup(row),
-            *map(duration, (row.setup, row.casadi_setup, row.solve, row.casadi_solve)),
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join([*lines, "", machine()])
+def table(header: str, rows: Iterable[Sequence[Any]]) -> str:
+    """A count is written in full, and any other number is a time."""
+
+    def cell(value: Any) -> str:
+        return value if isinstance(value, str) else f"{value:,}" if isinstance(value, int) else duration(value)
+
+    lines = [f"| {' | '.join(map(cell, row))} |" for row in rows]
+    return "\n".join([f"| {header} |", "|---" + "|--:" * header.count("|") + "|", *lines])
 
 
-def chart(rows: list[Row]) -> Figure:
+def solves_table(rows: Sequence[SolveRow]) -> str:
+    return table(
+        "Workload | Variables | Iterations: nlpbridge | CasADi | Solve: nlpbridge | CasADi | Against CasADi "
+        "| With set-up: nlpbridge | CasADi | Against CasADi",
+        (
+            (*row[:6], speedup(row.solve, row.casadi_solve), *row[6:], speedup(row.total, row.casadi_total))
+            for row in rows
+        ),
+    )
+
+
+def mpc_table(rows: Sequence[MpcRow]) -> str:
+    return table(
+        "Plant | Variables | Step: nlpbridge | CasADi with IPOPT | with Fatrop | Against IPOPT | Against Fatrop "
+        "| First solution: nlpbridge | CasADi with IPOPT | with Fatrop",
+        ((*row[:5], speedup(row.step, row.ipopt_step), speedup(row.step, row.fatrop_step), *row[5:]) for row in rows),
+    )
+
+
+def rounds_table(rows: Sequence[RoundRow]) -> str:
+    return table(
+        "Workload | Variables | Constraints | Round: nlpbridge | CasADi | autograd by hand | Against CasADi "
+        "| Set-up: nlpbridge | CasADi",
+        ((*row[:6], speedup(row.round, row.casadi_round), *row[6:]) for row in rows),
+    )
+
+
+def chart(results: Results) -> Figure:
     """Dots, since on a logarithmic axis the length of a bar would mean nothing."""
-    figure = Figure(figsize=(9, 1.5 + 0.42 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    for label, field, colour, marker in (
-        ("nlpbridge", "round", "#0072b2", "o"),
-        ("CasADi, best mode", "casadi_round", "#e69f00", "s"),
-        ("dense autograd by hand (where it fits)", "autograd_round", "#888888", "D"),
-    ):
-        seconds = [getattr(row, field) or float("nan") for row in rows]
-        axes.plot(seconds, range(len(rows)), marker, color=colour, markersize=9, label=label)
-    axes.set_xscale("log")
-    axes.xaxis.set_major_formatter(lambda seconds, _: duration(seconds))
-    axes.set_xlabel("Time for all five callbacks of one IPOPT iteration (further left is faster)")
-    axes.set_yticks(range(len(rows)), [f"{row.name} (n = {row.variables:,})" for row in rows])
-    axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.grid(color="#e5e5e5")
-    axes.tick_params(which="both", length=0)
-    axes.spines[:].set_visible(False)
-
-    ratios = axes.secondary_yaxis("right")
-    ratios.set_yticks(range(len(rows)), [speedup(row) for row in rows], fontweight="bold")
-    ratios.tick_params(length=0)
-    ratios.spines[:].set_visible(False)
-    axes.annotate("vs. CasADi", (1, 1), (4, 4), xycoords="axes fraction", textcoords="offset points")
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    solves = [(row, [row.solve, row.casadi_solve]) for row in results.solves]
+    steps = [(row, [row.step, row.ipopt_step, row.fatrop_step]) for row in results.steps]
+    titles = "A whole solve, set-up apart", "One step of model-predictive control, in closed loop"
+    panels = [(title, rows) for title, rows in zip(titles, (solves, steps), strict=True) if rows]
+    heights = [len(rows) for _, rows in panels]
+    figure = Figure(figsize=(9.5, 0.8 + 0.7 * len(panels) + 0.36 * sum(heights)), layout="constrained")
+    column = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (title, rows) in zip(column, panels, strict=True):
+        draw(axes, title, rows)
+    column[-1].set_xlabel("Time on one thread (further left is faster)")
+    figure.legend(*column[-1].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 
-def has_markers(page: Path) -> bool:
-    return page.is_file() and END in page.read_text(encoding="utf-8").partition(START)[2]
+def draw(axes: Axes, title: str, rows: Sequence[tuple[SolveRow | MpcRow, list[float]]]) -> None:
+    """Each row comes with its times, in the order of STYLES."""
+    places, times = range(len(rows)), [seconds for _, seconds in rows]
+    for (label, (colour, marker)), seconds in zip(STYLES.items(), zip(*times, strict=True), strict=False):
+        axes.plot(seconds, places, marker, color=colour, markersize=9, label=label, zorder=2 + (label == "nlpbridge"))
+    axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
+    axes.set_xscale("log")
+    low, high = min(map(min, times)) / 1.5, max(map(max, times)) * 1.5
+    ticks = [first * 10.0**power for power in range(-6, 4) for first in ((1,) if high > 300 * low else (1, 2, 5))]
+    axes.set_xticks(ticks, map(duration, ticks))
+    axes.minorticks_off()
+    axes.set_xlim(low, high)
+    axes.set_yticks(places, [f"{row.name} (n = {row.variables:,})" for row, _ in rows])
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.grid(color="#e5e5e5")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    for peer, heading in enumerate(("vs. IPOPT", "vs. Fatrop")[: len(times[0]) - 1], start=1):
+        beside = {"xytext": (10 + 85 * (peer - 1), 0), "textcoords": "offset points"}
+        axes.annotate(heading, (1, 1), xycoords="axes fraction", va="bottom", **beside)
+        for place, seconds in zip(places, times, strict=True):
+            text, where = speedup(seconds[0], seconds[peer]), axes.get_yaxis_transform()
+            axes.annotate(text, (1, place), xycoords=where, va="center", fontweight="bold", **beside)
 
 
-def write(rows: list[Row], page: Path) -> None:
-    """Replace what stands between the page's markers, and the chart beside the page."""
-    before, _, rest = page.read_text(encoding="utf-8").partition(START)
-    after = rest.partition(END)[2]
-    page.write_text(f"{before}{START}\n\n{table(rows)}\n\n{END}{after}", encoding="utf-8")
-    chart(rows).savefig(page.with_name("benchmark.png"), dpi=130)
+def markers(section: str) -> tuple[str, str]:
+    return f"<!-- {section}:start -->", f"<!-- {section}:end -->"
+
+
+def missing_markers(page: Path) -> list[str]:
+    text = page.read_text(encoding="utf-8") if page.is_file() else ""
+    pairs = map(markers, SECTIONS)
+    return [marker for start, end in pairs if end not in text.partition(start)[2] for marker in (start, end)]
+
+
+def write(results: Results, page: Path) -> None:
+    """Replace what stands between each pair of the page's markers, and the chart beside the page."""
+    text = page.read_text(encoding="utf-8")
+    for section, content in results.sections().items():
+        start, end = markers(section)
+        before, _, rest = text.partition(start)
+        text = f"{before}{start}\n\n{content}\n\n{end}{rest.partition(end)[2]}"
+    page.write_text(text, encoding="utf-8")
+    chart(results).savefig(page.with_name("benchmark.png"), dpi=130)

@@ -1,4 +1,4 @@
-"""Set-up time, round time and memory grow in proportion to the problem."""
+"""Set-up time and memory grow in proportion to the problem."""
 
 from __future__ import annotations
 
@@ -38,14 +38,14 @@ def costs(make_workload, size: int) -> dict[str, float]:
         f"peak {peak / MEGABYTE:.0f} MB of which {(peak - before) / MEGABYTE:.0f} MB added",
         flush=True,
     )
-    return {"set-up time": setup, "round time": seconds, "added memory": peak - before, "peak": peak}
+    return {"set-up time": setup, "added memory": peak - before, "peak": peak}
 
 
 def main() -> None:
     board = Scoreboard()
     print("The rocket at 6,400 and at 64,000 steps", flush=True)
     small, large = (in_fresh_process(costs, rocket, steps) for steps in (6400, 64000))
-    for name in ("set-up time", "round time", "added memory"):
+    for name in ("set-up time", "added memory"):
         board.at_most(f"{name} at ten times the size", large[name] / small[name], 12)
 
     print("A separable problem", flush=True)

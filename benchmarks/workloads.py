@@ -44,6 +44,13 @@ def as_problem(w: Workload, **keywords: Any) -> nb.Problem:
     )
 
 
+def warm_up() -> None:
+    """Pay for what happens once in a process, so that no workload's set-up is charged with it."""
+    nb.Problem(lambda x: (x**4).sum(), [1.0, 2.0]).solve("ipopt")
+    x = ca.SX.sym("x")
+    ca.nlpsol("peer", "ipopt", {"x": x, "f": x**4})
+
+
 def as_float64(a: Any) -> torch.Tensor:
     return torch.as_tensor(np.asarray(a, dtype=float))
 

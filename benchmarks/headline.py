@@ -1,0 +1,46 @@
+"""What `make bench` runs: whole solves, MPC steps and the callbacks' race, each beside CasADi."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from benchmarks import closed_loop, race, report, solves
+from benchmarks.measure import Scoreboard
+from benchmarks.peer import Casadi
+from benchmarks.plants import PLANTS
+from benchmarks.workloads import WORKLOADS, warm_up
+
+
+def main() -> None:
+    known = [*solves.CASES, *PLANTS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}; default all")
+    parser.add_argument(
+        "--write", type=Path, metavar="PAGE", help="put the tables in this page and the chart beside it"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(known):
+        parser.error(f"unknown name: {', '.join(sorted(unknown))}")
+    if arguments.write and (missing := report.missing_markers(arguments.write)):
+        parser.error(f"{arguments.write} must hold the lines {', '.join(missing)}")
+    names = arguments.names or known
+
+    warm_up()
+    board, results = Scoreboard(), report.Results()
+    results.steps += [closed_loop.measure(name, board) for name in names if name in PLANTS]
+    for name in (name for name in names if name in solves.CASES):
+        # Building CasADi's functions takes longer than all else, so both measurements share them.
+        workload = solves.CASES[name]()
+        peers = [Casadi(workload, mode) for mode in workload.casadi_modes]
+        results.solves.append(solves.measure(name, workload, peers, board))
+        if name in WORKLOADS:
+            results.rounds.append(race.measure(name, workload, peers, board))
+    print("", *results.sections().values(), sep="\n\n")
+    if arguments.write:
+        report.write(results, arguments.write)
+    board.finish()
+
+
+if __name__ == "__main__":
+    main()

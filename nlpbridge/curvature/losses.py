@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.autograd_products import Linearization, vjp
+from nlpbridge.curvature.corrections import Corrections, check_derivatives
 from nlpbridge.errors import ModelError
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
@@ -82,10 +83,13 @@ class CustomLoss(Loss):
     def count(self, outputs: Tensor, targets: Tensor) -> float:
         return outputs.numel() if self._counts_elements else len(outputs)
 
-    def require_second_derivative(self, outputs: Tensor, targets: Tensor) -> None:
-        """Refuse a loss that autograd would take to have no curvature."""
+    def check(self, outputs: Tensor, targets: Tensor, order: int) -> None:
+        """Refuse a loss whose derivatives up to this order autograd would get wrong."""
         point = outputs.detach().requires_grad_()
-        Linearization(self._value(point, targets), [point]).require_second_derivative("loss")
+        value = self._value(point, targets)
+        if order == 2:
+            Linearization(value, [point]).require_second_derivative("loss")
+        check_derivatives("loss", value, lambda at: self._function(at[0], targets), [point], order)
 
     def infer_reduction(self, outputs: Tensor, targets: Tensor) -> None:
         """Rule out a mean or a sum, by comparing the loss of two batches joined with their separate losses.
@@ -113,7 +117,8 @@ class CustomLoss(Loss):
         self.is_mean = self._may_be_mean
 
     def _value(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        value: Any = self._function(outputs, targets)
+        with Corrections(outputs.dtype):
+            value: Any = self._function(outputs, targets)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
             raise ModelError(f"loss must return one number as a tensor, not {found}; reduce it by 'mean' or 'sum'")

@@ -75,11 +75,6 @@ def _operator(model: nn.Module, loss: LossFunction, data: Any, kind: MatrixKind)
     return TorchOperator((network.size, network.size), matrix.times, matrix.times, network.dtype, network.device)
 
 
-def _check_model(network: Network, outputs: Tensor) -> None:
-    network.refuse_direct_use(outputs)
-    Linearization(outputs, network.weights).require_second_derivative("model")
-
-
 class Curvature:
     """A symmetric matrix that is a sum over batches. One batch's graph is kept; of several, one is alive at a time."""
 
@@ -96,7 +91,7 @@ class Curvature:
         if self._kept is not None:
             return self._scale * self._apply(self._kept, vectors)
         products, sums = torch.zeros_like(vectors), []
-        for outputs, targets in self._run():
+        for _, outputs, targets in self._run():
             sums.append(self._loss.batch_sum(outputs.detach(), targets).detach())
             products += self._apply(self._prepare(outputs, targets), vectors)
             del outputs
@@ -105,9 +100,9 @@ class Curvature:
             raise ModelError(CHANGED)
         return self._scale * products
 
-    def _run(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _run(self) -> Iterator[tuple[Any, Tensor, Tensor]]:
         for inputs, targets in self._batches:
-            yield self._network(inputs), self._network.adopt(targets)
+            yield inputs, self._network(inputs), self._network.adopt(targets)
 
     def _survey(self) -> None:
         """Go through the data once, to refuse what would go wrong and to find what a mean divides by."""
@@ -115,7 +110,7 @@ class Curvature:
         sums: list[float] = []
         counts: list[float] = []
         must_split_loss = not self._batches.is_single or self._kind == "empirical_fisher"
-        for outputs, targets in self._run():
+        for inputs, outputs, targets in self._run():
             if outputs.ndim == 0:
                 raise ModelError("model's outputs need a batch dimension")
             if isinstance(loss, CustomLoss) and must_split_loss:
@@ -127,7 +122,7 @@ class Curvature:
             counts.append(count(outputs, targets))
             sums.append(batch_sum.item())
             if len(sums) == 1:
-                self._check(outputs, targets, batch_sum)
+                self._check(inputs, outputs, targets, batch_sum)
             del outputs, batch_sum
         if loss.is_mean and sum(counts) == 0:
             raise ModelError("loss is a mean over nothing: every target is ignored or has no weight")
@@ -135,11 +130,11 @@ class Curvature:
         self._loss_sum = sum(sums)
         self._loss_sum_tolerance = torch.finfo(self._network.dtype).eps ** 0.5 * (sum(map(abs, sums)) + 1e-3)
 
-    def _check(self, outputs: Tensor, targets: Tensor, batch_sum: Tensor) -> None:
+    def _check(self, inputs: Any, outputs: Tensor, targets: Tensor, batch_sum: Tensor) -> None:
         self._network.refuse_direct_use(batch_sum)
-        _check_model(self._network, outputs)
-        if isinstance(self._loss, CustomLoss) and self._kind in ("hessian", "gauss_newton"):
-            self._loss.require_second_derivative(outputs, targets)
+        self._network.check(inputs, outputs)
+        if isinstance(self._loss, CustomLoss):
+            self._loss.check(outputs, targets, order=2 if self._kind in ("hessian", "gauss_newton") else 1)
         product = self._prepare(outputs, targets)
         if self._batches.is_single:
             self._kept = product
@@ -176,7 +171,7 @@ class OutputJacobian:
         for inputs, _ in batches:
             outputs = network(inputs)
             if not self.sizes:
-                _check_model(network, outputs)
+                network.check(inputs, outputs)
             if batches.is_single:
                 self._kept = Linearization(outputs, network.weights)
             self.sizes.append(outputs.numel())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from nlpbridge.autograd_products import Linearization
 from nlpbridge.curvature.convolution import LeanConvolutions
+from nlpbridge.curvature.corrections import Corrections, check_derivatives
 from nlpbridge.errors import ModelError
 
 
@@ -36,24 +38,35 @@ class Network:
         self.originals = list(trainable.values())
         self.weights = [weight.detach().clone().requires_grad_() for weight in self.originals]
         self.size = sum(weight.numel() for weight in self.weights)
-        self._named_weights = dict(zip(trainable, self.weights, strict=True))
+        self._names = list(trainable)
         self._buffers = {name: buffer.detach().clone() for name, buffer in model.named_buffers()}
 
     def __call__(self, inputs: Any) -> Tensor:
         """One forward pass. A tuple or list holds positional arguments, and a dict keyword arguments."""
         inputs = self.adopt(inputs)
-        args = () if isinstance(inputs, dict) else tuple(inputs) if isinstance(inputs, list) else (inputs,)
-        keywords = inputs if isinstance(inputs, dict) else {}
-        # Batch normalisation in training mode writes to its buffers.
-        tensors = self._named_weights | {name: buffer.clone() for name, buffer in self._buffers.items()}
-        with self._refusing_randomness(), self._suitable_kernels():
-            outputs = torch.func.functional_call(self.model, tensors, args, keywords)
+        with self._refusing_randomness(), self._suitable_kernels(), Corrections(self.dtype):
+            outputs = self._forward(inputs, self.weights)
         if not isinstance(outputs, Tensor) or not outputs.is_floating_point():
             kind = outputs.dtype if isinstance(outputs, Tensor) else type(outputs).__name__
             raise ModelError(f"model must return one real tensor, not {kind}; wrap it in a module that does")
         if not outputs.requires_grad:
             raise ModelError("model's outputs do not depend on its trainable parameters; look for detach or no_grad")
         return outputs
+
+    def check(self, inputs: Any, outputs: Tensor) -> None:
+        """Refuse a model whose products would be wrong. `outputs` are its results for `inputs`."""
+        self.refuse_direct_use(outputs)
+        Linearization(outputs, self.weights).require_second_derivative("model")
+        order = 2 if self._second_order else 1
+        check_derivatives("model", outputs, lambda at: self._forward(self.adopt(inputs), at), self.weights, order)
+
+    def _forward(self, inputs: Any, weights: Sequence[Tensor]) -> Any:
+        args = () if isinstance(inputs, dict) else tuple(inputs) if isinstance(inputs, list) else (inputs,)
+        keywords = inputs if isinstance(inputs, dict) else {}
+        # Some layers write to their buffers in training mode.
+        buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
+        named = dict(zip(self._names, weights, strict=True))
+        return torch.func.functional_call(self.model, named | buffers, args, keywords)
 
     def adopt(self, data: Any) -> Any:
         """A copy of `data` on the model's device, with floating-point tensors in the model's dtype."""

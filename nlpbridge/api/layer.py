@@ -94,19 +94,19 @@ class Layer(nn.Module):
         result = self.problem.solve(params=params, **self.solve_arguments)
         self.results.append(result)
         require_success(result._solution, subject)
-        return _ImplicitSolution.apply(result._solution, *leaves)
+        return _ImplicitSolution.apply(result._solution, self.solve_arguments.get("recheck", True), *leaves)
 
 
 class _ImplicitSolution(torch.autograd.Function):
     """The flat solution. Its derivative follows from the optimality conditions, which hold for all nearby params."""
 
     @staticmethod
-    def forward(ctx: Any, solution: Solution, *leaves: Any) -> Tensor:
+    def forward(ctx: Any, solution: Solution, recheck: bool, *leaves: Any) -> Tensor:
         from nlpbridge.sensitivity.optimum import Optimum  # loads SciPy's sparse solvers
 
         ctx.solution, ctx.optimum, evaluator = solution, Optimum(solution), solution.evaluator()
         ctx.values = np.append(evaluator.objective(ctx.optimum.x), evaluator.constraints(ctx.optimum.x))
-        ctx.leaves = leaves
+        ctx.leaves, ctx.recheck = leaves, recheck
         return torch.tensor(ctx.optimum.x, device=solution.variables.device)
 
     @staticmethod
@@ -117,8 +117,9 @@ class _ImplicitSolution(torch.autograd.Function):
         optimum.warn_of_borderline_limits()
         optimum.warn_of_dependent_rows()
         along_variables, along_rows = optimum.solve(upstream.detach().cpu().numpy())
-        wanted = [k for k, is_wanted in enumerate(ctx.needs_input_grad[1:]) if is_wanted]
-        _require_unchanged(solution, ctx.values, optimum.x)
+        wanted = [k for k, is_wanted in enumerate(ctx.needs_input_grad[2:]) if is_wanted]
+        if ctx.recheck:
+            _require_unchanged(solution, ctx.values, optimum.x)
         # With K [v, w] = [upstream, 0], the gradient is that of -(v · ∇ₓL + w · g) in the params.
         found = param_gradients(solution, wanted, optimum.x, optimum.multipliers, -along_variables, -along_rows)
 
@@ -128,7 +129,7 @@ class _ImplicitSolution(torch.autograd.Function):
                 name = solution.definition.params.names[k]
                 raise ModelError(f"The solution's derivative in params[{name!r}] is not finite.")
             gradients[k] = _FirstOrderOnly.apply(gradient.to(ctx.leaves[k]), upstream, *ctx.leaves)
-        return None, *gradients
+        return None, None, *gradients
 
 
 class _FirstOrderOnly(torch.autograd.Function):

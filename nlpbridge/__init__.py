@@ -6,12 +6,14 @@ from nlpbridge.api.minimize import minimize
 from nlpbridge.api.problem import Problem
 from nlpbridge.api.result import Result
 from nlpbridge.errors import ModelError, PerformanceWarning, SolverError
+from nlpbridge.interpolant import Interpolant
 from nlpbridge.loops import fixed_point
 from nlpbridge.modeling.constraints import Constraint
 from nlpbridge.solvers import Status
 
 __all__ = [
     "Constraint",
+    "Interpolant",
     "Layer",
     "ModelError",
     "PerformanceWarning",

@@ -65,6 +65,12 @@ def check_natural_gradient(histories, _):
     assert histories["natural gradient"][-1] < histories["gradient"][-1] / 2
 
 
+def check_engine_map(returned, _):
+    result, alone = returned
+    assert result.success and result.fun < 0.995 * alone
+    assert result.constraints["ends charged"].item() == pytest.approx(0, abs=1e-3)
+
+
 def check_multi_start(best, _):
     assert best.success and best.violation < 1e-6
 

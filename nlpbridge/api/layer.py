@@ -151,7 +151,7 @@ def _require_usable(problem: Problem, arguments: SolveArguments) -> None:
         choose_solver(arguments.solver, instance.task())
     instance.definition.bounds(instance.model.capture, arguments.lower, arguments.upper, arguments.limits)
     # Making a solve checks x0 and warm_start.
-    Solve(instance.definition, instance.model, instance.read_params(), arguments, lambda result: None)
+    Solve(instance.definition, instance.model, instance.history, instance.read_params(), arguments, lambda result: None)
 
 
 def _require_unchanged(solution: Solution, then: Vector, x: Vector) -> None:

@@ -13,6 +13,7 @@ from tests.api.problems import hs071
 
 SIGNATURES = {
     "Constraint": "(fun, lower=None, upper=None, *, equals=None)",
+    "Interpolant": "(points, values, method='cubic')",
     "Layer": "(problem, **solve_arguments)",
     "Problem": (
         "(objective, x0, *, lower=None, upper=None, constraints=None, params=None, maximize=False, engine='auto')"

@@ -167,7 +167,9 @@ class _Trial:
         for number, rows in enumerate(row_blocks):
             terms, leaves = self.terms(0.0)
             claimed, centre = self.slopes(terms[rows].sum(), leaves), terms.detach()[rows].sum()
-            for block in _blocks(claimed.abs())[number == 0 :]:
+            # The whole sum's check has covered the heaviest block, unless it is lost in that check's absolute slack.
+            is_covered = number == 0 and heaviest > BLOCKS[0]
+            for block in _blocks(claimed.abs())[is_covered:]:
                 ends = [[self.terms(h, block)[0].detach()[rows].sum() for h in (step, -step)] for step in BLOCK_STEPS]
                 wrong |= block & _differs(claimed[block].sum(), centre, ends, heaviest)
         return wrong

@@ -15,6 +15,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.csgraph import breadth_first_order
 
 from nlpbridge.compiler.autodiff.triplets import MAX_ENTRIES, Triplets, as_triplets, check_size, joined, pattern_of
 from nlpbridge.errors import counted
@@ -22,6 +24,9 @@ from nlpbridge.jit.routines import run
 from nlpbridge.jit.subset import Ints, Longs
 
 MAX_CHAIN_ENTRIES = 3 * MAX_ENTRIES  # an entry here takes 12 bytes, far less than one of the matrix
+BYTES_TO_GROW = 24  # for each entry found so far: room for four times the columns, and its value
+# Listing this many entries takes a moment. Before going on, the matrix's size is forecast from a sample of its rows.
+FORECAST_AFTER, SAMPLED_ROWS, OUTLIERS = 2_000_000, 32, 4
 UNLIMITED = -1
 
 
@@ -50,7 +55,7 @@ class Chain(NamedTuple):
 def jacobian_chain(n: int, n_stored: int, m: int, first: Triplets) -> Chain:
     """`first` holds the derivatives of the constraints, and of the defined variables that they need."""
     vectors, links = _link(n, n_stored + 1 + m, first)
-    vectors = _find_columns(vectors, np.full(vectors.total, UNLIMITED, np.int32), n, vectors.total, order=1)
+    vectors = _find_columns(vectors, np.full(vectors.total, UNLIMITED, np.int32), n, vectors.total, m, order=1)
     return Chain(vectors, links, _read_out(vectors, n_stored + 1, np.arange(m), order=1))
 
 
@@ -62,12 +67,12 @@ def hessian_chain(n: int, n_stored: int, first: Triplets, second: Triplets) -> C
     # Only the lower triangle is wanted. A slot's adjoint flows into the Hessian's rows for the variables in its
     # tangent, so it needs no column after the last of those. `limits` names that slot for each adjoint.
     limits = np.concatenate([np.full(n_stored, UNLIMITED), np.arange(n_stored)[::-1]]).astype(np.int32)
-    vectors = _find_columns(vectors, limits, n, n_stored, order=2)
+    vectors = _find_columns(vectors, limits, n, n_stored, n, order=2)
     # Two tangents that a second derivative couples give a dense block, so a huge Hessian can be refused already.
     lengths = np.diff(vectors.starts[: n_stored + 1])
     lengths[:n] = 1
     check_size(int((lengths[second.rows] * lengths[second.cols]).max(initial=0)) // 2, order=2, at_least=True)
-    vectors = _find_columns(vectors, limits, n_stored, last + 1, order=2)
+    vectors = _find_columns(vectors, limits, n_stored, last + 1, n, order=2)
     return Chain(vectors, links, _read_out(vectors, last + 1 - n, np.arange(n)[::-1], order=2))
 
 
@@ -89,17 +94,33 @@ def _link(n: int, count: int, links: Triplets) -> tuple[Vectors, Triplets]:
     return vectors, links._replace(rows=places)
 
 
-def _find_columns(vectors: Vectors, limits: Ints, first: int, stop: int, order: int) -> Vectors:
+def _find_columns(vectors: Vectors, limits: Ints, first: int, stop: int, rows: int, order: int) -> Vectors:
+    """The columns of the vectors from `first` to `stop`. The last `rows` of all vectors are the matrix."""
+    has_forecast = False
     while True:
         room, marks = len(vectors.columns), np.zeros(vectors.n, np.int32)
         first = run(_merge_columns, vectors, limits, marks, first, stop, room, work=room // 2)
         if first == stop:
             return vectors
         filled = int(vectors.starts[first])
-        check_size(filled, order, at_least=True, limit=MAX_CHAIN_ENTRIES)
+        check_size(filled, order, at_least=True, limit=MAX_CHAIN_ENTRIES, bytes_each=BYTES_TO_GROW)
+        if filled > FORECAST_AFTER and not has_forecast:
+            has_forecast = True
+            check_size(_forecast(vectors, rows) // order, order)  # of a Hessian, one triangle
         columns = np.empty(min(4 * room, MAX_CHAIN_ENTRIES + 2 * vectors.n), np.int32)
         columns[:filled] = vectors.columns[:filled]
         vectors = vectors._replace(columns=columns)
+
+
+def _forecast(vectors: Vectors, rows: int) -> int:
+    """About how many entries the matrix has. It errs low, so that a few dense rows do not count for many."""
+    links = np.ones(len(vectors.link_sources)), vectors.link_sources, vectors.link_starts
+    graph = sp.csr_array(links, (vectors.total, vectors.total))
+    sample = vectors.total - 1 - np.random.default_rng(0).integers(rows, size=SAMPLED_ROWS)
+    lengths = np.sort(
+        [np.sum(breadth_first_order(graph, row, return_predecessors=False) < vectors.n) for row in sample]
+    )
+    return int(rows * lengths[:-OUTLIERS].sum()) // SAMPLED_ROWS
 
 
 def _read_out(vectors: Vectors, first: int, rows: np.ndarray, order: int) -> Triplets:

@@ -11,8 +11,11 @@ from nlpbridge.errors import HessianUnavailableError, ModelError
 from nlpbridge.jit.subset import Floats, Ints
 from nlpbridge.nlp import Indices, Structure
 
-# Setting up takes about 80 bytes per entry, so 3 GB at this limit, and a solver's factorisation takes more.
+# However much memory there is, a solver would take too long over a matrix with more entries.
 MAX_ENTRIES = 40_000_000
+# The peak memory for each entry while a matrix is set up, and the part of that which comes after its pattern is known.
+BYTES_TO_BUILD, BYTES_TO_FINISH = 200, 100
+SURELY_AT_HAND = 100_000_000  # bytes; for less than this, the system is not asked
 
 
 class Triplets(NamedTuple):
@@ -67,12 +70,28 @@ def pattern_of(rows: Indices, cols: Indices) -> tuple[Structure, Ints]:
     return structure, places.astype(np.int32, copy=False)
 
 
-def check_size(count: int, order: int, at_least: bool = False, limit: int = MAX_ENTRIES) -> None:
+def memory_at_hand() -> int:
+    """The bytes that this process can still take, without swapping or passing a limit on its address space."""
+    import psutil  # slow to load, and only large problems ask
+
+    room, process = psutil.virtual_memory().available, psutil.Process()
+    if hasattr(psutil, "RLIMIT_AS") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        room = min(room, cap - process.memory_info().vms)
+    return max(room, 0)
+
+
+def check_size(
+    count: int, order: int, at_least: bool = False, limit: int = MAX_ENTRIES, bytes_each: int = BYTES_TO_BUILD
+) -> None:
     """Refuse a Jacobian (order 1) or Hessian (order 2) that is too large, before it is allocated."""
-    if count <= limit:
+    cost = count * bytes_each
+    if count > limit:
+        excess = f"over the limit of {limit:,} entries"
+    elif cost > SURELY_AT_HAND and cost > (room := memory_at_hand()):
+        excess = f"and only {room / 1e9:.1f} GB of memory is at hand"
+    else:
         return
-    bound = "at least" if at_least else "about"
-    size = f"{bound} {count:,} entries ({8 * count / 1e9:.1f} GB), over the limit of {limit:,}"
+    size = f"{'at least' if at_least else 'about'} {count:,} entries ({cost / 1e9:.1f} GB to build), {excess}"
     if order == 2:
         raise HessianUnavailableError(
             f'The exact Hessian would take {size}. Pass hessian="limited-memory", or make it sparser '

@@ -13,7 +13,7 @@ import numpy as np
 
 from nlpbridge.compiler.autodiff.partials import ONE, ColumnLayout, Dependencies, first_derivatives
 from nlpbridge.compiler.autodiff.sparse_chain import jacobian_chain
-from nlpbridge.compiler.autodiff.triplets import Triplets, check_size, joined, pattern_of
+from nlpbridge.compiler.autodiff.triplets import BYTES_TO_FINISH, Triplets, check_size, joined, pattern_of
 from nlpbridge.compiler.codegen.kernels import Kernel, Tables, column_address, over_all_elements, width_for
 from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.lowering.program import Program
@@ -50,7 +50,7 @@ def matrix_plan(steps: list[PlanStep], triplets: Triplets, sources: Sources, ord
     """The pattern of a Jacobian (order 1) or Hessian (order 2), and a plan that runs `steps` and sums the triplets."""
     structure, targets = pattern_of(triplets.rows, triplets.cols)
     size = len(structure[0])
-    check_size(size, order)
+    check_size(size, order, bytes_each=BYTES_TO_FINISH)
     return structure, Plan([*steps, assemble(None, size, targets, triplets.factors, triplets.sources, sources)])
 
 

@@ -75,6 +75,7 @@ TABLE = {
     "log": lambda a, b: positive(a).log(),
     "acosh": lambda a, b: (positive(a) + 1).acosh(),
     "safe_sqrt": lambda a, b: torch.stack([a, positive(b)]).norm(dim=0),
+    "hypot": lambda a, b: torch.hypot(a, positive(b)),
     "pow": lambda a, b: positive(a) ** within_one(b),
     "atan2": lambda a, b: torch.atan2(a, positive(b)),
     "fmod": lambda a, b: torch.fmod(a + 0.123, positive(b)),

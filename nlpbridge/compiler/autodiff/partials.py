@@ -58,6 +58,10 @@ class LocalDerivatives(NamedTuple):
         return varies[self.triplets.sources]
 
 
+def _calculus(program: Program, element_set: ElementSet) -> Calculus:
+    return Calculus(element_set.active, element_set in program.with_zero_factors)
+
+
 def first_derivatives(program: Program) -> LocalDerivatives:
     by_slot, layout = program.forms.tocsc(), ColumnLayout()
 
@@ -71,7 +75,7 @@ def first_derivatives(program: Program) -> LocalDerivatives:
     rows, slots, factors = readers(0, program.n_stored)
     parts = [as_triplets(rows, slots, factors, ONE).take(program.active[slots])]
     for element_set in program.element_sets:
-        for term, gradient in enumerate(Calculus(element_set.active).gradients(element_set.terms)):
+        for term, gradient in enumerate(_calculus(program, element_set).gradients(element_set.terms)):
             rows, elements, factors = readers(element_set.term_slot(term), element_set.count)
             for symbol, derivative in gradient.items():
                 factor, body = derivative.factored()
@@ -94,7 +98,7 @@ def second_derivatives(program: Program) -> LocalDerivatives:
             if strong_zeros:
                 weight = term.pool.exact("mask", term.pool.exact("ne", weight, term.pool.zero), weight)
             weights[term] = weights[term] + weight if term in weights else weight
-        for (a, b), derivative in Calculus(element_set.active).hessian(weights).items():
+        for (a, b), derivative in _calculus(program, element_set).hessian(weights).items():
             factor, body = derivative.factored()
             sources = layout.place(element_set, body) + np.arange(element_set.count)
             parts.append(

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from nlpbridge.compiler.capture.corrections import indices, matrices, zeros
+from nlpbridge.compiler.capture.corrections.scope import is_left_to_autograd
+
 Rewrite = Callable[..., Any]
 
 
@@ -61,12 +64,12 @@ def _linspace(func: Any, start: Any, end: Any, steps: int, **kwargs: Any) -> Ten
 
 
 def _cdist(func: Any, x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> Tensor:
-    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
+    return zeros.euclidean(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 
 
 def _pdist(func: Any, input: Tensor, p: float = 2.0) -> Tensor:
     first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
-    return torch.linalg.vector_norm(input[first] - input[second], p, dim=-1)
+    return zeros.euclidean(input[first] - input[second], p, -1)
 
 
 def _unfused_attention(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,6 +95,22 @@ def _instance_norm(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     if func is torch.nn.functional.instance_norm and kwargs.get("use_input_stats"):
         kwargs = {**kwargs, "running_mean": None, "running_var": None}
     return func(*args, **kwargs)
+
+
+def _converting_reduction(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Autograd fails on a sum whose dtype turns complex numbers into real ones, or the reverse."""
+    dtype = kwargs.get("dtype")
+    if args and dtype in (torch.float64, torch.complex128) and args[0].is_complex() != dtype.is_complex:
+        args = (args[0].to(dtype) if dtype.is_complex else args[0].real, *args[1:])
+    return func(*args, **kwargs)
+
+
+def _view_as_real(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Its backward pass fails on an adjoint that starts at an odd place in memory, as a part of a longer one may."""
+    result = func(*args, **kwargs)
+    if is_left_to_autograd(result):
+        result.register_hook(lambda adjoint: None if adjoint is None else adjoint.clone())
+    return result
 
 
 def _triangle(matrix: Tensor, upper: bool, offset: int = 0) -> Tensor:
@@ -124,6 +143,23 @@ REWRITES: dict[str, Rewrite] = {
     "cholesky_inverse": _reading_a_triangle(0, symmetric=False),
     "cholesky_solve": _reading_a_triangle(1, symmetric=False),
     **dict.fromkeys(("tensor", "as_tensor", "asarray"), _from_data),
+    **dict.fromkeys(("abs", "absolute", "hypot"), zeros.magnitude),
+    **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm", "linalg_matrix_norm"), zeros.norm),
+    **dict.fromkeys(("mul", "square"), zeros.product),
+    **dict.fromkeys(("sinc", "special_sinc"), zeros.sinc),
+    **dict.fromkeys(("xlogy", "special_xlogy", "special_xlog1py"), zeros.logarithm_times),
+    "sqrt": zeros.square_root,
+    "pow": zeros.power,
+    "std": zeros.deviation,
+    "dist": zeros.distance,
+    "pairwise_distance": zeros.pairwise_distance,
+    **{name + in_place: indices.overwrite for name in indices.WRITES for in_place in ("", "_")},
+    "__setitem__": indices.assign,
+    **dict.fromkeys(("embedding", "embedding_bag"), indices.embedding),
+    **dict.fromkeys(("det", "linalg_det"), matrices.determinant),
+    "linalg_qr": matrices.qr,
+    **dict.fromkeys(("sum", "mean"), _converting_reduction),
+    "view_as_real": _view_as_real,
     "new_tensor": _new_tensor,
     "full": _full,
     "full_like": _full_like,

@@ -23,7 +23,19 @@ _FORMULAS: dict[str, Callable[..., str]] = {
     "and": lambda code, a, b: code.as_number(code.emit(f"and {code.mask} {code.truth(a)}, {code.truth(b)}")),
     "or": lambda code, a, b: code.as_number(code.emit(f"or {code.mask} {code.truth(a)}, {code.truth(b)}")),
 }
+
+
+def _hypot(code: Instructions, a: str, b: str) -> str:
+    """Very large or small sides are scaled by a power of two, so that their squares stay in range."""
+    size = code.add(code.intrinsic("fabs", a), code.intrinsic("fabs", b))
+    is_large, is_small = code.compare("ogt", size, 2.0**500), code.compare("olt", size, 2.0**-500)
+    scale, undo = (code.select(is_large, 1 / f, code.select(is_small, f, 1.0)) for f in (2.0**600, 2.0**-600))
+    a, b = code.mul(a, scale), code.mul(b, scale)
+    return code.mul(code.intrinsic("sqrt", code.add(code.mul(a, a), code.mul(b, b))), undo)
+
+
 _COSTLY_FORMULAS: dict[str, Callable[..., str]] = {
+    "hypot": _hypot,
     "sigmoid": lambda code, x: code.div(1.0, code.add(1.0, code.operator("exp", [code.mul(-1.0, x)]))),
     "softplus": lambda code, x: code.add(
         code.operator("relu", [x]),

@@ -184,6 +184,33 @@ def _opposite(a: Expr, b: Expr) -> bool:
     return (a.op == "not" and a.args[0] is b) or (b.op == "not" and b.args[0] is a)
 
 
+def factors_of(expr: Expr) -> tuple[Expr, ...]:
+    """The operands that make the expression zero by being zero."""
+    return expr.args if expr.op == "mul" else expr.args[:1] if expr.op == "div" else ()
+
+
+def is_steep(roots: Iterable[Expr]) -> bool:
+    """Whether a first or second derivative may be infinite where the value is finite, as a square root's is."""
+
+    def is_smooth_power(expr: Expr) -> bool:
+        return expr.op == "pow" and expr.args[1].op == NUMBER and expr.args[1].value >= 2
+
+    return any(e.args and OPERATORS[e.op].is_steep and not is_smooth_power(e) for e in toposort_exprs(roots))
+
+
+def has_fixed_factor(roots: Iterable[Expr], active: Iterable[Expr], fixed: Iterable[Expr]) -> bool:
+    """Whether something that reads `active` symbols is multiplied by something that reads `fixed` ones alone."""
+    varies, is_given = set(active), set(fixed)
+    for expr in toposort_exprs(roots):
+        if not varies.isdisjoint(expr.args):
+            varies.add(expr)
+            if not is_given.isdisjoint(factors_of(expr)):
+                return True
+        elif not is_given.isdisjoint(expr.args):
+            is_given.add(expr)
+    return False
+
+
 def toposort_exprs(roots: Iterable[Expr], known: Iterable[Expr] = ()) -> list[Expr]:
     """All that the roots need beyond what is known, operands first."""
     seen, found, stack = set(known), [], list(roots)

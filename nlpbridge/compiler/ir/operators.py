@@ -32,6 +32,9 @@ class Operator:
     partials: Partials | None
     smooth: bool = True
     has_strong_zeros: bool = False  # ignores an operand at some points, where a NaN in it must stay out
+    is_steep: bool = False  # has an infinite slope at a point where its value is finite
+    # For a magnitude, which has a kink at zero: its square as a smooth function of the operands.
+    squared: Callable[..., Any] | None = None
 
 
 def _truth(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -49,8 +52,19 @@ def _safe_sqrt(x: Tensor) -> Tensor:
     return x.masked_fill(zero, 1.0).sqrt().masked_fill(zero, 0.0)
 
 
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    if not (a.requires_grad or b.requires_grad):
+        return torch.hypot(a, b)
+    zero = (a == 0) & (b == 0)
+    return torch.hypot(torch.where(zero, 1.0, a), b).masked_fill(zero, 0.0)
+
+
 def _power_partials(y: Any, x: Any, p: Any) -> tuple[Any, Any]:
-    by_base = call("mask", call("ne", p, 0.0), p * call("pow", x, p - 1.0))
+    # x⁰ has no slope even where 1 / x² overflows. Elsewhere it is not masked, since its slope changes with p.
+    has_slope = call("ne", p, 0.0)
+    if has_slope is not has_slope.pool.one and has_slope is not has_slope.pool.zero:
+        has_slope = call("or", has_slope, x > 1e-150)
+    by_base = call("mask", has_slope, p * call("pow", x, p - 1.0))
     return by_base, call("mask", call("ne", y, 0.0), y * call("log", x))
 
 
@@ -69,12 +83,25 @@ _TABLE = [
     Operator("mul", 2, torch.mul, lambda y, a, b: (b, a)),
     Operator("div", 2, torch.div, lambda y, a, b: (1.0 / b, -(y * (1.0 / b)))),
     Operator("square", 1, torch.square, lambda y, x: (2.0 * x,)),
-    Operator("sqrt", 1, torch.sqrt, lambda y, x: (0.5 * (1.0 / y),)),
+    Operator("sqrt", 1, torch.sqrt, lambda y, x: (0.5 * (1.0 / y),), is_steep=True),
     # The square root inside a norm: like PyTorch's, its derivative at zero is the subgradient 0.
     Operator(
-        "safe_sqrt", 1, _safe_sqrt, lambda y, x: (call("mask", call("ne", x, 0.0), 0.5 * (1.0 / y)),), smooth=False
+        "safe_sqrt",
+        1,
+        _safe_sqrt,
+        lambda y, x: (call("mask", call("ne", x, 0.0), 0.5 * (1.0 / y)),),
+        smooth=False,
+        squared=lambda x: x,
     ),
-    Operator("pow", 2, torch.pow, _power_partials),
+    Operator(
+        "hypot",
+        2,
+        _hypot,
+        lambda y, a, b: tuple(call("mask", call("ne", y, 0.0), side / y) for side in (a, b)),
+        smooth=False,
+        squared=lambda a, b: a * a + b * b,
+    ),
+    Operator("pow", 2, torch.pow, _power_partials, is_steep=True),
     Operator("exp", 1, torch.exp, lambda y, x: (y,)),
     Operator("expm1", 1, torch.expm1, lambda y, x: (call("exp", x),)),
     Operator("log", 1, torch.log, lambda y, x: (1.0 / x,)),
@@ -84,19 +111,19 @@ _TABLE = [
     Operator("sin", 1, torch.sin, lambda y, x: (call("cos", x),)),
     Operator("cos", 1, torch.cos, lambda y, x: (-call("sin", x),)),
     Operator("tan", 1, torch.tan, lambda y, x: (1.0 + y * y,)),
-    Operator("asin", 1, torch.asin, lambda y, x: (1.0 / call("sqrt", 1.0 - x * x),)),
-    Operator("acos", 1, torch.acos, lambda y, x: (-1.0 / call("sqrt", 1.0 - x * x),)),
+    Operator("asin", 1, torch.asin, lambda y, x: (1.0 / call("sqrt", 1.0 - x * x),), is_steep=True),
+    Operator("acos", 1, torch.acos, lambda y, x: (-1.0 / call("sqrt", 1.0 - x * x),), is_steep=True),
     Operator("atan", 1, torch.atan, lambda y, x: (1.0 / (1.0 + x * x),)),
     Operator("atan2", 2, torch.atan2, lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b))),
     Operator("sinh", 1, torch.sinh, lambda y, x: (call("cosh", x),)),
     Operator("cosh", 1, torch.cosh, lambda y, x: (call("sinh", x),)),
     Operator("tanh", 1, torch.tanh, lambda y, x: (1.0 - y * y,)),
     Operator("asinh", 1, torch.asinh, lambda y, x: (1.0 / call("sqrt", x * x + 1.0),)),
-    Operator("acosh", 1, torch.acosh, lambda y, x: (1.0 / call("sqrt", x * x - 1.0),)),
+    Operator("acosh", 1, torch.acosh, lambda y, x: (1.0 / call("sqrt", x * x - 1.0),), is_steep=True),
     Operator("atanh", 1, torch.atanh, lambda y, x: (1.0 / (1.0 - x * x),)),
     Operator("erf", 1, torch.erf, lambda y, x: (_erf_derivative(x),)),
     Operator("erfc", 1, torch.erfc, lambda y, x: (-_erf_derivative(x),)),
-    Operator("abs", 1, torch.abs, lambda y, x: ((x > 0.0) - (x < 0.0),), smooth=False),
+    Operator("abs", 1, torch.abs, lambda y, x: ((x > 0.0) - (x < 0.0),), smooth=False, squared=lambda x: x * x),
     Operator("fmod", 2, torch.fmod, lambda y, a, b: (1.0, -call("round", (a - y) / b)), smooth=False),
     Operator("maximum", 2, torch.maximum, _extreme_partials, smooth=False, has_strong_zeros=True),
     Operator("minimum", 2, torch.minimum, _extreme_partials, smooth=False, has_strong_zeros=True),

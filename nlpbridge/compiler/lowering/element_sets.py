@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nlpbridge.compiler.ir.expr import SYMBOL, Expr, Pool, toposort_exprs
+from nlpbridge.compiler.ir.expr import SYMBOL, Expr, Pool, has_fixed_factor, toposort_exprs
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.ir.reporting import listing
 from nlpbridge.compiler.lowering.elements import ACTIVE_INPUT, PASSIVE_INPUT, TERM_TOKEN
@@ -58,6 +58,12 @@ class ElementSet:
 
     def has_strong_zeros(self) -> bool:
         return any(expr.args and OPERATORS[expr.op].has_strong_zeros for expr in toposort_exprs(self.terms))
+
+    def has_param_factor(self) -> bool:
+        """Whether a term has a factor that does not vary, yet is not known either, and so may be zero."""
+        symbols = (self.terms[0].pool.symbol(Column("inputs", number)) for number in range(len(self.inputs)))
+        passive = [symbol for symbol in symbols if symbol not in self.active]
+        return bool(passive) and has_fixed_factor(self.terms, self.active, passive)
 
     def is_fixed(self, exprs: Iterable[Expr], params: range) -> bool:
         """Whether the expressions read no stored value but params."""

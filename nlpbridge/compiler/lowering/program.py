@@ -12,10 +12,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from nlpbridge.compiler.ir.expr import is_steep
 from nlpbridge.compiler.ir.reporting import MAX_LINES, listing
 from nlpbridge.compiler.lowering.cuts import Cuts
 from nlpbridge.compiler.lowering.element_sets import ElementSet
@@ -62,7 +64,16 @@ class Program:
 
     def has_strong_zeros(self) -> bool:
         """Whether a `where` or the like may ignore a defined variable, whose NaN must then stay out of derivatives."""
+        if len(self.levels) and self.with_zero_factors:
+            return True
         return any(each.has_strong_zeros() and (each.inputs >= self.first_defined).any() for each in self.element_sets)
+
+    @cached_property
+    def with_zero_factors(self) -> set[ElementSet]:
+        """The sets in which a param that is zero must cancel an infinite slope, as a constant zero would."""
+        steep = [each for each in self.element_sets if is_steep(each.terms)] if self.params else []
+        reached = self.element_sets if steep and len(self.levels) else steep  # defined variables may join any two
+        return {each for each in reached if each.has_param_factor()}
 
     def summary(self) -> str:
         return f"{counted(self.forms.shape[0], 'linear form')} with {counted(self.forms.nnz, 'coefficient')}"

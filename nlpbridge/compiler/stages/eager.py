@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nlpbridge.autograd_products import Linearization, flat
-from nlpbridge.compiler.capture.faults import function_label
+from nlpbridge.compiler.capture.faults import function_label, is_failed_evaluation
 from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.compiler.ir.graph import Kind
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.stages.stage import SparseBlock, Stage, full_rectangle, full_triangle
+from nlpbridge.compiler.stages.unused_entries import Gating
 from nlpbridge.errors import ModelError
-from nlpbridge.nlp import Mask
+from nlpbridge.nlp import Mask, Vector
+
+logger = logging.getLogger(__name__)
 
 # Recording an autograd graph with the values saves a second forward pass if derivatives follow, and is wasted if they
 # do not. So recording stops after this many points in a row without derivatives: enough to outlast a short line search.
@@ -29,10 +34,33 @@ class EagerStage(Stage):
         super().__init__(region, device)
         self._functions = functions
         self._points_without_derivatives = VALUE_ONLY_POINTS
+        self._has_met_a_nan = False  # at this point
 
     def forget(self) -> None:
         super().forget()
         self._points_without_derivatives += 1
+        self._has_met_a_nan = False
+
+    def fetch(self, compute: Callable[[], list[Tensor]], sizes: Sequence[int]) -> list[Vector]:
+        """If derivatives hold a NaN that strong zeros might remove, computes them again with those."""
+        found = super().fetch(compute, sizes)
+        if self._has_met_a_nan or self._linearization is None or not any(np.isnan(part.sum()) for part in found):
+            return found
+        self._has_met_a_nan, gating = True, Gating()
+        try:
+            gated = self.linearize(gating)
+        except Exception as error:
+            if not is_failed_evaluation(error):
+                raise
+            return found
+        if not gating.ignores_entries:
+            return found
+        logger.debug("the eager engine met a NaN, so it computes this point again with strong zeros")
+        self._linearization, self._gradient_linearization = gated, None
+        return super().fetch(compute, sizes)
+
+    def values(self) -> Vector:
+        return super().fetch(lambda: [flat(self.outputs())], [self.height])[0]
 
     def _arguments(self) -> tuple[list[Tensor], list[Tensor]]:
         variables, params = (
@@ -56,11 +84,15 @@ class EagerStage(Stage):
             return [self._linearization.output]
         return self._checked([function.plainly(*self._arguments(), under_mode=True) for function in self._functions])
 
-    def linearize(self) -> Linearization:
+    def linearize(self, gating: Gating | None = None) -> Linearization:
         variables, params = self._arguments()
         leaves = [leaf.detach().requires_grad_() for leaf in variables]
         with torch.enable_grad():
-            output = flat(self._checked([function.with_autograd(leaves, params) for function in self._functions]))
+            with gating or nullcontext():
+                results = [function.with_autograd(leaves, params) for function in self._functions]
+            output = flat(self._checked(results))
+        if gating is not None:
+            gating.settle(output, leaves)
         return Linearization(output, leaves, max(function.largest_tensor for function in self._functions))
 
     def gradcheck(self, order: int) -> None:

@@ -48,7 +48,8 @@ class _PartSite(Site):
         return _parts(self, value)[self._choose(value)] if isinstance(value, Tensor) else value
 
     def apply_real_rule(self) -> Any:
-        return RULES[self.name](self, *self.args, **self.kwargs)
+        kwargs = {key: value for key, value in self.kwargs.items() if key != "dtype"}
+        return RULES[self.name](self, *self.args, **kwargs)
 
 
 def _complex_product(a: Parts, b: Parts) -> Parts:
@@ -56,8 +57,16 @@ def _complex_product(a: Parts, b: Parts) -> Parts:
 
 
 def _reciprocal(z: Parts) -> Parts:
-    size = z[0] * z[0] + z[1] * z[1]
-    return z[0] / size, -z[1] / size
+    return _quotient((z[0].graph.number(1.0), z[0].graph.number(0.0)), z)
+
+
+def _quotient(a: Parts, b: Parts) -> Parts:
+    """Both are first divided by the size of `b`, which cancels exactly, so that its square stays in range."""
+    size = call("stop_gradient", call("abs", b[0]) + call("abs", b[1]))
+    real, imaginary = b[0] / size, b[1] / size
+    product = _complex_product((a[0] / size, a[1] / size), (real, -imaginary))
+    square = real * real + imaginary * imaginary
+    return product[0] / square, product[1] / square
 
 
 def _polar(size: Node, angle: Node) -> Parts:
@@ -65,7 +74,7 @@ def _polar(size: Node, angle: Node) -> Parts:
 
 
 def _modulus(z: Parts) -> Node:
-    return call("safe_sqrt", z[0] * z[0] + z[1] * z[1])
+    return call("hypot", *z)
 
 
 _FORMULAS: dict[str, Callable[..., Any]] = {
@@ -73,7 +82,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "sub": lambda a, b, alpha=1: (a[0] - scaled(b[0], alpha), a[1] - scaled(b[1], alpha)),
     "rsub": lambda a, b: (b[0] - a[0], b[1] - a[1]),
     "mul": _complex_product,
-    "div": lambda a, b: _complex_product(a, _reciprocal(b)),
+    "div": _quotient,
     "reciprocal": _reciprocal,
     "exp": lambda z: _polar(call("exp", z[0]), z[1]),
     "abs": _modulus,
@@ -127,4 +136,6 @@ def apply_complex_rule(site: Site) -> Any:
         return result
     if NotImplemented in result:
         return NotImplemented
+    if not site.result.is_complex():  # a real dtype was asked for, which drops the imaginary part
+        return result[0]
     return views.stack([views.expand(part, tuple(site.result.shape)) for part in result], -1)

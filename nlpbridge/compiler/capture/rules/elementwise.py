@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nlpbridge.compiler.capture.corrections.zeros import SINC_SERIES_BELOW, sinc_series
 from nlpbridge.compiler.capture.rules.site import Site, rule, site_rule
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Kind, Node
+from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.ir.symbolic import call
 
 Operand = Node | float
@@ -22,7 +24,7 @@ LARGEST_UNROLLED_POWER = 16
 
 for _name in names(
     "sqrt exp expm1 log log1p sigmoid sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc "
-    "abs fmod maximum minimum relu floor ceil trunc lt le eq ne"
+    "abs hypot fmod maximum minimum relu floor ceil trunc lt le eq ne"
 ):
     rule(_name)(partial(call, _name))
 
@@ -39,7 +41,6 @@ rule("frac")(lambda x: x - call("trunc", x))
 rule("round")(
     lambda x, decimals=0: call("round", x * 10.0**decimals) / 10.0**decimals if decimals else call("round", x)
 )
-rule("hypot")(lambda a, b: call("safe_sqrt", a * a + b * b))
 rule("lerp")(lambda start, end, weight: start + weight * (end - start))
 rule("addcmul")(lambda x, a, b, value=1: x + scaled(a * b, value))
 rule("addcdiv")(lambda x, a, b, value=1: x + scaled(a / b, value))
@@ -82,12 +83,23 @@ def _convert(site: Site, *args: Any, **_: Any) -> Node:
 
 
 def _is_norm(x: Operand, depth: int = 4) -> bool:
-    """Whether `x` is a Euclidean norm, perhaps scaled or reshaped."""
+    """Whether `x` is a magnitude or the root of a quadratic, perhaps scaled or reshaped."""
     if not isinstance(x, Node) or not depth:
         return False
     if x.kind is Kind.VIEW or x.is_operator("div"):
         return _is_norm(x.args[0], depth - 1)
-    return any(_is_norm(arg, depth - 1) for arg in x.args) if x.is_operator("mul") else x.is_operator("safe_sqrt")
+    if x.is_operator("mul"):
+        return any(_is_norm(arg, depth - 1) for arg in x.args)
+    if x.is_operator("sqrt"):
+        return _has_a_product(x.args[0])
+    return x.kind is Kind.ELEMENTWISE and OPERATORS[x.data].squared is not None
+
+
+def _has_a_product(x: Node, depth: int = 6) -> bool:
+    """Whether a product of varying factors is among the last few operations that made `x`."""
+    if x.is_operator("square") or (x.kind is Kind.MATMUL or x.is_operator("mul")) and all(a.active for a in x.args):
+        return True
+    return depth > 0 and any(_has_a_product(arg, depth - 1) for arg in x.args[:2] if arg.active)
 
 
 def square(x: Node) -> Node:
@@ -96,7 +108,10 @@ def square(x: Node) -> Node:
         return x * x
     if x.kind is Kind.VIEW:
         return views.view(square(x.args[0]), x.shape, *x.data)
-    return x.args[0] if x.is_operator("safe_sqrt") else call(x.data, *map(square, x.args))
+    if x.is_operator("sqrt"):
+        return x.args[0] + call("where", call("stop_gradient", x.args[0] < 0.0), math.nan, 0.0)
+    squared = OPERATORS[x.data].squared
+    return call(x.data, *map(square, x.args)) if squared is None else squared(*x.args)
 
 
 @rule("mul")
@@ -120,7 +135,8 @@ def divide(a: Node, b: Operand, rounding_mode: str | None = None) -> Node:
 @rule("remainder")
 def remainder(a: Operand, b: Operand) -> Node:
     rest = call("fmod", a, b)
-    return call("where", rest * b < 0.0, rest + b, rest)
+    sign = (b > 0.0) - (b < 0.0)
+    return call("where", rest * sign < 0.0, rest + b, rest)
 
 
 @rule("pow")
@@ -134,10 +150,17 @@ def power(x: Any, exponent: Operand) -> Node:
     if not abs(exponent) <= LARGEST_UNROLLED_POWER or exponent != int(exponent):
         return call("pow", x, exponent)
     if exponent < 0:
-        return 1.0 / power(x, -exponent)
+        return power(1.0 / x, -exponent)  # the slope of 1 / xⁿ would pass through x⁻²ⁿ, which overflows far sooner
     if exponent <= 1:
         return x if exponent else views.expand(x.graph.number(1.0), x.shape)
     return x * power(x, exponent - 1) if exponent % 2 else power(square(x), exponent // 2)
+
+
+@rule("sinc")
+def _sinc(x: Node) -> Node:
+    near = call("stop_gradient", call("abs", x) < SINC_SERIES_BELOW)  # the two sides join smoothly
+    angle = math.pi * call("where", near, 1.0, x)
+    return call("where", near, sinc_series(call("where", near, x, 0.0)), call("sin", angle) / angle)
 
 
 @rule("clamp")

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture import torch_internals
+from nlpbridge.compiler.capture.corrections import indices, matrices
 from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.capture.gradcheck import Gradcheck, describe_call
 from nlpbridge.compiler.capture.rules.site import Site
@@ -65,15 +66,28 @@ def _arguments(site: Site) -> tuple[Sequence[Any], dict[str, Any]]:
         return [args[0], args[1] if len(args) > 1 else "L", True], {}
     if site.name == "_linalg_svd" and not (args[2] if len(args) > 2 else True):
         return [args[0], False, True], site.kwargs
+    if site.name == "embedding":  # its options only falsify the gradient
+        return args[:2], {}
     return args, site.kwargs
+
+
+def _corrected_call(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The call, with the corrections that the eager engine gets from rewrites.py."""
+    if name == "_linalg_det":
+        return matrices.determinant(torch.linalg.det, *args), *func(args[0].detach())[1:]
+    if name in indices.WRITES and not kwargs and not any(args[1 + len(indices.WRITES[name]) :]):
+        args = indices.with_lasting_values(name, *args[: 1 + len(indices.WRITES[name])])
+    return func(*args, **kwargs)
 
 
 def _independence(site: Site, tensors: list[Tensor], active: list[int], result: Tensor) -> tuple[list[int], int]:
     """Axes to move last, and how many leading axes then hold independent blocks."""
     first = site.args[0]
     if site.name in _PER_MATRIX:
-        count = first.ndim - 2
-        if any(tensors[k].ndim not in (first.ndim, first.ndim - (site.name == "_linalg_solve_ex")) for k in active):
+        count, ranks = first.ndim - 2, [tensor.ndim for tensor in tensors]
+        if site.name == "_linalg_solve_ex" and (ranks[1] == 1 or tensors[1].shape == first.shape[:-1]):
+            ranks[1] += 1  # vectors; any other right side is a matrix, whose batch broadcasts
+        if max(ranks) > first.ndim or any(ranks[k] != first.ndim for k in active):
             return [], 0
     elif site.name in _PER_SAMPLE and active == [0]:
         count = 1
@@ -144,9 +158,8 @@ def without_rule(site: Site, number: int, user: str, gradchecks: dict[Any, Gradc
         if moved:
             values[at[0]] = values[at[0]].movedim(last, moved)  # type: ignore[union-attr]
         args, kwargs = torch_internals.tree_unflatten(values, structure)
-        results = [
-            value for value in torch_internals.tree_flatten(func(*args, **kwargs))[0] if isinstance(value, Tensor)
-        ]
+        found = torch_internals.tree_flatten(_corrected_call(name, func, args, kwargs))[0]
+        results = [value for value in found if isinstance(value, Tensor)]
         return _as_real(results[number].movedim(moved, last) if moved else results[number])
 
     differentiable = result.is_floating_point() or result.is_complex()

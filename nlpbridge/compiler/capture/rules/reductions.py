@@ -26,10 +26,17 @@ def _reduced_size(x: Node, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
+def _cast(x: Node, dtype: torch.dtype | None) -> Node:
+    """A reduction converts each entry to its `dtype` first."""
+    if dtype is None or dtype.is_floating_point:
+        return x
+    return truth(x) if dtype is torch.bool else call("trunc", x)
+
+
 @rule("sum")
 def sum_along(x: Node, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Node:
     axes = axes_of(x, dim)
-    return reduced(algebra.sum_over(x, axes), axes, keepdim)
+    return reduced(algebra.sum_over(_cast(x, dtype), axes), axes, keepdim)
 
 
 @rule("mean")
@@ -39,10 +46,13 @@ def mean(x: Node, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | 
 
 def _fold(operator: str, x: Node, dim: Dims, keepdim: bool) -> Node:
     axes = axes_of(x, dim)
+    if not x.size:
+        identity = x.graph.number({"mul": 1.0, "maximum": -math.inf, "minimum": math.inf}[operator])
+        return reduced(views.expand(identity, algebra.kept_shape(x.shape, axes)), axes, keepdim)
     return reduced(algebra.fold(operator, x, axes), axes, keepdim)
 
 
-rule("prod")(lambda x, dim=None, keepdim=False, dtype=None: _fold("mul", x, dim, keepdim))
+rule("prod")(lambda x, dim=None, keepdim=False, dtype=None: _fold("mul", _cast(x, dtype), dim, keepdim))
 rule("amax")(lambda x, dim=None, keepdim=False: _fold("maximum", x, dim, keepdim))
 rule("amin")(lambda x, dim=None, keepdim=False: _fold("minimum", x, dim, keepdim))
 rule("any", "_is_any_true")(lambda x, dim=None, keepdim=False: truth(sum_along(truth(x), dim, keepdim)))
@@ -84,7 +94,10 @@ def vector_norm(x: Node, ord: float | None = 2, dim: Dims = None, keepdim: bool 
         return sum_along(truth(x), dim, keepdim)
     if math.isinf(ord):
         return _fold("maximum" if ord > 0 else "minimum", call("abs", x), dim, keepdim)
-    return power(sum_along(power(x if ord % 2 == 0 else call("abs", x), ord), dim, keepdim), 1 / ord)
+    total = sum_along(power(x if ord % 2 == 0 else call("abs", x), ord), dim, keepdim)
+    if ord <= 1:
+        return power(total, 1 / ord)
+    return call("where", call("eq", total, 0.0), 0.0, power(total, 1 / ord))  # the subgradient 0, as for the 2-norm
 
 
 def _shifted(x: Node, dim: Dims) -> tuple[Node, Node]:
@@ -115,13 +128,13 @@ def _log_softmax(x: Node, dim: int, half_to_float: bool = False) -> Node:
 
 @rule("cumsum")
 def _cumsum(x: Node, dim: int, dtype: torch.dtype | None = None) -> Node:
-    return views.move_back(algebra.cumulative_sum(views.move_last(x, [dim])), [dim])
+    return views.move_back(algebra.cumulative_sum(views.move_last(_cast(x, dtype), [dim])), [dim])
 
 
 @rule("cumprod")
 def _cumulative_product(x: Node, dim: int, dtype: torch.dtype | None = None) -> Node:
     """By doubling, which never divides, so that zeros do no harm."""
-    length, reach = x.shape[dim] if x.ndim else 1, 1
+    x, length, reach = _cast(x, dtype), x.shape[dim] if x.ndim else 1, 1
     while reach < length:
         later = views.narrow(x, dim, reach, length - reach) * views.narrow(x, dim, 0, length - reach)
         x, reach = views.concatenate([views.narrow(x, dim, 0, reach), later], dim), 2 * reach

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.autodiff.symbolic import Calculus
-from nlpbridge.compiler.ir.expr import NUMBER, SYMBOL, Expr, Pool, toposort_exprs
+from nlpbridge.compiler.ir.expr import NUMBER, SYMBOL, Expr, Pool, has_fixed_factor, is_steep, toposort_exprs
 from nlpbridge.compiler.ir.graph import Kind, Node, toposort
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.partition import Region
@@ -40,6 +40,11 @@ def fused_nodes(region: Region) -> set[Node]:
     return fused.difference(region.outputs)
 
 
+def magnitudes(region: Region) -> set[Node]:
+    """Nodes with a kink at zero. Each user's formula repeats them, since the curvature there needs both together."""
+    return {node for node in region.nodes if node.kind is Kind.ELEMENTWISE and OPERATORS[node.data].squared}
+
+
 class Formula:
     """A node's value as one expression of its `operands`."""
 
@@ -56,7 +61,9 @@ class Formula:
                 exprs[part] = pool.symbol(part)
                 self.operands.append(part)
         self.value = exprs[node]
-        self._calculus = Calculus(exprs[operand] for operand in self.operands if operand.active)
+        active, fixed = ([exprs[x] for x in self.operands if x.active is side] for side in (True, False))
+        self.is_steep, self.has_fixed_factor = is_steep([self.value]), has_fixed_factor([self.value], active, fixed)
+        self._calculus = Calculus(active, zero_factors=self.is_steep)
         self.strong_zeros = any(
             expr.args and OPERATORS[expr.op].has_strong_zeros for expr in toposort_exprs([self.value])
         )
@@ -99,4 +106,5 @@ class Formula:
         if partial is partial.pool.one:
             return tensor
         factor = self.evaluate(partial, point)
-        return point.masked(factor, tensor * factor) if self.strong_zeros else tensor * factor
+        product = point.masked(tensor, tensor * factor)
+        return point.masked(factor, product) if self.strong_zeros or self.has_fixed_factor else product

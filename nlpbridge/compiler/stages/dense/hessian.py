@@ -91,7 +91,9 @@ def _elementwise_blocks(op: ops.Elementwise, columns: Columns) -> Iterator[Hessi
         ) -> tuple[Tensor, Tensor]:
             weight = point.masked(adjoint, factor * adjoint * op.formula.evaluate(body, point))
             left, right = (point.masked(weight, aligned_tangent(point.tangents[side], len(shape))) for side in (a, b))
-            return (left * weight, right) if len(left) < len(right) else (left, right * weight)
+            if len(left) < len(right):
+                return point.masked(left, left * weight), right
+            return left, point.masked(right, right * weight)
 
         yield _paired(columns[a], columns[b], shape, sides)
 

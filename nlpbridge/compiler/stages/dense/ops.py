@@ -79,7 +79,7 @@ class Elementwise(DenseOp):
 
     def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
         for operand in self.active:
-            yield operand, point.masked(adjoint, self.formula.scale(adjoint, operand, point)).sum_to_size(operand.shape)
+            yield operand, self.formula.scale(adjoint, operand, point).sum_to_size(operand.shape)
 
 
 class View(DenseOp):

@@ -28,7 +28,7 @@ from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.stages.colouring import Colouring
 from nlpbridge.compiler.stages.dense import hessian, sparsity
-from nlpbridge.compiler.stages.dense.formula import fused_nodes
+from nlpbridge.compiler.stages.dense.formula import fused_nodes, magnitudes
 from nlpbridge.compiler.stages.dense.ops import DenseOp, Elementwise, OpaqueCall, make_op
 from nlpbridge.compiler.stages.dense.point import PointCache
 from nlpbridge.compiler.stages.dense.tangents import TangentPlan, tangent_of
@@ -54,12 +54,13 @@ class DenseStage(Stage):
         began = time.perf_counter()
         super().__init__(region, device)
         fused = fused_nodes(region)
-        self._ops = {node: make_op(node, device, fused) for node in region.nodes if node not in fused}
+        inlined = fused | magnitudes(region)
+        self._ops = {node: make_op(node, device, inlined) for node in region.nodes if node not in fused}
         used = (operand for op in self._ops.values() for operand in op.operands)
         self._constants = {node: node.tensor().to(device) for node in used if node.is_constant}
-        self._strong_zeros = strong_zeros or any(
-            isinstance(op, Elementwise) and op.formula.strong_zeros for op in self._ops.values()
-        )
+        formulas = [op.formula for op in self._ops.values() if isinstance(op, Elementwise)]
+        may_cancel = any(each.is_steep for each in formulas) and any(each.has_fixed_factor for each in formulas)
+        self._strong_zeros = strong_zeros or may_cancel or any(each.strong_zeros for each in formulas)
         self._first_columns = dict(
             zip(self.active, np.cumsum([0] + [n.size for n in self.active]).tolist(), strict=False)
         )

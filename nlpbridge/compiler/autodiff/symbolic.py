@@ -57,8 +57,11 @@ class Calculus:
         magnitudes = [e for e in exprs if e.args and OPERATORS[e.op].squared and e not in singular]
         adjoints, found = self._adjoints(seeds) if magnitudes else {}, []
         for magnitude in filter(adjoints.__contains__, magnitudes):
-            curvature = Calculus([magnitude])._forward([adjoints[magnitude]])[0].get(magnitude)
-            if curvature is not None:
+            shares = {magnitude: 1.0} | {e: share for e in exprs if e in adjoints and (share := _share(e, magnitude))}
+            slope = sum((adjoints[e] * share for e, share in shares.items()), magnitude.pool.zero)
+            parts = Calculus(shares)._forward([slope])[0]
+            curvature = sum((part * shares[e] for e, part in parts.items()), magnitude.pool.zero)
+            if curvature is not magnitude.pool.zero:
                 is_usable = call("and", call("ne", curvature, 0.0), call("abs", curvature) < math.inf)
                 applies = call("and", call("eq", magnitude, 0.0), is_usable)
                 square = OPERATORS[magnitude.op].squared(*magnitude.args)  # type: ignore[misc]
@@ -112,6 +115,14 @@ class Calculus:
                     _add_derivative(tangent, symbol, partial * derivative)
             self._tangents[expr] = tangent
         return [self._tangents[root] for root in roots]
+
+
+def _share(expr: Expr, magnitude: Expr) -> float:
+    """How much of |u| is in a clamp of u at zero, which is (u ± |u|) / 2. In `Binomial` their kinks cancel."""
+    u, zero = magnitude.args[0], magnitude.pool.zero
+    if magnitude.op != "abs" or expr.op != "where" or expr.args[1:] != (zero, u) or expr.args[0].op != "lt":
+        return 0.0
+    return {(u, zero): 0.5, (zero, u): -0.5}.get(expr.args[0].args, 0.0)  # type: ignore[arg-type]
 
 
 def _add_derivative(sums: Derivatives, key: Expr, term: Expr) -> None:

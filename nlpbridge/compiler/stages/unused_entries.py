@@ -1,8 +1,8 @@
 """Strong zeros for autograd: keeps the NaN of an entry that nothing uses out of the derivatives.
 
 In `where(x > 0, x.sqrt(), 0)` at x = -1, the root's adjoint is 0 and its slope is NaN, and autograd multiplies them.
-Here each operation's operands pass through a *gate*. One backward pass with generic weights finds the entries of its
-result that have no adjoint, and from then on the gates stop any NaN or infinity that flows back from those.
+Here each operation's operands pass through a *gate*. One backward pass finds the entries of its result that no
+output uses, and from then on the gates stop any NaN or infinity that flows back from those.
 """
 
 from __future__ import annotations
@@ -37,12 +37,12 @@ def _is_pointwise(name: str) -> bool:
 class _Gate:
     """Holds no tensor of the graph, since the graph holds it."""
 
-    def __init__(self, is_pointwise: bool, zero_factor: Tensor | None) -> None:
-        self._is_pointwise, self._zero_factor = is_pointwise, zero_factor
+    def __init__(self, gating: Gating, is_pointwise: bool, selects: bool, zero_factor: Tensor | None) -> None:
+        self._gating, self._is_pointwise, self._selects, self._zero_factor = gating, is_pointwise, selects, zero_factor
         self._unused: Tensor | None = None
 
     def watch(self, adjoint: Tensor | None) -> None:
-        if self._unused is None and adjoint is not None:
+        if self._gating.is_settling and self._unused is None and adjoint is not None:
             self._unused = adjoint == 0 if self._is_pointwise else (adjoint == 0).all()
             if self._zero_factor is not None:
                 self._unused = self._unused | self._zero_factor
@@ -50,6 +50,9 @@ class _Gate:
     def filter(self, adjoint: Tensor | None) -> Tensor | None:
         if self._unused is None or adjoint is None:
             return None
+        if self._gating.is_settling and self._is_pointwise and not self._selects:
+            # An operand is used wherever the result is, even if the slope happens to be zero at this point.
+            return _irregular(adjoint).masked_fill(self._unused, 0.0)
         return torch.where(self._unused & ~adjoint.isfinite(), 0.0, adjoint)
 
 
@@ -59,6 +62,7 @@ class Gating(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.ignores_entries = False  # whether it met a selection, or a factor that is zero and does not vary
+        self.is_settling = False
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -73,7 +77,7 @@ class Gating(TorchFunctionMode):
         is_pointwise = _is_pointwise(name) and all(_broadcasts(x, result) for x in tensors)
         fixed = [x == 0 for x in tensors if not x.requires_grad] if name in _PRODUCTS else []
         self.ignores_entries |= any(zero.any() for zero in fixed)
-        gate, operands = _Gate(is_pointwise, fixed[0] if fixed else None), list(args)
+        gate, operands = _Gate(self, is_pointwise, name in _SELECTIONS, fixed[0] if fixed else None), list(args)
         for k, arg in enumerate(args):
             if isinstance(arg, Tensor) and arg.requires_grad and arg.layout is torch.strided:
                 operands[k] = (arg.expand(result.shape) if is_pointwise else arg).clone()
@@ -82,12 +86,19 @@ class Gating(TorchFunctionMode):
         result.register_hook(gate.watch)
         return result
 
-    @staticmethod
-    def settle(output: Tensor, inputs: Sequence[Tensor]) -> None:
-        """Find the unused entries. The weights are irregular, so that no adjoint vanishes by cancellation."""
+    def settle(self, output: Tensor, inputs: Sequence[Tensor]) -> None:
+        """Find the unused entries."""
         if output.requires_grad:
-            weights = 2 + torch.arange(output.numel(), dtype=output.dtype, device=output.device).sin()
-            torch.autograd.grad(output, inputs, weights.view(output.shape), retain_graph=True, allow_unused=True)
+            self.is_settling = True
+            torch.autograd.grad(output, inputs, _irregular(output), retain_graph=True, allow_unused=True)
+            self.is_settling = False
+
+
+def _irregular(like: Tensor) -> Tensor:
+    """Weights of which no sum vanishes by cancellation."""
+    return (
+        (2 + torch.arange(like.numel(), dtype=torch.float64, device=like.device).sin()).view(like.shape).to(like.dtype)
+    )
 
 
 def _broadcasts(operand: Tensor, result: Tensor) -> bool:

@@ -100,6 +100,8 @@ SMOOTH_AT_ZERO = [
     lambda x: x.norm() ** 2 + linalg.norm(x.view(2, 2), dim=1) ** 2 + linalg.matrix_norm(x.view(2, 2)).square(),
     lambda x: x.norm().cos() + (1 + linalg.vector_norm(x)) * (-linalg.vector_norm(x)).exp() * 1e-4,
     lambda x: 0.5 * x.norm() * x.norm() + x.abs() * 3 * x.abs(),
+    lambda x: (x.square().sum().sqrt() / 2) ** 2 + x.view(2, 2).square().sum(1).sqrt()[0] ** 2,
+    lambda x: distributions.Binomial(5, logits=x).entropy() + torch.std_mean(x)[0] ** 2,
     lambda x: spread(x, 30).norm().cos(),
     lambda x: x.square().sum().sqrt() ** 2 + ((x @ x) ** 0.5).square() + (x * x).mean().sqrt() ** 4,
     lambda x: torch.hypot(x[0], x[1:]) ** 2 + torch.complex(x[0], x[1:]).abs() ** 2,
@@ -208,6 +210,13 @@ def assert_true_at(point, cases, engine):
 @pytest.mark.parametrize("group", GROUPS)
 def test_derivatives_are_those_of_the_values(group, engine):
     assert_true_at(*GROUPS[group], engine)
+
+
+@pytest.mark.parametrize("engine", ["compiled", "eager"])
+@pytest.mark.parametrize("used", [lambda x: x.sqrt() ** 2, lambda x: (x * x).sqrt(), lambda x: (x - 1).log()])
+def test_a_nan_on_the_used_side_is_not_hidden(used, engine):
+    problem = nb.Problem(lambda x: torch.where(x < 3, used(x), x).sum(), [2.0, 4.0], engine=engine)
+    assert not np.isfinite([problem.objective([0.0, 4.0]), problem.gradient([0.0, 4.0])[0]]).all()
 
 
 def test_a_reduction_to_integers_truncates_each_entry():

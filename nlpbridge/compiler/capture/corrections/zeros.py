@@ -15,7 +15,6 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture import torch_internals
 from nlpbridge.compiler.capture.corrections.scope import is_left_to_autograd
 
 # Below this, sinc's series is exact to rounding, and the second derivative of sin(y) / y would lose digits.
@@ -34,16 +33,21 @@ def _identity(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return func, *map(of, args), *((key, of(value)) for key, value in kwargs.items())
 
 
-def _with_curvature(root: Tensor, square: Tensor, zero: Tensor, identity: Any) -> Tensor:
-    """`root` is the square root of `square`, except where that is `zero`."""
+def _with_curvature(root: Tensor, square: Tensor, zero: Tensor, identity: Any, is_passive: bool = False) -> Tensor:
+    """`root` is the square root of `square`, except where that is `zero`.
+
+    A passive one gets curvature only if the same root is also asked for in its own right.
+    """
     root, half_square = _roots.setdefault(identity, torch.where(zero, 0.0, root)), torch.where(zero, square, 0.0) / 2
+    if not is_passive:
+        root.nlpbridge_is_curved = True  # type: ignore[attr-defined]
 
     def curvature(slope: Tensor | None) -> Tensor | None:
         """From g'(r), g''(r). A smooth g has no mixed derivative in r at zero, so one pass serves all entries."""
         if slope is None:
             return None
         found = None
-        if torch.is_grad_enabled() and slope.requires_grad:
+        if torch.is_grad_enabled() and slope.requires_grad and hasattr(root, "nlpbridge_is_curved"):
             (found,) = torch.autograd.grad(slope, root, zero.to(slope.dtype), retain_graph=True, allow_unused=True)
         return torch.zeros_like(slope) if found is None else found.nan_to_num(0.0, 0.0, 0.0)
 
@@ -72,7 +76,7 @@ def magnitude(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     zero, sides = result == 0, [*args, *kwargs.values()]
     square = torch.stack([_squares(torch.where(zero, side, 0.0)) for side in sides]).sum(0)
     root = func(*(torch.where(zero, 1.0, side) for side in sides))
-    return _with_curvature(root, square, zero, _identity(func, args, kwargs))
+    return _with_curvature(root, square, zero, _identity(None, tuple(sides), {}))
 
 
 def norm(func: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -104,29 +108,49 @@ def pairwise_distance(
     return euclidean(x1 - x2 + eps, p, -1, keepdim)
 
 
-def deviation(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+def deviation(func: Any, *args: Any, **kwargs: Any) -> Any:
     result = func(*args, **kwargs)
-    return _root(torch.var(*args, **kwargs), _identity(func, args, kwargs)) if _has_zeros(result) else result
+    if not _has_zeros(result[0] if func is torch.std_mean else result):
+        return result
+    root = _root(torch.var(*args, **kwargs), _identity(func, args, kwargs))
+    return (root, result[1]) if func is torch.std_mean else root
 
 
 def square_root(func: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Its slope at zero is infinite, so only squaring it makes it smooth. It keeps its argument for that."""
+    """The root of a sum of squares is a norm. But where a slope reaches it at zero, its own stays undefined."""
     result = func(*args, **kwargs)
-    if args and _has_zeros(result) and not result.is_complex():
-        radicand = args[0] + torch.zeros_like(result).masked_fill(result.isnan(), math.nan)
-        result.nlpbridge_radicand = radicand, torch_internals.version(result)
-    return result
+    if not args or not _has_zeros(result) or result.is_complex() or not _is_stationary(args[0], result == 0):
+        return result
+    root = _root(args[0], _identity(func, args, kwargs))
+    undefined = torch.where(result == 0, args[0], 0.0)
+    undefined.register_hook(lambda slope: None if slope is None else slope.detach().masked_fill(slope != 0, math.inf))
+    return root + undefined
 
 
-def _radicand(root: Any) -> Tensor | None:
-    radicand, version = getattr(root, "nlpbridge_radicand", (None, None))
-    return radicand.clone() if radicand is not None and version == torch_internals.version(root) else None
+def _is_stationary(tensor: Tensor, chosen: Tensor) -> bool:
+    """Whether the chosen entries have no slope by any leaf of their graph."""
+    seen, stack = set(), [tensor.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [earlier for earlier, _ in node.next_functions]
+    leaves = [node.variable for node in seen if hasattr(node, "variable")] or [tensor]
+    weights = 2 + torch.arange(tensor.numel(), dtype=tensor.dtype, device=tensor.device).sin().view(tensor.shape)
+    slopes = torch.autograd.grad(tensor, leaves, weights * chosen, retain_graph=True, materialize_grads=True)
+    return not any(slope.any() for slope in slopes)
 
 
-def product(func: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """`mul` and `square`."""
-    radicand = _radicand(args[0]) if args and args[0] is args[-1] and not kwargs else None
-    return func(*args, **kwargs) if radicand is None else radicand
+def clamp(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """A clamp at zero is (u ± |u|) / 2, and its kink may cancel that of |u|, as in `Binomial.log_prob`."""
+    result = func(*args, **kwargs)
+    if len(args) != 1 or len(kwargs) != 1 or not _has_zeros(result):
+        return result
+    ((side, limit),), (u,) = kwargs.items(), args
+    if isinstance(limit, Tensor) or limit != 0 or u.all():
+        return result
+    zero = u == 0
+    size = _with_curvature(u.abs(), u.square(), zero, _identity(None, args, {}), is_passive=True)
+    return result + torch.where(zero, size, 0.0) / (2 if side == "min" else -2)
 
 
 def power(func: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -134,11 +158,8 @@ def power(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) != 2 or kwargs:
         return func(*args, **kwargs)
     base, exponent = args
-    if isinstance(exponent, int | float):
-        if exponent == 0.5:
-            return square_root(func, *args)
-        radicand = _radicand(base) if exponent >= 2 and exponent % 2 == 0 else None
-        return func(*args) if radicand is None else radicand ** (exponent // 2)
+    if isinstance(exponent, float) and exponent == 0.5:
+        return square_root(func, *args)
     result = func(*args)
     if not (is_left_to_autograd(result) and all(isinstance(arg, Tensor) and arg.requires_grad for arg in args)):
         return result

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture import faults
 from nlpbridge.compiler.capture.autograd import AutogradMode, run_with_autograd
+from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.compiler.ir.graph import UNKNOWN_LINE, Kind, Line, Node, toposort
 from nlpbridge.compiler.ir.operators import OPERATORS
@@ -75,14 +76,14 @@ class Inspection:
 
     def first_nonfinite(self, x: Vector, params: Sequence[Tensor]) -> list[NonFinite]:
         """For each function whose value or derivative is not finite at `x`, the operation that first made it so."""
-        with torch.inference_mode(False):
+        with outside_inference():
             origins = [self._origin(user, self.leaves(x), params) for user in self.users]
         return [origin for origin in origins if origin]
 
     def _origin(self, user: UserFunction, variables: Sequence[Tensor], params: Sequence[Tensor]) -> NonFinite | None:
         origin = None
         try:
-            if user.name not in self.built.recording.captured:
+            if user.name in self.built.recording.not_compiled:
                 return _eager_origin(user, variables, params)
             origin = _Replay(user.name, self.built, variables, params).origin()
             user.plainly(variables, params)
@@ -106,9 +107,9 @@ class Inspection:
         def report(_: str, result: Tensor) -> None:
             held[str(faults.user_line())] += result.nbytes
 
-        with torch.inference_mode(False):
+        with outside_inference():
             for user in self.users:
-                if user.name in self.built.recording.eager:
+                if user.name in self.built.recording.not_compiled:
                     _run_reporting(user, self.leaves(self.start), self.params, report)
         return {line: size for line, size in held.most_common() if size}
 

@@ -7,43 +7,51 @@ import time
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from nlpbridge import process
+from nlpbridge.compiler.assumptions import Assumptions
 from nlpbridge.compiler.capture import faults
+from nlpbridge.compiler.capture.digest import Known
 from nlpbridge.compiler.capture.function_mode import Function
+from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.capture.user import UserFunction
-from nlpbridge.compiler.evaluator import BoundEvaluator
-from nlpbridge.compiler.pipeline import Build, Recording, build, params_by_node, run_passes
+from nlpbridge.compiler.findings import findings
+from nlpbridge.compiler.guards import Engines
+from nlpbridge.compiler.pipeline import Build, Recording, build, run_passes
 from nlpbridge.compiler.plain_run import PlainFunctions, Probe, Values
 from nlpbridge.compiler.runtime.engine import Engine
-from nlpbridge.errors import ModelError, warn
+from nlpbridge.errors import ModelError, PerformanceWarning, warn
 from nlpbridge.nlp import Evaluator, Vector
 
 if TYPE_CHECKING:
     from nlpbridge.compiler.inspection import Inspection
 
+MOST_CAPTURES = 8  # kept at once, for different Python values of params
+
 
 class Compilation:
-    """A recording's engine. The Model keeps it alive, so that results which outlive it hold no native code.
+    """A recording's engines. The Model keeps them alive, so that results which outlive it hold no native code.
 
     If one of them then asks for derivatives, the same recording is compiled again.
     """
 
-    def __init__(self, built: Build) -> None:
-        self.recording = built.recording
-        self._alive: Callable[[], Build | None] = weakref.ref(built)
+    def __init__(self, engines: Engines, on_branch: Callable[[UserFunction], None]) -> None:
+        self.recording, self._plain, self._on_branch = engines.built.recording, engines.plain, on_branch
+        self._alive: Callable[[], Engines | None] = weakref.ref(engines)
+        self.has_agreed = False  # with the functions, at the end of some solve
 
-    def get(self) -> Build:
-        built = self._alive()
-        if built is None:
-            with torch.inference_mode(False):
-                built = run_passes(self.recording)
-            self._alive = lambda: built
-        return built
+    def get(self) -> Engines:
+        engines = self._alive()
+        if engines is None:
+            with outside_inference():
+                engines = Engines(run_passes(self.recording), self._plain, self._on_branch)
+            self._alive = lambda: engines
+        return engines
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +66,8 @@ class Capture:
     start: Vector
     probe: Probe
     shapes: dict[str, tuple[int, ...]]
+    assumptions: Assumptions
+    model: weakref.ref[Model]
 
     @property
     def recording(self) -> Recording:
@@ -65,19 +75,46 @@ class Capture:
 
     @property
     def built(self) -> Build:
-        return self.compilation.get()
+        return self.compilation.get().built
 
     @property
     def engines(self) -> dict[str, str]:
-        return {name: "eager" if name in self.recording.eager else "compiled" for name in self.shapes}
+        eager = self.recording.not_compiled
+        return {name: "eager" if name in eager else "compiled" for name in self.shapes}
 
     def evaluator(self, params: Sequence[Tensor]) -> Evaluator:
-        return BoundEvaluator(self.built.engine, params_by_node(params))
+        """For params that break its assumptions, this is the evaluator of the model's capture for those."""
+        if self.assumptions.hold_for(params):
+            return self.compilation.get().evaluator(params)
+        model = self.model()
+        other = None if model is None else model.variant(params)
+        if other is None or other.shapes != self.shapes:
+            raise ModelError(
+                f"These params change a Python value, such as that at {self.assumptions.first_place}, "
+                "so they make another problem. Call refresh() first."
+            )
+        return other.compilation.get().evaluator(params)
 
-    def disagreement(self, x: Vector, params: Sequence[Tensor]) -> str | None:
-        """In words, where the compiled values at `x` differ from those of the functions themselves."""
-        plain = self.plain.values(x, params, self.recording.captured)
-        return next(iter(self.differences(x, params, plain).values()), None)
+    def disagreement(self, x: Vector, params: Sequence[Tensor], called_back: bool = True) -> str | None:
+        """In words, where the capture differs from the functions themselves, after a solve that ended at `x`.
+
+        `called_back` says whether the solve ran a callback. If no code of the user's has run, nothing can have changed
+        since the digests were compared, and a capture whose values have agreed once needs no further run.
+        """
+        compiled = self.recording.captured
+        if not compiled or (self.compilation.has_agreed and not called_back and not self._live()):
+            return None
+        if not self.assumptions.hold_for(params):
+            return "the functions were captured for other values of the params"
+        now = self.plain.run(x, params, compiled)
+        for words in self.differences(x, params, now.values).values():
+            return words
+        # The program may also differ because the point does.
+        suspects = [name for name, digest in now.digests.items() if digest != self.probe.digests[name]]
+        for name in sorted(self.plain.changed_since(self.probe, suspects)) if suspects else ():
+            return f"{faults.function_label(name)} has changed since the solve began"
+        self.compilation.has_agreed = True
+        return None
 
     def differences(self, x: Vector, params: Sequence[Tensor], plain: Values) -> dict[str, str]:
         """For each function in `plain` whose evaluator gives other values at `x`, how they differ."""
@@ -91,10 +128,15 @@ class Capture:
                 found[name] = words
         return found
 
+    def _live(self) -> set[str]:
+        """The functions whose evaluation calls the user's code, and so follows its changes."""
+        return {*self.recording.not_compiled, *(user.name for user in self.plain.users if user.needs.custom_functions)}
+
     def is_intact(self) -> bool:
-        """Whether the evaluator still gives what it gave. Stages that call the user's code follow its changes."""
-        self.built.engine.forget()
-        return not self.built.stages or not self.differences(self.probe.x, self.probe.params, self.probe.values)
+        """Whether the evaluator still computes what it did."""
+        self.compilation.get().forget()
+        live = self._live()
+        return not live or not self.plain.changed_since(self.probe, live)
 
     def is_current(self) -> bool:
         """Whether the user's functions still are what was captured."""
@@ -102,7 +144,7 @@ class Capture:
 
     def run_with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> dict[str, Tensor]:
         """Every function, as it is now, on these leaves and with its graph."""
-        with torch.inference_mode(False), torch.enable_grad():
+        with outside_inference():
             return {user.name: user.with_autograd(variables, params) for user in self.plain.users}
 
     def inspection(self) -> Inspection:
@@ -131,20 +173,22 @@ class Model:
         self._functions, self._route, self._bounds = functions, engine, bounds
         self._leaves, self._start = leaves, start
         self._lock = threading.RLock()
-        self._announced: set[str] = set()
+        self._announced: set[object] = set()
+        self._branches: dict[str, str] = {}  # those that no trial showed, and an evaluation did
         self._seconds = self._reported_seconds = 0.0
+        # The captures of the present Python state, the latest last. They differ in their assumptions about params.
+        self._kept: list[tuple[Capture, Engines]] = []
         self.capture: Capture
-        self._built: Build
         self.recapture(params)
 
     @property
     def engine(self) -> Engine:
-        return self._built.engine
+        return self.capture.built.engine
 
     @property
     def setup_seconds(self) -> float:
         """All time spent so far on capturing and compiling."""
-        return self._seconds + self.engine.build_seconds
+        return self._seconds + sum(engines.built.engine.build_seconds for _, engines in self._kept)
 
     def claim_setup_seconds(self) -> float:
         """The part of `setup_seconds` that no result has reported yet."""
@@ -152,65 +196,140 @@ class Model:
             reported, self._reported_seconds = self._reported_seconds, self.setup_seconds
             return self._reported_seconds - reported
 
-    def refresh(self, params: Sequence[Tensor]) -> Capture:
-        """The capture, made anew if the functions no longer give what they gave after the last one."""
+    def variant(self, params: Sequence[Tensor]) -> Capture:
+        """The capture whose assumptions hold for these params. The functions are run only if there is none yet."""
         with self._lock:
-            capture = self.capture
+            for capture, _ in reversed(self._kept):
+                if capture.assumptions.hold_for(params):
+                    return capture
+            if len(self._kept) == MOST_CAPTURES:
+                self._announce(
+                    "params",
+                    f"The functions take Python values from params, as at {self.capture.assumptions.first_place}, "
+                    "and are compiled again for each new value. Keep it a tensor if it changes often.",
+                )
+            older = [pair for pair in self._kept if pair[0] is not self.capture][2 - MOST_CAPTURES :]
+            return self._add(params, older + [pair for pair in self._kept if pair[0] is self.capture])
+
+    def for_params(self, params: Sequence[Tensor]) -> Capture:
+        """`refresh`, for a caller who knows that no Python state has changed. It costs next to nothing."""
+        capture = self.capture
+        if capture.assumptions.hold_for(params):
+            return capture
+        with self._lock:
+            self.capture = self.variant(params)
+            return self.capture
+
+    def refresh(self, params: Sequence[Tensor]) -> Capture:
+        """The capture for these params, made anew if the functions no longer run the programs that they ran."""
+        with self._lock:
+            capture = self.for_params(params)
+            recording, probe = capture.recording, capture.probe
+            if not self._branches.keys() <= recording.not_compiled.keys():
+                return self.recapture(params)
             try:
-                changed = capture.plain.changed_since(capture.probe)
+                now = capture.plain.run(probe.x, probe.params)
             except Exception:  # capturing either copes with what changed, or raises this again
                 return self.recapture(params)
-            if not changed.keys().isdisjoint(capture.recording.captured):
+            changed = probe.changes(now)
+            if not (changed | probe.unsteady).isdisjoint(recording.captured):
                 return self.recapture(params)
-            self.engine.forget()
+            engines = capture.compilation.get()
+            engines.forget()
             if changed:  # eager functions need no new code, but they are no longer the same problem
-                self.capture = replace(capture, probe=replace(capture.probe, values=capture.probe.values | changed))
+                self.capture = replace(capture, probe=replace(now, unsteady=probe.unsteady))
+                self._kept = [(self.capture if own is engines else other, own) for other, own in self._kept]
             return self.capture
 
     def recapture(self, params: Sequence[Tensor]) -> Capture:
-        with self._lock, torch.inference_mode(False):
-            started = time.perf_counter()
-            earlier = self.setup_seconds if hasattr(self, "capture") else 0.0
-            capture, built = self._capture(params)
-            self._check(capture)
-            self.capture, self._built = capture, built
-            self.engine.forget()
-            self.engine.build_seconds = 0.0
-            self._seconds = earlier + time.perf_counter() - started
-            return capture
+        with self._lock:
+            self.capture = self._add(params, [])
+            return self.capture
 
-    def _capture(self, params: Sequence[Tensor]) -> tuple[Capture, Build]:
+    def _add(self, params: Sequence[Tensor], keeping: list[tuple[Capture, Engines]]) -> Capture:
+        started, earlier = time.perf_counter(), self.setup_seconds
+        with outside_inference():
+            capture, engines = process.holding([process.NO_COLLECTIONS], self._capture, params)
+        engines.forget()
+        self._kept, self._seconds = [*keeping, (capture, engines)], 0.0
+        self._seconds = earlier + time.perf_counter() - started - self.setup_seconds
+        return capture
+
+    def _capture(self, params: Sequence[Tensor]) -> tuple[Capture, Engines]:
         users = [UserFunction(name, function) for name, function in self._functions.items()]
         plain, point = PlainFunctions(users, self._leaves), self._leaves(self._start)
-        built = build(users, point, params, dict.fromkeys(self._functions, "") if self._route == "eager" else {})
-        probe = plain.probe(self._start, self._bounds, params, may_branch=bool(built.recording.eager))
-        capture = Capture(
-            Compilation(built),
-            plain,
-            self._start,
-            probe,
-            {name: node.shape for name, node in built.recording.results.items()},
-        )
-        wrong = capture.differences(probe.x, probe.params, _only(probe.values, built.recording.captured))
-        if not wrong:
-            return capture, built
-        reason = "its recording gives other values than it does, so some value must leave PyTorch unseen"
-        built = build(users, point, params, built.recording.eager | dict.fromkeys(wrong, reason))
-        return replace(capture, compilation=Compilation(built)), built
+        eager = dict.fromkeys(self._functions, "") if self._route == "eager" else {}
+        built = build(users, point, params, eager, self._branches)
+        recording = built.recording
+        known: Known = {}
+        any_params = not recording.not_compiled and not any(found.assumptions for found in recording.captured.values())
+        generic = plain.generic_probe(self._start, self._bounds, params, known, any_params)
+        # A digest must be of the path that was recorded, and only the start is sure to take that.
+        is_guarded = any(found.has_guards for found in recording.captured.values())
+        probe = plain.probe(self._start, params, known) if generic is None or is_guarded else generic
+        generic = generic or probe
+        # At the first capture of compiled functions, the comparison below and the next refresh serve as a second run.
+        is_repeated = bool(self._kept or recording.not_compiled)
+        if is_repeated:
+            probe = plain.repeated(probe, known)
+        gradcheck = partial(_gradcheck, self._leaves, self._bounds, generic)
+        on_branch = partial(_note_branch, self._branches, gradcheck)
 
-    def _check(self, capture: Capture) -> None:
-        """Test the derivatives that autograd supplies, and announce or refuse the eager engine."""
-        eager, probe = capture.recording.eager, capture.probe
+        def assembled(built: Build) -> tuple[Capture, Engines]:
+            engines, shapes = Engines(built, plain, on_branch), {n: r.shape for n, r in built.recording.results.items()}
+            compilation, assumptions = Compilation(engines, on_branch), Assumptions(built.recording, params)
+            return Capture(compilation, plain, self._start, probe, shapes, assumptions, weakref.ref(self)), engines
+
+        capture, engines = assembled(built)
+        wrong: dict[str, str] = {}
+        for run in [generic] if generic.x is probe.x else [generic, probe]:
+            wrong |= capture.differences(run.x, run.params, _only(run.values, recording.captured))
+        if wrong:
+            probe = probe if is_repeated else plain.repeated(probe, known)
+            reason = "its recording gives other values than it does, so some value must leave PyTorch unseen"
+            eager = recording.eager | dict.fromkeys(wrong, reason)
+            capture, engines = assembled(build(users, point, params, eager, self._branches))
+        self._check(capture, gradcheck)
+        return capture, engines
+
+    def _check(self, capture: Capture, gradcheck: Callable[[UserFunction], None]) -> None:
+        """Test the derivatives that autograd supplies, announce or refuse the eager engine, and give other warnings."""
+        eager, captured = capture.recording.not_compiled, capture.recording.captured
         for user in capture.plain.users:
-            reason, subject = eager.get(user.name), faults.subject(user.name)
+            name, subject = user.name, faults.subject(user.name)
+            reason = eager.get(name)
             if reason and self._route == "compiled":
                 raise ModelError(f'{subject} cannot be compiled: {reason}. Or pass engine="auto".')
-            if user.name in eager or user.needs.gradcheck:
-                room = np.minimum(probe.x - self._bounds[0], self._bounds[1] - probe.x)
-                user.gradcheck_near(self._leaves(probe.x), probe.params, self._leaves(room))
-            if reason and user.name not in self._announced:
-                self._announced.add(user.name)
-                warn(f"{subject} runs on the eager engine, which is slower and dense: {reason}.")
+            if name in eager or user.needs.gradcheck:
+                gradcheck(user)
+            if reason:
+                where = " (the path taken at the start is compiled)" if name in captured else ""
+                self._announce(name, f"{subject} runs on the eager engine, which is slower and dense{where}: {reason}.")
+            if name in captured and name in capture.probe.unsteady:
+                self._announce(
+                    (name, "unsteady"),
+                    f"{subject} does other tensor operations, or uses other numbers, each time that it is run, so it "
+                    "is compiled again for each solve. Keep counters and logs in Python, or pass recheck=False.",
+                )
+            for message, category in findings(name, captured[name].value) if name in captured else ():
+                self._announce(message, message, category)
+
+    def _announce(self, topic: object, message: str, category: type[Warning] = PerformanceWarning) -> None:
+        if topic not in self._announced:
+            self._announced.add(topic)
+            warn(message, category)
+
+
+def _gradcheck(
+    leaves: Callable[[Vector], list[Tensor]], bounds: tuple[Vector, Vector], probe: Probe, user: UserFunction
+) -> None:
+    room = np.minimum(probe.x - bounds[0], bounds[1] - probe.x)
+    user.gradcheck_near(leaves(probe.x), probe.params, leaves(room))
+
+
+def _note_branch(branches: dict[str, str], gradcheck: Callable[[UserFunction], None], user: UserFunction) -> None:
+    gradcheck(user)
+    branches[user.name] = "it gives numbers at a point where one of its conditions fails; use torch.where"
 
 
 def _only(values: Values, names: Container[str]) -> Values:

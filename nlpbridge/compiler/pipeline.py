@@ -7,7 +7,7 @@ pass at DEBUG.
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -50,6 +50,11 @@ class Recording(NamedTuple):
     eager: dict[str, str]  # why each of the other functions is on the eager engine
     results: dict[str, Node]
 
+    @property
+    def not_compiled(self) -> dict[str, str]:
+        """With the reason, the functions that have the eager engine's pattern. One that branches is compiled too."""
+        return self.eager | {name: found.branch for name, found in self.captured.items() if found.branch}
+
     def summary(self) -> str:
         return f"{counted(len(toposort(self.results.values())), 'node')} for {counted(len(self.results), 'function')}"
 
@@ -74,13 +79,31 @@ def params_by_node(params: Sequence[Tensor]) -> Params:
 
 
 def build(
-    functions: Sequence[UserFunction], variables: Sequence[Tensor], params: Sequence[Tensor], eager: Mapping[str, str]
+    functions: Sequence[UserFunction],
+    variables: Sequence[Tensor],
+    params: Sequence[Tensor],
+    eager: Mapping[str, str],
+    branches: Mapping[str, str] | None = None,
 ) -> Build:
-    """Capture the functions and compile them. `eager` names those that are not to be captured, with the reason."""
+    """Capture the functions and compile them.
+
+    `eager` names those that are not to be captured, and `branches` those known to branch, each with the reason.
+    """
     log, graph = PassLog(logger), Graph()
-    recording = _record(graph, functions, variables, params, eager)
+    recording = _record(graph, functions, variables, params, eager, branches or {})
     log.done("capture", recording.summary)
     return run_passes(recording, graph)
+
+
+def with_eager(recording: Recording, names: Container[str]) -> Build:
+    """The same recording, with these of its captured functions on the eager engine."""
+    results = dict(recording.results)
+    moved = [function for function in recording.functions if function.name in names]
+    for function in moved:
+        results[function.name] = _eager_node(function, recording.leaves, results[function.name].shape)
+    captured = {name: found for name, found in recording.captured.items() if name not in names}
+    eager = recording.eager | {function.name: "a guard failed" for function in moved}
+    return run_passes(recording._replace(captured=captured, eager=eager, results=results))
 
 
 def run_passes(recording: Recording, graph: Graph | None = None) -> Build:
@@ -130,6 +153,7 @@ def _record(
     variables: Sequence[Tensor],
     params: Sequence[Tensor],
     eager: Mapping[str, str],
+    branches: Mapping[str, str],
 ) -> Recording:
     captured, eager = {}, dict(eager)
     leaves = [
@@ -142,15 +166,28 @@ def _record(
         name = function.name
         if name not in eager:
             try:
-                captured[name] = function.capture(graph, variables, params)
-                results[name] = captured[name].guarded
-                continue
+                found = function.capture(graph, variables, params)
+                if found.has_guards and not found.branch and name in branches:
+                    found = replace(found, branch=branches[name])
+                if found.branch and transfer.is_remote(found.device):  # there, a recording is no faster than autograd
+                    eager[name] = found.branch
+                else:
+                    captured[name], results[name] = found, found.guarded
             except faults.NotCapturable as reason:
                 eager[name] = str(reason)
-        logger.debug("slower route: %s runs on the eager engine: %s", name, eager[name] or "it was asked for")
-        value = function.with_autograd([leaf.detach().requires_grad_() for leaf in variables], params)
-        results[name] = graph.node(Kind.OPAQUE, tuple(leaves), tuple(value.shape), Opaque(name, function.plainly, True))
+        if name in eager or captured[name].branch:
+            why = eager[name] or "it was asked for" if name in eager else captured[name].branch
+            logger.debug("slower route: %s runs on the eager engine: %s", name, why)
+            function.needs.require_function_mode(name, "may take a branch that has not been seen")
+            function.fill_caches(variables, params)
+            value = function.with_autograd([leaf.detach().requires_grad_() for leaf in variables], params)
+            if name in eager:
+                results[name] = _eager_node(function, leaves, tuple(value.shape))
     return Recording(functions, leaves, variables[0].device, captured, eager, results)
+
+
+def _eager_node(function: UserFunction, leaves: Sequence[Node], shape: tuple[int, ...]) -> Node:
+    return leaves[0].graph.node(Kind.OPAQUE, tuple(leaves), shape, Opaque(function.name, function.plainly, True))
 
 
 def _batch_repeated_calls(recording: Recording) -> None:

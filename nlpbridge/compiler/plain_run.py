@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture import faults
-from nlpbridge.compiler.capture.function_mode import run_on_own
+from nlpbridge import process
+from nlpbridge.compiler.capture import faults, patches
+from nlpbridge.compiler.capture.digest import Known
 from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.errors import ModelError
 from nlpbridge.nlp import Vector
@@ -27,11 +27,21 @@ Values = dict[str, Vector]  # by function, flattened; a single NaN where the eva
 
 @dataclass(frozen=True)
 class Probe:
-    """The functions' values at one generic point. Other values there later mean that Python state has changed."""
+    """What the functions did at one point. Anything else there later means that Python state has changed."""
 
     x: Vector
     params: Sequence[Tensor]
     values: Values
+    digests: dict[str, bytes]
+    unsteady: frozenset[str] = frozenset()  # these give the same values, but by another program each time
+
+    def changes(self, later: Probe) -> set[str]:
+        return {
+            name
+            for name, values in later.values.items()
+            if not _repeats(values, self.values[name])
+            or (later.digests[name] != self.digests[name] and name not in self.unsteady)
+        }
 
 
 @dataclass(frozen=True)
@@ -42,36 +52,63 @@ class PlainFunctions:
     leaves: Callable[[Vector], list[Tensor]]
 
     def values(self, x: Vector, params: Sequence[Tensor], names: Container[str] | None = None) -> Values:
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):
-                return self.values(x, params, names)
-        with torch.no_grad():
-            chosen = [user for user in self.users if names is None or user.name in names]
-            return {user.name: _flat_value(user, self.leaves(x), params) for user in chosen}
+        leaves = self.leaves(x)
+        return {user.name: _flat_value(user, leaves, params) for user in self._chosen(names)}
 
-    def probe(self, start: Vector, bounds: tuple[Vector, Vector], params: Sequence[Tensor], may_branch: bool) -> Probe:
-        """Run the functions twice at a generic point, which shows any randomness that PyTorch does not see."""
-        # A param that is zero would hide any later change in what it multiplies.
-        generic_params = [] if may_branch or all(leaf.all() for leaf in params) else [_without_zeros(params)]
-        x = _generic_point(start, *bounds)
-        for trial in (*generic_params, params):
-            values = self._values_in_domain(x, trial)
-            if values is not None:
-                probe = Probe(x, trial, values)
-                break
-        else:
-            probe = Probe(start, params, self.values(start, params))
-        for name in self.changed_since(probe):
-            raise ModelError(
-                f"{faults.subject(name)} gave different values when it was run twice at one point, so it draws "
-                f"random numbers or changes state of its own. {faults.FIX_THE_DRAW}"
-            )
+    def run(self, x: Vector, params: Sequence[Tensor], names: Container[str] | None = None) -> Probe:
+        """The functions' values and digests."""
+        return self._run(self._chosen(names), x, params, {})
+
+    def _chosen(self, names: Container[str] | None) -> list[UserFunction]:
+        return [user for user in self.users if names is None or user.name in names]
+
+    def _run(self, users: Sequence[UserFunction], x: Vector, params: Sequence[Tensor], known: Known) -> Probe:
+        probe, leaves = Probe(x, params, {}, {}), self.leaves(x)
+
+        def run_all() -> None:
+            for user in users:
+                value, probe.digests[user.name] = user.digested(leaves, params, known)
+                probe.values[user.name] = value.numpy(force=True).reshape(-1)
+
+        process.holding([patches.CONTROL_FLOW, process.NO_COLLECTIONS], run_all)  # patched once for all
         return probe
 
-    def changed_since(self, probe: Probe, names: Container[str] | None = None) -> Values:
-        """The new values of the functions that no longer give what they gave at the probe."""
-        now = self.values(probe.x, probe.params, names)
-        return {name: values for name, values in now.items() if not _repeats(values, probe.values[name])}
+    def probe(self, x: Vector, params: Sequence[Tensor], known: Known) -> Probe:
+        """A first run. It takes the functions backwards, to show any that reads what a later one stores."""
+        return self._run(self.users[::-1], x, params, known)
+
+    def generic_probe(
+        self, start: Vector, bounds: tuple[Vector, Vector], params: Sequence[Tensor], known: Known, any_params: bool
+    ) -> Probe | None:
+        """A first run at a generic point, unless the functions fail there."""
+        # A param that is zero would hide a fault in what it multiplies.
+        generic_params = [_without_zeros(params)] if any_params and not all(leaf.all() for leaf in params) else []
+        x = _generic_point(start, *bounds)
+        for trial in (*generic_params, params):
+            try:
+                probe = self.probe(x, trial, known)
+            except ModelError:
+                raise
+            except Exception:
+                continue
+            if all(np.isfinite(values).all() for values in probe.values.values()):
+                return probe
+        return None
+
+    def repeated(self, probe: Probe, known: Known) -> Probe:
+        """The probe after a second run, which shows any randomness that PyTorch does not see."""
+        again = self._run(self.users, probe.x, probe.params, {key: entry for key, entry in known.items() if entry[2]})
+        for name, values in again.values.items():
+            if not _repeats(values, probe.values[name]):
+                raise ModelError(
+                    f"{faults.subject(name)} gave different values when it was run twice at one point, so it draws "
+                    f"random numbers or changes state of its own. {faults.FIX_THE_DRAW}"
+                )
+        return replace(again, unsteady=frozenset(probe.changes(again)))
+
+    def changed_since(self, probe: Probe, names: Container[str] | None = None) -> set[str]:
+        """The functions that no longer do what they did at the probe."""
+        return probe.changes(self.run(probe.x, probe.params, names))
 
     def difference(self, name: str, ours: Vector, theirs: Vector, x: Vector, params: Sequence[Tensor]) -> str | None:
         """In words, where a function's compiled values at `x` differ from its plain ones, `theirs`."""
@@ -84,26 +121,19 @@ class PlainFunctions:
             moves = JITTER * x * np.random.default_rng(0).choice([-1.0, 1.0], (2, len(x)))
             here, *nearby = [self.values(x + move, params, {name})[name] for move in (0.0, *moves, *-moves)]
             with np.errstate(invalid="ignore"):
-                wrong = _differs(ours, theirs, sum(np.nan_to_num(abs(values - here), nan=0.0) for values in nearby))
+                allowance = sum(np.nan_to_num(abs(values - here), nan=0.0) for values in nearby)
+            if _repeats(here, theirs):  # otherwise the function is random, and that is no allowance
+                wrong = _differs(ours, theirs, allowance)
         if not wrong.any():
             return None
         entry = int(wrong.argmax())
         expected = np.broadcast_to(theirs, ours.shape)[entry]
         return f"{faults.function_label(name)} gives {expected:.10g} in plain PyTorch, but {ours[entry]:.10g} compiled"
 
-    def _values_in_domain(self, x: Vector, params: Sequence[Tensor]) -> Values | None:
-        try:
-            found = self.values(x, params)
-        except ModelError:
-            raise
-        except Exception:
-            return None
-        return found if all(np.isfinite(values).all() for values in found.values()) else None
-
 
 def _flat_value(user: UserFunction, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Vector:
     try:
-        return run_on_own(user.name, user.function, user.needs, variables, params).numpy(force=True).reshape(-1)
+        return user.plainly(variables, params).numpy(force=True).reshape(-1)
     except Exception as error:
         if not faults.is_failed_evaluation(error):
             raise

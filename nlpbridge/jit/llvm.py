@@ -9,9 +9,13 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from nlpbridge import process
 from nlpbridge.jit import cache
 
 _RECIPE = 1  # raise it with any change to how assembly is compiled, so that cached code is made again
+
+# A context must outlive its modules, and the garbage collector frees in no order. So only `_free` lets go of one.
+_contexts: dict[int, Any] = {}
 
 
 @functools.cache
@@ -43,7 +47,12 @@ class Code:
     """
 
     def __init__(self, assembly: str, passes: str = "none", cached: bool = False) -> None:
+        # llvmlite notes who owns an object only after handing it over, and one freed twice is a crash.
+        process.uninterrupted(self._load, assembly, passes, cached)
+
+    def _load(self, assembly: str, passes: str, cached: bool) -> None:
         machine, context = _machine(0 if passes == "registers" else 2), llvm.create_context()
+        _contexts[id(context)] = context
         processor = machine.triple, llvm.get_host_cpu_name(), _features()
         key = cache.key_of(assembly, passes, processor, llvmlite.__version__, _RECIPE) if cached else ""
         machine_code = cache.load(key) if cached else None
@@ -54,7 +63,7 @@ class Code:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), machine)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
-        weakref.finalize(self, _free, self._engine, context).atexit = False
+        weakref.finalize(self, process.uninterrupted, _free, self._engine, context).atexit = False
 
     def address(self, name: str) -> int:
         return self._engine.get_function_address(name)
@@ -87,3 +96,4 @@ def _optimise(module: Any, machine: Any, passes: str) -> None:
 def _free(engine: Any, context: Any) -> None:
     engine.close()
     context.close()  # only now: the engine's module lives in it
+    _contexts.pop(id(context), None)

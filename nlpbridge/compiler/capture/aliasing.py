@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nlpbridge.compiler.capture import torch_internals
+from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Graph, Node, Shape, Strides
@@ -30,18 +30,22 @@ class Content:
     is an array of addresses into `pieces`.
     """
 
-    __slots__ = ("addresses", "layout", "memory", "pieces", "width")
+    __slots__ = ("addresses", "layout", "memory", "pieces", "views", "width")
 
     def __init__(self, memory: Memory, node: Node, layout: Layout, width: int) -> None:
         self.memory, self.pieces, self.layout, self.width = memory, [node], layout, width
         self.addresses: NDArray[np.int64] | None = None
+        self.views: dict[Layout, Node] = {}
 
     def read(self, layout: Layout) -> Node:
         if self.addresses is not None:
             return views.gather(self.pieces, self._window(layout))
         if layout == self.layout:
             return self.pieces[0]
-        return views.view(self._in_storage_order(), *layout)
+        found = self.views.get(layout)
+        if found is None:
+            found = self.views[layout] = views.view(self._in_storage_order(), *layout)
+        return found
 
     def write(self, layout: Layout, node: Node) -> None:
         if self.addresses is None:
@@ -83,16 +87,22 @@ def _fills(layout: Layout, count: int) -> bool:
 
 
 class Memory:
-    """The tensors of one capture. Complex ones are read and written with a last axis of length 2."""
+    """The tensors of one run of the function `name`. Complex ones are read and written with a last axis of length 2."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, name: str) -> None:
+        self.graph, self.name = graph, name
 
     def content(self, tensor: Tensor) -> Content | None:
         if tensor.layout is not torch.strided:
             return None
         found = getattr(tensor.untyped_storage(), "nlpbridge_content", None)
-        return found if type(found) is Content and found.memory is self else None
+        if type(found) is not Content:
+            return None
+        if found.memory is self:
+            return found
+        if found.memory.graph is self.graph and found.memory.name != self.name:
+            raise faults.reads_what_was_stored(self.name, found.memory.name)
+        return None
 
     def varies(self, tensor: Tensor) -> bool:
         return self.content(tensor) is not None and not self.read(tensor).is_constant
@@ -110,12 +120,20 @@ class Memory:
         content = self.content(tensor)
         if content is None:
             return self._constant(tensor)
+        if tensor.dtype is torch.float64 and content.width == 8 and not tensor.is_neg():  # nearly every read
+            return content.read((tuple(tensor.shape), tensor.stride(), tensor.storage_offset()))  # type: ignore[arg-type]
         if content.width != _width(tensor):
             raise NotCapturable("reinterprets a tensor's bytes as another dtype")
         return self._with_lazy_signs(tensor, content.read(_real_layout(tensor)))
 
     def write(self, tensor: Tensor, node: Node) -> None:
         """Say what a tensor now holds."""
+        if tensor.dtype is torch.float64 and node.shape == tensor.shape and tensor.is_contiguous():
+            storage = tensor.untyped_storage()
+            if 0 < storage.nbytes() == tensor.nbytes and not tensor.is_neg():  # nearly every write
+                whole = node.shape, tensor.stride(), 0
+                storage.nlpbridge_content = self if node.is_constant else Content(self, node, whole, 8)  # type: ignore[attr-defined]
+                return
         layout, width = _real_layout(tensor), _width(tensor)
         if not tensor.numel():
             return

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.custom import CustomCall, is_our_own, is_reentrant_checkpoint
-from nlpbridge.compiler.capture.function_mode import EXPORTS, Function, FunctionMode, Needs, run_plainly
+from nlpbridge.compiler.capture.function_mode import EXPORTS, Function, FunctionMode, Needs, run_plainly, writes
 from nlpbridge.compiler.capture.gradcheck import Gradcheck
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.errors import ModelError
@@ -32,11 +32,10 @@ _NO_DERIVATIVE = names(
 )
 
 
-_ASSIGNMENTS = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__")
-
-
 class AutogradMode(FunctionMode):
     """Differentiates through `detach` and `no_grad`, and refuses whatever else drops a derivative."""
+
+    differentiates = True
 
     def __init__(self, name: str, needs: Needs, inputs: Sequence[Tensor], gradchecks: dict[type, Gradcheck]) -> None:
         super().__init__(name, needs)
@@ -95,7 +94,7 @@ class AutogradMode(FunctionMode):
     ) -> Iterator[tuple[tuple[Any, ...], bool]]:
         """Gives the widened arguments, and whether any of them varies."""
         with torch_internals.no_function_modes():
-            args = self._widen(args)
+            args = self.precision.widen(args)
             if is_reentrant_checkpoint(function):
                 raise faults.model_error(
                     self.name, "a reentrant checkpoint hides its graph", "Pass use_reentrant=False to checkpoint."
@@ -118,7 +117,7 @@ class AutogradMode(FunctionMode):
         if not torch.is_grad_enabled() and self.depends([args, list(kwargs.values())]):
             with torch.enable_grad():
                 return self.observe(name, func, args, kwargs)
-        if _writes(name) and self._is_foreign(args[0]) and self.depends([args[1:], list(kwargs.values())]):
+        if writes(name) and self._is_foreign(args[0]) and self.depends([args[1:], list(kwargs.values())]):
             raise writes_outside(self.name)
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor):
@@ -131,7 +130,7 @@ class AutogradMode(FunctionMode):
             and not torch_internals.under_func_transform()
             and self.depends([args, list(kwargs.values())])
         ):
-            raise faults.model_error(self.name, f"`{name}` {faults.LEAVES_THE_GRAPH}", faults.STAY_IN_TORCH)
+            raise faults.leaves_the_graph(self.name, f"`{name}`")
         if not result.requires_grad and not _shares_storage(result, args):
             self.adopt(result)
         return result
@@ -148,7 +147,7 @@ class AutogradMode(FunctionMode):
         """
         if not isinstance(tensor, Tensor) or tensor.grad_fn is not None or torch_internals.under_func_transform():
             return False
-        storage, widened = tensor.untyped_storage(), [copy for _, _, copy in self._widened.values()]
+        storage, widened = tensor.untyped_storage(), self.precision.copies()
         is_own = getattr(storage, "nlpbridge_run", None) is self._run_marker or _shares_storage(tensor, widened)
         return storage.resizable() and not is_own
 
@@ -171,7 +170,7 @@ class AutogradMode(FunctionMode):
             if func.__self__.__name__ == "requires_grad":
                 return None
             raise writes_outside(self.name)
-        raise faults.model_error(self.name, f"`{name}` {faults.LEAVES_THE_GRAPH}", faults.STAY_IN_TORCH)
+        raise faults.leaves_the_graph(self.name, f"`{name}`")
 
 
 _SPECIAL = _ESCAPES | {
@@ -184,10 +183,6 @@ _SPECIAL = _ESCAPES | {
     "__set__",
     torch_internals.SETS_GRAD_MODE,
 }
-
-
-def _writes(name: str) -> bool:
-    return (name.endswith("_") and not name.endswith("__")) or name in _ASSIGNMENTS
 
 
 def _shares_storage(tensor: Tensor, others: Sequence[Any]) -> bool:
@@ -210,18 +205,20 @@ def run_with_autograd(
     first_run: bool = False,
 ) -> Tensor:
     """The function's value with its graph. It gets copies, which it may overwrite."""
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch_internals.outside_inference():
         copies = [leaf.clone() for leaf in variables], [leaf.clone() for leaf in params]
         for copy in copies[1]:
             mode.adopt(copy)
         try:
-            with mode.running(numpy_operands=first_run):
-                return function(*copies)
+            result = mode.run(function, *copies, first_run=first_run)
         except (RuntimeError, TypeError) as error:
             if faults.is_failed_evaluation(error) or not _runs_plainly(mode, function, variables, params):
                 raise
             cause = f"this works on plain tensors, but not on ones that are differentiated ({error})"
             raise faults.model_error(mode.name, cause, faults.STAY_IN_TORCH, faults.raising_line(error)) from error
+    if mode.has_new_draws:  # a second run shows whether they repeat
+        run_plainly(mode.name, function, mode.needs, [leaf.detach() for leaf in variables], params)
+    return result
 
 
 def _runs_plainly(

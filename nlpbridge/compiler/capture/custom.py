@@ -39,8 +39,8 @@ class CustomCall:
         args = list(self._args)
         for k, tensor, dtype in zip(self._varying_at, tensors, self._dtypes, strict=True):
             args[k] = tensor.to(dtype, copy=True)
-        with FunctionMode(self._name, Needs(function_mode=True)).running():
-            results = torch_internals.apply_function(self._function, tuple(args), self._kwargs)
+        mode = FunctionMode(self._name, Needs(function_mode=True))
+        results = mode.run(torch_internals.apply_function, self._function, tuple(args), self._kwargs)
         return results if isinstance(results, tuple) else (results,)
 
     def gradcheck_at(self, tensors: Sequence[Tensor]) -> Gradcheck:

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import dis
+import functools
 import linecache
 import os
 import sys
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 
 import numpy as np
+import scipy
 import torch
 
 from nlpbridge.compiler.ir.graph import UNKNOWN_LINE, Line
 from nlpbridge.errors import PACKAGE_FOLDER, ModelError
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_LIBRARY_FILES = (TORCH_FOLDER, PACKAGE_FOLDER, os.path.dirname(np.__file__) + os.sep, "<frozen ")
+TORCH_HOOKS_FOLDER = os.path.join(TORCH_FOLDER, "nn", "utils", "")
+_NUMPY_FOLDER, _SCIPY_FOLDER = (library.__path__[0] + os.sep for library in (np, scipy))
+_LIBRARY_FILES = (PACKAGE_FOLDER, TORCH_FOLDER, _NUMPY_FOLDER, _SCIPY_FOLDER, "<frozen ")
+_LIBRARY_FILES += (contextlib.__file__, copy.__file__, functools.__file__)  # type: ignore[assignment]
 _GAUSSIAN_LOSS = torch.nn.functional.gaussian_nll_loss.__code__  # validates its variance as a distribution does
 
 LEAVES_THE_GRAPH = "takes a value that depends on the variables out of PyTorch, where its derivative is lost"
@@ -34,19 +43,64 @@ class NotCapturable(BaseException):
         super().__init__(f"{quote_line(user_line())} {reason}")
 
 
+@functools.lru_cache(maxsize=1024)  # asked several times for each operation that is recorded
+def _is_a_library(file: str) -> bool:
+    return file.startswith(_LIBRARY_FILES)
+
+
 def user_line() -> Line:
     """The innermost line on the stack that is not a library's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(_LIBRARY_FILES):
-            return Line(frame.f_code.co_filename, frame.f_lineno)
+        if not _is_a_library(file := frame.f_code.co_filename):
+            return Line(file, frame.f_lineno)
         frame = frame.f_back
     return UNKNOWN_LINE
 
 
+def is_called_from(folder: str) -> bool:
+    """Whether a file in `folder` is among the libraries' frames that the user's line has called."""
+    return any(frame.f_code.co_filename.startswith(folder) for frame in _library_frames())
+
+
+def _library_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _is_a_library(frame.f_code.co_filename):
+        yield frame
+        frame = frame.f_back
+
+
+def leaves_the_graph(name: str, how: str) -> ModelError:
+    """The error for a call, named by `how`, that is taking a varying value out of PyTorch now."""
+    interpolates = is_called_from(os.path.join(_SCIPY_FOLDER, "interpolate")) or any(
+        frame.f_code.co_name == "interp" for frame in _library_frames()
+    )
+    fix = (
+        "For a table of values, use nb.Interpolant(points, values), which compiles." if interpolates else STAY_IN_TORCH
+    )
+    return model_error(name, f"{how} {LEAVES_THE_GRAPH}", fix)
+
+
+def reads_what_was_stored(reader: str, writer: str) -> ModelError:
+    return model_error(
+        reader,
+        f"this uses a tensor that {function_label(writer)} computed from the variables and stored. "
+        "A solver calls the functions in any order, so it would belong to another point",
+        "Compute it in both functions, with a shared helper. Compiled code does the common work once.",
+    )
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Whether a `raise` or an `assert` made the exception, and not some operation that went wrong."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    return last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
 def raising_line(error: BaseException) -> Line:
     lines = [Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
-    return next((line for line in reversed(lines) if not line.file.startswith(_LIBRARY_FILES)), UNKNOWN_LINE)
+    return next((line for line in reversed(lines) if not _is_a_library(line.file)), UNKNOWN_LINE)
 
 
 def quote_line(line: Line) -> str:

@@ -1,19 +1,21 @@
 """Captures one function by tracing: runs it once under the recorder, and returns the node of its result.
 
-A trace sees only one side of each Python `if` on a tensor. So the function is run again for each such place, with
-the answer reversed, to tell a *guard* from a *branch*:
+A trace sees only one side of each Python `if` on the variables, so the recording holds only while each of those
+conditions, its *guards*, does. The function is run again with an answer reversed, to see what the other side does:
 
-    assert x.min() > 0      the other side only raises: a guard. The result is NaN wherever it fails.
-    if x.min() > 0: ...     the other side computes: a branch. The function goes to the eager engine.
+    assert x.min() > 0      it only raises, so the recording's sparsity is the function's
+    if x.min() > 0: ...     it computes: a *branch*, and the sparsity is unknown
 """
 
 from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,9 +24,11 @@ from torch import Tensor
 from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.autograd import writes_outside
 from nlpbridge.compiler.capture.custom import CustomCall, is_our_own, is_reentrant_checkpoint
+from nlpbridge.compiler.capture.decisions import Assumption, Decisions, TookOtherBranch
 from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.capture.function_mode import EXPORTS, Function, FunctionMode, Needs, run_plainly
-from nlpbridge.compiler.capture.recorder import Recorder, TookOtherBranch, tensors_in
+from nlpbridge.compiler.capture.precision import tensors_in
+from nlpbridge.compiler.capture.recorder import Recorder
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node
 from nlpbridge.compiler.ir.symbolic import call
@@ -33,19 +37,28 @@ from nlpbridge.errors import ModelError
 logger = logging.getLogger(__name__)
 
 # After this many operations a capture stops to see whether the function ends at all. A plain run reaches the limit,
-# MAX_OPERATIONS, much sooner than a recorded one; at a tenth of it, few functions pay for the restart.
-MANY_OPERATIONS = 200_000
+# MAX_OPERATIONS, much sooner than a recorded one; at this length, few functions pay for the restart.
+MANY_OPERATIONS = 50_000
+# The first decision at each place is always tried. Later ones are while their trials repeat fewer operations than this.
+TRIAL_OPERATIONS = 1_000
 
 
 @dataclass(frozen=True)
 class Captured:
     value: Node
-    guarded: Node  # the value, or NaN wherever the function would have raised
+    guarded: Node  # the value, or NaN throughout where a guard fails
     device: torch.device
+    has_guards: bool = False
+    branch: str = ""  # in words, where it branches
+    assumptions: Sequence[Assumption] = ()
 
 
 class _UsesAutograd(BaseException):
     """The function differentiates something itself, so it must be run with gradients on."""
+
+
+class _FilledACache(BaseException):
+    """The function kept tensors in a precision that has been taken from them, so later runs will see other numbers."""
 
 
 class _RunsLong(BaseException):
@@ -55,9 +68,11 @@ class _RunsLong(BaseException):
 class _CaptureMode(FunctionMode):
     """Handles the calls that PyTorch never dispatches to the recorder, such as `tolist` and custom Functions."""
 
+    differentiates = True
+
     def __init__(self, name: str, needs: Needs, recorder: Recorder) -> None:
         super().__init__(name, needs)
-        self._recorder = recorder
+        self._recorder = self.dispatch_mode = recorder
         if not needs.many_operations:
             self.most_operations = MANY_OPERATIONS
 
@@ -78,7 +93,9 @@ class _CaptureMode(FunctionMode):
                 return func(*args, **kwargs)
         if name in EXPORTS and self._varies(args[0]):
             with self._recorder.unrecorded():
-                raise self._recorder.escape(f"`{name}`", torch.func.debug_unwrap(args[0]))
+                self._recorder.export(f"`{name}`", torch.func.debug_unwrap(args[0]))
+                if name not in _READ_ONLY_EXPORTS:
+                    raise self._recorder.fail(NotCapturable(f"calls {name} on a tensor that varies"))
         if name == "__set__" and self._varies(args[1]):
             raise self._recorder.fail(writes_outside(self.name))
         if name == "__bool__" and args[0].dtype is not torch.bool:
@@ -108,7 +125,7 @@ class _CaptureMode(FunctionMode):
         if is_reentrant_checkpoint(function):
             return args[0](*args[2:])  # the wrapped function, on its own arguments
         with torch_internals.no_function_modes(), recorder.unrecorded():
-            args = self._widen(args)
+            args = self.precision.widen(args)
             recorder.graph.line = faults.user_line()
             varying_at = [k for k, arg in enumerate(args) if self._varies(arg)]
             if varying_at and (self.needs.autograd or any(args[k].is_complex() for k in varying_at)):
@@ -121,6 +138,7 @@ class _CaptureMode(FunctionMode):
             gradcheck = None if is_our_own(function) else repeat.gradcheck_at([copies[k] for k in varying_at])
             self.needs.gradcheck |= gradcheck is None and bool(varying_at)
             if varying_at:
+                self.needs.custom_functions = True
                 logger.debug("%s: autograd will run the custom Function %s", recorder.graph.line, function.__name__)
             versions = [torch_internals.version(copies[k]) for k in varying_at]
         with recorder.unrecorded(sealed=True):
@@ -155,6 +173,7 @@ class _CaptureMode(FunctionMode):
             return forward(*args, **kwargs)
 
 
+_READ_ONLY_EXPORTS = {"tolist", "numpy", "__array__"}
 _OBSERVED = EXPORTS | {"__format__", "__repr__", "__set__", "__bool__", "__getitem__", "grad"}
 
 
@@ -162,37 +181,56 @@ def capture(
     name: str, function: Function, needs: Needs, graph: Graph, variables: Sequence[Tensor], params: Sequence[Tensor]
 ) -> Captured:
     """Raises NotCapturable if only the eager engine can serve the function."""
-    recorder = Recorder(name, graph)
-    try:
-        value = _run(recorder, function, needs, variables, params)
-    except _UsesAutograd:
-        logger.debug("%s is captured again with gradients on, as it calls autograd.grad", faults.function_label(name))
-        needs.autograd = True
-        return capture(name, function, needs, graph, variables, params)
-    except _RunsLong:
-        logger.debug(
-            "%s is run to its end and then captured again, as it has over %d operations",
-            faults.function_label(name),
-            MANY_OPERATIONS,
-        )
-        needs.many_operations = True
-        _require_an_end(name, function, needs, variables, params)
-        return capture(name, function, needs, graph, variables, params)
-    for number, branch in recorder.decisions.values():
-        if not _only_raises(Recorder(name, graph, reverse=number), function, needs, variables, params):
-            raise branch
-    if not recorder.guards:
-        return Captured(value, value, recorder.device)
-    guards = views.concatenate([views.flatten(guard) for guard in recorder.guards], 0)
+    label, is_first = faults.function_label(name), True
+    while True:
+        recorder = Recorder(name, graph)
+        try:
+            value = _run(recorder, function, needs, variables, params, hand_back=is_first)
+            break
+        except _UsesAutograd:
+            logger.debug("%s is captured again with gradients on, as it calls autograd.grad", label)
+            needs.autograd = True
+        except _FilledACache:
+            logger.debug("%s is captured again, as it has kept tensors of lower precision", label)
+            is_first = False
+        except _RunsLong:
+            logger.debug(
+                "%s is run to its end and then captured again, as it has over %d operations", label, MANY_OPERATIONS
+            )
+            needs.many_operations = True
+            _require_an_end(name, function, needs, variables, params)
+    needs.hidden_operations |= recorder.has_hidden_operations
+    decisions = recorder.decisions
+    if not decisions.guards:
+        return Captured(value, value, recorder.device, assumptions=decisions.assumptions)
+
+    def only_raises(number: int) -> bool:
+        return _only_raises(Recorder(name, graph, reverse=number), function, needs, variables, params)
+
+    guards = views.concatenate([views.flatten(guard) for guard in decisions.guards], 0)
     failures = views.reshape(algebra.sum_over(call("not", guards), [0]), ())
-    return Captured(value, value + call("where", call("eq", failures, 0.0), 0.0, math.nan), recorder.device)
+    guarded = value + call("where", call("eq", failures, 0.0), 0.0, math.nan)
+    branch = _first_branch(decisions, only_raises)
+    if branch:
+        logger.debug("%s cannot be captured: %s. Only the path that it takes at the start is", label, branch)
+    return Captured(value, guarded, recorder.device, True, branch, decisions.assumptions)
+
+
+def _first_branch(decisions: Decisions, only_raises: Callable[[int], bool]) -> str:
+    """In words, a decision whose other side computes. One that is not tried is left to the function, when it fails."""
+    budget = TRIAL_OPERATIONS
+    for number, decision in enumerate(decisions.taken):
+        budget -= 0 if decision.is_first_here else decision.operations_before
+        if (decision.is_first_here or budget >= 0) and not only_raises(number):
+            return f"{faults.quote_line(decision.line)} branches on a value that varies; use torch.where"
+    return ""
 
 
 def _require_an_end(
     name: str, function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]
 ) -> None:
     try:
-        run_plainly(name, function, replace(needs, function_mode=True), variables, params)
+        run_plainly(name, function, needs, variables, params, FunctionMode(name, needs))
     except ModelError:
         raise
     except Exception:  # only the limit matters here: the capture will report any other fault that it meets
@@ -203,30 +241,42 @@ def _only_raises(
     trial: Recorder, function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]
 ) -> bool:
     try:
-        _run(trial, function, needs, variables, params)
-    except (TookOtherBranch, NotCapturable, _UsesAutograd, _RunsLong):
+        _run(trial, function, replace(needs, draws=dict(needs.draws)), variables, params)
+    except (TookOtherBranch, NotCapturable, _UsesAutograd, _RunsLong, ModelError):
         return False
     except Exception as error:
-        return faults.is_failed_evaluation(error)
+        return faults.is_failed_evaluation(error) or faults.is_deliberate(error)
     return False
 
 
 def _run(
-    recorder: Recorder, function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]
+    recorder: Recorder,
+    function: Function,
+    needs: Needs,
+    variables: Sequence[Tensor],
+    params: Sequence[Tensor],
+    hand_back: bool = False,
 ) -> Node:
-    with torch.inference_mode(False), torch.set_grad_enabled(needs.autograd):
+    with torch_internals.outside_inference():
+        torch.set_grad_enabled(needs.autograd)  # until the block ends
         leaves = (
             _input_copies(recorder, Kind.VARIABLE, variables, needs),
             _input_copies(recorder, Kind.PARAM, params, needs),
         )
+        mode = _CaptureMode(recorder.name, needs, recorder)
+        result: Any = None
+        recorder.may_draw = partial(getattr, weakref.proxy(mode), "is_drawing")
         try:
-            with _CaptureMode(recorder.name, needs, recorder).running(numpy_operands=True), recorder:
-                result = function(*leaves)
+            result = mode.run(function, *leaves, first_run=True)
         except Exception:
             if recorder.fault is None:
                 raise
+        finally:
+            has_kept = hand_back and mode.precision.hand_back(result, lambda copy: not recorder.memory.varies(copy))
         if recorder.fault is not None:
             raise recorder.fault
+        if has_kept:
+            raise _FilledACache
         check_result(recorder.name, result)
         return recorder.memory.read(result)
 

@@ -4,7 +4,7 @@ A `TorchFunctionMode` sees each call of PyTorch's Python interface before it run
 
     x @ w               a float32 `w` is replaced by a float64 copy
     x.float()           becomes x.double()
-    torch.rand(3)       is an error that names the line
+    torch.rand(3)       is an error that names the line, unless the function seeds the generator itself
 
 The mode adds Python overhead to every call. So `Needs` remembers whether it changed anything, and a function that
 follows the conventions by itself is later run without it.
@@ -13,20 +13,23 @@ follows the conventions by itself is later run without it.
 from __future__ import annotations
 
 import logging
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from types import FrameType
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from nlpbridge import process
 from nlpbridge.compiler.capture import faults, patches, torch_internals
+from nlpbridge.compiler.capture.precision import WIDER, Precision, is_wide, tensors_in
 from nlpbridge.compiler.capture.rewrites import REWRITES
 from nlpbridge.compiler.capture.torch_internals import names
+from nlpbridge.compiler.ir.graph import Line
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +38,8 @@ Function = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
 # Turns a loop that never ends into an error. A run this long already takes seconds, and a solver needs many runs.
 MAX_OPERATIONS = 2_000_000
 
-WIDER = {
-    torch.float32: torch.float64,
-    torch.float16: torch.float64,
-    torch.bfloat16: torch.float64,
-    torch.complex64: torch.complex128,
-}
 # Calls that concern the tensor itself, not its values, so they must get the user's own object.
-_ABOUT_THE_OBJECT = names(
+ABOUT_THE_OBJECT = names(
     "__set__ __hash__ __len__ requires_grad_ register_hook retain_grad size dim numel data_ptr untyped_storage "
     "shape ndim device grad grad_fn is_leaf requires_grad is_cuda layout is_sparse __deepcopy__"
 )
@@ -52,7 +49,7 @@ _ALWAYS_RANDOM = names(
     "multinomial poisson exponential_ random_ cauchy_ log_normal_ geometric_ gumbel_softmax binomial "
     "_standard_gamma _sample_dirichlet"
 )
-_DROPOUTS = names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
+_DROPOUTS = names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout rrelu")
 # Singular vectors and eigenvectors are unique only up to sign or phase. PyTorch's derivatives are right only if the
 # function does not depend on that choice, so one that calls these is checked against finite differences.
 _AMBIGUOUS = names("svd linalg_svd linalg_eig")
@@ -60,6 +57,16 @@ _AMBIGUOUS = names("svd linalg_svd linalg_eig")
 _REWRITES_SEEN_IN_VALUES = names("linspace cdist tensor instance_norm")
 # Calls that hand a tensor's values to code outside PyTorch.
 EXPORTS = names("tolist numpy __array__ __dlpack__ __cuda_array_interface__ apply_ map_")
+_ASSIGNMENTS = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__")
+# The rewrites of these switch flags that all threads share, so the flags are held around them.
+_FLAGS = {
+    **dict.fromkeys(names("scaled_dot_product_attention multi_head_attention_forward"), patches.UNFUSED_ATTENTION),
+    **dict.fromkeys(names("lstm gru rnn_tanh rnn_relu"), patches.NO_CUDNN),
+}
+_FROM_DATA = names("tensor as_tensor asarray")  # rewritten only if the data holds tensors
+_BATCH_NORM_FILE = torch.nn.modules.batchnorm.__file__
+_WRITING = names("add_ normalize embedding embedding_bag")  # as PyTorch's layers call them, these change the layer
+_SPECIAL = frozenset({*_DROPOUTS, *_AMBIGUOUS, *_NARROWING_CASTS, *REWRITES, *_WRITING, *_FLAGS, "backward"})
 
 
 @dataclass
@@ -71,6 +78,11 @@ class Needs:
     numpy_operands: bool = False  # it combines tensors with NumPy arrays
     gradcheck: bool = False  # a gradcheck of the whole function, even if it is compiled
     many_operations: bool = False  # it is long, but has been seen to end
+    module_hooks: bool = False  # PyTorch's hooks store tensors in its modules
+    hidden_operations: bool = False  # some bypass the function mode, as TorchScript's do
+    custom_functions: bool = False  # even when compiled, it calls the user's code
+    # By line and turn, the generator's state before each draw of random numbers. Every run must find the same.
+    draws: dict[tuple[Line, int], int] = field(default_factory=dict)
 
     def require_function_mode(self, name: str, reason: str) -> None:
         if not self.function_mode:
@@ -84,26 +96,46 @@ def call_name(func: Any) -> str:
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
 
+@lru_cache(maxsize=4096)
+def describe(func: Any) -> tuple[str, str, bool]:
+    """A call's name, a longer one that tells it from its namesakes, and whether the mode leaves it as it is."""
+    name = call_name(func)
+    label = f"{getattr(func, '__module__', '')}.{getattr(func, '__qualname__', '')}.{name}"
+    is_special = (name in _SPECIAL or name in _ALWAYS_RANDOM) and not torch_internals.is_operator(func)
+    return name, label, not is_special and name not in ABOUT_THE_OBJECT
+
+
+def writes(name: str) -> bool:
+    """Whether the call of this name writes to its first argument."""
+    return (name.endswith("_") and not name.endswith("__")) or name in _ASSIGNMENTS
+
+
 class FunctionMode(TorchFunctionMode):
     """Runs one evaluation of a function. Subclasses look at each call in `observe`."""
+
+    differentiates = False  # whether derivatives will be taken of this run
+    dispatch_mode: Any = None  # runs beneath this mode
 
     def __init__(self, name: str, needs: Needs) -> None:
         super().__init__()
         self.name, self.needs = name, needs
+        self.precision = Precision(partial(needs.require_function_mode, name), needs.autograd)
         self.most_operations = MAX_OPERATIONS
-        self._operations = 0
-        self._widened: dict[int, tuple[Tensor, int, Tensor]] = {}
-        self._batch_counters: list[Tensor] = []
+        self.draws, self.has_new_draws, self.is_drawing = 0, False, False
+        self.operations = 0
+        self._turns: Counter[Line] | None = None
 
-    @contextmanager
-    def running(self, numpy_operands: bool = False) -> Iterator[None]:
-        arrays = patches.NUMPY_OPERANDS if numpy_operands or self.needs.numpy_operands else nullcontext()
-        try:
-            with torch_internals.uncompiled(), arrays, patches.intercepted_by(self), self:
-                yield
-        finally:
-            for counter in self._batch_counters:
-                counter.sub_(1)
+    def run(self, function: Callable[..., Any], *arguments: Any, first_run: bool = False) -> Any:
+        """Call `function` under this mode. A first run has every patch, to learn which of them later runs need."""
+        settings = [*torch_internals.uncompiled(), patches.CONTROL_FLOW]
+        if first_run or self.needs.numpy_operands:
+            settings.append(patches.NUMPY_OPERANDS)
+        if first_run or self.needs.module_hooks:
+            settings.append(patches.MODULE_HOOKS)
+        if self.differentiates:  # an exported or traced module's attention does not pass through the rewrites
+            settings.append(patches.UNFUSED_ATTENTION)
+        under_modes = partial(torch_internals.under_modes, self, self.dispatch_mode, function, *arguments)
+        return process.holding(settings, patches.intercepted_by, self, under_modes)
 
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make one call, whose arguments are in double precision already."""
@@ -119,7 +151,7 @@ class FunctionMode(TorchFunctionMode):
     def apply_custom(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Stands in for `function.apply` of a custom autograd.Function."""
         with torch_internals.no_function_modes():
-            args = self._widen(args)
+            args = self.precision.widen(args)
         return torch_internals.apply_function(function, args, kwargs)
 
     def forward_custom(self, function: type, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -127,24 +159,72 @@ class FunctionMode(TorchFunctionMode):
         return forward(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        name = call_name(func)
-        if name in _ABOUT_THE_OBJECT:
-            return self.observe(name, func, args, kwargs or {})
-        self._operations += 1
-        if self._operations > self.most_operations:
+        name, _, is_ordinary = describe(func)
+        return self.handle(name, is_ordinary, func, args, kwargs)
+
+    def handle(self, name: str, is_ordinary: bool, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        """Make a call by the conventions. This runs for every operation, so the usual case takes no detour."""
+        kwargs = kwargs or {}
+        if not is_ordinary:
+            if name in ABOUT_THE_OBJECT:
+                return self.observe(name, func, args, kwargs)
+            if name in _ALWAYS_RANDOM:
+                return self._draw(name, func, args, kwargs)
+        self.operations += 1
+        if self.operations > self.most_operations:
             raise self.too_long()
-        args = self._widen(args)
-        kwargs = {key: self._widen(value) for key, value in kwargs.items()} if kwargs else {}
-        if name in _SPECIAL and not torch_internals.is_operator(func):
+        precision, narrow = self.precision, None
+        must_widen = not is_wide(args) or (kwargs and not is_wide(kwargs.values()))
+        if (must_widen or precision.narrow) and name not in ("double", "cdouble"):
+            narrow = precision.narrow_dtype([*args, *kwargs.values()])
+        if must_widen:
+            args, kwargs = precision.widen(args), {key: precision.widen(value) for key, value in kwargs.items()}
+        if not is_ordinary:
             func = self._special(name, func, args, kwargs)
         result = self.observe(name, func, args, kwargs)
-        if type(result) is Tensor and result.dtype in WIDER and name != "lift_fresh.default":
-            return self._redo_in_double(name, func, args, kwargs, result)
+        if type(result) is Tensor and result.dtype in WIDER:
+            return self.widened_result(name, func, args, kwargs, result)
+        if narrow is not None:
+            precision.note_narrow(result, narrow)
+        elif precision.narrow and not writes(name):  # such as `w.double()`, which returns the widened tensor itself
+            precision.narrow.pop(id(result), None)
         return result
+
+    def widened_result(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+        if type(result) is not Tensor or result.dtype not in WIDER or name == "lift_fresh.default":
+            return result
+        wide = self._redo_in_double(name, func, args, kwargs, result)
+        self.precision.note_narrow(wide, result.dtype)
+        return wide
+
+    def _draw(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Draw the numbers that plain PyTorch would, in its dtype, provided that every run draws the same."""
+        self.needs.require_function_mode(self.name, "draws random numbers")
+        self._require_same_draw(name, kwargs.get("generator") or torch.default_generator)
+        self.draws, self.is_drawing = self.draws + 1, True
+        try:
+            plain = [arg.to(self.precision.plain_dtype(arg)) if isinstance(arg, Tensor) else arg for arg in args]
+            drawn = self.observe(name, func, plain, kwargs)
+        finally:
+            self.is_drawing = False
+        if writes(name):
+            return drawn if plain[0] is args[0] else args[0].copy_(drawn)
+        if not drawn.is_cpu and kwargs.get("generator") is None:  # the state that was compared is the CPU's
+            raise faults.model_error(self.name, f"`{name}` {faults.IS_RANDOM}", faults.FIX_THE_DRAW)
+        return drawn
+
+    def _require_same_draw(self, name: str, generator: torch.Generator) -> None:
+        line, self._turns = faults.user_line(), self._turns or Counter()
+        self._turns[line] += 1
+        with torch_internals.no_func_transforms():
+            state = zlib.crc32(generator.get_state().numpy().data)
+        self.has_new_draws |= (line, self._turns[line]) not in self.needs.draws
+        if self.needs.draws.setdefault((line, self._turns[line]), state) != state:
+            raise faults.model_error(self.name, f"`{name}` {faults.IS_RANDOM}", faults.FIX_THE_DRAW)
 
     def _special(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The function to call in place of `func`."""
-        if name in _ALWAYS_RANDOM or (name in _DROPOUTS and kwargs.get("training") and kwargs.get("p")):
+        if name in _DROPOUTS and kwargs.get("training") and kwargs.get("p", True):
             raise faults.model_error(self.name, f"`{name}` {faults.IS_RANDOM}", faults.FIX_THE_DRAW)
         if name == "backward":
             raise faults.model_error(
@@ -152,43 +232,35 @@ class FunctionMode(TorchFunctionMode):
                 "`backward()` writes to .grad, from where a value cannot be differentiated",
                 "Use torch.autograd.grad(..., create_graph=True).",
             )
-        if name == "add_" and args[0].dtype == torch.long and _called_by_batch_norm():
-            # Batch normalisation counts its calls in training mode; `running` undoes that.
-            self.needs.require_function_mode(self.name, "uses batch normalisation in training mode")
-            self._batch_counters.append(args[0])
         if name in _AMBIGUOUS:
             self.needs.gradcheck = True
         if name in _NARROWING_CASTS:
             self.needs.require_function_mode(self.name, "casts to a lower precision")
             return getattr(Tensor, _NARROWING_CASTS[name])
+        if name in _FROM_DATA and args and not any(True for _ in tensors_in(args[:1])):
+            return func
         if name in REWRITES:
             if name in _REWRITES_SEEN_IN_VALUES:
                 self.needs.require_function_mode(self.name, f"calls `{name}`")
-            return lambda *args, **kwargs: REWRITES[name](func, *args, **kwargs)
+            func = partial(REWRITES[name], func)
+        if name in _WRITING:
+            return self._sparing_the_layer(name, func, args, kwargs)
+        if name in _FLAGS and (_FLAGS[name] is not patches.NO_CUDNN or getattr(args[0], "is_cuda", False)):
+            return lambda *args, **kwargs: process.holding([_FLAGS[name]], partial(func, *args, **kwargs))
         return func
 
-    def _widen(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return self._wide_copy(value) if value.dtype in WIDER or value.is_inference() else value
-        if type(value) in (tuple, list):
-            return type(value)([self._widen(item) for item in value])
-        if type(value) is torch.dtype and value in WIDER:
-            self.needs.require_function_mode(self.name, "asks for a dtype of lower precision")
-            return WIDER[value]
-        return value
-
-    def _wide_copy(self, tensor: Tensor) -> Tensor:
-        """A copy in double precision that autograd may save.
-
-        There is one per evaluation, so that writes to it and gradients with respect to it add up.
-        """
-        self.needs.require_function_mode(self.name, "uses a tensor of lower precision, or one made in inference mode")
-        known = self._widened.get(id(tensor))
-        if known is None or known[1] != torch_internals.version(tensor):
-            with torch.set_grad_enabled(self.needs.autograd or torch.is_grad_enabled()):
-                copy = tensor.to(WIDER.get(tensor.dtype, tensor.dtype), copy=True)
-            known = self._widened[id(tensor)] = (tensor, torch_internals.version(tensor), copy)
-        return known[2]
+    def _sparing_the_layer(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A call with the same result that leaves the layer's own tensors as they are."""
+        if name == "add_" and args[0].dtype == torch.long and faults.is_called_from(_BATCH_NORM_FILE):
+            self.needs.require_function_mode(self.name, "uses batch normalisation in training mode")
+            return Tensor.add  # it counts its calls
+        if name == "normalize" and kwargs.get("out") is not None and faults.is_called_from(faults.TORCH_HOOKS_FOLDER):
+            self.needs.require_function_mode(self.name, "uses spectral normalisation in training mode")
+            return lambda *args, **kwargs: func(*args, **kwargs | {"out": None})
+        if name.startswith("embedding") and kwargs.get("max_norm") is not None:
+            self.needs.require_function_mode(self.name, "uses an embedding that rescales its weights")
+            return lambda indices, weight, *args, **kwargs: func(indices, weight.clone(), *args, **kwargs)
+        return func
 
     def _redo_in_double(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> Any:
         """Repeat a call whose result took the default dtype, being made from Python numbers or integer tensors."""
@@ -206,32 +278,29 @@ class FunctionMode(TorchFunctionMode):
             return result.to(wide)
 
 
-_SPECIAL = frozenset({*_ALWAYS_RANDOM, *_DROPOUTS, *_AMBIGUOUS, *_NARROWING_CASTS, *REWRITES, "backward", "add_"})
-
-
-def _called_by_batch_norm() -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename == __file__:
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_filename == torch.nn.modules.batchnorm.__file__
-
-
 def run_plainly(
-    name: str, function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]
+    name: str,
+    function: Function,
+    needs: Needs,
+    variables: Sequence[Tensor],
+    params: Sequence[Tensor],
+    mode: FunctionMode | None = None,
 ) -> Tensor:
     """The function's value, with no graph behind it. It gets copies, which it may overwrite."""
-    with torch.inference_mode(False), torch.no_grad():
-        return run_on_own(name, function, needs, [leaf.clone() for leaf in variables], params)
-
-
-def run_on_own(
-    name: str, function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]
-) -> Tensor:
-    """`run_plainly` for a caller who has turned gradients off, and made these variables for this run alone."""
-    params = [leaf.clone() for leaf in params]
-    with torch.enable_grad() if needs.autograd else nullcontext():
+    if mode is None and (needs.function_mode or needs.numpy_operands or needs.module_hooks):
+        mode = FunctionMode(name, needs)
+    with torch_internals.outside_inference():
+        torch.set_grad_enabled(needs.autograd)  # until the block ends
+        copies = [leaf.detach().clone() for leaf in variables], [leaf.detach().clone() for leaf in params]
         if needs.autograd:
-            variables = [leaf.requires_grad_().clone() for leaf in variables]
-        with FunctionMode(name, needs).running() if needs.function_mode or needs.numpy_operands else nullcontext():
-            result = function(variables, params)
+            copies = [leaf.requires_grad_().clone() for leaf in copies[0]], copies[1]
+        if mode is None:
+            return function(*copies).detach().double()
+        result = None
+        try:
+            result = mode.run(function, *copies)
+        finally:
+            mode.precision.hand_back(result)
+    if mode.has_new_draws:  # a second run shows whether they repeat
+        run_plainly(name, function, needs, variables, params)
     return result.detach().double()

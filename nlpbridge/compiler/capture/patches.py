@@ -1,4 +1,5 @@
-"""Interception of what PyTorch's modes cannot see: custom Functions, `torch.cond` and NumPy operands.
+"""Interception of what PyTorch's modes cannot see: custom Functions, `torch.cond`, NumPy and SciPy operands, and
+what PyTorch's own hooks store in a module.
 
 A patch exists only while some thread runs a user's function, and acts only on such threads.
 """
@@ -6,16 +7,18 @@ A patch exists only while some thread runs a user's function, and acts only on s
 from __future__ import annotations
 
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from nlpbridge import process
 from nlpbridge.compiler.capture import faults, torch_internals
 
 logger = logging.getLogger(__name__)
@@ -33,32 +36,25 @@ class _Running(threading.local):
 _running = _Running()
 
 
-class Patch:
-    """Attributes that are replaced for as long as anyone holds the patch."""
+def _patch(
+    *wrappers: tuple[Any, str, Callable[[Any], Any]], afterwards: Callable[[], None] | None = None
+) -> process.Setting:
+    """Each wrapper is an owner, an attribute's name, and what makes the replacement from the original."""
 
-    def __init__(self, replacements: Callable[[], list[tuple[Any, str, Any]]]) -> None:
-        self._replacements = replacements
-        self._originals: list[tuple[Any, str, Any]] = []
-        self._holders = 0
-        self._lock = threading.Lock()
+    def change(_: list[Any]) -> None:
+        for owner, name, wrap in wrappers:
+            setattr(owner, name, wrap(getattr(owner, name)))
 
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._holders:
-                for owner, name, replacement in self._replacements():
-                    self._originals.append((owner, name, vars(owner).get(name, _ABSENT)))
-                    setattr(owner, name, replacement)
-            self._holders += 1
+    def restore(originals: list[Any]) -> None:
+        for (owner, name, _), original in zip(wrappers, originals, strict=True):
+            if original is not _ABSENT:
+                setattr(owner, name, original)
+            elif name in vars(owner):
+                delattr(owner, name)
+        if afterwards is not None:
+            afterwards()
 
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._holders -= 1
-            while self._originals and not self._holders:
-                owner, name, original = self._originals.pop()
-                if original is _ABSENT:
-                    delattr(owner, name)
-                else:
-                    setattr(owner, name, original)
+    return process.Setting(lambda: [vars(owner).get(name, _ABSENT) for owner, name, _ in wrappers], change, restore)
 
 
 def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
@@ -95,41 +91,141 @@ def _cond_as_branch(original: Callable[..., Any]) -> Callable[..., Any]:
     return cond
 
 
+def _note_foreign_operand() -> None:
+    if not _running.mode.needs.numpy_operands:
+        _running.mode.needs.numpy_operands = True
+        name = faults.function_label(_running.mode.name)
+        logger.debug("%s needs the function mode in every plain run, as it has NumPy operands", name)
+
+
+def _operand(array: Any, beside: Tensor) -> Tensor:
+    _note_foreign_operand()
+    tensor = torch.as_tensor(np.array(array), device=beside.device)
+    is_real = tensor.dtype != torch.bool and beside.is_floating_point() and not tensor.is_complex()
+    return tensor.double() if is_real else tensor
+
+
 def _accepting_arrays(original: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Tensor, other: Any) -> Any:
         if isinstance(other, np.ndarray) and other.dtype.kind in "biufc" and _running.mode is not None:
-            if not _running.mode.needs.numpy_operands:
-                _running.mode.needs.numpy_operands = True
-                name = faults.function_label(_running.mode.name)
-                logger.debug("%s needs the function mode in every plain run, as it has NumPy operands", name)
-            other = torch.as_tensor(np.array(other), device=self.device)
-            if other.dtype != torch.bool and self.is_floating_point() and not other.is_complex():
-                other = other.double()
+            other = _operand(other, self)
         return original(self, other)
 
     return method
 
 
-CONTROL_FLOW = Patch(
-    lambda: [
-        (torch.autograd.Function, "apply", classmethod(_apply)),
-        (type(torch.autograd.Function), "__getattribute__", _function_attribute),
-        (torch, "cond", _cond_as_branch(torch.cond)),
-    ]
-)
-NUMPY_OPERANDS = Patch(
-    lambda: [
-        (Tensor, name, _accepting_arrays(getattr(Tensor, name))) for name in _BINARY_METHODS if hasattr(Tensor, name)
-    ]
-)
+def _sparse_times(matrix: Any, x: Tensor) -> Tensor:
+    """`matrix @ x`, in operations that keep the matrix's pattern and have derivatives of every order."""
+    if not x.ndim:
+        return _entry_by_entry(matrix, x)
+    if matrix.ndim != 2 or x.ndim not in (1, 2) or matrix.shape[1] != len(x):
+        raise ValueError(f"A sparse matrix of shape {matrix.shape} cannot multiply a tensor of shape {tuple(x.shape)}.")
+    entries = matrix.tocoo()
+    rows, columns = (torch.as_tensor(index.astype(np.int64), device=x.device) for index in (entries.row, entries.col))
+    terms = _operand(entries.data, x).reshape(-1, *[1] * (x.ndim - 1)) * x[columns]
+    return terms.new_zeros(matrix.shape[0], *x.shape[1:]).index_add(0, rows, terms)
 
 
-@contextmanager
-def intercepted_by(mode: Any) -> Iterator[None]:
-    """Send this thread's intercepted calls to `mode`."""
-    outer, _running.mode = _running.mode, mode
-    try:
-        with CONTROL_FLOW:
-            yield
-    finally:
-        _running.mode = outer
+def _times_sparse(matrix: Any, x: Tensor) -> Tensor:
+    return _sparse_times(matrix.T, x.t()).t() if x.ndim else _entry_by_entry(matrix, x)
+
+
+def _entry_by_entry(matrix: Any, x: Tensor) -> Tensor:
+    return _operand(matrix.toarray(), x) * x
+
+
+def _accepting_tensors(product: Callable[[Any, Tensor], Tensor], original: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Any, other: Any) -> Any:
+        if isinstance(other, Tensor) and _running.mode is not None:
+            return product(self, other)
+        return original(self, other)
+
+    return method
+
+
+# By module and name: the table that held a tensor before one of PyTorch's hooks replaced it, and that tensor.
+_replaced: dict[tuple[int, str], tuple[dict[str, Any], Tensor]] = {}
+
+
+def _noting_replacements(original: Callable[..., None]) -> Callable[..., None]:
+    """Pruning, `weight_norm` and `spectral_norm` store a new tensor in the module at each call."""
+
+    def set_attribute(module: nn.Module, name: str, value: Any) -> None:
+        caller = sys._getframe(1)
+        while caller.f_code.co_name == "__setattr__" and caller.f_back is not None:  # a subclass's, such as an RNN's
+            caller = caller.f_back
+        if _running.mode is not None and caller.f_code.co_filename.startswith(faults.TORCH_HOOKS_FOLDER):
+            for table in (vars(module), vars(module).get("_buffers", {})):
+                if type(value) is Tensor and isinstance(table.get(name), Tensor):
+                    _replaced.setdefault((id(table), name), (table, table[name]))
+                    _running.mode.needs.module_hooks = True
+        original(module, name, value)
+
+    return set_attribute
+
+
+def _put_back_replaced() -> None:
+    for (_, name), (table, tensor) in _replaced.items():
+        table[name] = tensor
+    _replaced.clear()
+
+
+def _sparse_wrappers() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
+    """For each of SciPy's classes that defines a product."""
+    formats = [getattr(scipy.sparse, f"{name}_array") for name in ("coo", "csr", "csc", "bsr", "dia", "dok", "lil")]
+    products = {"__matmul__": _sparse_times, "dot": _sparse_times, "__rmatmul__": _times_sparse}
+    products |= dict.fromkeys(("__mul__", "__rmul__"), _entry_by_entry)
+    for owner in {base for kind in formats for base in kind.__mro__ if base.__module__.startswith("scipy.")}:
+        yield from (
+            (owner, name, partial(_accepting_tensors, products[name])) for name in products.keys() & vars(owner)
+        )
+    yield scipy.sparse.spmatrix, "__mul__", partial(_accepting_tensors, _sparse_times)
+    yield scipy.sparse.spmatrix, "__rmul__", partial(_accepting_tensors, _times_sparse)
+
+
+CONTROL_FLOW = _patch(
+    (torch.autograd.Function, "apply", lambda _: classmethod(_apply)),
+    (type(torch.autograd.Function), "__getattribute__", lambda _: _function_attribute),
+    (torch, "cond", _cond_as_branch),
+)
+NUMPY_OPERANDS = _patch(
+    *[(Tensor, name, _accepting_arrays) for name in _BINARY_METHODS if hasattr(Tensor, name)],
+    *_sparse_wrappers(),
+)
+MODULE_HOOKS = _patch((nn.Module, "__setattr__", _noting_replacements), afterwards=_put_back_replaced)
+
+
+def _flags(*switches: tuple[Callable[[], bool], Callable[[bool], object], bool]) -> process.Setting:
+    """Each switch is how to read a flag, how to set it, and the value that it is to have."""
+
+    def put(values: list[bool]) -> None:
+        for (_, write, _), value in zip(switches, values, strict=True):
+            write(value)
+
+    return process.Setting(
+        lambda: [read() for read, _, _ in switches], lambda _: put([wanted for _, _, wanted in switches]), put
+    )
+
+
+# Fused attention and cuDNN's recurrent layers have no second derivatives.
+UNFUSED_ATTENTION = _flags(
+    *[
+        (
+            getattr(torch.backends.cuda, f"{kind}_sdp_enabled"),
+            getattr(torch.backends.cuda, f"enable_{kind}_sdp"),
+            kind == "math",
+        )
+        for kind in ("math", "flash", "mem_efficient", "cudnn")
+    ]
+)
+NO_CUDNN = _flags((lambda: torch.backends.cudnn.enabled, partial(setattr, torch.backends.cudnn, "enabled"), False))
+
+
+def intercepted_by(mode: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function`, sending this thread's intercepted calls to `mode`."""
+
+    def work() -> Any:
+        _running.mode = mode
+        return function(*arguments)
+
+    return process.followed_by(partial(setattr, _running, "mode", _running.mode), work)

@@ -11,11 +11,9 @@ constant, while `mul` and `sin` run and also add nodes. An operation's nodes com
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +22,10 @@ from torch import Tensor
 from nlpbridge.compiler.capture import faults, rules, torch_internals
 from nlpbridge.compiler.capture.aliasing import Memory
 from nlpbridge.compiler.capture.autograd import writes_outside
+from nlpbridge.compiler.capture.decisions import Decisions, TookOtherBranch
 from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.capture.gradcheck import Gradcheck
+from nlpbridge.compiler.capture.precision import tensors_in
 from nlpbridge.compiler.capture.rules.site import Site
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node
@@ -39,8 +39,6 @@ _SHAPE_ONLY = names(
     "is_pinned"
 )
 _UNINITIALISED = names("empty empty_like new_empty empty_strided new_empty_strided")
-
-Stack = tuple[tuple[Any, int], ...]
 
 
 class Traits(NamedTuple):
@@ -62,35 +60,19 @@ def _traits(func: Any) -> Traits:
     )
 
 
-def tensors_in(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
-
-
-class TookOtherBranch(BaseException):
-    """Ends a trial run once its reversed decision has proved to do more than raise."""
-
-
 class Recorder(torch_internals.DispatchMode):
-    """Records one run.
-
-    A *decision* is a Python bool that the function takes from a varying tensor. In a trial run, the decision whose
-    number is `reverse` gets the opposite answer, to show what the other side does.
-    """
+    """Records one run. In a trial run, the decision whose number is `reverse` gets the opposite answer."""
 
     def __init__(self, name: str, graph: Graph, reverse: int | None = None) -> None:
         super().__init__()
-        self.name, self.graph, self.memory = name, graph, Memory(graph)
+        self.name, self.graph, self.memory = name, graph, Memory(graph, name)
         self.device = torch.device("cpu")
-        self.guards: list[Node] = []
-        # Each place where the function asks for a Python bool, with the number of its first decision.
-        self.decisions: dict[Stack, tuple[int, NotCapturable]] = {}
+        self.decisions = Decisions(reverse)
         self.fault: BaseException | None = None
-        self._reverse, self._decided = reverse, 0
-        self._reversed: Node | None = None
+        self.operations = 0
+        self.may_draw: Callable[[], bool] = lambda: False  # whether the function mode has allowed the present draw
+        self.has_hidden_operations = False
+        self._outer_function_modes = torch_internals.function_modes()
         self._unrecorded = self._sealed = False
         self._decomposing: set[Any] = set()
         self._gradchecks: dict[Any, Gradcheck] = {}
@@ -114,11 +96,14 @@ class Recorder(torch_internals.DispatchMode):
         self.fault = self.fault or fault
         return fault
 
-    def escape(self, how: str, tensor: Tensor) -> BaseException:
-        """The fault of taking a varying tensor's values out of PyTorch."""
-        if (tensor.is_floating_point() or tensor.is_complex()) and self.memory.read(tensor).active:
-            return self.fail(faults.model_error(self.name, f"{how} {faults.LEAVES_THE_GRAPH}", faults.STAY_IN_TORCH))
-        return self.fail(NotCapturable("turns a tensor that varies into a Python value"))
+    def export(self, how: str, tensor: Tensor) -> None:
+        """The function is taking a varying tensor's values out of PyTorch."""
+        node = self.memory.read(tensor)
+        if (tensor.is_floating_point() or tensor.is_complex()) and node.active:
+            raise self.fail(faults.leaves_the_graph(self.name, how))
+        if tensor.is_complex() or self.decisions.depends_on_variables(node):
+            raise self.fail(NotCapturable("turns a tensor that varies into a Python value"))
+        self.decisions.assume(node, self.graph.constant(tensor))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -136,24 +121,43 @@ class Recorder(torch_internals.DispatchMode):
             if self._sealed and self._any_tracked(args, kwargs):
                 raise self.fail(NotCapturable("uses a varying tensor in an autograd.Function that was not given it"))
             return func(*args, **kwargs)
-        if traits.random:
+        self.operations += 1
+        if torch_internals.function_modes() > self._outer_function_modes and torch_internals.function_modes_are_on():
+            self.has_hidden_operations = True
+        is_tracked = traits.name not in _SHAPE_ONLY and self._any_tracked(args, kwargs)
+        if traits.random and torch_internals.draws_numbers(func, args, kwargs) and (is_tracked or not self.may_draw()):
             raise self.fail(faults.model_error(self.name, f"`{traits.name}` {faults.IS_RANDOM}", faults.FIX_THE_DRAW))
-        if traits.name in _SHAPE_ONLY or not self._any_tracked(args, kwargs):
+        if not is_tracked:
             return self._run_constant(traits, func, args, kwargs)
+        if traits.random and traits.name.startswith("rrelu_with_noise"):  # in evaluation mode, where its slope is fixed
+            return self._fixed_rrelu(traits, *args, **kwargs)
         self.graph.line = faults.user_line()
         if traits.decides:
             return self._decide(traits, func, args, kwargs)
         if traits.mutates:
             return self._mutate(traits, func, args, kwargs)
         result = func(*args, **kwargs)
-        self._record(Site(self.memory, self.guards, traits.name, func, args, kwargs, result))
+        site = Site(self.memory, [], traits.name, func, args, kwargs, result)
+        self._record(site)
+        if site.guards:
+            self._check(site)
         return result
 
     def _any_tracked(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
-            if self.memory.content(tensor) is not None:
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(value, Tensor):
+                if self.memory.content(value) is not None:
+                    return True
+            elif isinstance(value, list | tuple) and self._any_tracked(value, {}):
                 return True
         return False
+
+    def _fixed_rrelu(
+        self, traits: Traits, x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, *_: Any, **__: Any
+    ) -> Tensor:
+        leaky_relu = torch.ops.aten.leaky_relu_ if traits.name.endswith("_") else torch.ops.aten.leaky_relu
+        with torch_internals.no_function_modes(), self:
+            return leaky_relu(x, (lower + upper) / 2)
 
     def _run_constant(self, traits: Traits, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
@@ -165,7 +169,7 @@ class Recorder(torch_internals.DispatchMode):
         return result
 
     def _record(self, site: Site) -> None:
-        outputs = list(tensors_in([site.result]))
+        outputs = [site.result] if type(site.result) is Tensor else list(tensors_in([site.result]))
         nodes = rules.apply_rule(site)
         if nodes is NotImplemented:
             nodes = self._decompose(site)
@@ -227,41 +231,35 @@ class Recorder(torch_internals.DispatchMode):
         return result
 
     def _decide(self, traits: Traits, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A call that turns a tensor into a Python value. A bool is recorded as a guard that it stays the same."""
+        """A call that turns tensors into a Python value."""
         answer = func(*args, **kwargs)
         if not any(map(self.memory.varies, tensors_in(args))):
             return answer
-        if self._reversed is not None:
-            return self._decide_after_reversal(traits, args[0], answer)
-        if traits.name != "_local_scalar_dense":
-            raise self.fail(NotCapturable(f"branches on {traits.name}() of a tensor that varies; use torch.where"))
-        if args[0].dtype is not torch.bool:
-            raise self.escape("`.item()`, `float()` or a `math` function", args[0])
-        number, self._decided = self._decided, self._decided + 1
-        truth = self.memory.read(args[0])
-        if number == self._reverse:
-            self._reversed = truth
-            return not answer
-        self.guards.append(truth if answer else call("not", truth))
-        place = _stack()
-        if place not in self.decisions:
-            self.decisions[place] = number, NotCapturable("branches on a value that varies; use torch.where")
-        return answer
-
-    def _decide_after_reversal(self, traits: Traits, tensor: Tensor, answer: Any) -> Any:
-        """Allow only what code does on its way to raising: asking the same again, or formatting a number."""
         if traits.name == "_local_scalar_dense":
-            if tensor.is_floating_point():
+            tensor = args[0]
+        elif traits.name in ("equal", "allclose"):
+            if traits.name == "equal" and args[0].shape != args[1].shape:
                 return answer
-            if self.memory.read(tensor) is self._reversed:
-                return not answer
-        raise self.fail(TookOtherBranch())
+            with torch_internals.no_function_modes(), self:
+                tensor = (torch.eq if traits.name == "equal" else torch.ops.aten.isclose)(*args, **kwargs).all()
+        else:
+            raise self.fail(NotCapturable(f"branches on {traits.name}() of a tensor that varies; use torch.where"))
+        if tensor.is_floating_point() and self.decisions.is_reversed:  # a number for the message, on the way to raising
+            return answer
+        if tensor.dtype is not torch.bool:
+            self.export("`.item()`, `float()` or a `math` function", tensor)
+            return answer
+        return self._take(self.memory.read(tensor), answer)
 
+    def _take(self, truth: Node, answer: bool) -> bool:
+        try:
+            return self.decisions.take(truth, answer, self.operations)
+        except TookOtherBranch as ending:
+            raise self.fail(ending) from None
 
-def _stack() -> Stack:
-    frames = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        frames.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-    return tuple(frames)
+    def _check(self, site: Site) -> None:
+        """An operation that raises unless a condition holds. The function may catch that, so it is a decision too."""
+        for truth in site.guards:
+            if not truth.is_constant and not self._take(truth, True):
+                is_factorisation = site.name == "_linalg_check_errors"
+                raise (torch.linalg.LinAlgError if is_factorisation else RuntimeError)("The check failed.")  # type: ignore[attr-defined]

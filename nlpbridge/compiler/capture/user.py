@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 
+import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture import faults
+from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.autograd import AutogradMode, run_with_autograd
+from nlpbridge.compiler.capture.digest import DigestMode, Known
 from nlpbridge.compiler.capture.function import Captured, capture, check_result
 from nlpbridge.compiler.capture.function_mode import Function, Needs, run_plainly
 from nlpbridge.compiler.capture.gradcheck import Gradcheck
@@ -37,6 +41,28 @@ class UserFunction:
         if under_mode:
             self.needs.require_function_mode(self.name, "may take a branch that has not been seen")
         return run_plainly(self.name, self.function, self.needs, variables, params)
+
+    def fill_caches(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> None:
+        """A run whose graph is dropped, so that the tensors which the function keeps can get their own dtype."""
+        with torch_internals.outside_inference(), suppress(Exception):  # the next run meets any fault again
+            leaves = [leaf.detach().requires_grad_() for leaf in variables]
+            copies = [leaf.clone() for leaf in leaves], [leaf.clone() for leaf in params]
+            mode = AutogradMode(self.name, self.needs, leaves, {})
+            torch.set_grad_enabled(False)  # the mode turns it on for what depends on the variables, and only that
+            try:
+                mode.run(self.function, *copies, first_run=True)
+            finally:
+                mode.precision.hand_back(None, lambda copy: not mode.depends(copy))
+
+    def digested(self, variables: Sequence[Tensor], params: Sequence[Tensor], known: Known) -> tuple[Tensor, bytes]:
+        """Its value, and the digest of the program that gave it. Outside its domain, the value is one NaN."""
+        mode = DigestMode(self.name, self.needs, known)
+        try:
+            return run_plainly(self.name, self.function, self.needs, variables, params, mode), mode.digest()
+        except Exception as error:
+            if not faults.is_failed_evaluation(error):
+                raise
+            return torch.tensor(math.nan, dtype=torch.float64), mode.digest()
 
     def with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
         mode = AutogradMode(self.name, self.needs, [*variables, *params], self._custom_gradchecks)

@@ -1,0 +1,137 @@
+"""Double precision for one run of a function, without a trace of it in the user's objects.
+
+A float32 tensor is replaced by a float64 copy wherever it is used. So a model that fills a cache on its first call,
+`self.gram = w @ w.T`, would be left with a float64 cache beside its float32 weights, and raise when it is next used.
+Each result that plain PyTorch would have made narrow is therefore noted, and narrowed if it outlives the run.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlpbridge.compiler.capture import torch_internals
+
+WIDER = {
+    torch.float32: torch.float64,
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.complex64: torch.complex128,
+}
+_WIDE = (torch.float64, torch.complex128)
+_ATOMS = frozenset({int, float, bool, str, slice, type(None), type(...)})
+
+
+def tensors_in(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if type(value) in _ATOMS:  # asking whether something is a Tensor is slow if it is not
+            continue
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def is_wide(values: Any) -> bool:
+    """Whether all of these can be used as they are."""
+    for value in values:
+        kind = type(value)
+        if kind in _ATOMS:
+            continue
+        if isinstance(value, Tensor):
+            if value.dtype in WIDER or value.is_inference():
+                return False
+        elif kind is tuple or kind is list:
+            if not is_wide(value):
+                return False
+        elif kind is torch.dtype and value in WIDER:
+            return False
+    return True
+
+
+class Precision:
+    """`report` is told why the function needs widening. `keeps_graph` says whether its copies need a graph."""
+
+    def __init__(self, report: Callable[[str], None], keeps_graph: bool) -> None:
+        self._report, self._keeps_graph = report, keeps_graph
+        self._widened: dict[int, tuple[Tensor, int, Tensor]] = {}
+        # By `id`, the wide results that plain PyTorch would have made narrow, each with that dtype.
+        self.narrow: dict[int, tuple[weakref.ref[Tensor], torch.dtype]] = {}
+
+    def copies(self) -> list[Tensor]:
+        return [copy for _, _, copy in self._widened.values()]
+
+    def widen(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self._wide_copy(value) if value.dtype in WIDER or value.is_inference() else value
+        if type(value) in (tuple, list):
+            return type(value)([self.widen(item) for item in value])
+        if type(value) is torch.dtype and value in WIDER:
+            self._report("asks for a dtype of lower precision")
+            return WIDER[value]
+        return value
+
+    def _wide_copy(self, tensor: Tensor) -> Tensor:
+        """A copy in double precision that autograd may save.
+
+        There is one per evaluation, so that writes to it and gradients with respect to it add up.
+        """
+        self._report("uses a tensor of lower precision, or one made in inference mode")
+        known = self._widened.get(id(tensor))
+        if known is None or known[1] != torch_internals.version(tensor):
+            with torch.set_grad_enabled(self._keeps_graph or torch.is_grad_enabled()):
+                copy = tensor.to(WIDER.get(tensor.dtype, tensor.dtype), copy=True)
+            known = self._widened[id(tensor)] = (tensor, torch_internals.version(tensor), copy)
+        return known[2]
+
+    def plain_dtype(self, tensor: Tensor) -> torch.dtype:
+        """The dtype that the tensor would have in plain PyTorch."""
+        known = self.narrow.get(id(tensor))
+        return known[1] if known is not None and known[0]() is tensor else tensor.dtype
+
+    def narrow_dtype(self, arguments: list[Any]) -> torch.dtype | None:
+        """The narrow dtype that a call with these arguments would compute in, unless one of them is wide."""
+        found = None
+        for value in arguments:
+            if isinstance(value, Tensor):
+                dtype = self.plain_dtype(value)
+                if dtype in _WIDE:
+                    return None
+                found = dtype if dtype in WIDER else found
+            elif type(value) in (tuple, list):
+                for dtype in map(self.plain_dtype, tensors_in(value)):
+                    if dtype in _WIDE:
+                        return None
+                    found = dtype if dtype in WIDER else found
+        asked = [value for value in arguments if type(value) is torch.dtype]
+        return (asked[0] if asked[0] in WIDER else None) if asked else found
+
+    def note_narrow(self, result: Any, dtype: torch.dtype) -> None:
+        for tensor in tensors_in([result]):
+            if tensor.dtype in _WIDE:
+                plain = torch.complex64 if tensor.is_complex() else dtype.to_real()
+                self.narrow[id(tensor)] = weakref.ref(tensor), plain
+
+    def hand_back(self, result: Any, is_constant: Callable[[Tensor], bool] | None = None) -> bool:
+        """After a run without autograd, give what the function has kept its plain dtype. Says whether there was any.
+
+        Constants that it wrote into copies go to the originals, if `is_constant` can tell them.
+        """
+        changed = False
+        for original, _, copy in self._widened.values():
+            may_write = is_constant is not None and not original.is_inference() and is_constant(copy)
+            if may_write and torch_internals.version(copy) and not torch.equal(original, copy.to(original.dtype)):
+                original.data.copy_(copy)
+                changed = True
+        self._widened.clear()
+        for reference, dtype in self.narrow.values():
+            tensor = reference()
+            if tensor is not None and tensor is not result and tensor.layout is torch.strided:
+                tensor.data = tensor.data.to(dtype)
+                changed = True
+        self.narrow.clear()
+        return changed

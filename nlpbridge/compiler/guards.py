@@ -1,0 +1,212 @@
+"""Compiled code while a function's guards hold, and the function itself at a point where one fails.
+
+A compiled function is NaN throughout where a guard fails. It is then run in plain PyTorch, and if that gives numbers,
+values and derivatives come from a second engine, on which the function is eager. Both engines' entries are placed in
+one pattern: the compiled one, filled in wherever a function that is known to branch could reach.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate
+
+import numpy as np
+from torch import Tensor
+
+from nlpbridge.compiler.capture import faults
+from nlpbridge.compiler.capture.torch_internals import outside_inference
+from nlpbridge.compiler.capture.user import UserFunction
+from nlpbridge.compiler.evaluator import BoundEvaluator
+from nlpbridge.compiler.pipeline import Build, params_by_node, with_eager
+from nlpbridge.compiler.plain_run import PlainFunctions
+from nlpbridge.compiler.stages.stage import full_rectangle, full_triangle
+from nlpbridge.errors import ModelError
+from nlpbridge.jit.trampoline import as_vector
+from nlpbridge.nlp import Evaluator, Indices, Mask, Structure, Vector
+
+logger = logging.getLogger(__name__)
+
+
+class Engines:
+    """A recording's engine, and the one that stands in for it where a guard fails.
+
+    `on_branch` is told of a function that proves to branch, though no trial had shown that.
+    """
+
+    def __init__(self, built: Build, plain: PlainFunctions, on_branch: Callable[[UserFunction], None]) -> None:
+        self.built, self.plain, self._on_branch = built, plain, on_branch
+        recording = built.recording
+        sizes = [node.size for node in recording.results.values()]
+        ends = dict(zip(recording.results, accumulate(sizes), strict=True))
+        # Each guarded function's rows. The objective's is -1.
+        self.rows = {
+            name: slice(ends[name] - 1 - found.value.size, ends[name] - 1)
+            for name, found in recording.captured.items()
+            if found.has_guards and found.value.size
+        }
+        self.branching = [name for name in self.rows if recording.captured[name].branch]
+        self._eager = set(self.branching)
+        self._fallback: Build | None = None
+        self._patterns: dict[str, Structure] = {}
+        self._places: dict[tuple[str, bool], tuple[Structure, Indices, Mask]] = {}
+
+    def evaluator(self, params: Sequence[Tensor]) -> Evaluator:
+        compiled = BoundEvaluator(self.built.engine, params_by_node(params))
+        return GuardedEvaluator(self, compiled, params) if self.rows else compiled
+
+    def forget(self) -> None:
+        for built in (self.built, self._fallback):
+            if built is not None:
+                built.engine.forget()
+
+    def fallback(self, failed: Sequence[str], x: Vector, params: Sequence[Tensor]) -> Build | None:
+        """The engine for a point at which these functions' compiled values are NaN; None if they truly are."""
+        with self.built.engine.lock, outside_inference():
+            for user in self.plain.users:
+                if user.name in failed and user.name not in self._eager:
+                    user.needs.require_function_mode(user.name, "may take a branch that has not been seen")
+                    if not np.isnan(self.plain.values(x, params, [user.name])[user.name]).all():
+                        self._on_branch(user)
+                        self._fallback = None
+                        self._eager.add(user.name)
+            if self._eager.isdisjoint(failed):
+                return None
+            if self._fallback is None:
+                logger.debug("slower route: the eager engine serves %s where a guard fails", ", ".join(self._eager))
+                self._fallback = with_eager(self.built.recording, self._eager)
+            return self._fallback
+
+    def pattern(self, name: str) -> Structure:
+        if name not in self._patterns:
+            rows, columns = self._filled_in(name)
+            rows.flags.writeable = columns.flags.writeable = False
+            self._patterns[name] = rows, columns
+        return self._patterns[name]
+
+    def _filled_in(self, name: str) -> Structure:
+        engine = self.built.engine
+        if name == "hessian" and self.branching:
+            triangle = full_triangle(np.arange(engine.n))
+            self.gradcheck(2)
+            return triangle
+        compiled, dense = engine.structure(name), np.flatnonzero(self.branching_rows())
+        if name == "hessian" or not dense.size:
+            return compiled
+        both = self._keys(compiled), self._keys(full_rectangle(dense, np.arange(engine.n)))
+        return np.divmod(np.union1d(*both), engine.n)
+
+    def gradcheck(self, order: int) -> None:
+        for user in self.plain.users:
+            if user.name in self.branching:
+                user.gradcheck(order)
+
+    def branching_rows(self) -> Mask:
+        found = np.zeros(1 + self.built.engine.m, bool)
+        for name in self.branching:
+            found[self.rows[name].start + 1 : self.rows[name].stop + 1] = True
+        return found[1:]
+
+    def _keys(self, structure: Structure) -> Indices:
+        return structure[0].astype(np.int64) * self.built.engine.n + structure[1]
+
+    def placed(self, name: str, built: Build, values: Vector, out: Vector | None) -> Vector:
+        """One engine's entries of the Jacobian or the Hessian, in the common pattern."""
+        own, pattern, key = built.engine.structure(name), self.pattern(name), (name, built is self.built)
+        known = self._places.get(key)
+        if known is None or known[0] is not own:
+            keys, wanted = self._keys(pattern), self._keys(own)
+            inside = np.isin(wanted, keys)
+            known = self._places[key] = own, np.searchsorted(keys, wanted[inside]), inside
+        _, places, inside = known
+        if len(places) < len(values):
+            if (np.abs(values[~inside]) > 0).any():
+                culprits = " or ".join(map(faults.function_label, sorted(self._eager.difference(self.branching))))
+                raise ModelError(
+                    f"At this point {culprits} takes a branch that seemed only to raise, and its derivatives there do "
+                    "not fit the sparsity pattern. Solve again, or call refresh(), for a pattern that covers it."
+                )
+            values = values[inside]
+        out = np.empty(len(pattern[0])) if out is None else out
+        if out.shape != pattern[0].shape:
+            raise ValueError(f"out must be a vector of length {len(pattern[0])}.")
+        out.fill(0.0)
+        out[places] = values
+        return out
+
+
+class GuardedEvaluator:
+    """Implements `nlp.Evaluator`. Each derivative first asks for the values, which the engine has at hand."""
+
+    def __init__(self, engines: Engines, compiled: BoundEvaluator, params: Sequence[Tensor]) -> None:
+        self._engines, self._compiled, self._params = engines, compiled, params
+        self.n, self.m = compiled.n, compiled.m
+        self._objective = [name for name, rows in engines.rows.items() if rows.start < 0]
+        self._constraints = [name for name, rows in engines.rows.items() if rows.start >= 0]
+        self._first_rows = [engines.rows[name].start for name in self._constraints]
+        self._latest: tuple[Build, BoundEvaluator] = engines.built, compiled
+
+    def _failed_objective(self, x: Vector) -> list[str]:
+        return self._objective if self._objective and math.isnan(self._compiled.objective(x)) else []
+
+    def _failed_constraints(self, x: Vector, values: Vector | None = None) -> list[str]:
+        if not self._constraints:
+            return []
+        values = self._compiled.constraints(x) if values is None else values
+        if not math.isnan(sum(values[self._first_rows].tolist())):
+            return []
+        return [name for name in self._constraints if np.isnan(values[self._engines.rows[name]]).all()]
+
+    def _serving(self, failed: list[str], x: Vector) -> tuple[Build, BoundEvaluator]:
+        built = self._engines.fallback(failed, as_vector(x, self.n, "x"), self._params) if failed else None
+        if built is None:
+            return self._engines.built, self._compiled
+        latest = self._latest
+        if latest[0] is not built:
+            latest = self._latest = built, BoundEvaluator(built.engine, params_by_node(self._params))
+        return latest
+
+    def objective(self, x: Vector) -> float:
+        value = self._compiled.objective(x)
+        return self._serving(self._objective, x)[1].objective(x) if math.isnan(value) else value
+
+    def gradient(self, x: Vector, out: Vector | None = None) -> Vector:
+        return self._serving(self._failed_objective(x), x)[1].gradient(x, out)
+
+    def constraints(self, x: Vector, out: Vector | None = None) -> Vector:
+        values = self._compiled.constraints(x, out)
+        failed = self._failed_constraints(x, values)
+        return self._serving(failed, x)[1].constraints(x, out) if failed else values
+
+    def jacobian(self, x: Vector, out: Vector | None = None) -> Vector:
+        built, evaluator = self._serving(self._failed_constraints(x), x)
+        if self._engines.pattern("jacobian")[0] is evaluator.jacobianstructure()[0]:
+            return evaluator.jacobian(x, out)
+        return self._engines.placed("jacobian", built, evaluator.jacobian(x), out)
+
+    def hessian(self, x: Vector, lagrange: Vector, obj_factor: float, out: Vector | None = None) -> Vector:
+        built, evaluator = self._serving(self._failed_objective(x) + self._failed_constraints(x), x)
+        if self._engines.pattern("hessian")[0] is evaluator.hessianstructure()[0]:
+            return evaluator.hessian(x, lagrange, obj_factor, out)
+        return self._engines.placed("hessian", built, evaluator.hessian(x, lagrange, obj_factor), out)
+
+    def hessian_vector(self, x: Vector, v: Vector, lagrange: Vector, obj_factor: float) -> Vector:
+        _, evaluator = self._serving(self._failed_objective(x) + self._failed_constraints(x), x)
+        return evaluator.hessian_vector(x, v, lagrange, obj_factor)
+
+    def jacobianstructure(self) -> Structure:
+        return self._engines.pattern("jacobian")
+
+    def hessianstructure(self) -> Structure:
+        return self._engines.pattern("hessian")
+
+    def linear_rows(self) -> Mask:
+        return self._compiled.linear_rows() & ~self._engines.branching_rows()
+
+    def is_quadratic(self) -> bool:
+        return not self._engines.branching and self._compiled.is_quadratic()
+
+    def native(self, with_hessian: bool) -> AbstractContextManager[None]:
+        return nullcontext()

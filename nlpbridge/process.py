@@ -1,0 +1,158 @@
+"""The one owner of state that the whole process shares: flags, patches, warning filters, the garbage collector.
+
+    FAST = Setting(read=library.get_mode, change=lambda _: library.set_mode("fast"), restore=library.set_mode)
+    result = holding([FAST], work, argument)
+
+A setting is changed when its first holder comes and restored when its last one leaves, so threads may overlap.
+
+These are calls, not `with` blocks. Ctrl-C can land on the first line of any Python function, `__exit__` included, and
+that block would never be undone. Here the undoing is in a `finally`, and is repeated if it is itself interrupted.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at ten times the cost
+import contextlib
+import gc
+import os
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+Holder = tuple[int, object]  # a thread, and a token for one call of `holding`
+
+_UNREAD: Any = object()
+_SIGNALS = sorted(_signal.valid_signals())
+_lock = threading.RLock()
+_held: set[Setting] = set()
+
+
+class Setting:
+    """`change` and `restore` get what `read` found. Either may be cut short, and `restore` may be repeated."""
+
+    def __init__(
+        self, read: Callable[[], Any], change: Callable[[Any], object], restore: Callable[[Any], object]
+    ) -> None:
+        self._read, self._change, self._restore = read, change, restore
+        self._holders: set[Holder] = set()
+        self._found, self._is_changed = _UNREAD, False
+
+    def _acquire(self, holder: Holder) -> None:
+        self._holders.add(holder)
+        if not self._is_changed:
+            _held.add(self)
+            if self._found is _UNREAD:
+                self._found = self._read()
+            self._change(self._found)
+            self._is_changed = True
+
+    def _release(self, holder: Holder) -> None:
+        self._holders.discard(holder)
+        if not self._holders:
+            self._is_changed = False
+            if self._found is not _UNREAD:
+                self._restore(self._found)
+            self._found = _UNREAD
+            _held.discard(self)
+
+
+def holding(settings: Sequence[Setting], function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call `function` with the settings in force."""
+    holder = threading.get_ident(), object()
+
+    def work() -> Result:
+        with _lock:
+            for setting in settings:
+                setting._acquire(holder)
+        return function(*arguments)
+
+    def release() -> None:
+        with _lock:
+            for setting in reversed(settings):
+                setting._release(holder)
+
+    return followed_by(release, work)
+
+
+def followed_by(clean_up: Callable[[], object], function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call `function`, and then `clean_up` to its end, wherever Ctrl-C lands. `clean_up` must bear repeating."""
+    try:
+        return function(*arguments)
+    except BaseException as error:
+        _end_abandoned_blocks(error)
+        raise
+    finally:
+        try:
+            clean_up()
+        except BaseException:
+            clean_up()
+            raise
+
+
+def _end_abandoned_blocks(error: BaseException) -> None:
+    """End the `contextmanager` blocks whose entry or exit was interrupted, in a library's code too.
+
+    They would otherwise end whenever the traceback is freed, and put back a state that is long out of date.
+    """
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_code.co_filename == contextlib.__file__:
+            generator = getattr(frame.f_locals.get("self"), "gen", None)
+            if getattr(generator, "gi_suspended", False):
+                generator.close()  # type: ignore[union-attr]
+
+
+def uninterrupted(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call `function`, and only then the handlers of any signals that came meanwhile."""
+    if threading.current_thread() is not threading.main_thread():  # the only one that runs handlers
+        return function(*arguments)
+    handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
+    arrived: dict[int, Any] = {}
+
+    def work() -> Result:
+        for number in handlers:
+            _signal.signal(number, arrived.__setitem__)
+        return function(*arguments)
+
+    def deliver() -> None:
+        for number, handler in handlers.items():
+            _signal.signal(number, handler)
+        while arrived:
+            number, frame = arrived.popitem()
+            handlers[number](number, frame)
+
+    return followed_by(deliver, work)
+
+
+def ignoring_warnings(category: type[Warning] = Warning, message: Any = None, module: Any = None) -> Setting:
+    """A warnings filter; `message` and `module` are compiled patterns.
+
+    `warnings.catch_warnings` puts back the whole list of filters, with those that other threads had added.
+    """
+    entry = ("ignore", message, category, module, 0)
+
+    def remove(filters: list[Any]) -> None:
+        for position, other in enumerate(filters):
+            if other is entry:
+                del filters[position]
+                return
+
+    return Setting(lambda: warnings.filters, lambda filters: filters.insert(0, entry), remove)
+
+
+# Compiling makes many objects that all stay alive, and each full collection walks through all of PyTorch's too.
+NO_COLLECTIONS = Setting(gc.isenabled, lambda _: gc.disable(), lambda was_on: gc.enable() if was_on else None)
+
+
+def _forget_other_threads() -> None:
+    """A forked child has one thread, so the others will never let go."""
+    _lock.release()
+    for setting in list(_held):
+        for holder in [holder for holder in setting._holders if holder[0] != threading.get_ident()]:
+            setting._release(holder)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget_other_threads)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
+import uuid
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import (
     FIRST_COMPLETED,
@@ -91,37 +94,44 @@ def _on_threads(instance: Instance, cases: Sequence[Case], executor: Executor) -
 def _on_workers(instance: Instance, cases: Sequence[Case], executor: Executor) -> Finished:
     from nlpbridge.api.many import transport  # loads cloudpickle
 
-    shipment = transport.Shipment.of(instance)
-    capture = instance.refresh()  # what the workers will capture too
-    packed: dict[int, bytes] = {}
-    pending: dict[Future[bytes], list[int]] = {}
+    capture = instance.refresh()  # what the workers must capture too
+    shipment, ticket, numbers = transport.Shipment.of(instance, capture), uuid.uuid4().hex, itertools.count()
+    workers = _worker_count(executor)
+    # An executor does not say which worker will get a task. So the first chunks carry the problem, one for each
+    # worker, and a later one carries it only when it has come back from a worker that has none.
+    waiting = deque((list(chunk), k < workers) for k, chunk in enumerate(_chunks(len(cases), workers)))
+    most_pending = 2 * workers  # few at first, or such a worker would send them all back
+    pending: dict[Future[bytes | None], list[int]] = {}
 
-    def submit(chunk: Sequence[int]) -> Finished:
+    def submit(chunk: Sequence[int], with_problem: bool) -> Finished:
         """Send the chunk, yielding the cases that cannot be sent."""
+        packed = {}
         for position in chunk:
             try:
                 packed[position] = transport.dumps(cases[position])
             except Exception as error:
                 yield position, failed(instance, cases[position], error)
-        sent = [position for position in chunk if position in packed]
+        task = ticket, next(numbers), shipment if with_problem else None, list(packed.values())
         try:
-            pending[executor.submit(transport.solve_on_worker, shipment, [packed.pop(k) for k in sent])] = sent
+            pending[executor.submit(transport.solve_on_worker, *task)] = list(packed)
         except BrokenExecutor as error:
-            yield from ((position, failed(instance, cases[position], error)) for position in sent)
+            yield from ((position, failed(instance, cases[position], error)) for position in packed)
 
     try:
-        for chunk in _chunks(len(cases), _worker_count(executor)):
-            yield from submit(chunk)
-        while pending:
+        while waiting or pending:
+            while waiting and len(pending) < most_pending:
+                yield from submit(*waiting.popleft())
             for future in wait(pending, return_when=FIRST_COMPLETED).done:
                 positions = pending.pop(future)
                 error = CancelledError() if future.cancelled() else future.exception()
-                if error is None:
-                    yield from zip(positions, transport.arrived(instance, capture, future.result()), strict=True)
-                elif len(positions) > 1 and not future.cancelled():
+                if error is None and (solved := future.result()) is not None:
+                    most_pending += 1
+                    yield from zip(positions, transport.arrived(instance, capture, solved), strict=True)
+                elif error is None:
+                    waiting.appendleft((positions, True))
+                elif len(positions) > 1 and not isinstance(error, CancelledError | ModelError):
                     # One case may have killed its worker; alone, it takes no other with it.
-                    for position in positions:
-                        yield from submit([position])
+                    waiting.extendleft(([position], False) for position in reversed(positions))
                 else:
                     yield from ((position, failed(instance, cases[position], error)) for position in positions)
     finally:

@@ -18,6 +18,7 @@ import torch
 from nlpbridge.api.instance import Instance
 from nlpbridge.api.many.cases import solve_case
 from nlpbridge.api.result import Result
+from nlpbridge.compiler.capture import faults
 from nlpbridge.compiler.model import Capture
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.solution import Solution
@@ -26,6 +27,7 @@ MOST_PROBLEMS_KEPT = 4
 ARRAY_DTYPES = (torch.float64, torch.float32, torch.int64, torch.int32, torch.bool)
 
 _compiled: OrderedDict[str, Instance] = OrderedDict()
+_opened: OrderedDict[str, Instance] = OrderedDict()  # by ticket, with their params
 _compiled_lock = threading.Lock()
 
 
@@ -61,9 +63,10 @@ class Shipment:
     key: str
     pickled: bytes
     params: bytes
+    probe: bytes  # what the functions do at home
 
     @classmethod
-    def of(cls, instance: Instance) -> Shipment:
+    def of(cls, instance: Instance, capture: Capture) -> Shipment:
         """Pack a problem."""
         definition = instance.definition
         try:
@@ -73,21 +76,47 @@ class Shipment:
                 f"The problem cannot be sent to a worker: {error}. Its functions must not refer to such objects. "
                 "Without an executor, or with a ThreadPoolExecutor, nothing is sent."
             ) from error
-        return cls(key, packed, dumps(dict(zip(definition.params.names, instance.read_params(), strict=True))))
+        params = dict(zip(definition.params.names, instance.read_params(), strict=True))
+        return cls(key, packed, dumps(params), dumps(capture.probe))
 
     def open(self) -> Instance:
         """The problem, compiled only the first time that this process sees it."""
-        with _compiled_lock:
-            known = _compiled.pop(self.key, None) or pickle.loads(self.pickled)
-            _compiled[self.key] = known
-            if len(_compiled) > MOST_PROBLEMS_KEPT:
-                _compiled.popitem(last=False)
-            return known.with_params(pickle.loads(self.params))
+        known = _keep(_compiled, self.key, _compiled.get(self.key) or pickle.loads(self.pickled))
+        instance = known.with_params(pickle.loads(self.params))
+        # A function of an importable module travels by name, and finds that module's globals as they are here.
+        probe = pickle.loads(self.probe)
+        here = instance.refresh().plain.run(probe.x, probe.params)
+        for name, digest in here.digests.items():
+            differs = name in probe.changes(here) if name in probe.unsteady else digest != probe.digests[name]
+            if differs:
+                raise ModelError(
+                    f"On the worker, {faults.function_label(name)} is not what it is here. A function in an importable "
+                    "module uses the worker's own copy of that module and its globals. Pass what differs through "
+                    "params or a closure, or make the same change on the workers."
+                )
+        return instance
 
 
-def solve_on_worker(shipment: Shipment, cases: Sequence[bytes]) -> bytes:
-    """Solve packed cases, and pack their solutions together, so that what they share travels once."""
-    instance = shipment.open()
+def _keep(kept: OrderedDict[str, Instance], key: str, instance: Instance) -> Instance:
+    kept[key] = instance
+    kept.move_to_end(key)
+    if len(kept) > MOST_PROBLEMS_KEPT:
+        kept.popitem(last=False)
+    return instance
+
+
+def solve_on_worker(ticket: str, number: int, shipment: Shipment | None, cases: Sequence[bytes]) -> bytes | None:
+    """Solve packed cases, and pack their solutions together, so that what they share travels once.
+
+    `ticket` names one call of `solve_many`. The answer is None if this worker has not had that call's shipment.
+    `number` makes the task unlike any other, since Dask runs equal tasks only once.
+    """
+    with _compiled_lock:
+        instance = _opened.get(ticket)
+        if instance is None:
+            if shipment is None:
+                return None
+            instance = _keep(_opened, ticket, shipment.open())
     return dumps([_serialisable(solve_case(instance, pickle.loads(case))._solution) for case in cases])
 
 

@@ -3,13 +3,14 @@
 import multiprocessing
 import os
 import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
 from numpy.testing import assert_allclose
 
 import nlpbridge as nb
+from nlpbridge.api.many.transport import Shipment
 
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -115,6 +116,51 @@ def test_each_worker_compiles_once(executor, tmp_path):
         assert_allclose([result.x for result in results], value)
     workers = [path.name.split()[0] for path in tmp_path.iterdir()]
     assert 1 <= len(workers) == len(set(workers)) and str(os.getpid()) not in workers
+
+
+class Counting(Executor):
+    """Passes tasks on, and counts those that carry the problem."""
+
+    def __init__(self, pool):
+        self._pool, self._max_workers, self.carried = pool, 2, []
+
+    def submit(self, function, *arguments):
+        self.carried.append(any(isinstance(argument, Shipment) for argument in arguments))
+        return self._pool.submit(function, *arguments)
+
+
+def test_the_problem_does_not_travel_with_every_chunk(processes):
+    problem, counting = scaled_projection()[0], Counting(processes)
+    problem.solve_many([{}] * 8, executor=processes, solver="SLSQP")  # both workers are up
+    assert all(result.success for result in problem.solve_many(targets(160), executor=counting, solver="SLSQP"))
+    assert 2 <= sum(counting.carried) <= len(counting.carried) / 2
+
+
+@on_workers
+def test_equal_cases_are_each_solved(executor, tmp_path):
+    def leave_a_mark(state):
+        if state.iteration == 0:
+            (tmp_path / os.urandom(8).hex()).touch()
+
+    scaled_projection()[0].solve_many([{}] * 40, executor=executor, solver="SLSQP", callback=leave_a_mark)
+    assert len(list(tmp_path.iterdir())) == 40
+
+
+SETTINGS = {"radius": 0.5}
+
+
+def avoiding(x):
+    """It travels by name, and its radius matters only far from the start."""
+    return (x - 5).square().sum() + 100 * (SETTINGS["radius"] - (x - 5.1).norm()).relu() ** 2
+
+
+@on_workers
+def test_a_worker_whose_globals_differ_solves_nothing(executor, monkeypatch):
+    problem = nb.Problem(avoiding, [0.0])
+    assert problem.solve_many([{}], executor=executor, solver="BFGS")[0].success
+    monkeypatch.setitem(SETTINGS, "radius", 0.0)
+    for result in problem.solve_many([{}] * 20, executor=executor, solver="BFGS"):
+        assert not result.success and "On the worker, the objective is not" in result.message
 
 
 def test_what_cannot_travel(processes):

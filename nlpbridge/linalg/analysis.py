@@ -22,7 +22,7 @@ from nlpbridge.linalg.ordering import NONE, make_graph, minimum_degree
 # Rough costs in processor cycles, by which a child is merged into its parent. They were tuned on the KKT matrices
 # of power grids and of optimal control, where the time is flat within a factor of two of each.
 PER_FRONT = 200.0
-PER_STORED_ENTRY = 2.0
+PER_STORED_ENTRY = 8.0
 PER_MULTIPLICATION = 0.25
 PER_PASSED_ENTRY = 3.0
 

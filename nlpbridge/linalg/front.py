@@ -14,8 +14,10 @@ from typing import NamedTuple
 
 from nlpbridge.jit.subset import Floats, Ints, Longs, larger, load_quad, quad_max, splat, store_quad
 
-BLOCK = 12  # columns that are pivoted among before the later ones are updated; a multiple of four
+BLOCK = 16  # columns that are pivoted among before the later ones are updated; a multiple of four
 DEPTH = 48  # pivots per pass over what they update, so that their columns stay in the cache
+PREFERRED = 0.01  # pivots this good give solutions that need no refinement, which costs more than finding them
+MOST_DELAYED, MOST_CARRIED = 24, 32  # columns that may wait for such a pivot: for the parent, and for the next block
 NEGLIGIBLE = 1e-20  # a scaled column below this is zero; tiny pivots that come of no cancellation are often right
 NEGATIVE, ZERO, PAIRS, DELAYED, LARGEST_FRONT, SCALED, TALLIES = range(7)
 
@@ -43,17 +45,25 @@ class Factors(NamedTuple):
 
 
 def eliminate(f: Factors, panel: int, height: int, candidates: int, indices: int, first: int, threshold: float) -> int:
-    """Pivot on as many candidates as are safe, and return their number. `first` is the number of the first pivot."""
+    """Pivot on as many candidates as are safe, and return their number. `first` is the number of the first pivot.
+
+    Insisting on PREFERRED pivots could delay more and more columns. So while too many are left, the bar is lowered
+    step by step to `threshold`.
+    """
     done, end = 0, 0
     while end < candidates:
-        begin, end = done, min(end + BLOCK, candidates)
-        column, failures = done, 0
-        while failures < end - done:
-            if column >= end:
-                column = done
-            taken = _try_pivot(f, panel, height, done, end, column, indices, first, threshold)
-            done, failures = done + taken, 0 if taken else failures + 1
-            column = max(column + 1, done)
+        begin, end, wanted = done, min(end + BLOCK, candidates), max(threshold, PREFERRED)
+        while done < end:
+            before, column = done, done
+            while column < end:
+                done += _try_pivot(f, panel, height, done, end, column, indices, first, wanted)
+                column = max(column + 1, done)
+            if end < candidates and end - done <= MOST_CARRIED:
+                break
+            if done == before:
+                if end - done <= MOST_DELAYED or wanted == threshold:
+                    break
+                wanted = max(threshold, wanted * PREFERRED)
         if end < candidates:
             target = panel + end * height + end
             update(f, panel, height, begin, done, first, end, candidates, height, f.panels, target, height, 1)
@@ -80,7 +90,7 @@ def _try_pivot(
         if entry > best and other != column:
             partner, best = other, entry
     low, high = min(column, partner), max(column, partner)
-    if low == high or not _is_safe_pair(f, panel, height, done, low, high, threshold):
+    if low == high or not _is_safe_pair(f, panel, height, done, column, partner, rest, threshold):
         return 0
     if low != done:
         _swap(f, panel, height, done, low, indices)
@@ -102,18 +112,18 @@ def _largest_off_diagonal(f: Factors, panel: int, height: int, done: int, column
     return found
 
 
-def _is_safe_pair(f: Factors, panel: int, height: int, done: int, low: int, high: int, threshold: float) -> int:
-    """Duff and Reid's test: the block's inverse must not magnify the rest of its columns by more than 1 / threshold."""
-    a, s, t = f.panels, f.work[low], f.work[high]
-    between = a[panel + low * height + high]
-    p, r, q = a[panel + low * height + low] * s * s, a[panel + high * height + high] * t * t, abs(between) * s * t
+def _is_safe_pair(
+    f: Factors, panel: int, height: int, done: int, column: int, partner: int, rest: float, threshold: float
+) -> int:
+    """Duff and Reid's test: the block's inverse must not magnify its columns by more than 1 / threshold."""
+    a, s, t = f.panels, f.work[column], f.work[partner]
+    p, r = a[panel + column * height + column] * s * s, a[panel + partner * height + partner] * t * t
+    q = abs(a[panel + min(column, partner) * height + max(column, partner)]) * s * t
     determinant = abs(p * r - q * q)
     if not (q > NEGLIGIBLE and 2.0 * determinant >= max(abs(p * r), q * q)):  # it cancels, and so is inexact
         return 0
-    a[panel + low * height + high] = 0.0
-    u, v = _largest_off_diagonal(f, panel, height, done, low), _largest_off_diagonal(f, panel, height, done, high)
-    a[panel + low * height + high] = between
-    return threshold * max(abs(r) * u * s + q * v * t, q * u * s + abs(p) * v * t) <= determinant
+    u, v = rest * s, _largest_off_diagonal(f, panel, height, done, partner) * t
+    return threshold * max(abs(r) * u + q * v, q * u + abs(p) * v) <= determinant
 
 
 def _swap(f: Factors, panel: int, height: int, low: int, high: int, indices: int) -> None:

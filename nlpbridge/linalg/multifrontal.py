@@ -25,8 +25,7 @@ from nlpbridge.linalg.front import (
 )
 
 DONE, NOT_FINITE, PANELS_FULL, INDICES_FULL, STACK_FULL = range(5)
-FIRST_SWEEPS = 3
-LATER_SWEEPS = 1
+FIRST_SWEEPS, LATER_SWEEPS = 3, 1
 
 
 class System(NamedTuple):

@@ -89,6 +89,9 @@ def minimum_degree(graph: Graph, waits: Bytes) -> None:
     while placed < remaining:
         while least < size and graph.first_of_degree[least] == NONE:
             least += 1
+        if least == size and remaining - placed <= size - remaining:
+            _follow_dense_nodes(graph, placed, remaining)
+            return
         if least == size:  # only waiting nodes are left
             while not weight[unlisted]:
                 unlisted += 1
@@ -125,6 +128,17 @@ def _set_dense_nodes_aside(graph: Graph) -> int:
             remaining -= 1
             graph.order[remaining], graph.weight[node] = node, 0
     return remaining
+
+
+def _follow_dense_nodes(graph: Graph, placed: int, first_dense: int) -> None:
+    """The nodes that still wait have only dense neighbours, and so must come after them."""
+    for at in range(first_dense, graph.size):
+        graph.order[placed] = graph.order[at]
+        placed += 1
+    for node in range(graph.size):
+        if graph.weight[node]:
+            graph.order[placed] = node
+            placed += 1
 
 
 def _enlist(graph: Graph, node: int) -> None:

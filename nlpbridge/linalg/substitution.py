@@ -42,7 +42,7 @@ def _forward(f: Factors, panel: int, height: int, done: int, pivot: int) -> None
     a, work, before = f.panels, f.work, 0.0
     for k in range(done):
         here, source = work[k], panel + k * height
-        factor = f.inverse[pivot + k] * here + f.coupling[pivot + k] * work[k + 1] + f.coupling[pivot + k - 1] * before
+        factor = f.coupling[pivot + k - 1] * before + f.coupling[pivot + k] * work[k + 1] + f.inverse[pivot + k] * here
         for row in range((k + 1) & ~3, height, 4):
             store_quad(work, row, load_quad(work, row) - splat(factor) * load_quad(a, source + row))
         before = here

@@ -13,9 +13,9 @@ from nlpbridge.linalg.ldl import Ldl, native_routines
 from nlpbridge.solvers.ipopt import native_callbacks as native
 
 MOST_KEPT = 2
-# Ours has no threads and only a minimum-degree ordering. MUMPS is faster once the work per stored entry of the
-# matrix's factor, and so the typical front, is this large.
-LARGEST_TYPICAL_FRONT = 600
+# Ours has no threads and only a minimum-degree ordering. On one thread, MUMPS caught up with it at a front of about
+# 1,000 rows on a dense matrix, and of 3,000 on a three-dimensional grid.
+LARGEST_TYPICAL_FRONT = 1500
 
 
 class LargeFronts(Exception):

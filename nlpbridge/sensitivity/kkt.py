@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import SuperLU, splu
 
+from nlpbridge.linalg.ldl import Ldl
 from nlpbridge.nlp import Indices, Vector
 
 # All of these apply to the scaled matrix, whose largest entry in each row is about 1.
 SHIFT = 1e-13  # lets a singular matrix be factorised; refinement undoes it for any other
-INERTIA_SHIFT = 1e-8  # large enough for a factorisation without pivoting to be stable
 CONVERGED = 1e-13
 SOLVABLE = 1e-5
 MOST_REFINEMENTS = 8
@@ -23,13 +22,13 @@ class Kkt:
     def __init__(self, rows: Indices, columns: Indices, values: Vector, variables: int, size: int) -> None:
         self._variables = variables
         self._scale = _equilibrate(rows, columns, values, size)
-        diagonal = np.arange(size)
-        # The diagonal is stored even where it is zero, so that shifting it changes no pattern.
-        entries = np.concatenate([values * self._scale[rows] * self._scale[columns], np.zeros(size)])
-        places = np.concatenate([rows, diagonal]), np.concatenate([columns, diagonal])
-        self._matrix = sparse.csc_array((entries, places), (size, size))
-        self._on_diagonal = self._matrix.indices == np.repeat(diagonal, np.diff(self._matrix.indptr))
-        self._factors = self._factorise(SHIFT, pivot_threshold=1e-3)
+        entries = values * self._scale[rows] * self._scale[columns]
+        self._matrix = sparse.csr_array((entries, (rows, columns)), (size, size))
+        lower = rows >= columns
+        rows, columns, entries = rows[lower], columns[lower], entries[lower]
+        diagonal, is_row = np.arange(size), np.arange(size) >= variables
+        self._factors = Ldl(size, np.concatenate([rows, diagonal]), np.concatenate([columns, diagonal]), is_row)
+        self._inertia = self._factors.factorise(np.concatenate([entries, np.where(is_row, -SHIFT, SHIFT)]))
 
     def solve(self, right: Vector) -> Vector:
         """The solution for a vector, or for each column of a matrix."""
@@ -46,15 +45,7 @@ class Kkt:
 
     def curves_downward(self) -> bool:
         """Whether H has a negative eigenvalue along the directions that A leaves free."""
-        factors = self._factorise(INERTIA_SHIFT, pivot_threshold=0.0)
-        # With pivots on the diagonal only, their signs are the signs of the eigenvalues.
-        is_symmetric = np.array_equal(factors.perm_r, factors.perm_c)
-        return is_symmetric and bool(np.count_nonzero(factors.U.diagonal() > 0) < self._variables)
-
-    def _factorise(self, shift: float, pivot_threshold: float) -> SuperLU:
-        shifted = self._matrix.copy()
-        shifted.data[self._on_diagonal] += np.where(np.arange(self._scale.size) < self._variables, shift, -shift)
-        return splu(shifted, "COLAMD", diag_pivot_thresh=pivot_threshold, options={"SymmetricMode": True})
+        return self._inertia.positive < self._variables
 
     def _refined(self, right: Vector) -> tuple[Vector, float]:
         """The scaled system's solution, and its residual relative to `right`."""

@@ -229,14 +229,14 @@ class LargestTensor(TorchDispatchMode):
 def test_the_backward_pass_builds_nothing_dense_at_ten_thousand_variables(monkeypatch):
     from nlpbridge.sensitivity import kkt
 
-    n, factor_sizes, splu = 10_000, [], kkt.splu
+    n, factor_sizes, factorise = 10_000, [], kkt.Ldl.factorise
 
-    def counting_splu(*arguments, **keywords):
-        factors = splu(*arguments, **keywords)
-        factor_sizes.append(factors.nnz)
-        return factors
+    def counting_factorise(ldl, *arguments):
+        inertia = factorise(ldl, *arguments)
+        factor_sizes.append(ldl.system.factors.eliminated @ ldl.system.factors.rows)
+        return inertia
 
-    monkeypatch.setattr(kkt, "splu", counting_splu)
+    monkeypatch.setattr(kkt.Ldl, "factorise", counting_factorise)
     # The row couples every variable, so careless pivoting would fill the factors.
     problem = projection(n, lower=0, constraints=nb.Constraint(lambda x, p: x.sum(), equals=n / 2))
     support = (torch.arange(n) % 2).to(F64)

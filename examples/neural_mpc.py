@@ -71,12 +71,13 @@ def draw(states, torques):
 def main():
     torch.manual_seed(0)
     problem = controller(learn_dynamics())
-    states, torques, plan = [torch.zeros(2, dtype=torch.float64)], [], None
+    states, torques, start = [torch.zeros(2, dtype=torch.float64)], [], None
     for _ in range(55):
-        # Only the params change, so nothing is compiled again.
-        plan = problem.solve(params={"now": states[-1]}, warm_start=plan)
+        # Only the params change, so the Python functions need not even run again.
+        plan = problem.solve(params={"now": states[-1]}, warm_start=start, recheck=False)
         if not plan.success:
             raise RuntimeError(plan.explain())
+        start = plan.shifted("states", "torques", "dynamics")
         torques.append(plan.x["torques"][0])
         states.append(pendulum(states[-1], torques[-1]))
     states, torques = torch.stack(states), torch.stack(torques)

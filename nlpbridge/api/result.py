@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -169,17 +168,15 @@ def _moved(value: Any, path: str, names: Container[str], steps: int) -> Any:
     """A copy, with the tensors at these dotted names shifted."""
     if isinstance(value, Mapping):
         return {key: _moved(item, join(path, key), names, steps) for key, item in value.items()}
-    tensor = value.detach() if isinstance(value, Tensor) else torch.tensor(as_array(value, path or "x"))
+    array = as_array(value, path or "x")  # NumPy is several times quicker than PyTorch on so few numbers
     if path not in names:
-        return tensor.clone()
-    if not tensor.ndim:
+        array = array.copy()
+    elif array.ndim:
+        array = array[np.minimum(np.arange(len(array)) + min(steps, len(array)), len(array) - 1)]
+    else:
         raise ModelError(f"{path or 'x'!r} is a single number, and has no dimension to be shifted along.")
-    return tensor.index_select(0, _later_positions(len(tensor), steps, tensor.device))
-
-
-@functools.lru_cache(maxsize=32)
-def _later_positions(length: int, steps: int, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.minimum(np.arange(length) + min(steps, length), length - 1)).to(device)
+    tensor = torch.from_numpy(array)
+    return tensor.to(value.device) if isinstance(value, Tensor) and not value.is_cpu else tensor
 
 
 def _dicts_of_tensors(value: Any, path: str) -> Iterator[tuple[str, Mapping[str, Tensor]]]:

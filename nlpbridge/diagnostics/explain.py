@@ -181,7 +181,11 @@ def _times(solution: Solution) -> list[str]:
     timings = {name: timing for name, timing in solution.outcome.timings.items() if timing.calls}
     total = sum(timing.seconds for timing in timings.values())
     lines = [f"Where the time went ({duration(total)}):"]
+    raw = solution.outcome.raw
+    notes = {"setup": "paid once"}
+    if isinstance(raw, dict) and "linear_solver" in raw:
+        notes["solver"] = f"linear solver: {raw['linear_solver']}"
     for name, timing in sorted(timings.items(), key=lambda item: -item[1].seconds):
-        note = "paid once" if name == "setup" else counted(timing.calls, "call") if timing.calls > 1 else ""
+        note = notes.get(name, counted(timing.calls, "call") if timing.calls > 1 else "")
         lines.append(f"  {name:<12}{duration(timing.seconds):>9}{timing.seconds / total:>6.0%}  {note}".rstrip())
     return lines

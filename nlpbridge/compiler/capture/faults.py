@@ -44,7 +44,7 @@ class NotCapturable(BaseException):
 
 
 @functools.lru_cache(maxsize=1024)  # asked several times for each operation that is recorded
-def _is_a_library(file: str) -> bool:
+def is_a_library(file: str) -> bool:
     return file.startswith(_LIBRARY_FILES)
 
 
@@ -52,7 +52,7 @@ def user_line() -> Line:
     """The innermost line on the stack that is not a library's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not _is_a_library(file := frame.f_code.co_filename):
+        if not is_a_library(file := frame.f_code.co_filename):
             return Line(file, frame.f_lineno)
         frame = frame.f_back
     return UNKNOWN_LINE
@@ -65,7 +65,7 @@ def is_called_from(folder: str) -> bool:
 
 def _library_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _is_a_library(frame.f_code.co_filename):
+    while frame is not None and is_a_library(frame.f_code.co_filename):
         yield frame
         frame = frame.f_back
 
@@ -100,7 +100,7 @@ def is_deliberate(error: BaseException) -> bool:
 
 def raising_line(error: BaseException) -> Line:
     lines = [Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
-    return next((line for line in reversed(lines) if not _is_a_library(line.file)), UNKNOWN_LINE)
+    return next((line for line in reversed(lines) if not is_a_library(line.file)), UNKNOWN_LINE)
 
 
 def quote_line(line: Line) -> str:

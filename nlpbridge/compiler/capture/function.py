@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture import faults, torch_internals
+from nlpbridge.compiler.capture import faults, long_runs, torch_internals
 from nlpbridge.compiler.capture.autograd import writes_outside
 from nlpbridge.compiler.capture.custom import CustomCall, is_our_own, is_reentrant_checkpoint
 from nlpbridge.compiler.capture.decisions import Assumption, Decisions, TookOtherBranch
@@ -36,9 +36,8 @@ from nlpbridge.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
-# After this many operations a capture stops to see whether the function ends at all. A plain run reaches the limit,
-# MAX_OPERATIONS, much sooner than a recorded one; at this length, few functions pay for the restart.
-MANY_OPERATIONS = 50_000
+# After this many operations, or far fewer in a `while` loop, a capture stops to see whether the function ends at all.
+MANY_OPERATIONS = 200_000
 # The first decision at each place is always tried. Later ones are while their trials repeat fewer operations than this.
 TRIAL_OPERATIONS = 1_000
 
@@ -74,10 +73,14 @@ class _CaptureMode(FunctionMode):
         super().__init__(name, needs)
         self._recorder = self.dispatch_mode = recorder
         if not needs.many_operations:
-            self.most_operations = MANY_OPERATIONS
+            self.most_operations = min(MANY_OPERATIONS, long_runs.OPERATIONS_BETWEEN_LOOKS)
 
-    def too_long(self) -> BaseException:
-        return super().too_long() if self.needs.many_operations else _RunsLong()
+    def reached_limit(self) -> None:
+        if self.needs.many_operations:
+            super().reached_limit()
+        if self.most_operations >= MANY_OPERATIONS or long_runs.is_in_a_while_loop():
+            raise _RunsLong
+        self.most_operations += long_runs.OPERATIONS_BETWEEN_LOOKS
 
     def _varies(self, value: Any) -> bool:
         if not isinstance(value, Tensor):
@@ -194,9 +197,7 @@ def capture(
             logger.debug("%s is captured again, as it has kept tensors of lower precision", label)
             is_first = False
         except _RunsLong:
-            logger.debug(
-                "%s is run to its end and then captured again, as it has over %d operations", label, MANY_OPERATIONS
-            )
+            logger.debug("%s is run to its end and then captured again, as it has many operations", label)
             needs.many_operations = True
             _require_an_end(name, function, needs, variables, params)
     needs.hidden_operations |= recorder.has_hidden_operations
@@ -230,7 +231,7 @@ def _require_an_end(
     name: str, function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]
 ) -> None:
     try:
-        run_plainly(name, function, needs, variables, params, FunctionMode(name, needs))
+        run_plainly(name, function, needs, variables, params, long_runs.CountingMode(name, needs))
     except ModelError:
         raise
     except Exception:  # only the limit matters here: the capture will report any other fault that it meets

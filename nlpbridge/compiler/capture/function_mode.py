@@ -141,10 +141,12 @@ class FunctionMode(TorchFunctionMode):
         """Make one call, whose arguments are in double precision already."""
         return func(*args, **kwargs)
 
-    def too_long(self) -> BaseException:
-        return faults.model_error(
+    def reached_limit(self) -> None:
+        """The function has run `most_operations`. Raise, or allow it more."""
+        kind = "" if self.most_operations >= MAX_OPERATIONS else " in a `while` loop"
+        raise faults.model_error(
             self.name,
-            f"the function has run more than {MAX_OPERATIONS:,} tensor operations, which is the limit",
+            f"the function has run more than {self.most_operations:,} tensor operations, which is the limit{kind}",
             "Look for a loop that never ends, or replace a long loop by operations on whole tensors.",
         )
 
@@ -172,7 +174,7 @@ class FunctionMode(TorchFunctionMode):
                 return self._draw(name, func, args, kwargs)
         self.operations += 1
         if self.operations > self.most_operations:
-            raise self.too_long()
+            self.reached_limit()
         precision, narrow = self.precision, None
         must_widen = not is_wide(args) or (kwargs and not is_wide(kwargs.values()))
         if (must_widen or precision.narrow) and name not in ("double", "cdouble"):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import nlpbridge as nb
-from nlpbridge.compiler.capture import function
+from nlpbridge.compiler.capture import function, long_runs
 from tests.compiler.capture.checks import ELSEWHERE, START, assert_true_derivatives, constrained
 
 
@@ -111,3 +111,22 @@ def test_a_long_function_is_captured_whole_after_its_end_is_found(monkeypatch):
         return x
 
     assert_true_derivatives(constrained(rows, "compiled"), rows)
+
+
+def test_a_while_loop_is_given_up_sooner_than_a_for_loop(monkeypatch):
+    monkeypatch.setattr(function, "MANY_OPERATIONS", 40)
+    monkeypatch.setattr(long_runs, "OPERATIONS_BETWEEN_LOOKS", 10)
+    monkeypatch.setattr(long_runs, "MAX_OPERATIONS_IN_WHILE", 50)
+
+    def counted(x):
+        for _ in range(100):
+            x = x.sin()
+        return x
+
+    def endless(x):
+        while x.isfinite().all():
+            x = x.sin()
+
+    assert_true_derivatives(constrained(counted, "compiled"), counted)
+    with pytest.raises(nb.ModelError, match="test_control_flow.py.*the limit in a `while` loop"):
+        constrained(endless)

@@ -138,7 +138,7 @@ class Engines:
 
 
 class GuardedEvaluator:
-    """Implements `nlp.Evaluator`. Each derivative first asks for the values, which the engine has at hand."""
+    """Implements `nlp.Evaluator`. Each call first looks at the values, which the engine computes once for a point."""
 
     def __init__(self, engines: Engines, compiled: BoundEvaluator, params: Sequence[Tensor]) -> None:
         self._engines, self._compiled, self._params = engines, compiled, params
@@ -146,15 +146,29 @@ class GuardedEvaluator:
         self._objective = [name for name, rows in engines.rows.items() if rows.start < 0]
         self._constraints = [name for name, rows in engines.rows.items() if rows.start >= 0]
         self._first_rows = [engines.rows[name].start for name in self._constraints]
+        # Off its path, a recording may call a PyTorch operation that refuses its arguments, such as an index.
+        self._may_raise = bool(engines.branching and engines.built.stages)
         self._latest: tuple[Build, BoundEvaluator] = engines.built, compiled
 
     def _failed_objective(self, x: Vector) -> list[str]:
-        return self._objective if self._objective and math.isnan(self._compiled.objective(x)) else []
-
-    def _failed_constraints(self, x: Vector, values: Vector | None = None) -> list[str]:
-        if not self._constraints:
+        if not (self._objective or self._may_raise):
             return []
-        values = self._compiled.constraints(x) if values is None else values
+        try:
+            return self._objective if math.isnan(self._compiled.objective(x)) else []
+        except (IndexError, RuntimeError):
+            if not self._may_raise:
+                raise
+            return self._engines.branching
+
+    def _failed_constraints(self, x: Vector) -> list[str]:
+        if not (self._constraints or self._may_raise):
+            return []
+        try:
+            values = self._compiled.constraints(x)
+        except (IndexError, RuntimeError):
+            if not self._may_raise:
+                raise
+            return self._engines.branching
         if not math.isnan(sum(values[self._first_rows].tolist())):
             return []
         return [name for name in self._constraints if np.isnan(values[self._engines.rows[name]]).all()]
@@ -169,16 +183,13 @@ class GuardedEvaluator:
         return latest
 
     def objective(self, x: Vector) -> float:
-        value = self._compiled.objective(x)
-        return self._serving(self._objective, x)[1].objective(x) if math.isnan(value) else value
+        return self._serving(self._failed_objective(x), x)[1].objective(x)
 
     def gradient(self, x: Vector, out: Vector | None = None) -> Vector:
         return self._serving(self._failed_objective(x), x)[1].gradient(x, out)
 
     def constraints(self, x: Vector, out: Vector | None = None) -> Vector:
-        values = self._compiled.constraints(x, out)
-        failed = self._failed_constraints(x, values)
-        return self._serving(failed, x)[1].constraints(x, out) if failed else values
+        return self._serving(self._failed_constraints(x), x)[1].constraints(x, out)
 
     def jacobian(self, x: Vector, out: Vector | None = None) -> Vector:
         built, evaluator = self._serving(self._failed_constraints(x), x)

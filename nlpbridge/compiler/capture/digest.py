@@ -44,7 +44,7 @@ class _Run:
         self.name = name
 
 
-_OUTSIDE = _Run("")  # stands for the maker of a constant that needs no widening
+_OUTSIDE = _Run("")  # stands for the maker of a small constant that needs no widening
 
 
 class _PassThrough(torch_internals.DispatchMode):
@@ -141,7 +141,11 @@ class DigestMode(FunctionMode):
         return result
 
     def _is_part_of_a_constant(self, tensor: Tensor, index: Any) -> bool:
-        if id(tensor) in self._known or tensor.numel() < _LARGE or torch_internals.under_func_transform():
+        """Then the call is not noted, and its result is hashed where it is used."""
+        if tensor.numel() < _LARGE or torch_internals.under_func_transform():
+            return False
+        known = self._known.get(id(tensor))
+        if known is not None and known[0]() is tensor and (known[3] is self._run or known[2]):
             return False
         self._varies = False
         self._tokens([index])
@@ -191,7 +195,12 @@ class DigestMode(FunctionMode):
         if (inner := torch.func.debug_unwrap(tensor, recurse=False)) is not tensor:
             return tuple(tensor.shape), self._tokens([inner])
         token = _contents(tensor)
-        self._known[id(tensor)] = ref(tensor), token, False, _OUTSIDE if is_wide((tensor,)) else None
+        self._known[id(tensor)] = (
+            ref(tensor),
+            token,
+            False,
+            _OUTSIDE if tensor.numel() < _LARGE and is_wide((tensor,)) else None,
+        )
         return token
 
 

@@ -62,6 +62,15 @@ def test_a_change_that_acts_only_far_from_the_start(name):
     assert problem.objective(FAR) == pytest.approx(cost(f64(FAR)).item()) != before
 
 
+@pytest.mark.filterwarnings("error")
+def test_functions_that_share_a_large_constant_are_not_taken_to_have_changed():
+    data = torch.ones(5000, dtype=torch.float64)
+    problem = nb.Problem(
+        lambda x: squares(x - data[:1]), [0.0], constraints=nb.Constraint(lambda x: x * data.mean(), 2)
+    )
+    assert problem._model.capture.is_current()
+
+
 def obstacle_course(state):
     outside = nb.Constraint(lambda x: (state["radius"] - (x - 1.05).abs()).relu() ** 3, upper=1e-9)
     return nb.Problem(lambda x: squares(x - 1), [0.0], constraints=outside)

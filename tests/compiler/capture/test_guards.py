@@ -38,8 +38,13 @@ def only_the_first_pass_raises(x):
     return total
 
 
+def in_range(x):
+    index = (5 * x[:1] - 0.2).long()
+    return x.gather(0, index) ** 2 if index >= 1 else x[:1] ** 3
+
+
 @quiet
-@pytest.mark.parametrize("rows", [retried, validated, only_the_first_pass_raises])
+@pytest.mark.parametrize("rows", [retried, validated, only_the_first_pass_raises, in_range])
 def test_a_branch_that_looks_like_a_check(rows):
     assert_true_derivatives(constrained(rows), rows)
 

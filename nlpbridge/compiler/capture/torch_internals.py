@@ -153,6 +153,7 @@ def never_compiled(function: Callee) -> Callee:
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        is_inside = torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        return (disabled if is_inside else function)(*args, **kwargs)
 
     return call  # type: ignore[return-value]

@@ -44,6 +44,8 @@ MAX_INPUTS = 20
 # Different summands in a sum inside a term. A wider sum is cut, so that a function of it has one second derivative and
 # not one for each pair. It is below MAX_INPUTS to leave the term room for other inputs.
 MAX_SUMMANDS = 12
+# If they read no more than MAX_SUMMANDS inputs in all, as the stages of a Runge-Kutta step do, a cut saves no pairs.
+MAX_SUMMANDS_OF_FEW_INPUTS = 24
 # Summands counted with repeats. Expanding a sum walks every path to them, and shared sums can double those at each
 # step.
 MAX_PATHS = 200
@@ -169,8 +171,12 @@ def _is_too_large(graph: ScalarGraph, cuts: Cuts, sizes: _Sizes, node: int) -> i
             return 1
         if paths > MAX_SUMMANDS:
             _count_exactly(graph, cuts, sizes, node, 1)
-            if sizes.inputs[node] > MAX_SUMMANDS:
+            summands = sizes.inputs[node]
+            if summands > MAX_SUMMANDS_OF_FEW_INPUTS:
                 return 1
+            if summands > MAX_SUMMANDS:
+                _count_exactly(graph, cuts, sizes, node, 0)
+                return sizes.nodes[node] > MAX_NODES or sizes.inputs[node] > MAX_SUMMANDS
     sizes.nodes[node], sizes.inputs[node] = nodes, inputs
     if nodes > MAX_NODES or inputs > MAX_INPUTS:
         _count_exactly(graph, cuts, sizes, node, 0)

@@ -125,6 +125,14 @@ def test_only_a_wide_sum_is_cut(n, defined, terms):
     assert cuts.levels.max() == 1 + len(defined)
 
 
+@pytest.mark.parametrize(("summands", "defined"), [(2 * MAX_SUMMANDS, []), (2 * MAX_SUMMANDS + 1, ["add"])])
+def test_a_moderate_sum_of_few_inputs_is_not_cut(summands, defined):
+    x = variable(1)
+    waves = call("sin", x * x.graph.constant(random(summands)))
+    scalars = simplified(1, call("exp", algebra.sum_over(waves, [0])))
+    assert operators(scalars, choose_cuts(scalars).roles & STORED > 0) == defined
+
+
 def test_terms_that_share_work_are_one_element_and_like_elements_one_type():
     a, b, c = unbound(3)
     scalars = simplified(3, *(call(name, product) for product in (a * b, b * c) for name in ("sin", "cos")), a / c)

@@ -143,3 +143,10 @@ def test_threads_share_a_problem():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda to: problem.solve(params={"to": to}), np.linspace(-2, 2, 24)))
     assert_allclose([result.x.mean() for result in results], np.linspace(-2, 2, 24), atol=1e-6)
+
+
+def test_a_linear_program_has_no_hessian_to_call():
+    problem = nb.Problem(
+        torch.sum, np.full(40, 3.0), lower=1, constraints=nb.Constraint(lambda x: x[0] - x[1], lower=1)
+    )
+    assert problem.solve().fun == pytest.approx(41)

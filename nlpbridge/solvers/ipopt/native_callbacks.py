@@ -131,7 +131,7 @@ def hessian(
         return not count or _ask_python(s, HESSIAN_STRUCTURE, rows, columns, 0)
     _move(s, x, new_x)
     s.numbers[OBJ_FACTOR] = obj_factor
-    if s.words[RUN]:
+    if s.words[RUN] and count:
         weights = floats_at(s.words[WEIGHTS])
         weights[0] = obj_factor
         for row in range(m):

@@ -47,8 +47,9 @@ class Instance:
 
     def task(self) -> Task:
         """The flat problem as it was defined, on the latest capture."""
-        capture, definition = self.model.capture, self.definition
-        return Task(capture.evaluator(self.read_params()), definition.variables.start, definition.bounds(capture))
+        params, definition = self.read_params(), self.definition
+        capture = self.model.variant(params)
+        return Task(capture.evaluator(params), definition.variables.start, definition.bounds(capture))
 
     def solve(self, arguments: SolveArguments, keep: Callable[[Result], object]) -> Result:
         """`keep` gets the result too, even one that an exception or Ctrl-C ends."""

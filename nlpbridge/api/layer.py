@@ -13,6 +13,7 @@ from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.problem import Problem
 from nlpbridge.api.result import Result
 from nlpbridge.api.solve import Solve
+from nlpbridge.compiler.capture.torch_internals import never_compiled
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.constraints import OBJECTIVE
@@ -62,6 +63,7 @@ class Layer(nn.Module):
         self.param_modules = nn.ModuleList(source for source in owned if isinstance(source, nn.Module))
         self.param_tensors = nn.ParameterList(source for source in owned if isinstance(source, nn.Parameter))
 
+    @never_compiled
     def forward(self, params: Mapping[str, Any] | None = None) -> Any:
         """The solution for these params."""
         instance = self.problem._instance

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse
-import torch
 from numpy.typing import ArrayLike
 
 from nlpbridge import solvers
 from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.instance import Instance
 from nlpbridge.api.result import Result, State
+from nlpbridge.compiler.capture.torch_internals import never_compiled, outside_inference
 from nlpbridge.compiler.model import Capture, Model
 from nlpbridge.diagnostics import plots
 from nlpbridge.diagnostics.findings import Report
@@ -57,6 +57,7 @@ class Problem:
     A Problem is also a problem object for cyipopt, on flat NumPy vectors.
     """
 
+    @never_compiled
     def __init__(
         self,
         objective: Callable[..., Any] | None,
@@ -77,7 +78,7 @@ class Problem:
 
     def _adopt(self, instance: Instance) -> None:
         self._instance, self._definition = instance, instance.definition
-        self._flat: tuple[Capture, Evaluator] | None = None
+        self._flat: tuple[Capture, Capture, Evaluator] | None = None
         self.last_result: Result | None = None
 
     @property
@@ -87,15 +88,23 @@ class Problem:
     @property
     def _evaluator(self) -> Evaluator:
         """The flat view's: on the latest capture, with the params as they were read since the last solve or refresh."""
-        flat, capture = self._flat, self._instance.model.capture
-        if flat is None or flat[0] is not capture:
-            flat = self._flat = capture, capture.evaluator(self._instance.read_params())
-        return flat[1]
+        return self._flat_view[2]
+
+    @property
+    def _flat_view(self) -> tuple[Capture, Capture, Evaluator]:
+        """The model's latest capture, the one for this problem's params, and its evaluator."""
+        flat, model = self._flat, self._instance.model
+        if flat is None or flat[0] is not model.capture:
+            params = self._instance.read_params()
+            own = model.variant(params)
+            flat = self._flat = model.capture, own, own.evaluator(params)
+        return flat
 
     @property
     def _rows(self) -> Rows:
-        return self._definition.rows(self._model.capture)
+        return self._definition.rows(self._flat_view[1])
 
+    @never_compiled
     def solve(
         self,
         solver: str | None = None,
@@ -157,6 +166,7 @@ class Problem:
         finally:
             self._flat = None
 
+    @never_compiled
     def solve_many(
         self, cases: Iterable[Mapping[str, Any]], *, executor: Executor | None = None, **shared: Any
     ) -> list[Result]:
@@ -174,6 +184,7 @@ class Problem:
 
         return solve_many(self._instance, cases, executor, shared)
 
+    @never_compiled
     def with_params(self, params: Mapping[str, Any]) -> Problem:
         """A problem with other values for some or all of the params, sharing all that is compiled."""
         other = object.__new__(type(self))
@@ -181,6 +192,7 @@ class Problem:
         other._evaluator  # noqa: B018 - reads the params, so that wrong ones are reported here
         return other
 
+    @never_compiled
     def refresh(self) -> None:
         """Notice now what has changed in Python (closures, numbers, the params' values); `solve` does so itself."""
         self._instance.refresh()
@@ -237,7 +249,7 @@ class Problem:
         vector = as_array(flat, "flat")
         if vector.shape != (self.n,):
             raise ModelError(f"flat has shape {vector.shape}, but the problem has {self.n} variables.")
-        with torch.inference_mode(False):
+        with outside_inference():
             return self._definition.variables.layout.unpack(vector)
 
     def objective(self, x: Vector) -> float:

@@ -14,6 +14,7 @@ from torch import Tensor
 from nlpbridge import solvers
 from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.result import Result, State
+from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.model import Capture, Model
 from nlpbridge.diagnostics.explain import at_solution, nonfinite_causes
 from nlpbridge.errors import ModelError, warn
@@ -94,12 +95,12 @@ class Solve:
     def run(self) -> Result:
         """Solve, and make sure that what was solved is what the user's functions compute."""
         if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):
+            with outside_inference():
                 return self.run()
         settings, checking_since = self._arguments.settings, time.perf_counter()
         self._recheck = self._arguments.recheck or not self._history.has_solved
         before = self._model.capture
-        capture = self._model.refresh(self._params) if self._recheck else before
+        capture = self._model.refresh(self._params) if self._recheck else self._model.for_params(self._params)
         started = time.perf_counter()
         self._checking_seconds = started - checking_since
         outcome, difference = self._solve(capture, self._arguments.solver, settings)
@@ -141,7 +142,8 @@ class Solve:
         try:
             if outcome.status is Status.EVALUATION_ERROR:
                 outcome = self._with_cause(outcome)
-            difference = capture.disagreement(outcome.x, self._params) if self._recheck else None
+            called_back = callback is not None
+            difference = capture.disagreement(outcome.x, self._params, called_back) if self._recheck else None
         except BaseException:
             self._finish(replace(outcome, status=Status.STOPPED, message="Stopped before the point could be checked."))
             raise

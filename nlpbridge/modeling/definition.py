@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.model import Capture, Model
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.constraints import OBJECTIVE, Rows, named_constraints, read_limits
@@ -92,7 +93,7 @@ class Definition:
         structure = self.variables.structure
         if not structure.modules:
             return
-        with torch.inference_mode(False), torch.enable_grad():
+        with outside_inference():
             leaves = [leaf.requires_grad_() for leaf in self.variables.layout.tensors(self.inner_start())]
             values = capture.run_with_autograd(leaves, read_params())
         for function, value in values.items():

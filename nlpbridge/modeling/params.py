@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array, unknown_name
 from nlpbridge.modeling.module_substitution import first_difference, named_tensors
@@ -83,7 +84,7 @@ class Params:
     def read(self, sources: Sources) -> Sequence[Tensor]:
         """A checked copy of each leaf's present value."""
         if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):
+            with outside_inference():
                 return self.read(sources)
         leaves = []
         for name, value, (shape, dtype, device) in zip(self.names, self.select(sources), self._forms, strict=True):

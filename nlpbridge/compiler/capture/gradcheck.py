@@ -11,13 +11,14 @@ blocks by their weight in it, and the lighter blocks are checked alone.
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from nlpbridge import process
 from nlpbridge.compiler.capture import faults
+from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.errors import HessianUnavailableError, ModelError
 
 # One step that agrees is enough. The first is near eps^(1/3), the best for a central difference; the second suits a
@@ -33,6 +34,7 @@ BLOCKS = (1e-2, 1e-5, 1e-9)
 BLOCK_TOLERANCE = 2e-2
 # A block is wrong only if the differences with both these steps agree with each other, and not with autograd.
 BLOCK_STEPS = (1e-4, 1e-5)
+_NO_WARNINGS = process.ignoring_warnings()
 _NO_FORMULA = re.compile("derivative for .* not implemented|no autograd formula|it is ill-defined")
 
 
@@ -57,10 +59,8 @@ class Gradcheck:
 
     def __call__(self, order: int) -> None:
         if order not in self._passed:
-            with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                holds = any(self._holds(order, seed, step) for seed, step in enumerate(STEPS))
-                self._passed[order] = holds and self._holds_in_blocks(order)
+            with outside_inference():
+                self._passed[order] = process.holding([_NO_WARNINGS], self._passes, order)
         if self._passed[order]:
             return
         if order == 1:
@@ -74,6 +74,9 @@ class Gradcheck:
             f"{self._subject} has a second derivative that differs from finite differences of its gradient. Write any "
             'custom backward in differentiable operations on its saved inputs, or pass hessian="limited-memory".'
         )
+
+    def _passes(self, order: int) -> bool:
+        return any(self._holds(order, seed, step) for seed, step in enumerate(STEPS)) and self._holds_in_blocks(order)
 
     def _holds(self, order: int, seed: int, step: float) -> bool:
         trial = _Trial(self._function, self._point, self._room, seed)

@@ -18,8 +18,9 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
+from nlpbridge import process
+from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.codegen.kernels import Tables
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.ir.reporting import PassLog
@@ -99,7 +100,7 @@ class Engine:
             if not self._run(words, x, out) and not self._run(words, as_vector(x, self.n, "x"), out):
                 raise ValueError(f"out must be a writable, contiguous float64 vector of length {callback.size}.")
             if self._links:
-                with torch.inference_mode(False), np.errstate(all="ignore"):
+                with outside_inference(), np.errstate(all="ignore"):
                     self._advance(callback.users, callback.needs_partials, out)
                     callback.plan.run(out)
         return out
@@ -182,8 +183,8 @@ class Engine:
     def _timed(self, build: Callable[[], Built]) -> Built:
         before, start = self.build_seconds, time.perf_counter()
         try:
-            with torch.inference_mode(False):
-                return build()
+            with outside_inference():
+                return process.holding([process.NO_COLLECTIONS], build)
         finally:
             self.build_seconds = before + time.perf_counter() - start
 

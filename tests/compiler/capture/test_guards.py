@@ -147,3 +147,12 @@ def test_a_python_value_that_keeps_changing_is_announced():
     problem = nb.Problem(lambda x, p: squares(x - float(p["to"])), [0.0], params={"to": 0})
     with pytest.warns(nb.PerformanceWarning, match=r"Python values from params.*test_guards.py"):
         assert_allclose([problem.solve("BFGS", params={"to": k}).x.item() for k in range(10)], range(10), atol=1e-6)
+
+
+def test_a_param_may_set_the_number_of_rows():
+    rows = nb.Constraint(lambda x, p: x[: int(p["k"])], upper=1)
+    one = nb.Problem(lambda x, p: squares(x - 2), [0, 0, 0], constraints=rows, params={"k": 1})
+    two = one.with_params({"k": 2})
+    assert [(problem.m, len(problem.constraints(one.x0))) for problem in (one, two, one)] == [(1, 1), (2, 2), (1, 1)]
+    assert_allclose(one.solve("SLSQP").x, [1, 2, 2], atol=1e-6)
+    assert_allclose(two.solve("SLSQP", recheck=False).x, [1, 1, 2], atol=1e-6)

@@ -32,6 +32,12 @@ class Bounds:
         """The point nearest to `x` inside the variables' bounds."""
         return np.minimum(np.maximum(x, self.lb), self.ub)
 
+    def reflect(self, x: Vector, move: Vector) -> Vector:
+        """`x + move`, each entry going the other way if it has more room there, and at most half way to a bound."""
+        down, up = (self.lb - x) / 2, (self.ub - x) / 2
+        ahead, back = np.minimum(np.maximum(move, down), up), np.minimum(np.maximum(-move, down), up)
+        return x + np.where(np.abs(back) > np.abs(ahead), back, ahead)
+
     @property
     def lower(self) -> Vector:
         """The variables' lower bounds, then the rows' lower limits."""
@@ -52,6 +58,8 @@ class NativeFunctions(NamedTuple):
     run: int
     jobs: list[int]  # for each of FUNCTIONS
     weights: int  # where the Hessian's job reads obj_factor, and then the multipliers
+    # For a scaled problem: factors for x, for the weights, and for the result of each of FUNCTIONS.
+    factors: tuple[Vector, ...] = ()
 
 
 class Evaluator(Protocol):

@@ -43,7 +43,7 @@ class SolveArguments:
         return cls(settings=settings, **{name: value for name, value in keywords.items() if name not in _SETTINGS})
 
 
-_SETTINGS = [field.name for field in fields(Settings)]
+_SETTINGS = [field.name for field in fields(Settings) if field.name != "may_switch_solver"]
 _NAMES = [*(field.name for field in fields(SolveArguments) if field.name != "settings"), *_SETTINGS]
 
 

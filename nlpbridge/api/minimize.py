@@ -10,12 +10,13 @@ import numpy as np
 import scipy.sparse
 import torch
 
+from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.problem import Problem
 from nlpbridge.api.result import Result, State
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.constraints import Constraint
-from nlpbridge.solvers import Status
+from nlpbridge.solvers import Settings, Status
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
@@ -53,6 +54,7 @@ def minimize(
     lower, upper = _bounds(bounds, start.shape)
     listed = constraints if isinstance(constraints, list | tuple) else [] if constraints is None else [constraints]
     rows = [_constraint(constraint, position, start.size, device) for position, constraint in enumerate(listed)]
+    may_switch_solver = method is None
     if method is None:
         method = "SLSQP" if rows else "BFGS" if bounds is None else "L-BFGS-B"
     problem = Problem(
@@ -62,9 +64,11 @@ def minimize(
     verbose = bool(options.pop("disp", False))
     # The other methods count their own iterations, and then give their full report, such as hess_inv.
     max_iter = options.pop("maxiter", None) if str(method).lower() in ("ipopt", "tnc") else None
-    result = problem.solve(
-        method, tol=tol, max_iter=max_iter, verbose=verbose, callback=_callback(callback, method), options=options
+    settings = Settings(
+        tol=tol, max_iter=max_iter, verbose=verbose, options=options, may_switch_solver=may_switch_solver
     )
+    arguments = SolveArguments(solver=method, callback=_callback(callback, method), settings=settings)
+    result = problem._instance.solve(arguments, keep=lambda result: None)
     return _optimize_result(result, problem)
 
 

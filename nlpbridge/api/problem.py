@@ -50,6 +50,8 @@ class Problem:
         maximize: Maximise the objective. The flat view and the multipliers then use its negative.
         engine: "auto" compiles what it can and warns about the rest; "compiled" raises instead; "eager" uses
             autograd only.
+        scale: The variables' typical magnitudes, in the forms of `lower`. Whatever is left out is inferred.
+        objective_scale: The objective's typical magnitude, likewise.
 
     Attributes:
         last_result: The Result of the latest solve, even one that an exception or Ctrl-C ended; None before any.
@@ -69,8 +71,12 @@ class Problem:
         params: Mapping[str, Any] | None = None,
         maximize: bool = False,
         engine: str = "auto",
+        scale: Any = None,
+        objective_scale: float | None = None,
     ) -> None:
-        definition = Definition(objective, x0, lower, upper, constraints, params, maximize, engine)
+        definition = Definition(
+            objective, x0, lower, upper, constraints, params, maximize, engine, scale, objective_scale
+        )
         self._adopt(Instance(definition, dict(entries(params or {}))))
         capture = self._model.capture  # captures now, so that a faulty function or limit is reported here
         definition.rows(capture)
@@ -324,7 +330,15 @@ class Problem:
         capture, variables = self._model.capture, definition.variables.layout
         params, rows, bounds = self._instance.read_params(), self._rows.layout, definition.bounds(capture)
         return check(
-            ProblemAtPoint(capture=capture, params=params, x=point, variables=variables, rows=rows, bounds=bounds)
+            ProblemAtPoint(
+                capture=capture,
+                params=params,
+                x=point,
+                variables=variables,
+                rows=rows,
+                bounds=bounds,
+                scales=definition.scales(capture),
+            )
         )
 
     def spy(self) -> Figure:

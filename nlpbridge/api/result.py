@@ -18,7 +18,7 @@ from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array, unknown_name
 from nlpbridge.modeling.pytree import join
 from nlpbridge.modeling.solution import Solution
-from nlpbridge.solvers import Status, Timing
+from nlpbridge.solvers import Attempt, Status, Timing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,6 +58,7 @@ class Result:
         history: NumPy arrays with one entry per iteration, at least "fun" and "violation".
         timings: `.seconds` and `.calls` for "setup" (one-time work), "solver" and each callback.
         raw: The solver's own report.
+        attempts: What was tried, in order, each with `solver`, `note`, `status` and `nit`.
     """
 
     def __init__(self, solution: Solution) -> None:
@@ -78,6 +79,7 @@ class Result:
         self.history: dict[str, NDArray[Any]] = dict(outcome.history)
         self.timings: dict[str, Timing] = outcome.timings
         self.raw: Any = outcome.raw
+        self.attempts: list[Attempt] = list(outcome.attempts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Result, (self._solution,)

@@ -16,7 +16,7 @@ from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.result import Result, State
 from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.model import Capture, Model
-from nlpbridge.diagnostics.explain import at_solution, nonfinite_causes
+from nlpbridge.diagnostics.explain import at_solution, nonfinite_causes, worst_rows
 from nlpbridge.errors import ModelError, warn
 from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.solution import Solution
@@ -109,7 +109,7 @@ class Solve:
             capture = self._model.recapture(self._params)
             if settings.max_time is not None:
                 settings = replace(settings, max_time=max(settings.max_time - (time.perf_counter() - started), 1e-6))
-            outcome, difference = self._solve(capture, outcome.solver, settings)
+            outcome, difference = self._solve(capture, self._arguments.solver and outcome.solver, settings)
         result = self._finish(outcome if difference is None else _unverified(outcome, difference))
         if self._recheck and difference is None:
             self._history.note_check(
@@ -133,6 +133,7 @@ class Solve:
             callback=None if callback is None else lambda iterate: callback(self._state(iterate)),
             on_interrupt=self._finish,
             maximize=self._definition.maximize,
+            scales=self._definition.scales(capture),
             kept=self._history.kept,
         )
         task.evaluator.jacobianstructure()  # builds all of first order now, so that no callback's time includes it
@@ -142,6 +143,8 @@ class Solve:
         try:
             if outcome.status is Status.EVALUATION_ERROR:
                 outcome = self._with_cause(outcome)
+            elif outcome.status is Status.INFEASIBLE:
+                outcome = replace(outcome, message=f"{outcome.message} {worst_rows(self._solution(outcome))}".rstrip())
             called_back = callback is not None
             difference = capture.disagreement(outcome.x, self._params, called_back) if self._recheck else None
         except BaseException:

@@ -11,6 +11,7 @@ from nlpbridge.diagnostics.differences import derivative_findings
 from nlpbridge.diagnostics.findings import Finding, Report
 from nlpbridge.diagnostics.nonfinite import nonfinite_findings
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
+from nlpbridge.diagnostics.scaling import bad_scaling
 from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.nlp import Vector
 
@@ -49,7 +50,7 @@ def _where_finite(problem: ProblemAtPoint, rng: np.random.Generator) -> list[Fin
     findings += formulation.constant_rows(problem, everywhere)
     if len(near) > 1:
         findings += formulation.duplicate_rows(problem, near, problem.evaluator.constraints(generic), rng)
-    findings += formulation.bad_scaling(problem, here, near)
+    findings += bad_scaling(problem, here, near)
     return findings
 
 

@@ -17,7 +17,7 @@ from nlpbridge.nlp import Indices, Vector
 from nlpbridge.solvers import Status
 
 _SHOWN = 5
-_NOTICEABLE = 1e-6
+_NOTICEABLE = 1e-6  # of a value's own size
 
 _MEANINGS = {
     Status.SOLVED: "The point is feasible and locally optimal; both were checked apart from the solver.",
@@ -52,7 +52,7 @@ def at_solution(solution: Solution) -> ProblemAtPoint:
     return ProblemAtPoint(
         capture=solution.require_capture(),
         params=solution.params,
-        x=solution.outcome.x,
+        x=solution.outcome.x if solution.outcome.ended_at is None else solution.outcome.ended_at,
         variables=solution.variables,
         rows=solution.rows,
         bounds=solution.bounds,
@@ -82,12 +82,12 @@ def explain(solution: Solution) -> Text:
     else:
         sections.append(_violations(solution))
         sections.append(_causes(solution))
-    sections.append(_times(solution))
+    sections += [_attempts(solution), _rescaling(solution), _times(solution)]
     return Text("\n\n".join("\n".join(section) for section in sections if section))
 
 
 def _largest(sizes: Vector) -> list[int]:
-    positions = np.flatnonzero(sizes > _NOTICEABLE)
+    positions = np.flatnonzero(sizes > 0)
     return positions[np.argsort(-sizes[positions], kind="stable")[:_SHOWN]].tolist()
 
 
@@ -101,36 +101,80 @@ def _limit(layout: Layout, position: int, lower: Vector, upper: Vector, at_upper
     return f"{layout.entry(position)} {relation} {(upper if at_upper else lower)[position]:.6g}"
 
 
-def _sides(solution: Solution) -> list[tuple[str, Layout, Vector, Vector, Vector, Vector]]:
-    outcome = solution.outcome
+def _sides(solution: Solution) -> list[tuple[str, Layout, Vector, Vector, Vector, Vector, Vector]]:
+    """For the rows and for the variables: their values, limits, multipliers, and what they are measured against."""
+    outcome, bounds, n = solution.outcome, solution.bounds, solution.variables.size
+    sizes = np.abs(np.concatenate([outcome.x, outcome.constraints])) if outcome.sizes is None else outcome.sizes
     return [
-        ("constraint", solution.rows, outcome.constraints, solution.bounds.cl, solution.bounds.cu, outcome.multipliers),
-        ("bound", solution.variables, outcome.x, solution.bounds.lb, solution.bounds.ub, outcome.bound_multipliers),
+        ("constraint", solution.rows, outcome.constraints, bounds.cl, bounds.cu, outcome.multipliers, sizes[n:]),
+        ("bound", solution.variables, outcome.x, bounds.lb, bounds.ub, outcome.bound_multipliers, sizes[:n]),
     ]
 
 
+def _noticeable_excess(values: Vector, lower: Vector, upper: Vector, sizes: Vector) -> Vector:
+    excess = _excess(values, lower, upper)
+    return np.where(excess > _NOTICEABLE * sizes, excess, 0.0)
+
+
+def worst_rows(solution: Solution) -> str:
+    """A sentence that names the violated constraints, the worst first."""
+    _, layout, values, lower, upper, _, sizes = _sides(solution)[0]
+    excess = _noticeable_excess(values, lower, upper, sizes)
+    violated = np.argsort(-excess, kind="stable")[: np.count_nonzero(excess)]
+    return f"Violated: {listed(layout, violated)}." if violated.size else ""
+
+
 def _binding(solution: Solution) -> list[str]:
-    lines = []
-    for kind, layout, values, lower, upper, multipliers in _sides(solution):
-        strength = np.abs(multipliers)
-        gaps = np.where(multipliers > 0, upper - values, values - lower)
-        for k in _largest(np.where((gaps < strength) & (lower < upper), strength, 0.0)):
-            limit = _limit(layout, k, lower, upper, multipliers[k] > 0)
-            lines.append(f"  {kind} {limit}, multiplier {multipliers[k]:.4g}")
+    lines, sides = [], _sides(solution)
+    with np.errstate(invalid="ignore"):
+        strongest = max(np.nanmax(np.abs(side[5]) * side[6], initial=0.0) for side in sides)
+        for kind, layout, values, lower, upper, multipliers, sizes in sides:
+            effects, gaps = np.abs(multipliers) * sizes, np.where(multipliers > 0, upper - values, values - lower)
+            holds = (gaps <= 1e-3 * sizes) & (effects >= _NOTICEABLE * strongest) & (lower < upper)
+            for k in _largest(np.where(holds, effects, 0.0)):
+                limit = _limit(layout, k, lower, upper, multipliers[k] > 0)
+                lines.append(f"  {kind} {limit}, multiplier {multipliers[k]:.4g}")
     return ["The inequalities that hold the solution most firmly:", *lines] if lines else []
 
 
 def _violations(solution: Solution) -> list[str]:
     lines = []
-    for kind, layout, values, lower, upper, _ in _sides(solution):
-        excess = _excess(values, lower, upper)
-        count = int(np.sum(excess > _NOTICEABLE))
-        if count:
-            lines.append(f"{counted(count, kind)} of {layout.size:,} violated, the worst first:")
+    for kind, layout, values, lower, upper, _, sizes in _sides(solution):
+        excess = _noticeable_excess(values, lower, upper, sizes)
+        if count := np.count_nonzero(excess):
+            lines.append(f"{counted(int(count), kind)} of {layout.size:,} violated, the worst first:")
         for k in _largest(excess):
             limit = _limit(layout, k, lower, upper, values[k] > upper[k])
             lines.append(f"  {limit}, but it is {values[k]:.6g} (off by {excess[k]:.3g})")
     return lines
+
+
+def _attempts(solution: Solution) -> list[str]:
+    attempts, dropped = solution.outcome.attempts, solution.outcome.dropped
+    if len(attempts) < 2:
+        return []
+    lines = [f"There were {len(attempts)} attempts:"]
+    for number, attempt in enumerate(attempts, 1):
+        ending = f"{attempt.status.name} after {counted(attempt.nit, 'iteration')}"
+        lines.append(wrapped(f"{attempt.solver}, {attempt.note}: {ending}.", f"  {number}. ", "     "))
+    if dropped is not None and dropped.size:
+        lines.append(wrapped(f"These follow from the other equalities: {listed(solution.rows, dropped)}."))
+    return lines
+
+
+def _rescaling(solution: Solution) -> list[str]:
+    units = solution.outcome.units
+    if units is None:
+        return []
+    lines = [f"  the objective: {units.objective:.2g}"] if units.objective != 1 else []
+    for kind, layout, sizes in (
+        ("variable", solution.variables, units.variables),
+        ("constraint", solution.rows, units.rows),
+    ):
+        for block, positions in list(by_block(layout, np.flatnonzero(sizes != 1)))[:_SHOWN]:
+            least, most = sizes[positions].min(), sizes[positions].max()
+            lines.append(f"  {kind} {block.name}: {least:.2g}" + (f" to {most:.2g}" if most > least else ""))
+    return ["The solver worked in these units; all that is reported is in yours:", *lines] if lines else []
 
 
 def _causes(solution: Solution) -> list[str]:
@@ -148,7 +192,7 @@ def _causes(solution: Solution) -> list[str]:
     lines: list[str] = []
     explained: set[str] = set()
     jacobian = problem.jacobian(problem.x)
-    for row in _largest(_excess(values, solution.bounds.cl, solution.bounds.cu)):
+    for row in _largest(_noticeable_excess(values, solution.bounds.cl, solution.bounds.cu, _sides(solution)[0][6])):
         if solution.rows.block_at(row).name in explained:
             continue
         explained.add(solution.rows.block_at(row).name)

@@ -1,4 +1,4 @@
-"""Faults in how a problem is posed: what is unused, constant, repeated, too many or badly scaled."""
+"""Faults in how a problem is posed: what is unused, constant, repeated or too many."""
 
 from __future__ import annotations
 
@@ -14,10 +14,8 @@ from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.errors import counted
 from nlpbridge.nlp import Mask, Vector
 
-# Solvers' default tolerances are absolute, near 1e-8, and so assume numbers within about this factor of one.
-WELL_SCALED = 1e6
 _SAME = 1e-9
-_NOISE = 1e-14  # the slope that rounding leaves on a constant such as softmax(x).sum()
+NOISE = 1e-14  # the slope that rounding leaves on a constant such as softmax(x).sum()
 
 Derivatives: TypeAlias = scipy.sparse.csr_array
 
@@ -46,7 +44,7 @@ def unused_variables(problem: ProblemAtPoint, everywhere: Sequence[Derivatives])
 def constant_rows(problem: ProblemAtPoint, everywhere: Sequence[Derivatives]) -> Iterator[Finding]:
     values = problem.evaluator.constraints(problem.x)
     violated = (values < problem.bounds.cl - _SAME) | (values > problem.bounds.cu + _SAME)
-    for _, rows in by_block(problem.rows, np.flatnonzero(largest(everywhere, 1)[1:] <= _NOISE)):
+    for _, rows in by_block(problem.rows, np.flatnonzero(largest(everywhere, 1)[1:] <= NOISE)):
         hopeless = rows[violated[rows]]
         names = listed(problem.rows, hopeless if hopeless.size else rows)
         message = f"Constraint {names} is constant: no variable changes it beyond rounding at any point tried."
@@ -107,28 +105,8 @@ def too_many_equalities(problem: ProblemAtPoint) -> Iterator[Finding]:
     )
     if equalities > free:
         message = f"There are more equalities ({equalities:,}) than free variables ({free:,})."
-        advice = "Drop the redundant ones, or minimise the sum of their squared errors. Solvers refuse such a problem."
-        yield Finding("overdetermined", "error", message, advice)
-
-
-def bad_scaling(problem: ProblemAtPoint, here: Derivatives, nearby: Sequence[Derivatives]) -> Iterator[Finding]:
-    # A slope may be small just here, as at a minimum; it is a matter of scale only if it stays so further off.
-    steepest, flattest = largest([here], 1), largest([here, *nearby], 1)
-    extremes = (("as large as", steepest, steepest >= WELL_SCALED), ("at most", flattest, flattest <= 1 / WELL_SCALED))
-    for phrase, sizes, extreme in extremes:
-        varies = np.concatenate([sizes[:1] > 0, sizes[1:] > _NOISE])
-        for _, group in problem.by_function(np.flatnonzero(extreme & varies)):
-            worst = int(group[np.abs(np.log(sizes[group])).argmax()])
-            column = int(abs(here[[worst]]).argmax())
-            message = f"Bad scaling: the derivatives of {problem.value_name(worst)} are {phrase} {sizes[worst]:.1e}" + (
-                f", with respect to {problem.variables.entry(column)}." if sizes is steepest else "."
-            )
-            advice = (
-                f"Multiply the function{' and its limits' if worst else ''} by about {1 / sizes[worst]:.0e}, "
-                "or measure its variables in other units, so that values and derivatives are near one."
-            )
-            yield Finding("scaling", "warning", message, advice)
-    for _, positions in by_block(problem.variables, np.flatnonzero(np.abs(problem.x) > WELL_SCALED)):
-        size = np.abs(problem.x[positions]).max()
-        message = f"Bad scaling: the variable {listed(problem.variables, positions)} is as large as {size:.1e}."
-        yield Finding("scaling", "warning", message, "Measure it in larger units, so that its values are near one.")
+        advice = (
+            "That solves only if they agree exactly, as redundant ones do. For data that are to be fitted, minimise "
+        )
+        advice += "the sum of their squared errors."
+        yield Finding("overdetermined", "warning", message, advice)

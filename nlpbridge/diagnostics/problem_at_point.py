@@ -15,6 +15,7 @@ from nlpbridge.diagnostics.formatting import by_block
 from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.nlp import Bounds, Evaluator, Indices, Vector, jacobian_matrix
+from nlpbridge.solvers import Scales
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -27,6 +28,7 @@ class ProblemAtPoint:
     variables: Layout
     rows: Layout
     bounds: Bounds
+    scales: Scales = Scales()
 
     @cached_property
     def evaluator(self) -> Evaluator:

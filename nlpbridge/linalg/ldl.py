@@ -114,6 +114,14 @@ class Ldl:
             self._call(substitute, solution)
         return solutions.T
 
+    def inverse_pivots(self) -> Vector:
+        """The diagonal of D⁻¹, by the matrix's rows."""
+        factors, found = self.system.factors, np.empty(self.size)
+        firsts = np.cumsum(factors.eliminated) - factors.eliminated
+        places = np.repeat(factors.indices_at - firsts, factors.eliminated) + np.arange(self.size)
+        found[factors.indices[places]] = factors.inverse[1:]
+        return found
+
     def _call(self, routine: Callable[..., Any], vector: Vector, *numbers: float) -> int:
         if self.size + self.rows.size <= INTERPRETED_UP_TO:
             with np.errstate(all="ignore"):

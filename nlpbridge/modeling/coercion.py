@@ -37,6 +37,14 @@ def as_array(value: Any, what: str, none: float | None = None) -> Array:
     raise ModelError(f"{what} must be a number, or a tensor, array or list of numbers; got {_brief(value)}.")
 
 
+def as_scale(value: Any, what: str) -> Array:
+    """Typical magnitudes, as a fresh array with zero for each None."""
+    array, is_given = as_array(value, what, none=1.0), as_array(value, what, none=0.0) != 0
+    if not np.all((array > 0) & (array < np.inf)):
+        raise ModelError(f"{what} must be positive and finite: it is a typical magnitude. Leave out what is unknown.")
+    return np.where(is_given, array, 0.0)
+
+
 def _without_tensors(value: Any, none: float | None) -> Any:
     if isinstance(value, torch.Tensor):
         if value.is_meta:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from nlpbridge.errors import ModelError
-from nlpbridge.modeling.coercion import Array, as_array, fill, unknown_name
+from nlpbridge.modeling.coercion import Array, as_array, as_scale, fill, unknown_name
 from nlpbridge.modeling.layout import Block, Layout
 from nlpbridge.nlp import Vector
 
@@ -22,7 +22,8 @@ class Constraint:
     """`lower <= fun(x) <= upper`, or `fun(x) == equals`, entry by entry.
 
     `fun` returns a tensor of any shape, or a list or tuple of tensors, which is flattened. The
-    limits broadcast to that result; None, or an infinity, leaves that side free.
+    limits broadcast to that result; None, or an infinity, leaves that side free. `scale`, the result's typical
+    magnitude, broadcasts likewise; left out, it is inferred.
     """
 
     fun: Callable[..., Any]
@@ -30,6 +31,7 @@ class Constraint:
     upper: Any = None
     _: KW_ONLY
     equals: Any = None
+    scale: Any = None
 
     def __post_init__(self) -> None:
         if not callable(self.fun):
@@ -76,6 +78,11 @@ def read_limits(name: str, constraint: Constraint) -> tuple[Array, Array]:
     return value, value
 
 
+def read_scale(name: str, constraint: Constraint) -> Array | None:
+    """A copy of a constraint's scale, not yet broadcast, and zero where it is left out."""
+    return None if constraint.scale is None else as_scale(constraint.scale, f"scale of constraint {name!r}")
+
+
 def _read_pair(lower: Any, upper: Any, owner: str) -> tuple[Array, Array]:
     return as_array(lower, f"lower of {owner}", -np.inf).copy(), as_array(upper, f"upper of {owner}", np.inf).copy()
 
@@ -84,7 +91,11 @@ class Rows:
     """The constraints' rows, once the shape of each one's result is known."""
 
     def __init__(
-        self, shapes: Mapping[str, tuple[int, ...]], limits: Mapping[str, tuple[Array, Array]], device: torch.device
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        limits: Mapping[str, tuple[Array, Array]],
+        scales: Mapping[str, Array],
+        device: torch.device,
     ) -> None:
         self.shapes = dict(shapes)
         self.layout = Layout(
@@ -95,6 +106,9 @@ class Rows:
         for block in self.layout:
             _write(block, limits[block.name], self.cl, self.cu)
         self.layout.require_ordered(self.cl, self.cu, "the constraint")
+        self.scales: Vector | None = np.zeros(self.layout.size) if scales else None
+        for name, scale in scales.items():
+            fill(self.layout.by_name[name].view(self.scales), scale, f"scale of constraint {name!r}")  # type: ignore[arg-type]
 
     def limits(self, changes: Mapping[str, tuple[Any, Any]] | None) -> tuple[Vector, Vector]:
         """The flat limits, with those of the constraints that `changes` names replaced."""

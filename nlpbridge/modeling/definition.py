@@ -15,11 +15,13 @@ from torch import Tensor
 from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.model import Capture, Model
 from nlpbridge.errors import ModelError
-from nlpbridge.modeling.constraints import OBJECTIVE, Rows, named_constraints, read_limits
+from nlpbridge.modeling.coercion import as_scale
+from nlpbridge.modeling.constraints import OBJECTIVE, Rows, named_constraints, read_limits, read_scale
 from nlpbridge.modeling.module_substitution import leaves_reached
 from nlpbridge.modeling.params import Params
 from nlpbridge.modeling.variables import Variables
 from nlpbridge.nlp import Bounds, Vector, pushed_inside
+from nlpbridge.solvers import Scales
 
 ENGINES = ("auto", "compiled", "eager")
 
@@ -37,6 +39,8 @@ class Definition:
         params: Mapping[str, Any] | None,
         maximize: bool,
         engine: str,
+        scale: Any = None,
+        objective_scale: Any = None,
     ) -> None:
         if objective is not None and not callable(objective):
             raise ModelError(
@@ -52,6 +56,11 @@ class Definition:
         self.params = Params(params, self.variables.layout.device)
         named = named_constraints(constraints)
         self._limits = {name: read_limits(name, constraint) for name, constraint in named.items()}
+        self._variable_scales = self.variables.scales(scale)
+        self._row_scales = {name: found for name, row in named.items() if (found := read_scale(name, row)) is not None}
+        self._objective_scale = None if objective_scale is None else as_scale(objective_scale, "objective_scale")
+        if self._objective_scale is not None and self._objective_scale.size != 1:
+            raise ModelError(f"objective_scale must be one number; got the shape {self._objective_scale.shape}.")
         funs = {OBJECTIVE: objective} | {name: constraint.fun for name, constraint in named.items()}
         for name, fun in funs.items():
             if fun is not None:
@@ -76,7 +85,7 @@ class Definition:
         """The constraints' rows. A new capture can change their number."""
         rows = self._rows
         if rows is None or rows.shapes != capture.shapes:
-            rows = self._rows = Rows(capture.shapes, self._limits, self.variables.layout.device)
+            rows = self._rows = Rows(capture.shapes, self._limits, self._row_scales, self.variables.layout.device)
         return rows
 
     def bounds(self, capture: Capture, lower: Any = None, upper: Any = None, limits: Any = None) -> Bounds:
@@ -84,6 +93,18 @@ class Definition:
         lb, ub = self.variables.bounds(lower, upper, base=(self.lb, self.ub))
         cl, cu = self.rows(capture).limits(limits)
         return Bounds(lb=lb, ub=ub, cl=cl, cu=cu)
+
+    def scales(self, capture: Capture) -> Scales:
+        """What the user has said of sizes, outright or by the start."""
+        rows, objective = self.rows(capture), self._objective_scale
+        return Scales(
+            variables=self._variable_scales,
+            rows=rows.scales,
+            objective=None if objective is None else objective.item(),
+            declared_start=self.variables.start,
+            variable_blocks=self.variables.layout.edges,
+            row_blocks=rows.layout.edges,
+        )
 
     def require_variables_used(self, capture: Capture, read_params: Callable[[], Sequence[Tensor]]) -> None:
         """Refuse a function that uses a weight of the user's own module in place of the variable it stands for.

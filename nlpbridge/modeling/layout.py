@@ -44,6 +44,7 @@ class Layout:
             start, self.size = self.size, self.size + math.prod(shape)
             self.blocks.append(Block(name, tuple(shape), start, self.size))
         self.by_name = {block.name: block for block in self.blocks}
+        self.edges = (*(block.start for block in self.blocks), self.size)
         self.tree = tree
         self.device = device
 

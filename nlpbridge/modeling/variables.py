@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nlpbridge.errors import ModelError
-from nlpbridge.modeling.coercion import as_array, fill, unknown_name
+from nlpbridge.modeling.coercion import as_array, as_scale, fill, unknown_name
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.modeling.module_substitution import named_tensors
 from nlpbridge.modeling.pytree import PyTree, entries, join, label
@@ -107,6 +107,14 @@ class Variables:
         lb, ub = self._side(lower, "lower", -np.inf, lb), self._side(upper, "upper", np.inf, ub)
         self.layout.require_ordered(lb, ub, "the variable")
         return lb, ub
+
+    def scales(self, scale: Any) -> Vector | None:
+        """Checked flat scales, zero where `scale` leaves a variable out."""
+        if scale is None:
+            return None
+        for name, item in self._values(scale):
+            as_scale(item, label("scale", name))
+        return self._side(scale, "scale", 0.0, np.zeros(self.layout.size))
 
     def _side(self, value: Any, argument: str, unbounded: float, base: Vector) -> Vector:
         if value is None:

@@ -3,6 +3,18 @@
 from nlpbridge.solvers.dispatch import scipy_arguments, solve
 from nlpbridge.solvers.settings import Settings
 from nlpbridge.solvers.table import SOLVERS
-from nlpbridge.solvers.types import Iterate, Outcome, Status, Task, Timing
+from nlpbridge.solvers.types import Attempt, Iterate, Outcome, Scales, Status, Task, Timing
 
-__all__ = ["SOLVERS", "Iterate", "Outcome", "Settings", "Status", "Task", "Timing", "scipy_arguments", "solve"]
+__all__ = [
+    "SOLVERS",
+    "Attempt",
+    "Iterate",
+    "Outcome",
+    "Scales",
+    "Settings",
+    "Status",
+    "Task",
+    "Timing",
+    "scipy_arguments",
+    "solve",
+]

@@ -8,23 +8,22 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.errors import SolverError, suggestion, warn
-from nlpbridge.solvers.kkt_check import judge
+from nlpbridge.solvers.attempts import LARGEST_FOR_SLSQP, Attempts
 from nlpbridge.solvers.monitor import Monitor
 from nlpbridge.solvers.scipy.methods import BY_NAME
 from nlpbridge.solvers.table import SOLVERS, Solver
 from nlpbridge.solvers.types import Outcome, Task
 
-LARGEST_FOR_SLSQP = 500
-
 
 def solve(name: str | None, task: Task) -> Outcome:
     """Solve with the solver of that name, in any letter case. None is IPOPT, or SciPy where that is missing."""
     solver = _fit_for(task, choose_solver(name, task))
+    solver.check(task)
     monitor = Monitor(task, solver.name)
     try:
-        return judge(monitor, solver.run(monitor))
+        return Attempts(monitor, solver, name is None or task.settings.may_switch_solver).run()
     except BaseException as error:
-        if task.on_interrupt is not None and monitor.recorded:
+        if task.on_interrupt is not None and monitor.iterates:
             task.on_interrupt(monitor.interrupted(error))
         raise
 

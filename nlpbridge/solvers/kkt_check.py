@@ -1,161 +1,231 @@
-"""Our own judgement of the point that a solver returns."""
+"""The first-order conditions at a point, by tests that hold in any units. docs/solvers.md states them.
+
+Every comparison is between quantities in the same unit. A variable is measured against its own size, a row against
+the terms that make it up, and an entry of the Lagrangian's gradient against the terms that cancel in it, or against
+how much it changes when the variables move by their sizes. A gradient times a size is called an *effect*: it is in the
+objective's unit, so effects can be compared across variables.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
-from nlpbridge.nlp import Vector
-from nlpbridge.solvers.monitor import Monitor, all_finite, excess, violation_of
-from nlpbridge.solvers.point import Point, active_sides
-from nlpbridge.solvers.types import Claim, Outcome, Status, Tolerances
+from nlpbridge.nlp import Mask, Vector
+from nlpbridge.solvers.monitor import all_finite
+from nlpbridge.solvers.point import Point, irregular, probe
+from nlpbridge.solvers.sizes import ROUNDING, Sizes
+from nlpbridge.solvers.types import Tolerances
 
-CLEARLY_OPTIMAL = 1e-6
-ACCEPTABLE_OPTIMALITY = 1e-3
-ACCEPTABLE_STEP = 1e-6
-RELATIVE_FEASIBILITY = 2e-8  # just above the 1e-8 by which IPOPT relaxes an inequality
-DIVERGED_BEYOND = 1e15
-SUCCESSES = (Status.SOLVED, Status.ACCEPTABLE)
+ACTIVE = 1e-3  # a limit this near, relatively, may be given a multiplier
+# Of the optimality tolerance: the effect below which a gradient is negligible beside the largest effect, and likewise
+# a multiplier times the distance to its limit. An interior-point method leaves both everywhere, at the barrier's size.
+NEGLIGIBLE_GRADIENT, NEGLIGIBLE_SLACKNESS = 0.01, 0.1
+NEAR, FAR = 1e-3, 0.1  # of each size: how far the gradient is probed. A kink looks curved only from near.
+LARGEST_DENSE_FIT = 250_000
+
+
+class Measures:
+    """What the quantities at a point are measured against. Vectors over limits have the variables, then the rows."""
+
+    def __init__(self, point: Point, sizes: Sizes) -> None:
+        self.point, self.sizes = point, sizes
+        bounds, magnitudes = point.task.bounds, np.abs(point.x)
+        own = np.maximum(magnitudes, sizes.least)
+        self.entries = np.abs(point.jacobian)
+        if not all_finite(self.entries):
+            self.entries[~np.isfinite(self.entries)] = 0.0
+        rows = np.bincount(point.rows, self.entries * own[point.columns], bounds.cl.size) + np.abs(point.constraints)
+        if (given := point.task.scales.rows) is not None:
+            rows = np.fmax(rows, given)
+        self.of_values = np.concatenate([own, rows])
+        values, lower, upper = np.concatenate([point.x, point.constraints]), bounds.lower, bounds.upper
+        self.above_lower, self.below_upper, widths = values - lower, upper - values, upper - lower
+        self.is_equality = widths == 0
+        # Between narrow limits far from zero, it is the width that says what a small move is.
+        self.of_moves = np.where(self.is_equality, self.of_values, np.minimum(self.of_values, widths))
+        self.fine = self.of_moves[: own.size]
+        self.coarse = np.minimum(np.maximum(magnitudes, sizes.variables), widths[: own.size])
+
+    def allowed_violation(self, tolerance: float) -> Vector:
+        allowed = tolerance * self.of_values
+        allowed[self.fine.size :] += ROUNDING * self.sizes.rows  # for a row that ends flat, at zero
+        return allowed
+
+    def is_feasible(self, tolerance: float) -> bool:
+        return bool((np.minimum(self.above_lower, self.below_upper) >= -self.allowed_violation(tolerance)).all())
+
+    def active_sides(self, reach: float = ACTIVE) -> tuple[Mask, Mask]:
+        """Which limits are passed or within `reach`: the lower ones, and the upper ones."""
+        margin = reach * self.of_moves
+        return self.is_equality | (self.above_lower <= margin), self.is_equality | (self.below_upper <= margin)
+
+    def fit_multipliers(self, reach: float = ACTIVE) -> Vector:
+        """Least-squares multipliers of the right signs, for the rows within `reach` of a limit."""
+        point, n, (at_lower, at_upper) = self.point, self.fine.size, self.active_sides(reach)
+        fitted, active = np.zeros(at_lower.size), np.flatnonzero(at_lower | at_upper)
+        effects = point.gradient * self.fine
+        largest = np.abs(effects).max()
+        if not (np.any(active >= n) and 0 < largest < math.inf and all_finite(point.jacobian)):
+            return fitted[n:]
+        from scipy import optimize  # slow to load
+
+        normals = self.normals()[active]
+        lengths = np.sqrt(normals.multiply(normals).sum(axis=1))
+        lengths[lengths == 0] = 1.0
+        matrix = (sparse.diags_array(1 / lengths) @ normals).T
+        signs = np.where(at_lower[active], -np.inf, 0.0), np.where(at_upper[active], np.inf, 0.0)
+        if matrix.shape[0] * matrix.shape[1] <= LARGEST_DENSE_FIT:
+            fit = optimize.lsq_linear(matrix.toarray(), -effects / largest, signs, method="bvls")
+        else:
+            fit = optimize.lsq_linear(matrix, -effects / largest, signs, lsmr_tol=1e-10, max_iter=20)
+        fitted[active] = fit.x * largest / lengths
+        return fitted[n:]
+
+    def normals(self) -> sparse.csr_array:
+        """The gradients of the variables and of the rows, for variables that are measured in their sizes."""
+        point, shape = self.point, (self.point.constraints.size, self.fine.size)
+        jacobian = sparse.csr_array((point.jacobian * self.fine[point.columns], (point.rows, point.columns)), shape)
+        return sparse.vstack([sparse.diags_array(self.fine), jacobian], format="csr")
 
 
 class Conditions:
-    """The first-order conditions at a point, under one choice of multipliers."""
+    """The first-order conditions under one choice of multipliers. Those of the bounds are fitted if they are None."""
 
-    def __init__(self, point: Point, claim: Claim) -> None:
-        task, reach = point.task, max(claim.tolerances.relative, claim.tolerances.step)
-        self.point = point
-        self.multipliers = point.fit_multipliers(reach) if claim.multipliers is None else claim.multipliers
-        gradient = point.lagrangian_gradient(self.multipliers)
-        if claim.bound_multipliers is None:
-            self.bound_multipliers = point.fit_bound_multipliers(self.multipliers, reach)
-        else:
-            # Not every IPOPT reports the multipliers of fixed variables.
-            self.bound_multipliers = np.where(task.bounds.lb == task.bounds.ub, -gradient, claim.bound_multipliers)
+    def __init__(
+        self, measures: Measures, multipliers: Vector, bound_multipliers: Vector | None, has_hessian: bool
+    ) -> None:
+        self.measures, self.point, self.multipliers = measures, measures.point, multipliers
+        self.has_hessian, n = has_hessian, measures.fine.size
+        self.gradient = gradient = self.point.lagrangian_gradient(multipliers)
+        if bound_multipliers is None:
+            at_lower, at_upper = measures.active_sides()
+            is_pressing = (at_lower[:n] & (gradient > 0)) | (at_upper[:n] & (gradient < 0))
+            self.bound_multipliers = np.where(is_pressing, -gradient, 0.0)
+        else:  # not every IPOPT reports the multipliers of fixed variables
+            self.bound_multipliers = np.where(measures.is_equality[:n], -gradient, bound_multipliers)
         # A bound can take up even an infinite gradient, as that of sqrt(x) at zero.
         self.residual = np.where(gradient == -self.bound_multipliers, 0.0, gradient + self.bound_multipliers)
-        self._values = np.concatenate([point.x, point.constraints])
-        self._limits = task.bounds.lower, task.bounds.upper
-        self._all_multipliers = np.concatenate([self.bound_multipliers, self.multipliers])
-        gaps = np.where(self._all_multipliers > 0, self._limits[1] - self._values, self._values - self._limits[0])
-        self._slackness = np.where(gaps > 0, np.abs(self._all_multipliers) * np.minimum(gaps, 1.0), 0.0)
-        self.optimality = float(np.maximum(np.abs(self.residual).max(), self._slackness.max()))
+        signed = np.concatenate([self.bound_multipliers, multipliers])
+        self.strengths = np.abs(signed)
+        self.gaps = np.where(signed > 0, measures.below_upper, measures.above_lower)
+        slackness = np.where(self.gaps > 0, self.strengths * np.minimum(self.gaps, 1.0), 0.0)
+        self.optimality = float(np.maximum(np.abs(self.residual).max(), slackness.max()))  # in the user's units
+
+    @cached_property
+    def is_held(self) -> Mask:
+        """Per variable and row, whether it is fixed or pressed against a limit."""
+        measures = self.measures
+        return measures.is_equality | ((self.gaps <= ACTIVE * measures.of_moves) & (self.strengths > 0))
+
+    @cached_property
+    def is_uncoupled(self) -> Mask:
+        """Per variable, whether it is in no row that is held, and not fixed, so that it may move by itself."""
+        point, n = self.point, self.residual.size
+        is_uncoupled = ~self.measures.is_equality[:n]
+        is_uncoupled[point.columns[self.is_held[n:][point.rows]]] = False
+        return is_uncoupled
+
+    @cached_property
+    def _objective_effect(self) -> float:
+        effects = np.abs(self.point.gradient) * self.measures.fine
+        return float(effects.max(where=np.isfinite(effects), initial=0.0))
+
+    @cached_property
+    def terms(self) -> Vector:
+        """Per variable, the size of the terms that cancel in the Lagrangian's gradient."""
+        point, measures = self.point, self.measures
+        by_rows = np.bincount(point.columns, measures.entries * np.abs(self.multipliers)[point.rows], point.x.size)
+        # Dependent rows allow huge multipliers that only cancel each other, and must not excuse an error.
+        return np.abs(point.gradient) + np.minimum(by_rows, self._objective_effect / measures.fine)
+
+    @cached_property
+    def first_order_effect(self) -> float:
+        """The largest effect on a variable that no bound holds: the force against a bound excuses no other error."""
+        effects, is_held = self.terms * self.measures.fine, self.is_held[: self.residual.size]
+        if is_held.all():  # a vertex, where the weakest force is the one to be sure of
+            largest = effects.min(where=effects > 0, initial=effects.max())
+        else:
+            largest = effects.max(where=~is_held, initial=0.0)
+        return max(float(largest), self.point.task.scales.objective or 0.0)
+
+    @cached_property
+    def curvature(self) -> Vector:
+        """Per variable, how much its entry of the gradient changes, at the present rate, over moves of the sizes."""
+        if not self.has_hessian:
+            return np.maximum(*(np.minimum(self._secant(NEAR, k), self._secant(FAR, k)) for k in self._variants))
+        fine, (rows, columns) = self.measures.fine, self.point.task.evaluator.hessianstructure()
+        entries = np.abs(self.hessian)
+        entries[~np.isfinite(entries)] = 0.0
+        # A held variable does not move, and at a singular bound its curvature is huge. It counts only for itself.
+        moves, is_diagonal = fine * ~self.is_held[: fine.size], rows == columns
+        beside = np.bincount(columns, entries * moves[rows] * ~is_diagonal, fine.size)
+        return np.bincount(rows, entries * np.where(is_diagonal, fine[columns], moves[columns]), fine.size) + beside
+
+    @cached_property
+    def hessian(self) -> Vector:
+        evaluator = self.point.task.evaluator
+        return (
+            evaluator.hessian(self.point.x, self.multipliers, 1.0)
+            if evaluator.hessianstructure()[0].size
+            else np.zeros(0)
+        )
+
+    @cached_property
+    def far_curvature(self) -> Vector:
+        """The same as seen from further off, where a flat minimum such as that of x⁴ has risen."""
+        return np.maximum(self.curvature, np.maximum(*(self._secant(FAR, k) for k in self._variants)))
+
+    _variants = (0, 1)  # along a single direction, an entry's change may cancel by chance
+
+    def _secant(self, distance: float, variant: int) -> Vector:
+        """The lesser of the changes on either side, since an exponential is far steeper on one."""
+        if (distance, variant) not in self._secants:
+            point, changes = self.point, []
+            move = distance * self.measures.fine * irregular(point.x.size, variant)
+            for side in (move, -move):
+                beside = probe(point.task, point.task.bounds.reflect(point.x, side))
+                gradient = np.nan if beside is None else beside.lagrangian_gradient(self.multipliers)
+                changes.append(np.abs(gradient - self.gradient) / distance)
+            self._secants[distance, variant] = np.fmin(*changes)
+        other = self._secants.get((NEAR, variant), 0.0)  # a far probe may leave the functions' domain
+        found = np.where(np.isnan(self._secants[distance, variant]), other, self._secants[distance, variant])
+        return np.where(np.isfinite(found), found, 0.0)
+
+    @cached_property
+    def _secants(self) -> dict[tuple[float, int], Vector]:
+        return {}
+
+    def effect_with(self, curvature: Vector) -> float:
+        """The largest effect, of first or of second order."""
+        effects = curvature * self.measures.fine
+        return float(effects.max(where=~self.is_held[: effects.size], initial=self.first_order_effect))
+
+    def unexplained(self, tolerances: Tolerances, curvature: Vector | None = None) -> Mask:
+        """The variables whose gradient is too large, and the variables and rows with a multiplier but no limit near."""
+        measures, n, tolerance = self.measures, self.residual.size, tolerances.optimality
+        own, effect = self.terms, self.first_order_effect
+        if curvature is not None:
+            own, effect = own + curvature, self.effect_with(curvature)
+        residual = np.abs(self.residual)
+        slackness = self.strengths * np.minimum(self.gaps, measures.of_moves) / (NEGLIGIBLE_SLACKNESS * tolerance)
+        is_wrong = (self.gaps > tolerance * measures.of_moves) & (slackness > effect)
+        if curvature is not None:  # a bound that is hardly pressed is approached only as the root of the barrier
+            is_wrong[:n] &= slackness[:n] > curvature * measures.fine
+        is_wrong[:n] |= ~(
+            (residual <= tolerance * own) | (residual * measures.coarse <= NEGLIGIBLE_GRADIENT * tolerance * effect)
+        )
+        return is_wrong
 
     def hold(self, tolerances: Tolerances) -> bool:
-        """Whether the point is stationary, with multipliers only on limits that it touches."""
-        if self.optimality <= tolerances.optimality:
-            return True
+        """Whether the point is stationary, with multipliers only on limits that it touches. Cheapest test first."""
         if not math.isfinite(self.optimality):
             return False
-        at_lower, at_upper = active_sides(self._values, *self._limits, max(tolerances.relative, tolerances.step))
-        touching = np.where(self._all_multipliers > 0, at_upper, at_lower)
-        if np.any((self._slackness > tolerances.optimality) & ~touching):
-            return False
-        allowed = tolerances.optimality + tolerances.relative * self.point.term_sizes(self.multipliers)
-        steep = np.abs(self.residual) > allowed
-        return not steep.any() or self._levels_out(np.where(steep, self.residual, 0.0), allowed, tolerances.step)
-
-    def _levels_out(self, residual: Vector, allowed: Vector, step: float) -> bool:
-        """Whether a tiny step downhill changes the gradient by as much as is left of it.
-
-        Under strong curvature, even the float nearest to a minimum has a large gradient.
-        """
-        point, task = self.point, self.point.task
-        downhill = -np.sign(residual) * step * np.maximum(np.abs(point.x), 1.0)
-        nearby = Point(task, np.clip(point.x + downhill, task.bounds.lb, task.bounds.ub))
-        change = np.abs(nearby.lagrangian_gradient(self.multipliers) - point.lagrangian_gradient(self.multipliers))
-        return bool(np.all(np.abs(residual) <= allowed + np.where(np.isfinite(change), change, 0.0)))
-
-
-def judge(monitor: Monitor, claim: Claim) -> Outcome:
-    """The outcome at the solver's final point, a success only if that point passes our own tests."""
-    monitor.begin("verdict")
-    task = monitor.task
-    point = Point(task, claim.x)
-    violation = violation_of(point.x, point.constraints, task.bounds)
-    with np.errstate(all="ignore"):
-        conditions = Conditions(point, claim)
-        status, message = claim.status, claim.message
-        if status in (*SUCCESSES, Status.FAILED, Status.INFEASIBLE):
-            status, message, conditions = _decide(conditions, claim, violation)
-        elif status is Status.EVALUATION_ERROR:
-            # A solver can trip over an infinite derivative at the very minimum, as that of sqrt(x) at zero.
-            decision = _decide(conditions, claim, violation)
-            if decision[0] in SUCCESSES:
-                status, message, conditions = decision
-    return monitor.outcome(
-        x=point.x,
-        fun=point.fun,
-        constraints=point.constraints,
-        multipliers=conditions.multipliers,
-        bound_multipliers=conditions.bound_multipliers,
-        status=status,
-        message=message,
-        violation=violation,
-        optimality=conditions.optimality,
-        raw=claim.raw,
-    )
-
-
-def _decide(conditions: Conditions, claim: Claim, violation: float) -> tuple[Status, str, Conditions]:
-    """The status of a solve that ended by itself, whether the solver claims success or gave up."""
-    point = conditions.point
-    report = f"The solver reported: {claim.message}"
-    has_values = math.isfinite(point.fun) and math.isfinite(violation)
-    is_feasible = has_values and _is_feasible(point, violation, claim.tolerances)
-    if is_feasible and (passed := _grade(conditions, claim)):
-        status, conditions = passed
-        quality = "locally optimal" if status is Status.SOLVED else "nearly optimal"
-        return status, claim.message if status is claim.status else f"The point is {quality}. {report}", conditions
-
-    if point.fun < -DIVERGED_BEYOND or np.abs(point.x).max() > DIVERGED_BEYOND:
-        status, reason = Status.DIVERGED, "The iterates grew without limit; the problem may be unbounded."
-    elif not has_values:
-        status, reason = Status.EVALUATION_ERROR, "The objective or a constraint is not finite at the final point."
-    elif not (all_finite(point.gradient) and all_finite(point.jacobian)):
-        status, reason = Status.EVALUATION_ERROR, "A derivative is not finite at the final point."
-    elif is_feasible:
-        status = Status.FAILED
-        reason = f"The final point is not optimal: its first-order error is {conditions.optimality:.2g}."
-    else:
-        status = Status.FAILED if claim.status is Status.FAILED else Status.INFEASIBLE
-        reason = f"The final point violates the constraints by {violation:.2g}."
-    return status, f"{reason} {report}", conditions
-
-
-def _grade(conditions: Conditions, claim: Claim) -> tuple[Status, Conditions] | None:
-    """The best success that a feasible point earns, with the multipliers that earn it."""
-    strict = claim.tolerances
-    if conditions.hold(strict):
-        return _full_marks(conditions, claim), conditions
-    # The point may be right, and only the solver's multipliers poor.
-    refitted = Conditions(conditions.point, replace(claim, multipliers=None, bound_multipliers=None))
-    if refitted.hold(strict):
-        return _full_marks(refitted, claim), refitted
-    loose = strict.at_least(optimality=ACCEPTABLE_OPTIMALITY, step=ACCEPTABLE_STEP)
-    for candidate in (conditions, refitted):
-        if claim.status in SUCCESSES and candidate.hold(loose):
-            return Status.ACCEPTABLE, candidate
-    return None
-
-
-def _full_marks(conditions: Conditions, claim: Claim) -> Status:
-    """The solver's own claim. One that gave up, as line searches do when rounding is all that is left, has none."""
-    if claim.status in SUCCESSES:
-        return claim.status
-    return Status.SOLVED if conditions.optimality <= CLEARLY_OPTIMAL else Status.ACCEPTABLE
-
-
-def _is_feasible(point: Point, violation: float, tolerances: Tolerances) -> bool:
-    if violation <= tolerances.feasibility:
-        return True
-    task = point.task
-    for values, lower, upper in (
-        (point.x, task.bounds.lb, task.bounds.ub),
-        (point.constraints, task.bounds.cl, task.bounds.cu),
-    ):
-        margin = tolerances.feasibility + RELATIVE_FEASIBILITY * np.abs(values)
-        if excess(values, lower - margin, upper + margin) > 0:
-            return False
-    return True
+        return (
+            not self.unexplained(tolerances).any()
+            or not self.unexplained(tolerances, self.curvature).any()
+            or not self.unexplained(tolerances, self.far_curvature).any()
+        )

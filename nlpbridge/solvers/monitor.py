@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from nlpbridge.nlp import Bounds, Vector
 from nlpbridge.solvers.progress import Progress
 from nlpbridge.solvers.threads import Threads
-from nlpbridge.solvers.transforms import Maximization, Transform
-from nlpbridge.solvers.types import Claim, Iterate, Outcome, Status, Task, Timing
+from nlpbridge.solvers.transforms import Maximization, Transform, Values
+from nlpbridge.solvers.types import Attempt, Claim, Iterate, Outcome, Status, Task, Timing
 
 PARTS = ("setup", "solver", "objective", "gradient", "constraints", "jacobian", "hessian", "callback", "verdict")
+_NONE_YET = (math.inf,)
 
 
 class Halt(BaseException):
@@ -48,21 +49,26 @@ def all_finite(values: NDArray[np.float64]) -> bool:
 
 
 class Monitor:
-    """Follows one solve. A solver sees `task`, and `x`, `fun` and `constraints` are those of its latest iterate.
+    """Follows one solve, through all its attempts. A solver sees `task`, and `x` and `fun` are its latest iterate's.
 
-    The history, the callback and the progress table get each iterate in the user's terms.
+    The history, the callback and the progress table get each iterate in the user's terms. They count on through the
+    attempts, and leave out the start of each but the first.
     """
 
     def __init__(self, task: Task, solver: str) -> None:
-        self._transforms = [(Maximization if task.maximize else Transform)(task)]
-        self.task = task
-        self.solver = solver
+        self._sign, self._bounds = (Maximization if task.maximize else Transform)(task), task.bounds
+        self._transforms: list[Transform] = []
+        self.task, self.solver = task, solver
         self.timings = {part: Timing() for part in PARTS}
         self.threads = Threads()
-        self.x = task.x0
-        self.fun = math.nan
-        self.constraints: Vector | None = None
+        self.attempts: list[Attempt] = []
+        self.recorded = 0  # the iterates of this attempt, its start included
+        self.x, self.fun = task.x0, math.nan
+        self.fun_at_start: float | None = None
+        self._latest: Values = task.x0, math.nan, np.full(task.bounds.cl.size, math.nan)
+        self._lowest: dict[int, tuple[float, Vector]] = {}
         self._rows: list[dict[str, float]] = []
+        self._note = ""
         self._progress: Progress | None = None
         self._started = self._phase_started = perf_counter()
         self._phase = "setup"
@@ -70,9 +76,18 @@ class Monitor:
         self._deadline = math.inf if task.settings.max_time is None else self._started + float(task.settings.max_time)
 
     @property
-    def recorded(self) -> int:
-        """How many iterates there have been, the start included."""
+    def iterates(self) -> int:
+        """Of all attempts, with the first start."""
         return len(self._rows)
+
+    @property
+    def iterations(self) -> int:
+        return max(len(self._rows) - 1, 0)
+
+    def begin_attempt(self, solver: str, note: str) -> None:
+        self.solver, self._note, self.recorded = solver, note, 0
+        if self._progress is not None:
+            self._progress.announce(solver, note)
 
     def through(self, transform: Transform, run: Callable[[Monitor], Claim]) -> Claim:
         """Run a solver on a transform of the task, and map its claim back."""
@@ -81,12 +96,12 @@ class Monitor:
         try:
             return transform.restore_claim(run(self))
         finally:
-            self.task, self.fun = task, self._transforms.pop().restore_objective(self.fun)
+            self.task = task
+            self._transforms.pop()
 
-    def _users_objective(self, fun: float) -> float:
-        for transform in reversed(self._transforms):
-            fun = transform.restore_objective(fun)
-        return fun
+    def lowest_iterates(self) -> list[tuple[float, Vector]]:
+        """The lowest objective and its point, for each order of magnitude of the violation."""
+        return list(self._lowest.values())
 
     def begin(self, phase: str) -> None:
         """Book the time since the last call, less what callbacks took of it, and start the next phase."""
@@ -110,9 +125,23 @@ class Monitor:
 
     def record(self, x: Vector, fun: float, constraints: Vector, violation: float, **columns: float) -> None:
         """Note the next iterate, keeping its arrays. Raises Halt if the callback or the clock says so."""
-        iteration, seconds = len(self._rows), perf_counter() - self._started
-        self.x, self.fun, self.constraints = x, fun, constraints
-        fun = self._users_objective(fun)
+        self.x, self.fun, self.recorded = x, fun, self.recorded + 1
+        if self.recorded == 1 and self._rows:
+            self.check_clock()
+            return
+        is_changed = False
+        for transform in reversed(self._transforms):
+            x, fun, constraints = transform.restore_values(x, fun, constraints)
+            is_changed |= not transform.keeps_violation
+        if is_changed:
+            violation = violation_of(x, constraints, self._bounds)
+        iteration, seconds, self._latest = len(self._rows), perf_counter() - self._started, (x, fun, constraints)
+        if not iteration:
+            self.fun_at_start = fun
+        magnitude = math.frexp(violation)[1] >> 2 if violation else -1000
+        if fun < self._lowest.get(magnitude, _NONE_YET)[0] and violation < math.inf:
+            self._lowest[magnitude] = fun, x
+        fun = self._sign.restore_values(x, fun, constraints)[1]
         self._rows.append({"fun": fun, "violation": violation, "seconds": seconds, **columns})
         if self._progress is not None:
             self._progress.show(iteration, fun, violation, seconds)
@@ -125,7 +154,7 @@ class Monitor:
 
     def not_finite(self, name: str) -> str:
         """The message for a solve that ends because the function `name` is not finite."""
-        place = f"after iteration {self.recorded - 1}" if self.recorded else "at the start"
+        place = f"after iteration {self.iterations}" if self._rows else "at the start"
         return f"There is a NaN or an infinity in the {name} {place}."
 
     def check_clock(self) -> None:
@@ -135,16 +164,19 @@ class Monitor:
                 Status.TIME_LIMIT, f"The time limit of {float(self.task.settings.max_time or 0):g} s was reached."
             )
 
-    def outcome(self, fun: float, **findings: Any) -> Outcome:
+    def outcome(self, x: Vector, fun: float, constraints: Vector, **findings: Any) -> Outcome:
         """Close the books, and join them to what was found at the final point."""
         self.begin("verdict")
-        names = self._rows[0] if self._rows else ("fun", "violation", "seconds")
+        rows = self._rows
+        names = {**rows[0], **rows[-1]} if rows else ("fun", "violation", "seconds")
         outcome = Outcome(
-            fun=self._users_objective(fun),
-            nit=max(len(self._rows) - 1, 0),
-            solver=self.solver,
-            history={name: np.array([row[name] for row in self._rows]) for name in names},
+            x=x,
+            fun=self._sign.restore_values(x, fun, constraints)[1],
+            constraints=constraints,
+            nit=self.iterations,
+            history={name: np.array([row.get(name, math.nan) for row in rows]) for name in names},
             timings=self.timings,
+            attempts=self.attempts,
             **findings,
         )
         if self._progress is not None:
@@ -153,15 +185,18 @@ class Monitor:
 
     def interrupted(self, error: BaseException) -> Outcome:
         """The outcome at the latest iterate, made without running the user's functions again."""
-        n, m = self.task.evaluator.n, self.task.evaluator.m
+        x, fun, constraints = self._latest
+        nit = self.iterations - sum(attempt.nit for attempt in self.attempts)
+        self.attempts.append(Attempt(self.solver, self._note, Status.STOPPED, nit))
         return self.outcome(
-            x=self.x.copy(),
-            fun=self.fun,
-            constraints=np.full(m, math.nan) if self.constraints is None else self.constraints,
-            multipliers=np.zeros(m),
-            bound_multipliers=np.zeros(n),
+            x.copy(),
+            fun,
+            constraints,
+            multipliers=np.zeros(constraints.size),
+            bound_multipliers=np.zeros(x.size),
             status=Status.STOPPED,
             message=f"Interrupted by {type(error).__name__}; this is the last iterate, without multipliers.",
+            solver=self.solver,
             violation=self._rows[-1]["violation"] if self._rows else math.nan,
             optimality=math.nan,
             raw=None,

@@ -26,6 +26,11 @@ class Progress:
         else:
             self._held_back = row
 
+    def announce(self, solver: str, note: str) -> None:
+        """Report that another attempt begins."""
+        print(*filter(None, [self._held_back]), f"{solver} again, {note}", sep="\n", flush=True)
+        self._held_back = ""
+
     def finish(self, outcome: Outcome) -> None:
         """Report the last iteration, if it was held back, and the verdict."""
         if self._held_back:

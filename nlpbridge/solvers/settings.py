@@ -31,6 +31,7 @@ class Settings:
     max_time: float | None = None
     verbose: bool = False
     options: Mapping[str, Any] | None = None  # the solver's own
+    may_switch_solver: bool = False  # later attempts may use another, as they do when none is named
 
     def __post_init__(self) -> None:
         if not isinstance(self.hessian, str) or self.hessian not in HESSIAN_CHOICES:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from nlpbridge.nlp import NO_LIMIT
+from nlpbridge.nlp import NO_LIMIT, Bounds
+from nlpbridge.solvers.ipopt import retries
 from nlpbridge.solvers.ipopt.driver import solve_with_ipopt, why_ipopt_is_missing
+from nlpbridge.solvers.ipopt.options import checked_options
 from nlpbridge.solvers.monitor import Monitor
 from nlpbridge.solvers.scipy.methods import METHODS, Method
-from nlpbridge.solvers.types import Claim, Task
+from nlpbridge.solvers.scipy.options import options_for
+from nlpbridge.solvers.scipy.units import OPTIONS_WITH_UNITS, restore_report
+from nlpbridge.solvers.types import Claim, Task, Units
 
 LARGEST_DENSE_ARRAY = 10**8
 
@@ -24,6 +29,13 @@ class Solver:
     name: str
     run: Callable[[Monitor], Claim]
     why_missing: Callable[[], str | None] = lambda: None  # and how to get it
+    check: Callable[[Task], object] = lambda task: None  # refuses wrong options, before anything is evaluated
+    restore_report: Callable[[Any, Units, Bounds], Any]  # its report of a scaled problem, with that one's bounds
+    remedies: Callable[[Claim], Iterable[tuple[str, dict[str, Any]]]] = (
+        lambda claim: ()
+    )  # notes and options to retry with
+    options_with_units: frozenset[str] = frozenset()  # in lower case
+    limit_options: frozenset[str] = frozenset()  # those that end a long run
     bounds: bool = True
     constraints: bool = True
     dense: bool = False  # whether it keeps an n × n array
@@ -50,14 +62,32 @@ def _solve_with_scipy(method: Method, monitor: Monitor) -> Claim:
 
 
 def _from_scipy(method: Method) -> Solver:
-    run = partial(_solve_with_scipy, method)
-    return Solver(name=method.name, run=run, bounds=method.bounds, constraints=method.constraints, dense=method.dense)
+    return Solver(
+        name=method.name,
+        run=partial(_solve_with_scipy, method),
+        check=partial(options_for, method),
+        restore_report=restore_report,
+        options_with_units=OPTIONS_WITH_UNITS,
+        limit_options=frozenset(method.limits),
+        bounds=method.bounds,
+        constraints=method.constraints,
+        dense=method.dense,
+    )
 
 
 SOLVERS = {
     solver.name: solver
     for solver in (
-        Solver(name="ipopt", run=solve_with_ipopt, why_missing=why_ipopt_is_missing),
+        Solver(
+            name="ipopt",
+            run=solve_with_ipopt,
+            why_missing=why_ipopt_is_missing,
+            check=lambda task: checked_options(task.settings.options or {}),
+            restore_report=retries.restore_report,
+            remedies=retries.remedies,
+            options_with_units=retries.OPTIONS_WITH_UNITS,
+            limit_options=frozenset({"max_iter", "option_file_name"}),
+        ),
         *map(_from_scipy, METHODS),
     )
 }

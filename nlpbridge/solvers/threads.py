@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from nlpbridge.process import followed_by
 from nlpbridge.solvers.types import Timing
 
+Result = TypeVar("Result")
 USER_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 LARGE_MATRIX = 500_000  # entries in a dense matrix, from which on threads pay for themselves
 TOO_SHORT_TO_SHARE = 100e-6  # seconds per call
 
 # Some libraries have one setting for the whole process, so only one solve at a time may change and restore it.
-_in_charge = threading.Lock()
+# Others have one for each thread, so a counted owner would not do.
+_in_charge: dict[str, Threads] = {}
 
 
 @functools.cache
@@ -37,22 +38,25 @@ class Threads:
     def __init__(self) -> None:
         self._usual: list[tuple[Any, int]] = []
 
-    @contextmanager
-    def limited(self, solver: str, dense_entries: float) -> Iterator[None]:
-        """Use one thread, unless the user has chosen a number or the solver works on a large dense matrix."""
-        is_wanted = dense_entries < LARGE_MATRIX and not any(name in os.environ for name in USER_SETTINGS)
-        if not (is_wanted and _in_charge.acquire(blocking=False)):
-            yield
-            return
-        try:
-            counts = [(library, library.get_num_threads()) for library in _libraries(solver)]
-            self._usual = [(library, count) for library, count in counts if count and count > 1]
-            self._limit()
-            yield
-        finally:
-            self._restore()
-            self._usual = []
-            _in_charge.release()
+    def limiting(self, solver: str, dense_entries: float, run: Callable[[], Result]) -> Result:
+        """Run on one thread, unless the user has chosen a number or the solver works on a large dense matrix."""
+        if dense_entries >= LARGE_MATRIX or any(name in os.environ for name in USER_SETTINGS):
+            return run()
+
+        def limited() -> Result:
+            if _in_charge.setdefault("solve", self) is self:
+                counts = [(library, library.get_num_threads()) for library in _libraries(solver)]
+                self._usual = [(library, count) for library, count in counts if count and count > 1]
+                self._limit()
+            return run()
+
+        return followed_by(self._step_down, limited)
+
+    def _step_down(self) -> None:
+        self._restore()
+        self._usual = []
+        if _in_charge.get("solve") is self:
+            del _in_charge["solve"]
 
     def call(self, timing: Timing, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run the user's code with the user's threads, unless its `timing` so far shows that it cannot use them."""

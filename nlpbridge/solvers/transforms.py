@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from nlpbridge.nlp import Evaluator, Vector
-from nlpbridge.solvers.types import Claim, Task
+from nlpbridge.nlp import NO_LIMIT, Bounds, Evaluator, Indices, NativeFunctions, Vector
+from nlpbridge.solvers.types import Claim, Task, Units
+
+Values = tuple[Vector, float, Vector]  # a point, with the objective and the rows there
 
 
 class Transform:
     """The identity. `task` is what the solver sees."""
 
+    keeps_violation = True
+
     def __init__(self, task: Task) -> None:
         self.task = task
 
-    def restore_objective(self, fun: float) -> float:
-        """An objective value of `task`, in terms of the wrapped problem."""
-        return fun
+    def restore_values(self, x: Vector, fun: float, constraints: Vector) -> Values:
+        """An iterate of `task`, in terms of the wrapped problem."""
+        return x, fun, constraints
 
     def restore_claim(self, claim: Claim) -> Claim:
         """What a solver claims of `task`, in terms of the wrapped problem."""
@@ -29,48 +36,128 @@ class Transform:
 class Maximization(Transform):
     """The user maximises, so the evaluator has the objective's negative. Multipliers keep the evaluator's sign."""
 
-    def restore_objective(self, fun: float) -> float:
-        return 0.0 - fun  # never -0.0
+    def restore_values(self, x: Vector, fun: float, constraints: Vector) -> Values:
+        return x, 0.0 - fun, constraints  # never -0.0
+
+
+class WithoutRows(Transform):
+    """These rows have no limits, so a solver passes over them and gives them no multiplier."""
+
+    keeps_violation = False
+
+    def __init__(self, task: Task, rows: Indices) -> None:
+        cl, cu = task.bounds.cl.copy(), task.bounds.cu.copy()
+        cl[rows], cu[rows] = -np.inf, np.inf
+        multipliers = None if task.multipliers is None else np.where(cl < cu, 0.0, task.multipliers)
+        super().__init__(replace(task, bounds=replace(task.bounds, cl=cl, cu=cu), multipliers=multipliers))
 
 
 class Scaling(Transform):
-    """The objective, divided by its size."""
+    """Every quantity, divided by its unit. `restore_report` maps the solver's own report back."""
 
-    def __init__(self, task: Task, objective: float) -> None:
-        self._objective = objective
-        evaluator: Any = task.evaluator if objective == 1.0 else _ScaledEvaluator(task.evaluator, objective)
-        duals = {name: getattr(task, name) for name in ("multipliers", "bound_multipliers")}
-        scaled: dict[str, Any] = {name: dual / objective for name, dual in duals.items() if dual is not None}
-        super().__init__(replace(task, evaluator=evaluator, **scaled))
+    keeps_violation = False
 
-    def restore_objective(self, fun: float) -> float:
-        return fun * self._objective
+    def __init__(self, task: Task, units: Units, restore_report: Callable[[Any, Units, Bounds], Any]) -> None:
+        self._units, self._restore_report = units, restore_report
+        bounds, variables, rows = task.bounds, units.variables, units.rows
+        lb, ub, cl, cu = (
+            np.where(np.abs(limit) < NO_LIMIT, limit / unit, np.copysign(np.inf, limit))
+            for limit, unit in ((bounds.lb, variables), (bounds.ub, variables), (bounds.cl, rows), (bounds.cu, rows))
+        )
+        evaluator: Any = ScaledEvaluator(task.evaluator, units)
+        scaled = replace(
+            task,
+            evaluator=evaluator,
+            x0=task.x0 / variables,
+            bounds=Bounds(lb=lb, ub=ub, cl=cl, cu=cu),
+            multipliers=_times(task.multipliers, rows / units.objective),
+            bound_multipliers=_times(task.bound_multipliers, variables / units.objective),
+            row_sizes=_times(task.row_sizes, 1 / rows),
+        )
+        super().__init__(scaled)
+
+    def restore_values(self, x: Vector, fun: float, constraints: Vector) -> Values:
+        return x * self._units.variables, fun * self._units.objective, constraints * self._units.rows
 
     def restore_claim(self, claim: Claim) -> Claim:
-        for name in ("fun", "jac", "multipliers"):
-            if name in claim.raw:
-                claim.raw[name] = claim.raw[name] * self._objective
-        rows, bounds = (
-            None if v is None else v * self._objective for v in (claim.multipliers, claim.bound_multipliers)
+        units = self._units
+        return replace(
+            claim,
+            x=claim.x * units.variables,
+            raw=self._restore_report(claim.raw, units, self.task.bounds),
+            multipliers=_times(claim.multipliers, units.objective / units.rows),
+            bound_multipliers=_times(claim.bound_multipliers, units.objective / units.variables),
         )
-        return replace(claim, multipliers=rows, bound_multipliers=bounds)
 
 
-class _ScaledEvaluator:
-    def __init__(self, evaluator: Evaluator, objective: float) -> None:
-        self._evaluator, self._objective = evaluator, objective
+def _times(vector: Vector | None, factors: Vector) -> Vector | None:
+    return None if vector is None else vector * factors
+
+
+class ScaledEvaluator:
+    """Implements `nlp.Evaluator`. Patterns, and whatever else has no unit, are the wrapped evaluator's."""
+
+    def __init__(self, evaluator: Evaluator, units: Units) -> None:
+        self._evaluator, self._units = evaluator, units
+        self._variables, self._per_row, self._per_objective = units.variables, 1 / units.rows, 1 / units.objective
+        self._of_gradient = self._variables * self._per_objective
+
+    @cached_property
+    def _of_jacobian(self) -> Vector:
+        if not self._per_row.size:
+            return self._per_row
+        rows, columns = self._evaluator.jacobianstructure()
+        return self._per_row[rows] * self._variables[columns]
+
+    @cached_property
+    def _of_hessian(self) -> Vector:
+        rows, columns = self._evaluator.hessianstructure()
+        return self._variables[rows] * self._variables[columns]
 
     def objective(self, x: Vector) -> float:
-        return self._evaluator.objective(x) / self._objective
+        return self._evaluator.objective(x * self._variables) * self._per_objective
 
     def gradient(self, x: Vector, out: Vector | None = None) -> Vector:
-        return np.divide(self._evaluator.gradient(x, out), self._objective, out=out)
+        return _scaled(self._evaluator.gradient(x * self._variables, out), self._of_gradient)
+
+    def constraints(self, x: Vector, out: Vector | None = None) -> Vector:
+        return _scaled(self._evaluator.constraints(x * self._variables, out), self._per_row)
+
+    def jacobian(self, x: Vector, out: Vector | None = None) -> Vector:
+        return _scaled(self._evaluator.jacobian(x * self._variables, out), self._of_jacobian)
 
     def hessian(self, x: Vector, lagrange: Vector, obj_factor: float, out: Vector | None = None) -> Vector:
-        return self._evaluator.hessian(x, lagrange, obj_factor / self._objective, out)
+        weights = lagrange * self._per_row, obj_factor * self._per_objective
+        return _scaled(self._evaluator.hessian(x * self._variables, *weights, out), self._of_hessian)
 
     def hessian_vector(self, x: Vector, v: Vector, lagrange: Vector, obj_factor: float) -> Vector:
-        return self._evaluator.hessian_vector(x, v, lagrange, obj_factor / self._objective)
+        weights = lagrange * self._per_row, obj_factor * self._per_objective
+        return _scaled(
+            self._evaluator.hessian_vector(x * self._variables, v * self._variables, *weights), self._variables
+        )
+
+    @contextmanager
+    def native(self, with_hessian: bool) -> Iterator[NativeFunctions | None]:
+        weights = np.concatenate([[self._per_objective], self._per_row])
+        results = (
+            weights,
+            self._of_gradient,
+            self._per_row,
+            self._of_jacobian,
+            self._of_hessian if with_hessian else weights,
+        )
+        with self._evaluator.native(with_hessian) as functions:
+            yield (
+                None
+                if functions is None or functions.factors
+                else functions._replace(factors=(self._variables, weights, *results))
+            )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._evaluator, name)
+
+
+def _scaled(values: Vector, factors: Vector) -> Vector:
+    with np.errstate(over="ignore", invalid="ignore"):
+        values *= factors
+    return values

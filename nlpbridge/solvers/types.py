@@ -5,12 +5,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import NDArray
 
 from nlpbridge.errors import SolverError
-from nlpbridge.nlp import Bounds, Evaluator, Vector
+from nlpbridge.nlp import Bounds, Evaluator, Indices, Vector
 from nlpbridge.solvers.settings import Settings
 
 
@@ -26,6 +26,9 @@ class Status(enum.Enum):
     STOPPED = "stopped"
     EVALUATION_ERROR = "evaluation error"
     FAILED = "failed"
+
+
+SUCCESSES = (Status.SOLVED, Status.ACCEPTABLE)
 
 
 @dataclass(slots=True)
@@ -44,6 +47,41 @@ class Iterate:
     x: Vector
     fun: float
     violation: float
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One run of a solver within a solve. `note` says what differed from the first, and why."""
+
+    solver: str
+    note: str
+    status: Status
+    nit: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scales:
+    """What the user says of sizes: any that are given, zero where one is not, and where each named tensor begins."""
+
+    variables: Vector | None = None
+    rows: Vector | None = None
+    objective: float | None = None
+    declared_start: Vector | None = None  # the problem's own, where this solve has another
+    variable_blocks: tuple[int, ...] = ()
+    row_blocks: tuple[int, ...] = ()
+
+    @property
+    def are_given(self) -> bool:
+        return not (self.variables is None and self.rows is None and self.objective is None)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Units:
+    """What a solver's unit of each quantity is worth. All are powers of two, so that scaling rounds nothing."""
+
+    variables: Vector
+    rows: Vector
+    objective: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +104,8 @@ class Task:
     callback: Callable[[Iterate], object] | None = None
     on_interrupt: Callable[[Outcome], object] | None = None
     maximize: bool = False
+    scales: Scales = Scales()
+    row_sizes: Vector | None = None  # given or inferred, once that is done
     kept: dict[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -75,20 +115,20 @@ class Task:
 
 @dataclass(frozen=True, slots=True)
 class Tolerances:
-    """What a solution has to meet; docs/solvers.md gives the tests in full."""
+    """What a solution has to meet, each relative to a size; docs/solvers.md gives the tests in full."""
 
-    feasibility: float = 1e-6
-    optimality: float = 1e-4
-    step: float = 1e-8
+    feasibility: float = 1e-7
+    optimality: float = 1e-5
+    step: float = 1e-6
 
     def at_least(self, feasibility: float = 0.0, optimality: float = 0.0, step: float = 0.0) -> Tolerances:
-        """These tolerances, widened to a solver's own."""
-        return Tolerances(max(self.feasibility, feasibility), max(self.optimality, optimality), max(self.step, step))
+        """These tolerances, widened to those that the user gave a solver. One near 1 would pass any point."""
+        own = self.feasibility, self.optimality, self.step
+        return Tolerances(*(min(max(*pair), 1e-2) for pair in zip(own, (feasibility, optimality, step), strict=True)))
 
-    @property
-    def relative(self) -> float:
-        """The tolerance for whatever is measured against its own size. One near 1 would pass any point."""
-        return min(self.optimality, 1e-2)
+    def looser(self) -> Tolerances:
+        """For ACCEPTABLE."""
+        return self.at_least(10 * self.feasibility, 10 * self.optimality, self.step)
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +142,8 @@ class Claim:
     tolerances: Tolerances
     multipliers: Vector | None = None
     bound_multipliers: Vector | None = None
+    hessian: Literal["matrix", "product"] | None = None  # the form in which the solver used the exact Hessian
+    curves_upward: bool = False  # whether its last step has shown that the point is no saddle
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,8 +169,13 @@ class Outcome:
     history: dict[str, NDArray[Any]]
     timings: dict[str, Timing]
     raw: Any
+    attempts: list[Attempt]
+    sizes: Vector | None = None  # what the variables, and then the rows, were measured against at `x`
+    units: Units | None = None  # those that the solver worked in
+    dropped: Indices | None = None  # the rows that it did not see
+    ended_at: Vector | None = None  # where a failure happened; `x` may be a better point
 
     @property
     def success(self) -> bool:
         """Whether the solver converged, and the point passed our own check."""
-        return self.status in (Status.SOLVED, Status.ACCEPTABLE)
+        return self.status in SUCCESSES

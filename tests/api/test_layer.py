@@ -183,13 +183,19 @@ def test_dependent_active_constraints_warn(solver):
         (lambda x, p: (x[0] - p["a"]) ** 2, "not unique"),
         (lambda x, p: (x.prod() - 3 * p["a"]) ** 2, "not unique|does not converge"),
         (lambda x, p: (x - 3 * p["a"]).pow(4).sum(), "does not converge"),
-        (lambda x, p: (x[0] - 3 * p["a"]) ** 2 - (x[1] - 2) ** 2, "saddle"),
     ],
 )
 def test_a_solution_without_a_derivative_raises_when_asked_for_one(objective, reason, solver):
     layer = nb.Layer(nb.Problem(objective, [1.0, 2.0], params={"a": 1.0}), solver=solver)
     x = layer({"a": tensor(1.0)})
     with pytest.raises(nb.ModelError, match=reason):
+        x.sum().backward()
+
+
+def test_a_saddle_that_a_first_order_solver_stops_at_raises():
+    problem = nb.Problem(lambda x, p: (x.sum() - 6 * p["a"]) ** 2 - (x[0] - x[1]) ** 2, [1.0, 1.0], params={"a": 1.0})
+    x = nb.Layer(problem, solver="BFGS")({"a": tensor(1.0)})
+    with pytest.raises(nb.ModelError, match="saddle"):
         x.sum().backward()
 
 

@@ -12,11 +12,12 @@ import nlpbridge as nb
 from tests.api.problems import hs071
 
 SIGNATURES = {
-    "Constraint": "(fun, lower=None, upper=None, *, equals=None)",
+    "Constraint": "(fun, lower=None, upper=None, *, equals=None, scale=None)",
     "Interpolant": "(points, values, method='cubic')",
     "Layer": "(problem, **solve_arguments)",
     "Problem": (
-        "(objective, x0, *, lower=None, upper=None, constraints=None, params=None, maximize=False, engine='auto')"
+        "(objective, x0, *, lower=None, upper=None, constraints=None, params=None, maximize=False, engine='auto', "
+        "scale=None, objective_scale=None)"
     ),
     "Problem.check": "(x=None)",
     "Problem.constraints": "(x)",
@@ -58,7 +59,7 @@ PROPERTIES = {f"Problem.{name}" for name in ("n", "m", "x0", "lb", "ub", "cl", "
 OTHERS = {"ModelError", "PerformanceWarning", "Result", "SolverError", "Status", "curvature"}
 NAMES = SIGNATURES.keys() | PROPERTIES | OTHERS
 RESULT_FIELDS = {"x", "fun", "success", "status", "message", "nit", "solver", "constraints", "multipliers"}
-RESULT_FIELDS |= {"bound_multipliers", "violation", "optimality", "history", "timings", "raw"}
+RESULT_FIELDS |= {"bound_multipliers", "violation", "optimality", "history", "timings", "raw", "attempts"}
 STATUSES = "SOLVED ACCEPTABLE INFEASIBLE DIVERGED ITERATION_LIMIT TIME_LIMIT STOPPED EVALUATION_ERROR FAILED"
 
 

@@ -162,7 +162,7 @@ def test_a_steep_start_does_not_loosen_the_tolerance(solve):
 def test_more_equalities_than_variables(solve):
     task = nearest([5], [[1], [2]], cl=[1, 2], cu=[1, 2], x0=[3])
     outcome = solve(task)
-    assert outcome.status is Status.FAILED and "more equality constraints" in outcome.message
+    assert outcome.status is Status.SOLVED and outcome.x == pytest.approx([1])
     assert outcome.fun == task.evaluator.f(outcome.x) > 0
 
 

@@ -1,20 +1,26 @@
 """The verdict on points that are known to be right or wrong, whatever a solver claims of them."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from nlpbridge.solvers import Status, point, solve
-from nlpbridge.solvers.kkt_check import judge
-from nlpbridge.solvers.monitor import Monitor
-from nlpbridge.solvers.types import Claim, Tolerances
+from nlpbridge.solvers import Status, kkt_check, solve
+from nlpbridge.solvers.sizes import infer_sizes
+from nlpbridge.solvers.types import SUCCESSES, Claim, Tolerances
+from nlpbridge.solvers.verdict import judge
 from tests.solvers import problems
 from tests.solvers.problems import INF, Dense, bowl, hs071, nearest, rosenbrock, separable
 
 
 def verdict(task, x, multipliers=None, bound_multipliers=None, claim=Status.SOLVED):
     vectors = [None if v is None else np.array(v, float) for v in (x, multipliers, bound_multipliers)]
-    return judge(Monitor(task, "any"), Claim(vectors[0], claim, "Done.", None, Tolerances(), *vectors[1:]))
+    sizes = infer_sizes(task, task.x0, np.abs(task.bounds.clip(task.x0)))
+    found = judge(task, sizes, Claim(vectors[0], claim, "Done.", None, Tolerances(), *vectors[1:]))
+    facts = {name: getattr(found, name) for name in ("status", "message", "violation")}
+    duals = {name: getattr(found.conditions, name) for name in ("multipliers", "bound_multipliers")}
+    return SimpleNamespace(success=found.status in SUCCESSES, **facts, **duals)
 
 
 @pytest.mark.parametrize("scale", [1, 1e6, 1e12])
@@ -38,8 +44,8 @@ def test_huge_multipliers_that_cancel_each_other_excuse_nothing():
 
 
 def test_a_point_just_short_of_the_tolerance_is_acceptable():
-    assert verdict(nearest([0]), [2e-4]).status is Status.ACCEPTABLE
-    assert verdict(nearest([0]), [2e-4], claim=Status.FAILED).status is Status.FAILED
+    assert verdict(nearest([1]), [1 + 4e-5]).status is Status.ACCEPTABLE
+    assert verdict(nearest([1]), [1 + 4e-5], claim=Status.FAILED).status is Status.FAILED
 
 
 def test_an_infeasible_point():
@@ -55,9 +61,9 @@ def test_multipliers_that_cancel_the_gradient_but_should_not_exist():
     assert verdict(nearest([0], [[1]], cl=1), [1], [-2]).success
 
 
-@pytest.mark.parametrize("largest_dense", [0, point.LARGEST_DENSE_FIT])
+@pytest.mark.parametrize("largest_dense", [0, kkt_check.LARGEST_DENSE_FIT])
 def test_poor_multipliers_at_a_right_point_are_replaced(largest_dense, monkeypatch):
-    monkeypatch.setattr(point, "LARGEST_DENSE_FIT", largest_dense)
+    monkeypatch.setattr(kkt_check, "LARGEST_DENSE_FIT", largest_dense)
     outcome = verdict(hs071(), problems.HS071_X, [0, 0], [0, 0, 0, 0])
     assert outcome.status is Status.SOLVED
     assert_allclose(outcome.multipliers, problems.HS071_MULTIPLIERS, atol=1e-5)

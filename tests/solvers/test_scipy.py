@@ -76,7 +76,7 @@ def test_a_method_that_would_ignore_part_of_the_problem_is_refused(method, use):
 
 def test_other_unfit_methods_are_refused():
     with pytest.raises(SolverError, match="more equality constraints"):
-        solve("trust-constr", nearest([5], [[1], [2]], cl=[1, 2], cu=[1, 2]))
+        scipy_arguments("trust-constr", nearest([5], [[1], [2]], cl=[1, 2], cu=[1, 2]))
     with pytest.raises(SolverError, match="needs the exact Hessian"):
         solve("dogleg", bowl(hessian="limited-memory"))
     with pytest.raises(SolverError, match="Unknown solver 'ipopt'"):

@@ -60,6 +60,7 @@ class Workspace:
             cl=np.empty(m),
             cu=np.empty(m),
             x=np.empty(n),
+            unscaled_x=np.empty(n),
             constraints=np.empty(m + 1),
             words=np.zeros(native.WORDS, np.int64),
             numbers=np.zeros(native.NUMBERS),
@@ -106,7 +107,7 @@ class _Run:
         session, task = self.session, self.callbacks.monitor.task
         session.lb[:], session.ub[:] = task.bounds.lb, task.bounds.ub
         session.cl[:], session.cu[:] = task.bounds.cl, task.bounds.cu
-        session.x[:] = self.request.x
+        session.x[:] = session.unscaled_x[:] = self.request.x
         words = [0] * native.WORDS
         words[native.ADDRESS], words[native.OWNER] = self.workspace.table.address, id(self)
         words[native.KEEP_INSIDE] = self.callbacks.keep_inside
@@ -116,6 +117,9 @@ class _Run:
         if functions is not None:
             words[native.RUN], words[native.WEIGHTS] = functions.run, functions.weights
             words[native.JOBS : native.JOBS + len(functions.jobs)] = functions.jobs
+            if functions.factors:
+                words[native.FACTORS :] = [factors.ctypes.data for factors in functions.factors]
+                session.unscaled_x[:] *= functions.factors[0]
         self.is_native, session.words[:], session.numbers[:] = functions is not None, words, 0.0
 
     def end(self) -> None:
@@ -138,10 +142,10 @@ class _Run:
     def answer(self, code: int, a: int, b: int, c: int) -> int:
         callbacks, session = self.callbacks, self.session
         if code == native.ITERATE:
-            fun, violation, dual_infeasibility, barrier = session.numbers[native.FUN : native.OBJ_FACTOR].tolist()
+            fun, violation, *figures = session.numbers[native.FUN : native.OBJ_FACTOR].tolist()
             if self.is_native:
                 callbacks.move_to(session.x.copy(), fun, session.constraints[:-1].copy(), violation)
-            return callbacks.intermediate(a, dual_infeasibility, barrier)
+            return callbacks.intermediate(a, *figures)
         if code <= native.HESSIAN:
             if session.words[native.HAS_MOVED]:
                 session.words[native.HAS_MOVED] = 0

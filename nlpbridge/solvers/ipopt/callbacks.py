@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at the cost of ten small callbacks
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 
 from nlpbridge.errors import SolverError
 from nlpbridge.nlp import Structure, Vector
+from nlpbridge.process import followed_by
 from nlpbridge.solvers.monitor import Monitor, all_finite, excess
 
 LARGEST_INDEX = 2**31 - 1
@@ -34,6 +34,7 @@ class Callbacks:
         self.monitor = monitor
         self.error: BaseException | None = None
         self.not_finite = ""
+        self.curves_upward = False
         self.x = task.x0
         self._evaluator = evaluator
         self.keep_inside = keep_inside
@@ -90,8 +91,9 @@ class Callbacks:
             if name == "constraints":
                 self._constraints = out.copy()
 
-    def intermediate(self, iteration: int, dual_infeasibility: float, barrier: float) -> bool:
+    def intermediate(self, iteration: int, dual_infeasibility: float, barrier: float, shift: float) -> bool:
         """Record the iterate, which is the last point evaluated: older IPOPTs have no way to ask for it."""
+        self.curves_upward = iteration > 0 and shift == 0  # IPOPT shifts the Hessian wherever it does not
         # Numbers repeat on the way into and out of the restoration phase.
         if iteration >= self.monitor.recorded:
             self.guarded(self._record, dual_infeasibility, barrier)
@@ -107,8 +109,7 @@ class Callbacks:
         violation = excess(constraints, task.bounds.cl, task.bounds.cu) if self._violation is None else self._violation
         self.monitor.record(x, fun, constraints, violation, dual_infeasibility=dual_infeasibility, barrier=barrier)
 
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
+    def catching_signals(self, run: Callable[[], int]) -> int:
         """Keep Ctrl-C from being lost.
 
         A signal that comes while IPOPT works is handled on the first line of the next callback,
@@ -117,13 +118,17 @@ class Callbacks:
         in_main_thread = threading.current_thread() is threading.main_thread()
         handlers = {number: _signal.getsignal(number) for number in SIGNALS if in_main_thread}
         replaced = {number: handler for number, handler in handlers.items() if callable(handler)}
-        try:
+
+        def caught() -> int:
             for number, handler in replaced.items():
                 _signal.signal(number, partial(self._handle, handler))
-            yield
-        finally:
+            return run()
+
+        def restore() -> None:
             for number, handler in replaced.items():
                 _signal.signal(number, handler)
+
+        return followed_by(restore, caught)
 
     def _handle(self, handler: Callable[..., object], number: int, frame: FrameType | None) -> None:
         try:

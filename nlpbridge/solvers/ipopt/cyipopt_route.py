@@ -54,7 +54,7 @@ class Adapter:
     def intermediate(
         self, mode: int, iteration: int, fun: float, primal: float, dual: float, barrier: float, *rest: float
     ) -> bool:
-        return self._callbacks.intermediate(iteration, dual, barrier)
+        return self._callbacks.intermediate(iteration, dual, barrier, rest[1])
 
 
 def run(request: Request, callbacks: Callbacks) -> int:

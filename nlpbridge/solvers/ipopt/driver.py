@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import logging
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from nlpbridge.solvers.ipopt.options import checked_options, default_linear_solv
 from nlpbridge.solvers.ipopt.request import Request, Value
 from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.settings import has_exact_hessian
+from nlpbridge.solvers.sizes import UNSURE
 from nlpbridge.solvers.types import Claim, Status, Task, Tolerances
 
 logger = logging.getLogger(__name__)
@@ -61,11 +63,15 @@ def solve_with_ipopt(monitor: Monitor) -> Claim:
     """Run IPOPT on the monitor's task. An exception from any callback is raised once IPOPT has ended."""
     task = monitor.task
     chosen = checked_options(task.settings.options or {})
+    if float(chosen.get("obj_scaling_factor", 1.0)) <= 0:
+        raise SolverError("obj_scaling_factor must be positive. To maximise, make the Problem with maximize=True.")
+    if str(chosen.get("nlp_scaling_method")).lower() == "user-scaling":
+        chosen["nlp_scaling_method"] = "none"  # the task is already in the scales that the user gave
     exact_hessian = _uses_exact_hessian(task, chosen)
     options = default_options(task, exact_hessian) | chosen
     tolerances = _tolerances(options)
     # IPOPT's own test is on a scaled problem, and alone it lets the true gradient be as large as 1.
-    options.setdefault("dual_inf_tol", tolerances.optimality)
+    options.setdefault("dual_inf_tol", max(tolerances.optimality, 1e-4))
     keep_inside = options["bound_relax_factor"] == 0
     library = ipopt_library.load()
     if library is None:
@@ -113,18 +119,29 @@ def solve_with_ipopt(monitor: Monitor) -> Claim:
         "linear_solver": linear_solver,
     }
     bound_multipliers = request.upper_multipliers - request.lower_multipliers
-    return Claim(x, status, message, raw, tolerances, request.multipliers.copy(), bound_multipliers)
+    return Claim(
+        x,
+        status,
+        message,
+        raw,
+        tolerances,
+        request.multipliers.copy(),
+        bound_multipliers,
+        "matrix" if exact_hessian else None,
+        exact_hessian and callbacks.curves_upward,
+    )
 
 
 def _run(library: ctypes.PyDLL | None, request: Request, callbacks: Callbacks) -> int:
     # A Hessian with k entries in each of n columns has fronts of about k × k, on which MUMPS can use threads.
     front = 0.0 if request.ours else 2 * callbacks.hessian_structure[0].size / request.x.size
-    with callbacks.monitor.threads.limited("ipopt", front**2), callbacks.catching_signals():
-        if library is not None:
-            return c_route.run(library, request, callbacks)
+    if library is None:
         from nlpbridge.solvers.ipopt import cyipopt_route
 
-        return cyipopt_route.run(request, callbacks)
+        run = partial(cyipopt_route.run, request, callbacks)
+    else:
+        run = partial(c_route.run, library, request, callbacks)
+    return callbacks.monitor.threads.limiting("ipopt", front**2, partial(callbacks.catching_signals, run))
 
 
 def _uses_exact_hessian(task: Task, chosen: dict[str, Value]) -> bool:
@@ -135,8 +152,9 @@ def _uses_exact_hessian(task: Task, chosen: dict[str, Value]) -> bool:
 def _tolerances(options: dict[str, Value]) -> Tolerances:
     tol = max(float(options.get(name, 0.0)) for name in ("tol", "acceptable_tol", "mu_target"))
     unscaled = max(float(options.get(name, 0.0)) for name in ("dual_inf_tol", "compl_inf_tol"))
-    violation = max(float(options.get("constr_viol_tol", 1e-4)), float(options.get("acceptable_constr_viol_tol", 0.0)))
-    return Tolerances().at_least(feasibility=violation, optimality=max(10 * tol, unscaled))
+    violation = max(float(options.get(name, 0.0)) for name in ("constr_viol_tol", "acceptable_constr_viol_tol"))
+    relaxed = max(violation, min(tol, 1e-4), 10 * float(options["bound_relax_factor"]))
+    return Tolerances().at_least(feasibility=relaxed, optimality=max(10 * tol, unscaled))
 
 
 def _request(task: Task, options: dict[str, Value], relax_inequalities: bool) -> Request:
@@ -156,4 +174,7 @@ def _request(task: Task, options: dict[str, Value], relax_inequalities: bool) ->
 
 
 def _relaxation(limits: Vector, task: Task, most: float) -> Vector:
-    return np.minimum(RELAXATION * np.maximum(np.abs(limits), 1.0), most) * (task.bounds.cl < task.bounds.cu)
+    """IPOPT's own is at least 1e-8, which would double a limit of that size."""
+    sizes = np.ones(limits.size) if task.row_sizes is None else task.row_sizes
+    magnitudes = np.where(limits == 0, np.minimum(UNSURE * sizes, 1.0), np.abs(limits))
+    return np.minimum(RELAXATION * magnitudes, most) * (task.bounds.cl < task.bounds.cu)

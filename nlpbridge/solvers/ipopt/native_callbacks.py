@@ -24,9 +24,10 @@ ADDRESS, OWNER, RUN, WEIGHTS, KEEP_INSIDE, HOOK, HAS_MOVED, KNOWN, NOT_FINITE, M
     range(12)
 )
 CALLS = JOBS + 5
-WORDS = CALLS + 5
+FACTORS = CALLS + 5  # the addresses of `NativeFunctions.factors`, or zeros
+WORDS = FACTORS + 7
 # Positions in `Session.numbers`. The seconds of each function come first.
-FUN, VIOLATION, DUAL_INFEASIBILITY, BARRIER, OBJ_FACTOR, NUMBERS = range(5, 11)
+FUN, VIOLATION, DUAL_INFEASIBILITY, BARRIER, SHIFT, OBJ_FACTOR, NUMBERS = range(5, 12)
 # Of `multifrontal.factorise`'s results, and of MA27's.
 FACTORISED, NOT_FACTORISED, SINGULAR, FATAL = 0, 1, 3, -1
 TIME_UTC = 1
@@ -56,6 +57,7 @@ class Session(NamedTuple):
     cl: Floats
     cu: Floats
     x: Floats
+    unscaled_x: Floats
     constraints: Floats  # at x, like numbers[FUN], if words[KNOWN] has that function's bit
     words: Longs
     numbers: Floats
@@ -136,6 +138,7 @@ def hessian(
         weights[0] = obj_factor
         for row in range(m):
             weights[row + 1] = floats_at(lagrange)[row]
+        _scale(weights, s.words[FACTORS + 1], m + 1)
     return _evaluate(s, HESSIAN, out, count, lagrange)
 
 
@@ -154,13 +157,13 @@ def intermediate(
     s: Session,
 ) -> int:
     """IPOPT's own figures are scaled, and during restoration they belong to another problem."""
-    s.numbers[DUAL_INFEASIBILITY], s.numbers[BARRIER] = dual_infeasibility, barrier
+    s.numbers[DUAL_INFEASIBILITY], s.numbers[BARRIER], s.numbers[SHIFT] = dual_infeasibility, barrier, regularisation
     if s.words[RUN]:
         if not s.words[KNOWN] & 1 << OBJECTIVE:
-            call_address(s.words[RUN], s.words[JOBS + OBJECTIVE], s.x, s.constraints)
+            _run_job(s, OBJECTIVE, s.constraints, 1)
             s.numbers[FUN], s.words[KNOWN] = s.constraints[0], 1 << OBJECTIVE
         if not s.words[KNOWN] & 1 << CONSTRAINTS:
-            call_address(s.words[RUN], s.words[JOBS + CONSTRAINTS], s.x, s.constraints)
+            _run_job(s, CONSTRAINTS, s.constraints, s.m)
         worst = 0.0
         for row in range(s.m):
             worst = max(worst, max(s.cl[row] - s.constraints[row], s.constraints[row] - s.cu[row]))
@@ -175,6 +178,18 @@ def _move(s: Session, x: Floats, new_x: int) -> None:
     keep_inside = s.words[KEEP_INSIDE]  # IPOPT shifts a bound by about 1e-12 when an iterate gets too close to it
     for k in range(s.n):
         s.x[k] = min(max(x[k], s.lb[k]), s.ub[k]) if keep_inside else x[k]
+        s.unscaled_x[k] = s.x[k]
+    _scale(s.unscaled_x, s.words[FACTORS], s.n)
+
+
+def _scale(values: Floats, factors: int, count: int) -> None:
+    for k in range(count if factors else 0):
+        values[k] *= floats_at(factors)[k]
+
+
+def _run_job(s: Session, function: int, out: Floats, count: int) -> None:
+    call_address(s.words[RUN], s.words[JOBS + function], s.unscaled_x, out)
+    _scale(out, s.words[FACTORS + 2 + function], count)
 
 
 def _evaluate(s: Session, function: int, address: int, count: int, lagrange: int) -> int:
@@ -183,7 +198,7 @@ def _evaluate(s: Session, function: int, address: int, count: int, lagrange: int
     if not s.words[RUN]:
         return _ask_python(s, function, address, count, lagrange)
     started, out = _nanoseconds(s), floats_at(address)
-    call_address(s.words[RUN], s.words[JOBS + function], s.x, out)
+    _run_job(s, function, out, count)
     s.words[KNOWN] |= 1 << function
     if function == OBJECTIVE:
         s.numbers[FUN] = out[0]

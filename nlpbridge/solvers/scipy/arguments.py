@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from scipy import optimize
@@ -51,6 +51,13 @@ class Arguments:
             self.keywords["bounds"] = optimize.Bounds(self._lb, self._ub)
         if self._rows.size:
             self.keywords["constraints"] = self._constraints()
+
+    @property
+    def exact_hessian(self) -> Literal["matrix", "product"] | None:
+        """The form in which the method gets the exact Hessian."""
+        if self._method.hessian == "dense" or self.keywords.get("hess") == self.functions.hessian:
+            return "matrix"
+        return "product" if self.keywords.get("hessp") == self.functions.hessian_vector else None
 
     def whole(self, x: Vector) -> Vector:
         """A copy of `x` with the fixed variables put back: COBYLA and COBYQA leave them out of some calls."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,8 +16,9 @@ from nlpbridge.solvers.scipy.methods import Method
 from nlpbridge.solvers.scipy.options import options_for, tolerances_for
 from nlpbridge.solvers.scipy.run import Run
 from nlpbridge.solvers.scipy.timed_evaluator import Escape
+from nlpbridge.solvers.scipy.units import restore_report
 from nlpbridge.solvers.transforms import Scaling
-from nlpbridge.solvers.types import Claim, Status
+from nlpbridge.solvers.types import Claim, Status, Units
 
 STEEPEST_FOR_SLSQP = 10.0
 WORTH_RESCALING = 1000.0
@@ -98,9 +100,10 @@ def _with_a_gentle_objective(method: Method, monitor: Monitor) -> Claim:
     start = task.bounds.clip(task.x0)
     size = _objective_size(monitor, start)
     for _ in range(MOST_SLSQP_STARTS):
+        units = Units(np.ones(start.size), np.ones(task.bounds.cl.size), size)
         if has_own_tolerance:
             settings = replace(settings, options={**(settings.options or {}), "ftol": options["ftol"] / size})
-        scaling = Scaling(replace(task, x0=start, settings=settings), objective=size)
+        scaling = Scaling(replace(task, x0=start, settings=settings), units, restore_report)
         claim = monitor.through(scaling, partial(_run, method))
         # Scaled for a far steeper start, the objective seems flat before it is.
         earlier, start = size, claim.x
@@ -111,4 +114,5 @@ def _with_a_gentle_objective(method: Method, monitor: Monitor) -> Claim:
 
 def _objective_size(monitor: Monitor, x: Vector) -> float:
     gradient = monitor.call("gradient", monitor.task.evaluator.gradient, x)
-    return max(float(np.abs(gradient[np.isfinite(gradient)]).max(initial=0.0)) / STEEPEST_FOR_SLSQP, 1.0)
+    steepest = float(np.abs(gradient[np.isfinite(gradient)]).max(initial=STEEPEST_FOR_SLSQP))
+    return 2.0 ** math.ceil(math.log2(steepest / STEEPEST_FOR_SLSQP))

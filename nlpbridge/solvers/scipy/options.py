@@ -40,13 +40,12 @@ def options_for(method: Method, task: Task) -> dict[str, Any]:
 
 
 def tolerances_for(method: Method, options: dict[str, Any]) -> Tolerances:
-    """The verdict's tolerances, widened to what the method was asked to reach."""
+    """The verdict's tolerances, widened where the user has asked the method for less than our default."""
     tolerances = Tolerances().at_least(feasibility=10 * options.get(method.feasibility_option, 0.0))
-    for name, bounded, _ in method.tolerances:
-        value = max(float(options[name]), 0.0)
-        if bounded == "step":
-            tolerances = tolerances.at_least(step=min(10 * value, 1e-2))
-        else:
-            # Near a minimum, the objective's decrease goes as the square of the gradient.
-            tolerances = tolerances.at_least(optimality=10 * (value if bounded == "gradient" else math.sqrt(value)))
+    for name, bounded, default in method.tolerances:
+        value = float(options[name])
+        if value > default:
+            # Near a minimum, the objective's decrease goes as the square of the gradient, and so of the step.
+            error = 10 * (math.sqrt(value) if bounded == "decrease" else value)
+            tolerances = tolerances.at_least(optimality=error, step=error if bounded == "step" else 0.0)
     return tolerances

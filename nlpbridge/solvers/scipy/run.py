@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from scipy import optimize
 
 from nlpbridge.errors import SolverError
 from nlpbridge.nlp import Vector, pushed_inside
+from nlpbridge.process import holding, ignoring_warnings
 from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, violation_of
 from nlpbridge.solvers.scipy.arguments import Arguments
 from nlpbridge.solvers.scipy.functions import NotFiniteError
@@ -23,7 +22,8 @@ from nlpbridge.solvers.scipy.timed_evaluator import Escape, TimedEvaluator
 from nlpbridge.solvers.types import Claim, Status
 
 HALTED = 99  # SciPy's own status for a run that its callback stopped
-SCIPY_CHATTER = ("ignore", None, Warning, re.compile(r"scipy\.|nlpbridge\.solvers\.scipy\."), 0)
+# SciPy warns about its own arithmetic; the verdict says how the solve went.
+QUIET = ignoring_warnings(module=re.compile(r"scipy\.|nlpbridge\.solvers\.scipy\."))
 
 
 class Run:
@@ -54,7 +54,9 @@ class Run:
             found = self._report(x, message, HALTED)
         tolerances = tolerances_for(self._method, self._options)
         x = self._task.bounds.clip(x)
-        return Claim(x, status, message, found, tolerances, *self._arguments.multipliers(found))
+        return Claim(
+            x, status, message, found, tolerances, *self._arguments.multipliers(found), self._arguments.exact_hessian
+        )
 
     def let_go(self) -> None:
         """Drop the evaluator: SciPy's objects form cycles, which would keep it alive until a garbage collection."""
@@ -81,13 +83,14 @@ class Run:
 
     def _minimize(self, keywords: dict[str, Any]) -> optimize.OptimizeResult:
         try:
-            with self._monitor.threads.limited("scipy", self._task.x0.size**2 * self._method.dense), _quietly():
-                return optimize.minimize(**keywords)
+            with np.errstate(all="ignore"):
+                minimize = partial(holding, [QUIET], partial(optimize.minimize, **keywords))
+                return self._monitor.threads.limiting("scipy", self._task.x0.size**2 * self._method.dense, minimize)
         except (NotFiniteError, MemoryError):
             raise
         except Exception as error:
             name, options = self._method.name, self._task.settings.options
-            if options and self._monitor.recorded == 1:
+            if options and self._monitor.iterates == 1:
                 raise SolverError(f"{name} cannot run with the options {dict(options)}: {error}") from error
             raise Halt(Status.FAILED, f"{name} broke down: {error}") from error
 
@@ -132,19 +135,3 @@ class Run:
         return optimize.OptimizeResult(
             x=x.copy(), fun=monitor.fun, success=not status, status=status, message=message, **counts, **self._extras
         )
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Silence SciPy's warnings about its own arithmetic; the verdict says how the solve went.
-
-    `catch_warnings` would mix up the filters of solves in different threads.
-    """
-    filters: Any = warnings.filters
-    filters.insert(0, SCIPY_CHATTER)
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    finally:
-        with suppress(ValueError):
-            filters.remove(SCIPY_CHATTER)

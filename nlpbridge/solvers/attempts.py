@@ -1,0 +1,289 @@
+"""A solve as a sequence of attempts, which ends at the first success. docs/solvers.md gives their order."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nlpbridge.nlp import Indices, Vector
+from nlpbridge.solvers import redundancy
+from nlpbridge.solvers.kkt_check import Measures
+from nlpbridge.solvers.monitor import Monitor
+from nlpbridge.solvers.point import probe
+from nlpbridge.solvers.rescaling import first_units, own_units
+from nlpbridge.solvers.settings import Settings
+from nlpbridge.solvers.sizes import Sizes, infer_sizes
+from nlpbridge.solvers.table import SOLVERS, Solver
+from nlpbridge.solvers.transforms import Scaling, Transform, WithoutRows
+from nlpbridge.solvers.types import SUCCESSES, Attempt, Claim, Outcome, Status, Task, Tolerances, Units
+from nlpbridge.solvers.verdict import Verdict, judge
+
+logger = logging.getLogger(__name__)
+
+MOST_CONTINUATIONS = 4
+# While no feasible point has been seen, further attempts together take at most twice the first one's iterations.
+MOST_INFEASIBLE_ATTEMPTS, LEAST_INFEASIBLE_BUDGET = 3, 40
+WORTH_RESCALING = 100.0  # the spread of sizes from which on own units make another problem
+NEARLY_FEASIBLE = 1e-3
+LARGEST_FOR_SLSQP = 500  # variables and rows: it is dense
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one attempt does."""
+
+    solver: Solver
+    note: str
+    task: Task
+    units: Units | None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    dropped: Indices | None = None
+    only_feasibility: bool = False
+
+
+@dataclass(frozen=True)
+class Tried:
+    plan: Plan
+    claim: Claim
+    verdict: Verdict
+    nit: int
+
+
+class Attempts:
+    """`may_switch` allows solvers other than the first."""
+
+    def __init__(self, monitor: Monitor, solver: Solver, may_switch: bool) -> None:
+        self._monitor, self._task, self._solver, self._may_switch = monitor, monitor.task, solver, may_switch
+        self._options = dict(self._task.settings.options or {})
+        # Such options are in the user's units, and would mean something else in ours.
+        self._may_rescale = solver.options_with_units.isdisjoint(str(name).lower() for name in self._options)
+        self._tried: list[Tried] = []
+
+    def run(self) -> Outcome:
+        self._sizes, units = self._sizes_and_units()
+        task = replace(self._task, row_sizes=self._sizes.rows)
+        note = "as given" if units is None else "with the variables and functions rescaled to their sizes"
+        for plan in self._plans(Plan(self._solver, note, task, units)):
+            status = self._try(plan).status
+            if status in SUCCESSES or status in (Status.STOPPED, Status.TIME_LIMIT) or not self._iterations_left():
+                break
+        return self._outcome()
+
+    def _sizes_and_units(self) -> tuple[Sizes, Units | None]:
+        """A warm start says little of sizes, as entries at their bounds are tiny, so it keeps the earlier ones."""
+        task, kept = self._task, self._task.kept.get(Sizes)
+        key = task.bounds.cl.size, self._may_rescale
+        if task.multipliers is not None and kept is not None and kept[0] == key:
+            return kept[1]
+        magnitudes = np.abs(task.bounds.clip(task.x0))
+        if task.scales.declared_start is not None:
+            magnitudes = np.maximum(magnitudes, np.abs(task.bounds.clip(task.scales.declared_start)))
+        sizes = infer_sizes(task, task.x0, magnitudes)
+        found = sizes, first_units(task, sizes, self._may_rescale)
+        task.kept[Sizes] = key, found
+        return found
+
+    # What to try.
+
+    def _plans(self, first: Plan) -> Iterator[Plan]:
+        if first.solver.constraints and redundancy.is_overdetermined(first.task):
+            yield from self._with_independent_rows(first, "there are more equalities than variables")
+            return
+        yield from self._and_onward(first)
+        if not self._monitor.iterates:  # the start itself is at fault
+            return
+        for plan in self._remedies(first, self._tried[0]):
+            if self._seems_infeasible() and len(self._tried) >= MOST_INFEASIBLE_ATTEMPTS:
+                return
+            if plan.only_feasibility:
+                yield from self._with_independent_rows(first, plan.note)
+            else:
+                yield from self._and_onward(plan)
+
+    def _and_onward(self, plan: Plan) -> Iterator[Plan]:
+        """The plan, and then continuations from wherever it stopped short."""
+        yield plan
+        for _ in range(MOST_CONTINUATIONS):
+            last, task = self._tried[-1], self._task
+            verdict, refutation = last.verdict, last.verdict.refutation
+            stopped_short = last.claim.status in SUCCESSES and verdict.status in (Status.FAILED, Status.INFEASIBLE)
+            if refutation is None and not (stopped_short and self._may_rescale and self._has_moved_on(last)):
+                return
+            x = verdict.point.x if refutation is None else refutation.x
+            units, note = plan.units, "from the last point, which was not accurate enough"
+            if refutation is not None:
+                note = f"from a lower point, since the last one was {refutation.reason}"
+            if self._may_rescale and not (refutation is not None and refutation.is_saddle):
+                units = own_units(task, infer_sizes(task, x, np.maximum(np.abs(x), 1e-3 * self._sizes.least)))
+                note += ", rescaled to the sizes there"
+            plan = replace(plan, task=self._from(plan.task, x), units=units, note=note)
+            yield plan
+
+    def _has_moved_on(self, last: Tried) -> bool:
+        """Whether a continuation would differ from the attempt before it."""
+        if last.plan.task.x0 is self._task.x0:
+            return True
+        return bool(np.any(np.abs(last.claim.x - last.plan.task.x0) > 0.5 * np.abs(last.plan.task.x0)))
+
+    def _remedies(self, first: Plan, tried: Tried) -> Iterator[Plan]:
+        """Other ways from the same start, the most promising first."""
+        status, sizes = tried.verdict.status, self._sizes
+        if self._may_rescale and first.units is not None and not self._task.scales.are_given:
+            yield replace(first, units=None, note="without rescaling")
+        elif self._may_rescale and first.units is None and status is not Status.DIVERGED:
+            everything = np.concatenate([sizes.variables, sizes.rows[sizes.rows > 0], [1.0]])
+            if everything.max() > WORTH_RESCALING * everything.min():
+                note = "with the variables and functions rescaled to their sizes"
+                yield replace(first, units=own_units(self._task, sizes), note=note)
+        if any(each.verdict.status is Status.DIVERGED and each.verdict.is_feasible for each in self._tried):
+            return
+        if redundancy.dependent_equalities(self._task, sizes, self._task.bounds.clip(self._task.x0)).size:
+            yield replace(first, only_feasibility=True, note="the equalities are linearly dependent")
+        elif status is Status.FAILED and self._seems_infeasible():
+            yield replace(first, only_feasibility=True, note="no feasible point had been found")
+        settings = [
+            replace(first, options=options, note=note)
+            for note, options in first.solver.remedies(tried.claim)
+            if not any(str(name).lower() in options for name in self._options)
+        ]
+        others = []
+        if self._may_switch and not self._options:
+            evaluator = self._task.evaluator
+            names = ["SLSQP"] * (evaluator.n + evaluator.m <= LARGEST_FOR_SLSQP) + ["ipopt", "L-BFGS-B"]
+            fit = (SOLVERS[name] for name in names if name != first.solver.name)
+            usable = (solver for solver in fit if solver.why_unfit(self._task) is None and not solver.why_missing())
+            others = [replace(first, solver=solver, note="with another method") for solver in usable][:1]
+        yield from (*settings[:1], *others, *settings[1:])
+
+    def _with_independent_rows(self, plan: Plan, reason: str) -> Iterator[Plan]:
+        yield replace(plan, only_feasibility=True, note=f"minimised the violation alone, since {reason}")
+        verdict = self._tried[-1].verdict
+        if verdict.status is Status.EVALUATION_ERROR or not verdict.conditions.measures.is_feasible(NEARLY_FEASIBLE):
+            return
+        dropped = redundancy.dependent_equalities(self._task, self._sizes, verdict.point.x)
+        note = "from that point" + ", without the equalities that follow from the others" * bool(dropped.size)
+        yield from self._and_onward(
+            replace(plan, task=self._from(plan.task, verdict.point.x), dropped=dropped, note=note)
+        )
+
+    @staticmethod
+    def _from(task: Task, x: Vector) -> Task:
+        return replace(task, x0=x, multipliers=None, bound_multipliers=None)
+
+    # Trying it.
+
+    def _try(self, plan: Plan) -> Verdict:
+        monitor, task, before = self._monitor, plan.task, self._monitor.iterations
+        if self._tried:
+            logger.debug("attempt %d by %s: %s", len(self._tried) + 1, plan.solver.name, plan.note)
+            task = replace(task, settings=self._remaining_settings(plan))
+        run = redundancy.least_violation if plan.only_feasibility else plan.solver.run
+        outer = Transform(task) if plan.dropped is None else WithoutRows(task, plan.dropped)
+        if plan.units is not None:
+            restore_report = (lambda raw, *_: raw) if plan.only_feasibility else plan.solver.restore_report
+            run = partial(Monitor.through, transform=Scaling(outer.task, plan.units, restore_report), run=run)
+        monitor.begin_attempt(plan.solver.name, plan.note)
+        claim = monitor.through(outer, run)
+        monitor.begin("verdict")
+        verdict = judge(self._task, self._sizes, claim, monitor.fun_at_start)
+        if plan.only_feasibility and verdict.status in SUCCESSES:
+            verdict = replace(verdict, message="The point is feasible and locally optimal.")
+        elif plan.only_feasibility and verdict.is_feasible and claim.status is Status.INFEASIBLE:
+            verdict = replace(verdict, status=Status.FAILED, message="The point is feasible, but not optimal.")
+        elif plan.only_feasibility and verdict.status is Status.INFEASIBLE:
+            verdict = replace(verdict, message=claim.message)
+        self._tried.append(Tried(plan, claim, verdict, monitor.iterations - before))
+        monitor.attempts.append(Attempt(plan.solver.name, plan.note, verdict.status, self._tried[-1].nit))
+        return verdict
+
+    def _limit_in_options(self) -> str | None:
+        return next((name for name in self._options if str(name).lower() in self._solver.limit_options), None)
+
+    def _iterations_left(self) -> float:
+        """Of those that the user allows."""
+        name = self._limit_in_options()
+        if name is not None and self._tried[-1].claim.status is Status.ITERATION_LIMIT:
+            return 0
+        most = self._options[name] if name in ("max_iter", "maxiter") else self._task.settings.max_iter
+        return math.inf if most is None else max(most - self._monitor.iterations, 0)
+
+    def _remaining_settings(self, plan: Plan) -> Settings:
+        left, options = self._iterations_left(), {**self._options, **plan.options}
+        if self._seems_infeasible():
+            first = self._tried[0].nit
+            left = min(left, max(first + max(2 * first, LEAST_INFEASIBLE_BUDGET) - self._monitor.iterations, 1))
+        if (name := self._limit_in_options()) in ("max_iter", "maxiter") and options[name] is not None:
+            options[name] = int(min(left, options[name]))
+        return replace(self._task.settings, max_iter=None if left == math.inf else int(left), options=options or None)
+
+    def _seems_infeasible(self) -> bool:
+        """Whether the first attempt ended far from feasible, and none has come near since."""
+        is_limit = self._tried[0].verdict.status in (Status.ITERATION_LIMIT, Status.DIVERGED, Status.EVALUATION_ERROR)
+        near = (each.verdict.conditions.measures.is_feasible(NEARLY_FEASIBLE) for each in self._tried)
+        return not is_limit and not any(near)
+
+    # What to report.
+
+    def _outcome(self) -> Outcome:
+        chosen = last = self._tried[-1]
+        verdict, trouble = last.verdict, None
+        if verdict.status not in SUCCESSES:
+            chosen = self._most_telling_failure()
+            verdict, trouble = chosen.verdict, chosen.verdict.point.x
+            if verdict.status not in (Status.ITERATION_LIMIT, Status.TIME_LIMIT, Status.STOPPED, Status.DIVERGED):
+                verdict = self._at_the_best_feasible_point(verdict)
+        point, conditions = verdict.point, verdict.conditions
+        return self._monitor.outcome(
+            x=point.x,
+            fun=point.fun,
+            constraints=point.constraints,
+            multipliers=conditions.multipliers,
+            bound_multipliers=conditions.bound_multipliers,
+            status=verdict.status,
+            message=verdict.message,
+            solver=chosen.plan.solver.name,
+            violation=verdict.violation,
+            optimality=conditions.optimality,
+            raw=chosen.claim.raw,
+            sizes=conditions.measures.of_values,
+            units=chosen.plan.units,
+            dropped=chosen.plan.dropped,
+            ended_at=trouble,
+        )
+
+    def _most_telling_failure(self) -> Tried:
+        first, last = self._tried[0], self._tried[-1]
+        is_cut_short = last.verdict.status is Status.TIME_LIMIT or not self._iterations_left()
+        has_concluded = first.verdict.status in (Status.INFEASIBLE, Status.DIVERGED, Status.EVALUATION_ERROR)
+        if last.verdict.status is Status.STOPPED or (is_cut_short and not has_concluded):
+            return last
+        for each in self._tried:
+            if each.plan.only_feasibility and each.verdict.status is Status.INFEASIBLE:
+                return each
+            if each.verdict.status is Status.DIVERGED and each.verdict.is_feasible:
+                return each
+        return self._tried[1] if first.plan.only_feasibility and len(self._tried) > 1 else first
+
+    def _at_the_best_feasible_point(self, verdict: Verdict) -> Verdict:
+        """The failure, moved to the lowest feasible point that any attempt has seen."""
+        seen = self._monitor.lowest_iterates()
+        seen += [
+            (each.verdict.refutation.fun, each.verdict.refutation.x) for each in self._tried if each.verdict.refutation
+        ]
+        bar = verdict.point.fun if verdict.is_feasible else math.inf
+        for _, x in sorted((pair for pair in seen if pair[0] < bar), key=lambda pair: pair[0]):
+            point = probe(self._task, self._task.bounds.clip(x), with_constraints=True)
+            with np.errstate(all="ignore"):
+                if point is None or not Measures(point, self._sizes).is_feasible(Tolerances().feasibility):
+                    continue
+            status = Status.FAILED if verdict.status is Status.INFEASIBLE else verdict.status
+            message = f"{verdict.message} The point returned is the best feasible one that was seen."
+            at_best = judge(self._task, self._sizes, Claim(point.x, Status.STOPPED, message, None, Tolerances()))
+            return replace(at_best, status=status)
+        return verdict

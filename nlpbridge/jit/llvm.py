@@ -53,8 +53,7 @@ class Code:
     def _load(self, assembly: str, passes: str, cached: bool) -> None:
         machine, context = _machine(0 if passes == "registers" else 2), llvm.create_context()
         _contexts[id(context)] = context
-        processor = machine.triple, llvm.get_host_cpu_name(), _features()
-        key = cache.key_of(assembly, passes, processor, llvmlite.__version__, _RECIPE) if cached else ""
+        key = _cache_key(assembly, passes) if cached else ""
         machine_code = cache.load(key) if cached else None
         if machine_code is None:
             machine_code = _compile(assembly, passes, machine, context)
@@ -67,6 +66,15 @@ class Code:
 
     def address(self, name: str) -> int:
         return self._engine.get_function_address(name)
+
+
+def is_cached(assembly: str, passes: str) -> bool:
+    return cache.load(_cache_key(assembly, passes)) is not None
+
+
+def _cache_key(assembly: str, passes: str) -> str:
+    processor = _features(), llvm.get_process_triple(), llvm.get_host_cpu_name()
+    return cache.key_of(assembly, passes, processor, llvmlite.__version__, _RECIPE)
 
 
 def _compile(assembly: str, passes: str, machine: Any, context: Any) -> bytes:

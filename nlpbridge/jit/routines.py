@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nlpbridge.jit.llvm import Code
+from nlpbridge.jit.llvm import Code, is_cached
 from nlpbridge.jit.subset import ARRAY_TYPES, Longs, Routine
 from nlpbridge.jit.translate import is_record, machine_type, parameters, symbol, translate, words_in
 
@@ -23,7 +23,7 @@ _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctype
 INTERPRETED_UP_TO = 1500
 
 _compiled: dict[Routine, Code] = {}
-_exported: list[Code] = []  # C may hold on to their addresses for good
+_exported: dict[tuple[Routine, ...], tuple[Code, dict[Routine, int]]] = {}  # C may keep their addresses
 
 
 def entry_address(routine: Routine, passes: str = "all") -> int:
@@ -33,12 +33,22 @@ def entry_address(routine: Routine, passes: str = "all") -> int:
     return _compiled[routine].address("entry")
 
 
-@functools.cache
 def c_functions(*routines: Routine) -> dict[Routine, int]:
     """The addresses of the routines as C functions, compiled together, once per process."""
-    code = Code(translate(*routines, exported=True), "scalar", cached=all(map(_is_ours, routines)))
-    _exported.append(code)
-    return {routine: code.address(symbol(routine)) for routine in routines}
+    if routines not in _exported:
+        code = Code(_exported_assembly(*routines), "scalar", cached=all(map(_is_ours, routines)))
+        _exported.setdefault(routines, (code, {routine: code.address(symbol(routine)) for routine in routines}))
+    return _exported[routines][1]
+
+
+def are_compiled(*routines: Routine) -> bool:
+    """Whether `c_functions` would find them in this process or in the cache."""
+    return routines in _exported or is_cached(_exported_assembly(*routines), "scalar")
+
+
+@functools.cache
+def _exported_assembly(*routines: Routine) -> str:
+    return translate(*routines, exported=True)
 
 
 def _is_ours(routine: Routine) -> bool:

@@ -15,7 +15,7 @@ from nlpbridge.solvers.types import Claim, Status, Task, Tolerances
 LARGEST_DENSE = 1_000_000  # entries
 DEPENDENT = 1e-9  # a unit row's distance from the span of the others
 SHIFT, DEPENDENT_PIVOT = 1e-13, 1e-9  # the same for a sparse matrix, whose pivots are squared distances
-MOST_EVALUATIONS = 400
+TIGHT = {"ftol": 1e-13, "xtol": 1e-15, "gtol": None, "max_nfev": 400}
 
 
 def is_overdetermined(task: Task) -> bool:
@@ -46,6 +46,11 @@ def dependent_equalities(task: Task, sizes: Sizes, x: Vector) -> Indices:
     return equalities[np.abs(factors.inverse_pivots()[n:]) > 1 / DEPENDENT_PIVOT]
 
 
+def has_full_rank(matrix: Vector) -> bool:
+    lengths = np.linalg.norm(matrix, axis=0)
+    return bool(lengths.all() and np.linalg.matrix_rank(matrix / lengths) == lengths.size)
+
+
 def least_violation(monitor: Monitor) -> Claim:
     """Minimise the sum of the squared violations, within the bounds. The claim is that the point is infeasible."""
     from scipy.optimize import least_squares
@@ -67,9 +72,10 @@ def least_violation(monitor: Monitor) -> Claim:
     def jacobian(z: Vector) -> Vector | sparse.csr_array:
         x = whole(z)
         rows = evaluator.constraints(x)
-        if task.settings.max_iter is not None and monitor.recorded > task.settings.max_iter:
-            raise Halt(Status.ITERATION_LIMIT, "The iteration limit was reached.")
-        monitor.record(x, evaluator.objective(x), rows, violation_of(x, rows, bounds))
+        if not (monitor.recorded and np.array_equal(x, monitor.x)):
+            if task.settings.max_iter is not None and monitor.recorded > task.settings.max_iter:
+                raise Halt(Status.ITERATION_LIMIT, "The iteration limit was reached.")
+            monitor.record(x, evaluator.objective(x), rows, violation_of(x, rows, bounds))
         entries = (
             monitor.call("jacobian", evaluator.jacobian, x) * ((rows <= bounds.cl) | (rows >= bounds.cu))[structure[0]]
         )
@@ -84,12 +90,12 @@ def least_violation(monitor: Monitor) -> Claim:
         with np.errstate(all="ignore"):
             if not all_finite(residuals(start[free])):
                 raise Halt(Status.EVALUATION_ERROR, monitor.not_finite("constraints"))
-            tight = {"ftol": 1e-13, "xtol": 1e-15, "gtol": None, "max_nfev": MOST_EVALUATIONS, "x_scale": "jac"}
-            sparse_options = {} if is_dense else {"tr_options": {"atol": 1e-12, "btol": 1e-12}}
-            fit = least_squares(
-                residuals, start[free], jacobian, (bounds.lb[free], bounds.ub[free]), **tight, **sparse_options
-            )
-            if not fit.success:
+            # The dense method copes better with bad conditioning, but stalls short where the rank is deficient.
+            is_regular = is_dense and has_full_rank(jacobian(start[free]))
+            method = {} if is_regular else {"tr_solver": "lsmr", "tr_options": {"atol": 1e-12, "btol": 1e-12}}
+            limits = bounds.lb[free], bounds.ub[free]
+            found = least_squares(residuals, start[free], jacobian, limits, x_scale="jac", **TIGHT, **method)
+            if not found.success:
                 raise Halt(Status.FAILED, "Minimising the violation did not converge.")
     except Halt as halt:
         status, message = halt.status, halt.message

@@ -20,6 +20,7 @@ from nlpbridge.solvers.types import Tolerances
 FLAT = 1e-6  # a variable whose effect is this small, beside the largest or what the solve gained, may be on a plateau
 FAIR_PART = 1e-3  # of those: what leaving a plateau must gain
 MOST_NEWTON_PRODUCTS = 12
+MOST_SINGLE_MOVES = 8
 DIFFERENCE_STEP = 1e-7
 MOST_SAMPLED_GRADIENTS = 120
 
@@ -62,6 +63,11 @@ def off_a_plateau(conditions: Conditions, is_suspect: Mask, start: Vector, refer
         *along(x, x * is_suspect, (-1.0, -0.99, -0.9, -0.5, 1.0) if np.any(x * is_suspect) else ()),
         *along(x, downhill, (0.1, -0.1, 1.0, -1.0, 10.0, -10.0, 100.0, -100.0)),
     ]
+    # A size may be far too small. The gradient says how long a move must be to gain a fair part, whatever the size.
+    fair = np.where(is_suspect & (conditions.residual != 0), -3 * FAIR_PART * reference / conditions.residual, 0.0)
+    is_beyond = np.abs(fair) > 100 * coarse
+    points += [x + fair * (np.arange(x.size) == k) for k in np.flatnonzero(is_beyond)[:MOST_SINGLE_MOVES]]
+    points += [x + fair * is_beyond] if is_beyond.sum() > MOST_SINGLE_MOVES else []
     return lowest(conditions, points, FAIR_PART * reference, "on a plateau")
 
 

@@ -24,7 +24,8 @@ from nlpbridge.solvers.types import Task
 NEARBY = 0.03  # of each variable's size: how far beside the start the derivatives are taken again
 NEARLY_ZERO = 1e-4  # a start this far below the move that would matter says nothing of the variable's size
 UNSURE = 0.01  # an inferred size may be this much too large, so the verdict takes only this part of it
-MOST_ROUNDS = 7
+MOST_ROUNDS = 16
+FASTEST_SHRINKING = 1e-3  # per round: an exponential makes a size that is a little too large look vastly so
 SETTLED = 4.0
 LARGE_BLOCK = 30  # from so many entries on, a few small starts in a tensor are chance, not other units
 ROUNDING = 1e-13
@@ -110,12 +111,13 @@ class _Inference:
         is_open = (known == 0) & ~self._is_fixed
         for _ in range(MOST_ROUNDS):
             if not self._look_beside(sizes) and is_open.any():  # a guess was far too large
-                sizes = np.where(is_open, sizes * 1e-3, sizes)
+                sizes = np.where(is_open, sizes * FASTEST_SHRINKING, sizes)
                 continue
             moves = np.minimum(self._least_moves(sizes, is_open), np.where(reach > 0, reach, np.inf))
             is_open |= (NEARLY_ZERO * moves > sizes) & (moves < np.inf) & ~self._is_fixed
             # Second-order changes grow as the square of a size, so the truth lies between the two.
-            new = np.where(is_open & (moves < np.inf), np.maximum(np.sqrt(sizes * moves), known), sizes)
+            between = np.maximum(np.sqrt(sizes * moves), FASTEST_SHRINKING * sizes)
+            new = np.where(is_open & (moves < np.inf), np.maximum(between, known), sizes)
             is_settled = np.count_nonzero((new > SETTLED * sizes) | (SETTLED * new < sizes)) <= sizes.size // 50
             sizes = new
             if is_settled:

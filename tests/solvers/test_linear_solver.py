@@ -65,12 +65,13 @@ def test_native_callbacks_give_what_python_ones_do():
     assert native.timings["hessian"].seconds > 0
 
 
-def test_a_tiny_cold_solve_keeps_mumps_unless_ours_is_named():
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_one_solve_of_a_tiny_problem_compiles_no_factorisation(is_compiled, monkeypatch):
+    monkeypatch.setattr("nlpbridge.linalg.ldl.is_compiled", lambda: is_compiled)
     problem = hs071()
-    cold = problem.solve()
-    solves = cold, problem.solve(warm_start=cold), problem.solve(options=OURS)
-    assert [result.raw["linear_solver"] for result in solves] == ["mumps", "nlpbridge", "nlpbridge"]
-    assert solves[2].nit == cold.nit and solves[2].fun == pytest.approx(cold.fun)
+    solves = problem.solve(), problem.solve(), hs071().solve(options=OURS)
+    assert [result.raw["linear_solver"] == "nlpbridge" for result in solves] == [is_compiled, True, True]
+    assert solves[2].nit == solves[0].nit and solves[2].fun == pytest.approx(solves[0].fun)
 
 
 def test_the_restoration_phase():

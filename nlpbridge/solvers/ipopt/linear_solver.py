@@ -6,6 +6,7 @@ import ctypes
 import logging
 
 from nlpbridge.errors import SolverError
+from nlpbridge.linalg import ldl
 from nlpbridge.solvers.ipopt.c_route import Workspace
 from nlpbridge.solvers.ipopt.library import ma27_hook
 from nlpbridge.solvers.ipopt.request import Value
@@ -20,7 +21,7 @@ FOR_OURS: dict[str, Value] = {
     "ma27_pivtol": 1e-8,
     "ma27_pivtolmax": 0.1,
 }
-# Variables and rows together. A cold solve of so few takes milliseconds with any linear solver, far less than
+# Variables and rows together. One solve of so few takes milliseconds with any linear solver, far less than
 # compiling ours. A problem that is solved again is often solved many times, which repays that.
 TINY = 30
 
@@ -32,13 +33,12 @@ def wants_ours(task: Task, chosen: dict[str, Value], library: ctypes.PyDLL | Non
         raise SolverError(f"linear_solver={OURS!r} needs IPOPT 3.14 or newer, reached through its C interface.")
     if named is not None:
         return named == OURS
-    is_first = Workspace not in task.kept
     if not has_hook:
         reason = "this IPOPT has no hook for another"
     elif chosen.get("option_file_name") or any(name.startswith(_OWN_OPTIONS) for name in chosen):
         reason = "the options may be meant for it"
-    elif task.evaluator.n + task.evaluator.m <= TINY and task.multipliers is None and is_first:
-        reason = "the problem is tiny"
+    elif task.evaluator.n + task.evaluator.m <= TINY and Workspace not in task.kept and not ldl.is_compiled():
+        reason = "the problem is tiny, and ours has not been compiled yet"
     else:
         return True
     logger.debug("IPOPT uses its own linear solver: %s", reason)

@@ -1,0 +1,140 @@
+"""Points that only look like solutions, and what a solve tries before it gives up."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import nlpbridge as nb
+from nlpbridge.solvers import redundancy
+from nlpbridge.solvers.ipopt import driver
+from tests.api.problems import IPOPT, f64, hs071, squares
+
+
+@pytest.mark.parametrize("solver", [IPOPT, "L-BFGS-B", "SLSQP"])
+@pytest.mark.parametrize("objective", [lambda x: -x.log(), lambda x: -1e-9 * x, lambda x: 1e6 - x.sqrt()])
+def test_an_unbounded_problem_is_no_success(objective, solver):
+    assert not nb.Problem(objective, 2.0, lower=1).solve(solver).success
+
+
+@pytest.mark.parametrize("solver", [IPOPT, "SLSQP", "trust-constr"])
+def test_a_tiny_infeasibility_is_not_overruled(solver):
+    need = nb.Constraint(torch.sum, lower=5e-9)
+    result = nb.Problem(torch.sum, [1e-9, 1e-9], lower=0, upper=2e-9, constraints={"need": need}).solve(
+        solver, max_iter=300
+    )
+    assert not result.success
+
+
+@pytest.mark.parametrize("solver", [IPOPT, "BFGS", "L-BFGS-B"])
+@pytest.mark.parametrize("start", [9.0, 60.0])
+def test_a_plateau_is_left(start, solver):
+    result = nb.Problem(lambda x: -(-((x - 3) ** 2)).exp(), start).solve(solver)
+    assert result.success and result.x == pytest.approx(3, abs=1e-4)
+
+
+@pytest.mark.parametrize("solver", ["L-BFGS-B", "Powell", "BFGS"])
+def test_a_kink_is_a_success_only_at_its_lowest(solver):
+    result = nb.Problem(lambda x: 10 * (x[0] - x[1]).abs() + (x.sum() - 10) ** 2 / 100, [1, 0]).solve(solver)
+    assert not result.success or result.fun < 1e-4
+    assert nb.Problem(lambda x: (x - f64([1, 2])).abs().sum(), [0.3, 0.4]).solve("Nelder-Mead").success
+
+
+@pytest.mark.parametrize("solver", [IPOPT, "trust-constr", "Newton-CG", "trust-ncg", "trust-krylov"])
+def test_a_saddle_is_left(solver):
+    result = nb.Problem(lambda x: (x.sum() - 2) ** 2 + ((x[0] - x[1]) ** 2 - 1) ** 2, [3.0, 3.0]).solve(solver)
+    assert result.success and result.fun < 1e-9
+    if solver != "ipopt":  # which may slip off by rounding
+        assert "saddle" in result.attempts[1].note and "saddle" in result.explain()
+
+
+@pytest.mark.parametrize("solver", [IPOPT, "trust-constr"])
+def test_a_maximum_along_a_constraint_is_left(solver):
+    ellipse = nb.Constraint(lambda x: (x[0] / 3) ** 2 + x[1] ** 2, equals=1)
+    seen = []
+    result = nb.Problem(squares, [2.0, 0.0], constraints=ellipse).solve(solver, callback=seen.append)
+    assert result.success and result.fun == pytest.approx(1)
+    assert [state.iteration for state in seen] == list(range(result.nit + 1))
+    assert result.nit == sum(attempt.nit for attempt in result.attempts) == len(result.history["fun"]) - 1
+    assert {attempt.solver for attempt in result.attempts} == {solver}
+
+
+@pytest.mark.ipopt
+def test_limits_cover_all_attempts_together():
+    problem = nb.Problem(
+        squares, [2.0, 0.0], constraints=nb.Constraint(lambda x: (x[0] / 3) ** 2 + x[1] ** 2, equals=1)
+    )
+    limit = problem.solve().attempts[0].nit + 1
+    for arguments in ({"max_iter": limit}, {"options": {"max_iter": limit}}):
+        result = problem.solve(**arguments)
+        assert (result.status, result.nit) == (nb.Status.ITERATION_LIMIT, limit)
+
+
+@pytest.mark.ipopt
+def test_an_infeasible_problem_costs_about_three_solves():
+    result = hs071().solve(limits={"sphere": (1, 1)})
+    assert result.status is nb.Status.INFEASIBLE and "sphere" in result.message
+    assert len(result.attempts) <= 3 and result.nit <= 3 * max(result.attempts[0].nit, 20)
+
+
+def breaking_ipopt(monkeypatch, works=lambda request: False):
+    """IPOPT runs, but says that it could not compute a step, at its start."""
+    run = driver._run
+
+    def broken(library, request, callbacks):
+        start, code = request.x.copy(), run(library, request, callbacks)
+        if works(request):
+            return code
+        request.x[:] = start
+        return -3
+
+    monkeypatch.setattr(driver, "_run", broken)
+
+
+@pytest.mark.ipopt
+def test_another_method_is_tried_only_if_none_is_named(monkeypatch):
+    breaking_ipopt(monkeypatch)
+    free = hs071().solve()
+    assert free.success and free.solver == free.attempts[-1].solver == "SLSQP"
+    for arguments in ({"solver": "ipopt"}, {"options": {"tol": 1e-9}}):
+        result = hs071().solve(**arguments)
+        assert not result.success and {attempt.solver for attempt in result.attempts} == {"ipopt"}
+        assert result.violation < 1e-6 and result.fun == pytest.approx(free.fun) and "best feasible" in result.message
+
+
+@pytest.mark.ipopt
+def test_mumps_gets_a_second_try_after_a_breakdown_on_ours(monkeypatch):
+    breaking_ipopt(monkeypatch, works=lambda request: not request.ours)
+    result = nb.Problem(lambda x: (x - 1).cosh().sum(), np.full(50, 2.0)).solve()
+    assert result.success and result.raw["linear_solver"] == "mumps" and len(result.attempts) <= 2
+
+
+@pytest.mark.parametrize("solver", [IPOPT, "SLSQP", "trust-constr"])
+@pytest.mark.parametrize("largest_dense", [0, redundancy.LARGEST_DENSE])
+def test_consistent_equalities_may_outnumber_the_variables(solver, largest_dense, monkeypatch):
+    monkeypatch.setattr(redundancy, "LARGEST_DENSE", largest_dense)
+    rows = nb.Constraint(lambda x: f64([1, 2, -3, 0.5]) * (x.sum() - 3), equals=0)
+    result = nb.Problem(lambda x: squares(x - f64([1, 2, 3])), [0.0] * 3, constraints=rows).solve(solver)
+    assert result.success and "follow from the other" in result.explain()
+    assert_allclose(result.x, [0, 1, 2], atol=1e-6)
+    assert result.multipliers["0"] @ f64([1, 2, -3, 0.5]) == pytest.approx(2, abs=1e-5)
+
+
+def test_redundant_margins_solve_in_minimize():
+    rows, columns = f64([0.2, 0.3, 0.5]), f64([0.1, 0.4, 0.25, 0.25])
+    margins = [
+        {"type": "eq", "fun": lambda p, k=k, to=to: p.reshape(3, 4).sum(k) - to} for k, to in ((1, rows), (0, columns))
+    ]
+    result = nb.minimize(lambda p: (p * p.log()).sum(), [1 / 12] * 12, bounds=[(1e-9, 1)] * 12, constraints=margins)
+    assert result.success
+    assert_allclose(result.x, rows.outer(columns).ravel(), atol=1e-5)
+
+
+@pytest.mark.parametrize("solver", [IPOPT, "SLSQP"])
+@pytest.mark.parametrize("size", [2, 4])
+def test_inconsistent_equalities_end_at_the_least_violation(size, solver):
+    limits = {"one": 1, "two": 2, "six": 6}
+    rows = {name: nb.Constraint(torch.sum, equals=limit) for name, limit in limits.items()}
+    result = nb.Problem(squares, [0.5] * size, constraints=rows).solve(solver)
+    assert result.status is nb.Status.INFEASIBLE and "Violated: six, one, two." in result.message
+    assert result.x.sum() == pytest.approx(3)

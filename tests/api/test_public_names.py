@@ -53,7 +53,10 @@ SIGNATURES = {
     "curvature.hessian": "(model, loss, data)",
     "curvature.jacobian": "(model, inputs)",
     "fixed_point": "(step, start, *args, tol=1e-10, max_iter=1000)",
-    "minimize": "(fun, x0, args=(), method=None, bounds=None, constraints=(), tol=None, callback=None, options=None)",
+    "minimize": (
+        "(fun, x0, args=(), method=None, bounds=None, constraints=(), tol=None, callback=None, options=None, *, "
+        "jac=None, hess=None, hessp=None, kwargs=None, **more_options)"
+    ),
 }
 PROPERTIES = {f"Problem.{name}" for name in ("n", "m", "x0", "lb", "ub", "cl", "cu", "engines")}
 OTHERS = {"ModelError", "PerformanceWarning", "Result", "SolverError", "Status", "curvature"}

@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.optimize import OptimizeResult
+from scipy.optimize import Bounds, OptimizeResult
 
-from nlpbridge.nlp import Vector
+from nlpbridge.nlp import Vector, pushed_inside
 from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.scipy.methods import Method
 from nlpbridge.solvers.scipy.options import options_for, tolerances_for
 from nlpbridge.solvers.scipy.run import Run
-from nlpbridge.solvers.scipy.timed_evaluator import Escape
+from nlpbridge.solvers.scipy.timed_evaluator import Escape, run_users_code
 from nlpbridge.solvers.scipy.units import restore_report
 from nlpbridge.solvers.transforms import Scaling
 from nlpbridge.solvers.types import Claim, Status, Units
@@ -40,6 +40,10 @@ class TrustConstrRun(Run):
     _has_converged = False
 
     def _start(self, keywords: dict[str, Any]) -> OptimizeResult:
+        if self._keep_feasible and "bounds" in keywords:
+            # Its barrier then needs a start strictly inside.
+            lb, ub = keywords["bounds"].lb, keywords["bounds"].ub
+            keywords |= {"bounds": Bounds(lb, ub, keep_feasible=lb < ub), "x0": pushed_inside(keywords["x0"], lb, ub)}
         found = self._minimize(keywords | {"callback": self._on_iteration, "options": self._options | {"gtol": 0.0}})
         if self._has_converged:
             found.update(success=True, status=1, message="`gtol` and `barrier_tol` are satisfied")
@@ -49,11 +53,30 @@ class TrustConstrRun(Run):
         state = intermediate_result
         if state.nit > 1:  # it counts the start as an iteration
             self._record(state.x, state.fun)
-        self._extras = {"v": [np.array(part) for part in state.v]}
+        self._extras = {name: state[name] for name in state.keys() - {"x", "fun", "status", "nit", "nfev"}}
+        self._extras["v"] = [np.array(part) for part in state.v]
+        if state.nit > 1 or not self._monitor.attempts:
+            self._show(state)
         if max(state.optimality, state.constr_violation) < self._options["gtol"]:
             self._has_converged = state.get("barrier_parameter", 0.0) < self._options["barrier_tol"]
         if self._has_converged:
             raise StopIteration
+
+    def _show(self, state: OptimizeResult) -> None:
+        """Give `minimize`'s hook a copy of the state, with the multipliers of all rows and of the bounds."""
+        hook, count = (self._task.settings.options or {}).get("on_state"), self._monitor.iterations + 1
+        if hook is None:
+            return
+        rows, bounds = self._arguments.multipliers(state)
+        shown = OptimizeResult(state, x=state.x.copy(), nit=count, niter=count)
+        try:
+            run_users_code(
+                self._monitor, "callback", hook, shown, rows, np.zeros(state.x.size) if bounds is None else bounds
+            )
+        except Escape as escape:
+            if isinstance(escape.error, StopIteration):
+                raise Halt(Status.STOPPED, "The callback stopped the solve.") from None
+            raise
 
 
 class SlsqpRun(Run):

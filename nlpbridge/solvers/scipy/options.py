@@ -13,6 +13,8 @@ from nlpbridge.solvers.types import Task, Tolerances
 
 COUNTS = ("maxiter", "maxfev", "maxfun", "maxcor", "maxls", "maxCGit", "subproblem_maxiter")
 NEVER_REACHED = 10**8
+# How `minimize` asks for what SciPy takes elsewhere than in its options. The run reads them, and SciPy never sees them.
+FOR_THE_RUN = {"trust-constr": ("keep_feasible", "on_state"), "COBYLA": ("keep_feasible",)}
 
 
 def options_for(method: Method, task: Task) -> dict[str, Any]:
@@ -26,6 +28,8 @@ def options_for(method: Method, task: Task) -> dict[str, Any]:
     known, tolerances = method.options.split(), [name for name, _, _ in method.tolerances]
     for name, given in (task.settings.options or {}).items():
         value = plain(given)
+        if name in FOR_THE_RUN.get(method.name, ()):
+            continue
         if name not in known:
             raise SolverError(
                 f"{method.name} has no option {name!r}.{suggestion(name, known)} It has: {', '.join(known)}."

@@ -34,7 +34,8 @@ class Run:
         self._monitor = monitor
         self._task = monitor.task
         self._options = options_for(method, self._task)
-        self._arguments = Arguments(method, self._task, TimedEvaluator(monitor))
+        self._keep_feasible = bool((self._task.settings.options or {}).get("keep_feasible"))
+        self._arguments = Arguments(method, self._task, TimedEvaluator(monitor, self._keep_feasible))
         self._functions = self._arguments.functions
         self._extras: dict[str, Any] = {}  # for the report of a run that is halted
 

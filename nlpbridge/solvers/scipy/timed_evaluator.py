@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from nlpbridge.nlp import Bounds, Vector
 from nlpbridge.solvers.monitor import Monitor
 
 TIMED_AS = {
@@ -28,16 +29,23 @@ class Escape(BaseException):
 class TimedEvaluator:
     """The task's evaluator, with each evaluation run by the monitor and raising nothing but Escape."""
 
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, keep_feasible: bool = False) -> None:
         self._evaluator = monitor.task.evaluator
         for name, part in TIMED_AS.items():
-            setattr(self, name, partial(_evaluate, monitor, part, getattr(self._evaluator, name)))
+            function = getattr(self._evaluator, name)
+            if keep_feasible:
+                function = partial(_inside, monitor.task.bounds, function)
+            setattr(self, name, partial(run_users_code, monitor, part, function))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._evaluator, name)
 
 
-def _evaluate(monitor: Monitor, part: str, function: Callable[..., Any], *arguments: Any) -> Any:
+def _inside(bounds: Bounds, function: Callable[..., Any], x: Vector, *arguments: Any) -> Any:
+    return function(bounds.clip(x), *arguments)
+
+
+def run_users_code(monitor: Monitor, part: str, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return monitor.call(part, function, *arguments)
     except Exception as error:

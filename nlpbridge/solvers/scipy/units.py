@@ -30,6 +30,7 @@ OPTIONS_WITH_UNITS = frozenset(
         "minfev",
         "initial_trust_radius",
         "max_trust_radius",
+        "on_state",
     ]
 )
 

@@ -7,6 +7,7 @@ NAMES = [
     "scaling",
     "grids",
     "solving",
+    "bundle_adjustment",
     "large_model",
     "repeated_hessians",
     "first_solve",

@@ -1,6 +1,6 @@
 """Fit a mixture of two normal distributions by constrained maximum likelihood, with standard errors.
 
-The shares sum to one, so their errors are equal and perfectly anticorrelated: `covariance()` accounts for that.
+The shares sum to one, so their errors are equal and perfectly anticorrelated: `standard_errors()` accounts for that.
 """
 
 from pathlib import Path
@@ -47,7 +47,7 @@ def main():
         maximize=True,
     )
     result = problem.solve()
-    errors = problem.unpack(np.sqrt(result.covariance().diagonal()))
+    errors = result.standard_errors()
     for name, truths in TRUTH.items():
         for k, truth in enumerate(truths):
             print(f"{name}[{k}]".ljust(9), f"{result.x[name][k]:6.3f} ± {errors[name][k]:.3f}   true {truth:4}")

@@ -2,6 +2,7 @@
 
 from nlpbridge import curvature
 from nlpbridge.api.layer import Layer
+from nlpbridge.api.least_squares import LeastSquares
 from nlpbridge.api.minimize import minimize
 from nlpbridge.api.problem import Problem
 from nlpbridge.api.result import Result
@@ -15,6 +16,7 @@ __all__ = [
     "Constraint",
     "Interpolant",
     "Layer",
+    "LeastSquares",
     "ModelError",
     "PerformanceWarning",
     "Problem",

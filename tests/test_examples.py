@@ -84,6 +84,12 @@ def check_maximum_likelihood(returned, _):
     assert ((estimates["mean"] - torch.tensor([-2.0, 1.5])).abs() < 3 * errors["mean"]).all()
 
 
+def check_ode_parameters(returned, _):
+    estimates, errors = returned
+    for name, truth in {"birth": 1.1, "predation": 0.4, "growth": 0.1, "death": 0.4}.items():
+        assert abs(estimates[name] - truth) < 3 * errors[name] < 0.25 * truth
+
+
 def scripts():
     for path in sorted(FOLDER.glob("*.py")):
         yield pytest.param(path.stem, marks=[] if path.stem in ("langevin", "natural_gradient") else pytest.mark.ipopt)

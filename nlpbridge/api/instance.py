@@ -43,7 +43,11 @@ class Instance:
 
     def refresh(self) -> Capture:
         """The capture of the functions as they are now."""
-        return self.model.refresh(self.read_params())
+        params, fit = self.read_params(), self.definition.fit
+        capture = self.model.refresh(params)
+        if fit is not None:  # results that come back from workers may need them, after the functions have changed
+            fit.capture_residuals(capture, params)
+        return capture
 
     def task(self) -> Task:
         """The flat problem as it was defined, on the latest capture."""

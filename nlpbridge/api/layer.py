@@ -116,6 +116,7 @@ class _ImplicitSolution(torch.autograd.Function):
         from nlpbridge.sensitivity.param_gradients import param_gradients
 
         optimum, solution = ctx.optimum, ctx.solution
+        optimum.require_derivative()
         optimum.warn_of_borderline_limits()
         optimum.warn_of_dependent_rows()
         along_variables, along_rows = optimum.solve(upstream.detach().cpu().numpy())

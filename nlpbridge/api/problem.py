@@ -77,6 +77,9 @@ class Problem:
         definition = Definition(
             objective, x0, lower, upper, constraints, params, maximize, engine, scale, objective_scale
         )
+        self._define(definition, params)
+
+    def _define(self, definition: Definition, params: Mapping[str, Any] | None) -> None:
         self._adopt(Instance(definition, dict(entries(params or {}))))
         capture = self._model.capture  # captures now, so that a faulty function or limit is reported here
         definition.rows(capture)
@@ -142,7 +145,8 @@ class Problem:
             limits: `{name: (lower, upper)}`, the limits of those constraints for this solve.
             warm_start: An earlier result, or a dict like its `state_dict()`: the point and the multipliers to start
                 from. `x0` overrides the point.
-            hessian: "exact", "limited-memory", or "auto": exact unless that cannot be had or would not fit.
+            hessian: "exact", "limited-memory", or "auto": exact unless that cannot be had or would not fit. A
+                LeastSquares problem also takes "gauss-newton".
             tol: The solver's convergence tolerance.
             max_iter: The most iterations to take.
             max_time: The most seconds to take.
@@ -358,7 +362,7 @@ class Problem:
             parts.append(f"params: {', '.join(map(str, definition.params.keys))}")
         if definition.maximize:
             parts.append("maximize")
-        return f"<Problem with {'; '.join(parts)}>"
+        return f"<{type(self).__name__} with {'; '.join(parts)}>"
 
     def __getstate__(self) -> Instance:
         return self._instance

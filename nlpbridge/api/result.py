@@ -17,6 +17,7 @@ from nlpbridge.diagnostics.explain import explain
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array, unknown_name
 from nlpbridge.modeling.pytree import join
+from nlpbridge.modeling.selection import Selection
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.solvers import Attempt, Status, Timing
 
@@ -50,6 +51,7 @@ class Result:
         message: The same in words.
         nit: The number of iterations.
         solver: The solver's name.
+        residuals: Those of a LeastSquares problem at `x`, shaped as its function returned them; otherwise None.
         constraints: Each constraint's value at `x`, by name.
         multipliers: Each constraint's multipliers, by name and in its shape.
         bound_multipliers: The multipliers of the bounds, structured like `x`.
@@ -71,6 +73,8 @@ class Result:
         self.message: str = outcome.message
         self.nit: int = outcome.nit
         self.solver: str = outcome.solver
+        residuals, device = solution.residuals, solution.variables.device
+        self.residuals: Tensor | None = None if residuals is None else torch.tensor(residuals, device=device)
         self.constraints: dict[str, Tensor] = solution.rows.unpack(outcome.constraints)
         self.multipliers: dict[str, Tensor] = solution.rows.unpack(outcome.multipliers)
         self.bound_multipliers: Any = solution.variables.unpack(outcome.bound_multipliers)
@@ -121,15 +125,23 @@ class Result:
         """A matplotlib figure of the objective and the errors at each iteration."""
         return plots.plot(self._solution)
 
-    def covariance(self) -> NDArray[Any]:
-        """The inverse reduced Hessian over the flat variables, as a NumPy array.
+    def covariance(self, *names: str) -> NDArray[Any]:
+        """The covariance of the named variables, or of all, as a NumPy array over their flat entries in that order.
 
-        When the objective is a negative log-likelihood, this is the covariance of the estimates. It is zero
-        along whatever the active constraints and bounds hold. A failed or non-unique solution raises.
+        It is the inverse reduced Hessian, which suits an objective that is a negative log-likelihood. For LeastSquares
+        it is the inverse reduced Gauss-Newton matrix, times the residuals' variance. It is zero along whatever the
+        active constraints and bounds hold. A failed or non-unique solution raises.
         """
         from nlpbridge.sensitivity.covariance import covariance  # loads SciPy's sparse solvers
 
-        return covariance(self._solution)
+        return covariance(self._solution, Selection(self._solution.variables, names, "covariance").positions)
+
+    def standard_errors(self, *names: str) -> Any:
+        """The root of the diagonal of `covariance(*names)`, structured like `x` with only the named variables."""
+        from nlpbridge.sensitivity.covariance import standard_errors
+
+        selection = Selection(self._solution.variables, names, "standard_errors")
+        return selection.unpack(standard_errors(self._solution, selection.positions))
 
     def apply_to(self, module: ModuleT) -> ModuleT:
         """Write the solved weights into `module`, in its own dtype and on its own device, and return it.

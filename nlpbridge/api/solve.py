@@ -23,6 +23,7 @@ from nlpbridge.modeling.solution import Solution
 from nlpbridge.modeling.warm_start import KEYS, read_multipliers, require_state
 from nlpbridge.nlp import Vector
 from nlpbridge.solvers import Iterate, Outcome, Settings, Status, Task
+from nlpbridge.solvers.residuals import Residuals
 
 # The user asked for these endings, so they are never answered with a second solve.
 _CUT_SHORT = (Status.ITERATION_LIMIT, Status.TIME_LIMIT, Status.STOPPED)
@@ -71,6 +72,7 @@ class Solve:
         self._definition, self._model, self._params = definition, model, params
         self._history, self._arguments, self._keep = history, arguments, keep
         self._setup_seconds = 0.0
+        self._residuals: Vector | None = None
         variables, x0 = definition.variables, arguments.x0
         self._warm = self._warm_state(arguments.warm_start)
         self._x0 = variables.start
@@ -123,6 +125,7 @@ class Solve:
         self._capture, self._rows = capture, self._definition.rows(capture)
         self._bounds = self._definition.bounds(capture, arguments.lower, arguments.upper, arguments.limits)
         multipliers, bound_multipliers = self._warm_multipliers()
+        residuals = self._fit_residuals()
         task = Task(
             capture.evaluator(self._params),
             self._x0,
@@ -135,12 +138,15 @@ class Solve:
             maximize=self._definition.maximize,
             scales=self._definition.scales(capture),
             kept=self._history.kept,
+            residuals=residuals,
         )
         task.evaluator.jacobianstructure()  # builds all of first order now, so that no callback's time includes it
         self._setup_seconds += self._model.claim_setup_seconds()
         outcome = solvers.solve(solver, task)
         started = time.perf_counter()
         try:
+            if residuals is not None and self._residuals is not None:
+                self._residuals = residuals.values(outcome.x).reshape(self._residuals.shape)
             if outcome.status is Status.EVALUATION_ERROR:
                 outcome = self._with_cause(outcome)
             elif outcome.status is Status.INFEASIBLE:
@@ -154,6 +160,16 @@ class Solve:
         outcome.timings["verdict"].seconds += seconds
         self._checking_seconds += seconds
         return outcome, difference
+
+    def _fit_residuals(self) -> Residuals | None:
+        """Those of a fit, for the solver. The result's own are NaN until it has ended, as after Ctrl-C."""
+        fit, started = self._definition.fit, time.perf_counter()
+        if fit is None:
+            return None
+        residuals, shape = fit.residuals(self._capture, self._params)
+        self._residuals = np.full(shape, np.nan)
+        self._setup_seconds += time.perf_counter() - started
+        return residuals
 
     def _with_cause(self, outcome: Outcome) -> Outcome:
         """The outcome, its message naming the function, the variable and the line that are not finite."""
@@ -176,7 +192,7 @@ class Solve:
 
     def _solution(self, outcome: Outcome) -> Solution:
         layouts = self._definition.variables.layout, self._rows.layout
-        return Solution(outcome, self._bounds, self._params, *layouts, self._definition, self._capture)
+        return Solution(outcome, self._bounds, self._params, *layouts, self._definition, self._capture, self._residuals)
 
     def _finish(self, outcome: Outcome) -> Result:
         setup, hessian = outcome.timings["setup"], outcome.timings["hessian"]

@@ -12,16 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nlpbridge.compiler.capture.function_mode import Function
 from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.model import Capture, Model
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_scale
 from nlpbridge.modeling.constraints import OBJECTIVE, Rows, named_constraints, read_limits, read_scale
+from nlpbridge.modeling.fit import Fit
 from nlpbridge.modeling.module_substitution import leaves_reached
 from nlpbridge.modeling.params import Params
 from nlpbridge.modeling.variables import Variables
 from nlpbridge.nlp import Bounds, Vector, pushed_inside
 from nlpbridge.solvers import Scales
+from nlpbridge.solvers.residuals import Loss
 
 ENGINES = ("auto", "compiled", "eager")
 
@@ -41,7 +44,11 @@ class Definition:
         engine: str,
         scale: Any = None,
         objective_scale: Any = None,
+        loss: Loss | None = None,
     ) -> None:
+        """With a `loss`, `objective` returns residuals."""
+        if loss is not None and not callable(objective):
+            raise ModelError(f"residuals must be a function of the variables; got a {type(objective).__name__}.")
         if objective is not None and not callable(objective):
             raise ModelError(
                 f"objective must be a function of the variables, or None; got a {type(objective).__name__}."
@@ -64,11 +71,16 @@ class Definition:
         funs = {OBJECTIVE: objective} | {name: constraint.fun for name, constraint in named.items()}
         for name, fun in funs.items():
             if fun is not None:
-                _require_arguments(name, fun, self.params.given)
-        self.functions = {
+                _require_arguments("residuals" if loss and name == OBJECTIVE else name, fun, self.params.given)
+        self.functions: dict[str, Function] = {
             name: _Function(name, fun, self.variables, self.params, negate=self.maximize and name == OBJECTIVE)
             for name, fun in funs.items()
         }
+        self.fit: Fit | None = None
+        if loss is not None:
+            residuals = _Function(None, objective, self.variables, self.params, negate=False)
+            self.fit = Fit(residuals, loss, (self.lb, self.ub), engine)
+            self.functions[OBJECTIVE] = self.fit.cost
         self._rows: Rows | None = None
 
     def inner_start(self) -> Vector:
@@ -147,7 +159,7 @@ def _require_arguments(name: str, fun: Callable[..., Any], with_params: bool) ->
 class _Function:
     """One of the user's functions as the engine wants it: from lists of leaves to one tensor."""
 
-    name: str
+    name: str | None  # None for the residuals
     fun: Callable[..., Any] | None
     variables: Variables
     params: Params
@@ -175,8 +187,12 @@ class _Function:
                 value = torch.from_numpy(array).to(self.variables.layout.device, dtype)
         if isinstance(value, Tensor) and value.dtype != torch.bool:
             return value
+        found = "a boolean" if isinstance(value, Tensor) else _kind(value)
+        if self.name is None:
+            raise ModelError(
+                f"residuals must return a tensor of numbers, or a list or tuple of them; it returned {found}."
+            )
         if self.name == OBJECTIVE:
-            found = "a boolean" if isinstance(value, Tensor) else _kind(value)
             raise ModelError(f"The objective must return one number, as a tensor; it returned {found}.")
         if isinstance(value, Tensor):
             raise ModelError(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nlpbridge.compiler.model import Capture
 from nlpbridge.errors import ModelError
+from nlpbridge.modeling.coercion import Array
 from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.nlp import Bounds, Evaluator
@@ -29,6 +30,7 @@ class Solution:
     rows: Layout
     definition: Definition | None = None
     capture: Capture | None = None
+    residuals: Array | None = None  # those of a fit, in their shape
 
     def require_capture(self) -> Capture:
         if self.capture is None:
@@ -44,4 +46,4 @@ class Solution:
 
     def __reduce__(self) -> tuple[type[Solution], tuple[object, ...]]:
         local = ("definition", "capture")
-        return Solution, tuple(getattr(self, field.name) for field in fields(self) if field.name not in local)
+        return Solution, tuple(None if field.name in local else getattr(self, field.name) for field in fields(self))

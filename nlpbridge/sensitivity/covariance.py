@@ -1,41 +1,76 @@
-"""The inverse reduced Hessian at a solution."""
+"""The covariance of a solution's variables, and their standard errors."""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.solution import Solution
+from nlpbridge.nlp import Indices, Vector
+from nlpbridge.sensitivity.fit_covariance import FitOptimum
 from nlpbridge.sensitivity.optimum import Optimum, require_success
 
 MOST_VARIABLES = 15_000
 COLUMNS_AT_ONCE = 256
+ENTRIES_AT_ONCE = 2_000_000
 
 
-def covariance(solution: Solution) -> NDArray[np.float64]:
-    """The variables' block of the KKT matrix's inverse."""
-    require_success(solution, "The solve")
-    n = solution.variables.size
-    if n > MOST_VARIABLES:
+def covariance(solution: Solution, positions: Indices) -> NDArray[np.float64]:
+    """The covariance of the variables at these flat positions."""
+    size = positions.size
+    if size > MOST_VARIABLES:
         raise ModelError(
-            f"The covariance of {n:,} variables would take {8e-9 * n * n:.1f} GB; the limit is {MOST_VARIABLES:,} "
-            "variables. For a few of its columns, solve with problem.hessian_matrix and scipy.sparse.linalg."
+            f"The covariance of {size:,} variables would take {8e-9 * size * size:.1f} GB; the limit is "
+            f"{MOST_VARIABLES:,} variables. Name those that you need, as in covariance('gain'), or use "
+            "standard_errors(), which has no limit."
         )
-    if not solution.require_capture().is_intact():
-        raise ModelError(
-            "A function that is not compiled, or a tensor that it reads, has changed since this solve, so its "
-            "covariance is lost. Ask for it before the change, or pass what changes through params."
-        )
-    optimum = Optimum(solution)
-    optimum.warn_of_borderline_limits()
-    matrix = np.empty((n, n))
-    for start in range(0, n, COLUMNS_AT_ONCE):
-        stop = min(start + COLUMNS_AT_ONCE, n)
-        columns, _ = optimum.solve(np.eye(n, stop - start, -start))
-        matrix[:, start:stop] = columns
+    matrix = np.empty((size, size))
+    for part, columns in _columns(solution, positions):
+        matrix[:, part] = columns[positions]
     matrix += matrix.T
     matrix /= 2
     # Rounding can leave a variable that the constraints determine with a variance just below zero.
     np.fill_diagonal(matrix, np.maximum(matrix.diagonal(), 0.0))
     return matrix
+
+
+def standard_errors(solution: Solution, positions: Indices) -> Vector:
+    """The root of that covariance's diagonal, in memory that grows only as the problem does."""
+    variances = np.empty(positions.size)
+    for part, columns in _columns(solution, positions):
+        variances[part] = columns[positions[part], np.arange(columns.shape[1])]
+    return np.sqrt(np.maximum(variances, 0.0))
+
+
+def _columns(solution: Solution, positions: Indices) -> Iterator[tuple[slice, NDArray[np.float64]]]:
+    """The whole covariance's columns for these positions, a few at a time."""
+    multiply, n = _product(solution), solution.variables.size
+    at_once = int(np.clip(ENTRIES_AT_ONCE // (n + solution.rows.size), 1, COLUMNS_AT_ONCE))
+    for start in range(0, positions.size, at_once):
+        part = slice(start, start + at_once)
+        units = np.zeros((n, positions[part].size))
+        units[positions[part], np.arange(units.shape[1])] = 1.0
+        yield part, multiply(units)
+
+
+def _product(solution: Solution) -> Callable[[Vector], Vector]:
+    """The covariance, as its product with a matrix. It is the variables' block of a KKT matrix's inverse."""
+    require_success(solution, "The solve")
+    if not solution.require_capture().is_intact():
+        raise ModelError(
+            "A function that is not compiled, or a tensor that it reads, has changed since this solve, so its "
+            "covariance is lost. Ask for it before the change, or pass what changes through params."
+        )
+    if solution.definition is not None and solution.definition.fit is not None:
+        residuals, _ = solution.definition.fit.residuals(solution.require_capture(), solution.params)
+        fitted = FitOptimum(solution, residuals)
+        product = fitted.covariance()
+        fitted.warn_of_borderline_limits()
+        return product
+    optimum = Optimum(solution)
+    optimum.require_derivative()
+    optimum.warn_of_borderline_limits()
+    return lambda right: optimum.solve(right)[0]

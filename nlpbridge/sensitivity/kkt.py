@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 from scipy import sparse
 
-from nlpbridge.linalg.ldl import Ldl
+from nlpbridge.linalg.ldl import Inertia, Ldl
 from nlpbridge.nlp import Indices, Vector
 
 # All of these apply to the scaled matrix, whose largest entry in each row is about 1.
 SHIFT = 1e-13  # lets a singular matrix be factorised; refinement undoes it for any other
+DEPENDENT = 1e-11  # an eigenvalue below this belongs to a dependent row
 CONVERGED = 1e-13
 SOLVABLE = 1e-5
 MOST_REFINEMENTS = 8
@@ -28,7 +29,11 @@ class Kkt:
         rows, columns, entries = rows[lower], columns[lower], entries[lower]
         diagonal, is_row = np.arange(size), np.arange(size) >= variables
         self._factors = Ldl(size, np.concatenate([rows, diagonal]), np.concatenate([columns, diagonal]), is_row)
-        self._inertia = self._factors.factorise(np.concatenate([entries, np.where(is_row, -SHIFT, SHIFT)]))
+        self._entries, self._is_row = entries, is_row
+        self._inertia = self._factorise(-SHIFT)
+
+    def _factorise(self, shift_of_rows: float) -> Inertia:
+        return self._factors.factorise(np.concatenate([self._entries, np.where(self._is_row, shift_of_rows, SHIFT)]))
 
     def solve(self, right: Vector) -> Vector:
         """The solution for a vector, or for each column of a matrix."""
@@ -42,6 +47,14 @@ class Kkt:
     def has_dependent_rows(self) -> bool:
         """Whether the rows of A are linearly dependent."""
         return not self._can_solve_for(slice(self._variables, None))
+
+    def free_directions(self) -> int:
+        """The number of variables, less the rank of A. H must be positive definite along the free directions."""
+        rank = int(np.count_nonzero(self._is_row))
+        if rank and self.has_dependent_rows():
+            rank = self._factorise(DEPENDENT).negative  # this shift turns each dependent row's eigenvalue positive
+            self._factorise(-SHIFT)
+        return self._variables - rank
 
     def curves_downward(self) -> bool:
         """Whether H has a negative eigenvalue along the directions that A leaves free."""

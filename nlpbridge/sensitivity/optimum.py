@@ -8,7 +8,7 @@ import numpy as np
 
 from nlpbridge.errors import ModelError, SolverError, warn
 from nlpbridge.modeling.solution import Solution
-from nlpbridge.nlp import Mask, Vector
+from nlpbridge.nlp import Evaluator, Mask, Vector
 from nlpbridge.sensitivity.kkt import Kkt
 from nlpbridge.sensitivity.linearised import Linearised, Measured
 from nlpbridge.sensitivity.singular_bounds import SingularBounds
@@ -34,9 +34,9 @@ class Optimum:
     steps tell the two kinds apart, and make `x` a smooth function of the params, whichever solver found it.
     """
 
-    def __init__(self, solution: Solution) -> None:
+    def __init__(self, solution: Solution, evaluator: Evaluator | None = None) -> None:
         outcome = solution.outcome
-        self._solution, self._evaluator = solution, solution.evaluator()
+        self._solution, self._evaluator = solution, evaluator or solution.evaluator()
         self._lower, self._upper = solution.bounds.lower, solution.bounds.upper
         self._is_fixed = self._lower == self._upper
         self.x, self.multipliers = outcome.x, outcome.multipliers
@@ -60,16 +60,21 @@ class Optimum:
         self._singular = singular = SingularBounds(self._evaluator, first, self._solution.bounds, self._sizes)
         for side, limits in ((-1, self._lower), (1, self._upper)):
             limits[singular.at[singular.sides == side]] = singular.rest[singular.sides == side]
-        start, sides = self._first_guess(first)
+        if not self._settle(*self._first_guess(first)):
+            raise ModelError(
+                "The solution has no reliable derivative: Newton's method does not converge from it. Either the "
+                "minimum is flat or at a kink, which a small quadratic term or a smooth function cures, or `tol` was "
+                "too loose."
+            )
+
+    def _settle(self, start: Vector, sides: Vector) -> bool:
+        """Move to where Newton's method converges from this guess, if it does."""
         for share in LEAST_MAGNITUDES:
             self._sides, self._magnitudes = sides, np.maximum(np.abs(self.x), share * self._sizes)
             if self._converges_from(start):
                 self.x, self.multipliers = self._final.point.x, self._final.point.multipliers
-                return
-        raise ModelError(
-            "The solution has no reliable derivative: Newton's method does not converge from it. Either the minimum "
-            "is flat or at a kink, which a small quadratic term or a smooth function cures, or `tol` was too loose."
-        )
+                return True
+        return False
 
     def _first_guess(self, first: Linearised) -> tuple[Vector, Vector]:
         """The point to start from, and the sides: a limit is active if it pushes further than the room to it."""
@@ -162,6 +167,10 @@ class Optimum:
             )
         return kkt
 
+    def require_derivative(self) -> None:
+        """Refuse a solution that has no derivative at all. This comes before any warning."""
+        self._kkt  # noqa: B018
+
     def solve(self, right: Vector) -> tuple[Vector, Vector]:
         """The variables' and the rows' parts of `K⁻¹ [right, 0]`, for a vector or for each column of a matrix."""
         kkt, n = self._kkt, self.x.size
@@ -171,7 +180,6 @@ class Optimum:
 
     def warn_of_borderline_limits(self) -> None:
         """Warn if a limit is touched without being pressed, since the solution has a kink there."""
-        self._kkt  # noqa: B018 - whatever has no derivative at all is refused first
         with np.errstate(invalid="ignore", over="ignore"):
             push, below, above = self._margins(self.x)
         margins = np.where(self._sides == 0, np.minimum(below, above), push)

@@ -9,6 +9,8 @@ import numpy as np
 
 from nlpbridge.errors import SolverError, suggestion, warn
 from nlpbridge.solvers.attempts import LARGEST_FOR_SLSQP, Attempts
+from nlpbridge.solvers.least_squares.gauss_newton import with_gauss_newton
+from nlpbridge.solvers.least_squares.methods import defeats_lsmr
 from nlpbridge.solvers.monitor import Monitor
 from nlpbridge.solvers.scipy.methods import BY_NAME
 from nlpbridge.solvers.table import SOLVERS, Solver
@@ -19,6 +21,8 @@ def solve(name: str | None, task: Task) -> Outcome:
     """Solve with the solver of that name, in any letter case. None is IPOPT, or SciPy where that is missing."""
     solver = _fit_for(task, choose_solver(name, task))
     solver.check(task)
+    if task.settings.hessian == "gauss-newton":
+        task = with_gauss_newton(task)
     monitor = Monitor(task, solver.name)
     try:
         return Attempts(monitor, solver, name is None or task.settings.may_switch_solver).run()
@@ -38,6 +42,8 @@ def scipy_arguments(method: str, task: Task) -> dict[str, Any]:
 
 def choose_solver(name: str | None, task: Task) -> Solver:
     """The named solver, or the default. Raises SolverError for one that is unknown or not installed."""
+    if name is None and _suits_trf(task):
+        return SOLVERS["trf"]
     solver = _named("ipopt" if name is None else name, SOLVERS)
     reason = solver.why_missing()
     if reason is None:
@@ -47,6 +53,13 @@ def choose_solver(name: str | None, task: Task) -> Solver:
     stand_in = _stand_in(task)
     warn(f"cyipopt is missing, so SciPy's {stand_in} solves this problem. {reason.partition('. ')[2]}")
     return SOLVERS[stand_in]
+
+
+def _suits_trf(task: Task) -> bool:
+    """Any fit without constraints does, unless it needs a sparse factorisation and IPOPT is there to make one."""
+    if task.residuals is None or SOLVERS["trf"].why_unfit(task):
+        return False
+    return bool(task.settings.options) or not defeats_lsmr(task) or SOLVERS["ipopt"].why_missing() is not None
 
 
 def _stand_in(task: Task) -> str:

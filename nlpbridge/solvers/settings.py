@@ -13,7 +13,7 @@ import numpy as np
 from nlpbridge.errors import HessianUnavailableError, SolverError, suggestion, warn
 from nlpbridge.nlp import Evaluator
 
-HESSIAN_CHOICES = ("auto", "exact", "limited-memory")
+HESSIAN_CHOICES = ("auto", "exact", "limited-memory", "gauss-newton")
 
 
 def plain(value: Any) -> Any:
@@ -36,7 +36,9 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.hessian, str) or self.hessian not in HESSIAN_CHOICES:
             hint = suggestion(self.hessian, HESSIAN_CHOICES)
-            raise SolverError(f"hessian must be 'auto', 'exact' or 'limited-memory', not {self.hessian!r}.{hint}")
+            raise SolverError(
+                f"hessian must be 'auto', 'exact', 'limited-memory' or 'gauss-newton', not {self.hessian!r}.{hint}"
+            )
         if self.tol is not None and not 0 < _number(self.tol) < math.inf:
             raise SolverError(f"tol must be a positive number, not {self.tol!r}.")
         if self.max_iter is not None and not (_number(self.max_iter) >= 0 and _number(self.max_iter).is_integer()):

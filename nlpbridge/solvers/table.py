@@ -13,6 +13,7 @@ from nlpbridge.nlp import NO_LIMIT, Bounds
 from nlpbridge.solvers.ipopt import retries
 from nlpbridge.solvers.ipopt.driver import solve_with_ipopt, why_ipopt_is_missing
 from nlpbridge.solvers.ipopt.options import checked_options
+from nlpbridge.solvers.least_squares import methods as least_squares
 from nlpbridge.solvers.monitor import Monitor
 from nlpbridge.solvers.scipy.methods import METHODS, Method
 from nlpbridge.solvers.scipy.options import options_for
@@ -39,10 +40,13 @@ class Solver:
     bounds: bool = True
     constraints: bool = True
     dense: bool = False  # whether it keeps an n × n array
+    other_objection: Callable[[Task], str | None] = lambda task: None  # in the form of `why_unfit`
 
     def why_unfit(self, task: Task) -> str | None:
         """Why this solver cannot take the task, as the rest of a sentence that begins with its name."""
         bounds, n = task.bounds, task.evaluator.n
+        if objection := self.other_objection(task):
+            return objection
         if self.bounds and self.constraints and not self.dense:
             return None
         m = np.count_nonzero((bounds.cl > -NO_LIMIT) | (bounds.cu < NO_LIMIT))
@@ -75,6 +79,27 @@ def _from_scipy(method: Method) -> Solver:
     )
 
 
+def _solve_least_squares(method: str, monitor: Monitor) -> Claim:
+    from nlpbridge.solvers.least_squares.driver import solve_least_squares
+
+    return solve_least_squares(method, monitor)
+
+
+def _for_least_squares(method: str) -> Solver:
+    return Solver(
+        name=method,
+        run=partial(_solve_least_squares, method),
+        check=partial(least_squares.options_for, method),
+        restore_report=least_squares.restore_report,
+        remedies=least_squares.remedies,
+        options_with_units=least_squares.OPTIONS_WITH_UNITS,
+        limit_options=frozenset({"max_nfev"}),
+        bounds=method != "lm",
+        constraints=False,
+        other_objection=partial(least_squares.why_unfit, method),
+    )
+
+
 SOLVERS = {
     solver.name: solver
     for solver in (
@@ -89,5 +114,6 @@ SOLVERS = {
             limit_options=frozenset({"max_iter", "option_file_name"}),
         ),
         *map(_from_scipy, METHODS),
+        *map(_for_least_squares, least_squares.METHODS),
     )
 }

@@ -72,6 +72,7 @@ class Scaling(Transform):
             bounds=Bounds(lb=lb, ub=ub, cl=cl, cu=cu),
             multipliers=_times(task.multipliers, rows / units.objective),
             bound_multipliers=_times(task.bound_multipliers, variables / units.objective),
+            residuals=task.residuals and task.residuals.scaled(variables, units.objective),
             row_sizes=_times(task.row_sizes, 1 / rows),
         )
         super().__init__(scaled)

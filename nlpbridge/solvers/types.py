@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nlpbridge.errors import SolverError
 from nlpbridge.nlp import Bounds, Evaluator, Indices, Vector
+from nlpbridge.solvers.residuals import Residuals
 from nlpbridge.solvers.settings import Settings
 
 
@@ -104,6 +105,7 @@ class Task:
     callback: Callable[[Iterate], object] | None = None
     on_interrupt: Callable[[Outcome], object] | None = None
     maximize: bool = False
+    residuals: Residuals | None = None  # if the objective is their cost
     scales: Scales = Scales()
     row_sizes: Vector | None = None  # given or inferred, once that is done
     kept: dict[Any, Any] = field(default_factory=dict)

@@ -15,6 +15,10 @@ SIGNATURES = {
     "Constraint": "(fun, lower=None, upper=None, *, equals=None, scale=None)",
     "Interpolant": "(points, values, method='cubic')",
     "Layer": "(problem, **solve_arguments)",
+    "LeastSquares": (
+        "(residuals, x0, *, loss='linear', loss_scale=1.0, lower=None, upper=None, constraints=None, params=None, "
+        "engine='auto', scale=None, objective_scale=None)"
+    ),
     "Problem": (
         "(objective, x0, *, lower=None, upper=None, constraints=None, params=None, maximize=False, engine='auto', "
         "scale=None, objective_scale=None)"
@@ -43,10 +47,11 @@ SIGNATURES = {
     "Problem.unpack": "(flat)",
     "Problem.with_params": "(params)",
     "Result.apply_to": "(module)",
-    "Result.covariance": "()",
+    "Result.covariance": "(*names)",
     "Result.explain": "()",
     "Result.plot": "()",
     "Result.shifted": "(*names, steps=1)",
+    "Result.standard_errors": "(*names)",
     "Result.state_dict": "()",
     "curvature.fisher": "(model, loss, data, *, empirical=False)",
     "curvature.gauss_newton": "(model, loss, data)",
@@ -63,6 +68,7 @@ OTHERS = {"ModelError", "PerformanceWarning", "Result", "SolverError", "Status",
 NAMES = SIGNATURES.keys() | PROPERTIES | OTHERS
 RESULT_FIELDS = {"x", "fun", "success", "status", "message", "nit", "solver", "constraints", "multipliers"}
 RESULT_FIELDS |= {"bound_multipliers", "violation", "optimality", "history", "timings", "raw", "attempts"}
+RESULT_FIELDS |= {"residuals"}
 STATUSES = "SOLVED ACCEPTABLE INFEASIBLE DIVERGED ITERATION_LIMIT TIME_LIMIT STOPPED EVALUATION_ERROR FAILED"
 
 
@@ -78,6 +84,7 @@ def bare_signature(name):
 def test_the_exported_names_are_exactly_these():
     members = {f"{owner.__name__}.{name}" for owner in (nb.Problem, nb.Result) for name in public(dir(owner))}
     assert {*nb.__all__, *members, *(f"curvature.{name}" for name in nb.curvature.__all__)} == NAMES
+    assert public(dir(nb.LeastSquares)) == public(dir(nb.Problem))
     problem = hs071()
     assert public(vars(problem.solve("SLSQP"))) == RESULT_FIELDS
     assert public(vars(problem)) == {"last_result"}

@@ -76,3 +76,39 @@ def test_what_has_no_covariance_raises(monkeypatch):
     monkeypatch.setattr(covariance, "MOST_VARIABLES", 1)
     with pytest.raises(nb.ModelError, match="limit is 1 variables"):
         problem.solve("BFGS").covariance()
+
+
+def test_names_pick_variables_in_their_order():
+    spreads = {"a": 1.0, "net": {"weight": torch.tensor([[2.0, 3.0]]), "bias": torch.tensor([4.0])}, "network": 5.0}
+
+    def objective(v):
+        pairs = [(v["a"], 1), (v["net"].weight, spreads["net"]["weight"]), (v["net"].bias, 4), (v["network"], 5)]
+        return sum(0.5 * (value / spread).square().sum() for value, spread in pairs)
+
+    result = nb.Problem(objective, {"a": 1.0, "net": torch.nn.Linear(2, 1), "network": 1.0}).solve("trust-exact")
+    assert_allclose(result.covariance("network", "net"), np.diag([25.0, 4, 9, 16]))
+    torch.testing.assert_close(result.standard_errors()["net"], spreads["net"], check_dtype=False)
+    picked = result.standard_errors("net.bias", "a")
+    assert picked == {"a": pytest.approx(1), "net": {"bias": pytest.approx(4)}}
+    for names, message in [
+        (["nett"], "Did you mean"),
+        ([["a"]], "each as an argument"),
+        (["net", "net.bias"], "twice"),
+    ]:
+        with pytest.raises(nb.ModelError, match=message):
+            result.covariance(*names)
+
+
+@pytest.mark.ipopt
+def test_a_few_variables_among_tens_of_thousands_with_constraints():
+    # The states are tied to the gain, whose own curvature is negative: only the reduced Hessian gives its variance.
+    problem = nb.Problem(
+        lambda v: 0.5 * (v["states"] - 1).square().sum() - 0.5 * v["gain"] ** 2,
+        {"states": torch.zeros(20_000), "gain": 0.0},
+        constraints=nb.Constraint(lambda v: v["states"] - v["gain"], equals=0),
+    )
+    result = problem.solve()
+    assert_allclose(result.covariance("gain"), [[1 / 19_999]])
+    assert result.standard_errors("gain") == {"gain": pytest.approx(19_999**-0.5)}
+    with pytest.raises(nb.ModelError, match="Name those that you need"):
+        result.covariance()

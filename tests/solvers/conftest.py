@@ -13,6 +13,7 @@ IPOPT_ROUTES = ["ipopt", "ipopt by cyipopt"]
 CONSTRAINED = [*IPOPT_ROUTES, "SLSQP", "trust-constr", "COBYLA", "COBYQA"]
 BOUNDED = [*CONSTRAINED, "L-BFGS-B", "TNC", "Nelder-Mead", "Powell"]
 EVERY = [*BOUNDED, "CG", "BFGS", "Newton-CG", "trust-ncg", "trust-krylov", "dogleg", "trust-exact"]
+FOR_LEAST_SQUARES = ["trf", "dogbox", "lm"]  # they need residuals; tests/api/test_least_squares.py covers them
 DERIVATIVE_FREE = ["Nelder-Mead", "Powell", "COBYLA", "COBYQA"]
 SECOND_ORDER = [*IPOPT_ROUTES, "trust-constr", "Newton-CG", "trust-ncg", "trust-krylov", "dogleg", "trust-exact"]
 

@@ -14,14 +14,23 @@ from nlpbridge import solvers
 from nlpbridge.errors import HessianUnavailableError, PerformanceWarning, SolverError
 from nlpbridge.solvers import Status
 from tests.solvers import problems
-from tests.solvers.conftest import BOUNDED, CONSTRAINED, DERIVATIVE_FREE, EVERY, IPOPT_ROUTES, SECOND_ORDER, over
+from tests.solvers.conftest import (
+    BOUNDED,
+    CONSTRAINED,
+    DERIVATIVE_FREE,
+    EVERY,
+    FOR_LEAST_SQUARES,
+    IPOPT_ROUTES,
+    SECOND_ORDER,
+    over,
+)
 from tests.solvers.problems import INF, Dense, bowl, hs071, nearest, rosenbrock, separable
 
 OF_SECOND_ORDER = {"hessian", "hessian_vector", "hessianstructure", "is_quadratic"}
 
 
 def test_the_suite_covers_every_solver():
-    assert {name.split()[0] for name in EVERY} == set(solvers.SOLVERS)
+    assert {name.split()[0] for name in EVERY} == set(solvers.SOLVERS) - set(FOR_LEAST_SQUARES)
 
 
 @over(EVERY)

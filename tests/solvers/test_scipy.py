@@ -11,7 +11,7 @@ from nlpbridge.errors import ModelError, SolverError
 from nlpbridge.solvers import SOLVERS, Status, scipy_arguments, solve
 from nlpbridge.solvers.scipy.methods import METHODS
 from tests.solvers import problems
-from tests.solvers.conftest import BOUNDED, CONSTRAINED
+from tests.solvers.conftest import BOUNDED, CONSTRAINED, FOR_LEAST_SQUARES
 from tests.solvers.problems import Dense, bowl, hs071, nearest
 
 DERIVATIVES = {
@@ -64,7 +64,7 @@ def test_arguments_never_pass_on_a_derivative_that_is_not_finite():
         optimize.minimize(**scipy_arguments("BFGS", task))
 
 
-@pytest.mark.parametrize("method", [name for name in SOLVERS if name not in CONSTRAINED])
+@pytest.mark.parametrize("method", [name for name in SOLVERS if name not in CONSTRAINED + FOR_LEAST_SQUARES])
 @pytest.mark.parametrize("use", [solve, scipy_arguments])
 def test_a_method_that_would_ignore_part_of_the_problem_is_refused(method, use):
     with pytest.raises(SolverError, match="ignore the problem's constraints. Use one of: ipopt, .*SLSQP"):

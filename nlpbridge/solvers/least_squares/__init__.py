@@ -1,0 +1,1 @@
+"""SciPy's least-squares methods, and the Gauss-Newton Hessian that any other solver can take."""

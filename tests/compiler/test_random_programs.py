@@ -13,6 +13,7 @@ from tests.compiler.checks import ROUTES, check, random
 SIZE = 6
 MATRIX, INDEX = random(SIZE, SIZE) / 2, torch.tensor([4, 0, 0, 5, 2, 4])
 BAND = MATRIX.tril(1).triu(-1)
+EDGES = MATRIX[0, :5].sort().values
 
 
 def positive(x):
@@ -86,10 +87,18 @@ TABLE = {
     "and": lambda a, b: torch.logical_and(truth(a), truth(b)) * a,
     "or": lambda a, b: torch.logical_or(truth(a), truth(b)) * a,
     "stop_gradient": lambda a, b: a.softmax(0) * b,
+    "look_up": lambda a, b: MATRIX[INDEX, (3 * a.sin()).floor().long()] * b,
+    "searchsorted": lambda a, b: torch.searchsorted(EDGES, a.contiguous()) * b,
 }
 STRUCTURE = {
     "roll": lambda a, b: a.roll(1) - b,
     "gather": lambda a, b: a[INDEX] * b,
+    "varying gather": lambda a, b: a.view(2, 3).gather(1, (b.view(2, 3) > 0.1) + (a.view(2, 3) > 0.3).long()).view(-1),
+    "varying index": lambda a, b: a[torch.bucketize(b.contiguous(), EDGES, right=True)] * b,
+    "varying edges": lambda a, b: torch.searchsorted(a + MATRIX[3], b.contiguous()) * a,
+    "argmax": lambda a, b: a * b[(a + MATRIX[1]).argmax()[None]],
+    "scatter maximum": lambda a, b: b.scatter_reduce(0, INDEX, a + MATRIX[1], "amax"),
+    "scatter minimum": lambda a, b: b.scatter_reduce(0, INDEX, a + MATRIX[1], "amin", include_self=False),
     "scatter": lambda a, b: b.index_add(0, INDEX, a),
     "concatenate": lambda a, b: torch.cat([a[3:], b[:2], MATRIX[0, :1]]),
     "broadcast": lambda a, b: (a.view(2, 3) * b[:3]).T.reshape(-1),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from nlpbridge.compiler.codegen import vector_math
+from nlpbridge.compiler.codegen import lookups, vector_math
 from nlpbridge.compiler.codegen.emitter import Emitter
 from nlpbridge.compiler.ir.operators import OPERATORS
 
@@ -36,6 +36,8 @@ def _hypot(code: Instructions, a: str, b: str) -> str:
 
 _COSTLY_FORMULAS: dict[str, Callable[..., str]] = {
     "hypot": _hypot,
+    "look_up": lambda code, x, first, count: lookups.look_up(code, code.lookup_tables, x, first, count),
+    "searchsorted": lambda code, x, first, count: lookups.searchsorted(code, code.lookup_tables, x, first, count),
     "sigmoid": lambda code, x: code.div(1.0, code.add(1.0, code.operator("exp", [code.mul(-1.0, x)]))),
     "softplus": lambda code, x: code.add(
         code.operator("relu", [x]),
@@ -52,8 +54,9 @@ def is_library_call(operator: str) -> bool:
 class Instructions(Emitter):
     """The body of a kernel, in which `%i` is the first element of this round."""
 
-    def __init__(self, width: int, support: dict[str, str]) -> None:
+    def __init__(self, width: int, support: dict[str, str], lookup_tables: int = 0) -> None:
         super().__init__(width, support)
+        self.lookup_tables = lookup_tables  # their address
         self._truths: dict[str, str] = {}
 
     def operator(self, name: str, operands: list[str]) -> str:
@@ -88,10 +91,5 @@ class Instructions(Emitter):
         return self.emit(f"shufflevector <1 x double> {one}, <1 x double> poison, <{self.width} x i32> zeroinitializer")
 
     def gather(self, base: int, indices: int) -> str:
-        integers, pointers = f"<{self.width} x i32>", f"<{self.width} x ptr>"
-        slots = self.emit(f"load {integers}, ptr {self._element('i32', indices)}, align 4")
-        places = self.emit(f"getelementptr double, ptr inttoptr (i64 {base} to ptr), {integers} {slots}")
-        name = f"@llvm.masked.gather.v{self.width}f64.v{self.width}p0"
-        self.support[name] = f"declare {self.vector} {name}({pointers}, i32, {self.mask}, {self.vector})"
-        arguments = f"{pointers} {places}, i32 8, {self.mask} splat (i1 true), {self.vector} poison"
-        return self.emit(f"call {self.vector} {name}({arguments})")
+        slots = self.emit(f"load <{self.width} x i32>, ptr {self._element('i32', indices)}, align 4")
+        return self.gather_at(base, slots)

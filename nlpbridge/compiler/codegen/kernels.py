@@ -108,7 +108,7 @@ def over_all_elements(kernels: list[Kernel]) -> Calls:
 
 def _definition(name: str, kernel: Kernel, support: dict[str, str]) -> str:
     """The last round may run past `end`, into padding or into elements that a later call computes afresh."""
-    code = Instructions(kernel.width, support)
+    code = Instructions(kernel.width, support, kernel.tables.element_set.lookup_tables.ctypes.data)
     names: dict[Expr, str] = {}
     targets: dict[Expr, list[int]] = {}
     for expr, address in kernel.stores:

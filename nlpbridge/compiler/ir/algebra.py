@@ -14,6 +14,7 @@ from torch import Tensor
 from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Kind, Node, Opaque, Shape
 from nlpbridge.compiler.ir.symbolic import call
+from nlpbridge.nlp import Indices
 
 # A constant matrix is treated as sparse below this share of non-zeros; above it, a dense BLAS product is the faster.
 SPARSE_DENSITY = 0.1
@@ -54,6 +55,19 @@ def fold(operator: str, node: Node, axes: Sequence[int]) -> Node:
     for odd in odd_ones:
         rest = call(operator, rest, odd)
     return views.reshape(rest, shape)
+
+
+def fold_groups(operator: str, values: Node, groups: Indices) -> Node:
+    """Like `fold`, for each group of a vector's entries, in ascending order. Each round combines them in pairs."""
+    order = np.argsort(groups, kind="stable")
+    sources, picked, groups = [values], order.astype(np.int64), groups[order]
+    while (has_next := groups[:-1] == groups[1:]).any():
+        is_even = (np.arange(len(groups)) - np.searchsorted(groups, groups)) % 2 == 0
+        firsts = np.flatnonzero(is_even[:-1] & has_next)
+        sources.append(call(operator, *(views.gather(sources, picked[at]) for at in (firsts, firsts + 1))))
+        picked[firsts] = views.addresses(len(sources) - 1, firsts.shape)
+        picked, groups = picked[is_even], groups[is_even]
+    return views.gather(sources, picked)
 
 
 def cumulative_sum(node: Node) -> Node:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -75,6 +75,15 @@ def _extreme_partials(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
 
 def _erf_derivative(x: Any) -> Any:
     return 2 / math.sqrt(math.pi) * call("exp", -(x * x))
+
+
+def _look_up(table: Tensor, index: Tensor) -> Tensor:
+    inside = (index >= 0) & (index < table.numel())
+    return table.take(torch.where(inside, index, 0).long()).masked_fill(~inside, math.nan)
+
+
+def _searchsorted(table: Tensor, x: Tensor) -> Tensor:
+    return torch.searchsorted(table, x.detach().contiguous()).to(torch.float64)
 
 
 _TABLE = [
@@ -155,7 +164,40 @@ _TABLE = [
     Operator("or", 2, _truth(torch.logical_or), None),
     # The identity with no derivative, for a shift that cancels exactly, as in softmax.
     Operator("stop_gradient", 1, torch.detach, None),
+    # These read a constant table. On tensors they are named by a WithTable. On scalars, their last two operands say
+    # where the table starts among the program's, and how long it is.
+    Operator("look_up", 3, _look_up, None),
+    Operator("searchsorted", 3, _searchsorted, None, smooth=False),
 ]
 
-OPERATORS = {operator.name: operator for operator in _TABLE}
+
+class WithTable(str):
+    """The name of an operator that reads this table, which leaves it one operand. It equals no plain name."""
+
+    table: Tensor
+
+    def __new__(cls, name: str, table: Tensor) -> WithTable:
+        self = super().__new__(cls, name)
+        self.table = table
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, WithTable) and other.table is self.table and str(other) == str(self)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((str(self), id(self.table)))
+
+
+class _Operators(dict[str, Operator]):
+    def __missing__(self, name: str) -> Operator:
+        if not isinstance(name, WithTable):
+            raise KeyError(name)
+        plain = self[str(name)]
+        return replace(plain, arity=1, evaluate=lambda x: plain.evaluate(name.table.to(x.device), x))
+
+
+OPERATORS = _Operators({operator.name: operator for operator in _TABLE})
 TRUTH_VALUED = frozenset({"lt", "le", "eq", "ne", "not", "and", "or"})

@@ -43,6 +43,7 @@ class ElementSet:
     constants: Floats  # (symbols, elements)
     levels: Ints  # per element, ascending
     first_slot: int
+    lookup_tables: Floats  # all of the program's, end to end
 
     @property
     def count(self) -> int:
@@ -97,7 +98,9 @@ def _first_few(row: Ints | Floats, style: str) -> str:
     return f"[{', '.join(format(value, style) for value in row[:6])}{', ...' if len(row) > 6 else ''}]"
 
 
-def make_element_set(tokens: Ints, inputs: Ints, constants: Floats, levels: Ints, first_slot: int) -> ElementSet:
+def make_element_set(
+    tokens: Ints, inputs: Ints, constants: Floats, levels: Ints, first_slot: int, lookup_tables: Floats
+) -> ElementSet:
     """Constants that all elements agree on become part of the expression."""
     pool, terms, active, columns = Pool(), [], {}, iter(constants)
     varying: list[Floats] = []
@@ -126,4 +129,6 @@ def make_element_set(tokens: Ints, inputs: Ints, constants: Floats, levels: Ints
         else:
             value = pool.exact(NAMES[code], *[next_constant() if k < 0 else values[k] for k in operands[: ARITY[code]]])
         values.append(value)
-    return ElementSet(terms, active, inputs, np.array(varying).reshape(-1, len(levels)), levels, first_slot)
+    return ElementSet(
+        terms, active, inputs, np.array(varying).reshape(-1, len(levels)), levels, first_slot, lookup_tables
+    )

@@ -42,6 +42,7 @@ class ScalarGraph(NamedTuple):
     constants: Floats
     uses: Ints  # how many live nodes read each; all 0 until `simplify` has counted them
     flags: Bytes
+    lookup_tables: Floats  # end to end
 
     def summary(self) -> str:
         live = np.count_nonzero(self.uses)
@@ -69,6 +70,8 @@ class ScalarBuilder:
         self._pending: list[tuple[int, int, int, int]] = []
         self._constants: list[Any] = [np.zeros(1)]
         self._constant_count = 1
+        self._lookup_tables: list[Any] = [np.zeros(0)]
+        self._lookup_count = 0
         self.append(VARIABLE, (variables,))
         self.append(PARAM, (params,))
 
@@ -77,6 +80,12 @@ class ScalarBuilder:
         first, self._constant_count = self._constant_count, self._constant_count + values.size
         self._constants.append(values.reshape(-1))
         return ~np.arange(first, self._constant_count, dtype=np.int32).reshape(values.shape) if values.ndim else ~first
+
+    def lookup_table(self, values: Floats) -> tuple[int, int]:
+        """Keep a table. Returns two constants: where it starts, and its length."""
+        first, self._lookup_count = self._lookup_count, self._lookup_count + values.size
+        self._lookup_tables.append(values.reshape(-1))
+        return self.constant(float(first)), self.constant(float(values.size))
 
     def append_one(self, code: int, a: int, b: int = ZERO, c: int = ZERO) -> int:
         self._pending.append((code, a, b, c))
@@ -112,7 +121,8 @@ class ScalarBuilder:
             fixed = part < ZERO
             part[fixed] = ~renumbered[~part[fixed]]
         uses, flags = np.zeros(self.size, np.int32), np.zeros(self.size, np.uint8)
-        return ScalarGraph(self.size, self._codes[: self.size], operands, constants, uses, flags)
+        tables = np.concatenate(self._lookup_tables)
+        return ScalarGraph(self.size, self._codes[: self.size], operands, constants, uses, flags, tables)
 
     def _reserve(self, filled: int) -> None:
         if self.size > len(self._codes):

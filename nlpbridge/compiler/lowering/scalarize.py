@@ -14,6 +14,7 @@ import numpy as np
 
 from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Kind, Node
+from nlpbridge.compiler.ir.operators import WithTable
 from nlpbridge.compiler.lowering import scalar_graph
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.lowering.scalar_graph import CODES, MUL, ZERO, ScalarBuilder, ScalarGraph
@@ -50,6 +51,7 @@ class _Scalarizer:
         self.builder = ScalarBuilder(variables, params)
         self._variables = variables
         self._scalars: dict[Node, Any] = {}
+        self._tables: dict[WithTable, tuple[int, int]] = {}
 
     def of(self, node: Node) -> Any:
         found = self._scalars.get(node)
@@ -87,8 +89,12 @@ class _Scalarizer:
 
     def operation(self, node: Node) -> None:
         args = [self.of(arg) for arg in node.args]
+        if isinstance(node.data, WithTable):
+            if node.data not in self._tables:
+                self._tables[node.data] = self.builder.lookup_table(node.data.table.numpy())
+            args += self._tables[node.data]
         if node.kind is Kind.ELEMENTWISE and not node.shape:
-            self._scalars[node] = self.builder.append_one(CODES[node.data], *args)
+            self._scalars[node] = self.builder.append_one(CODES[str(node.data)], *args)
         elif node.kind is Kind.VIEW and not node.shape and node.args[0].shape:
             self._scalars[node] = args[0].item(node.data.offset)
         else:
@@ -97,7 +103,7 @@ class _Scalarizer:
     def _on_arrays(self, node: Node, args: list[Ints]) -> Ints:
         match node.kind:
             case Kind.ELEMENTWISE:
-                return self.builder.append(CODES[node.data], node.shape, *args)
+                return self.builder.append(CODES[str(node.data)], node.shape, *args)
             case Kind.VIEW:
                 return views.strided(args[0], node.shape, node.data)
             case Kind.GATHER:

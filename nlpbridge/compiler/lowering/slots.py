@@ -58,6 +58,7 @@ def allocate_slots(graph: ScalarGraph, cuts: Cuts, elements: Elements, first_def
             graph.constants[_table(elements.constants, elements.constant_starts, members)],
             cuts.levels[terms[0]],
             free,
+            graph.lookup_tables,
         )
         slots.of_term[terms] = free + element_set.stride * np.arange(len(terms))[:, None] + np.arange(element_set.count)
         free = element_set.term_slot(len(terms))

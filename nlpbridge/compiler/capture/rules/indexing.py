@@ -17,18 +17,21 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.capture.rules.elementwise import scaled
+from nlpbridge.compiler.capture.rules.lookups import by_varying_index
 from nlpbridge.compiler.capture.rules.site import RULES, Site, site_rule
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.ir.symbolic import call
 
+_LOOKUPS = names("index _unsafe_index index_select gather take embedding")
+_COMBINING = {"amax": "maximum", "amin": "minimum", "prod": "mul"}
 # The positions of the arguments that hold data; any other tensor is an index.
 _DATA_ARGUMENTS = {
     **dict.fromkeys(
-        names(
-            "index _unsafe_index index_select gather take embedding masked_select roll flip repeat tril triu "
-            "diag_embed "
+        _LOOKUPS
+        | names(
+            "masked_select roll flip repeat tril triu diag_embed "
             "select_backward slice_backward diagonal_backward pixel_shuffle pixel_unshuffle channel_shuffle rot90"
         ),
         (0,),
@@ -61,7 +64,7 @@ def _index_varies(site: Site, indices: Sequence[Any]) -> bool:
 def _move(site: Site, *args: Any, **kwargs: Any) -> Any:
     data_at = _DATA_ARGUMENTS[site.name]
     if "reduce" in kwargs or _index_varies(site, [arg for k, arg in enumerate(args) if k not in data_at]):
-        return NotImplemented
+        return by_varying_index(site) if site.name in _LOOKUPS else NotImplemented
     sources, addressed = [site.node(0.0)], []  # address 0 is what these operations fill gaps with
     for k, arg in enumerate(args):
         if k not in data_at:
@@ -127,13 +130,27 @@ def _scatter_add(site: Site, x: Tensor, dim: int, index: Tensor, src: Tensor) ->
 
 @site_rule("scatter_reduce")
 def _scatter_reduce(site: Site, x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, **options: bool) -> Any:
-    if reduce not in ("sum", "mean") or site.varies(index):
+    if site.varies(index):
         return NotImplemented
     counts = torch.zeros_like(x).scatter_add(dim, index, torch.ones_like(src))
     keeps_own = (counts == 0) | options.get("include_self", True)
     own = site.read(x)
+    if reduce in _COMBINING:
+        kept = _addresses(0, x.shape)[keeps_own.cpu()]
+        targets = torch.cat([kept, _addresses(0, x.shape).gather(dim, index.cpu()).reshape(-1)])
+        used = torch.atleast_1d(_addresses(1, src.shape))[tuple(map(slice, index.shape))]
+        values = views.gather([own, site.read(src)], torch.cat([kept, used.reshape(-1)]).numpy())
+        return views.reshape(algebra.fold_groups(_COMBINING[reduce], values, targets.numpy()), own.shape)
     result = _scatter_add(site, torch.zeros_like(x), dim, index, src) + call("where", site.read(keeps_own), own, 0.0)
     return result if reduce == "sum" else result / site.read(counts + keeps_own)
+
+
+@site_rule("index_reduce")
+def _index_reduce(site: Site, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: bool) -> Any:
+    if not source.ndim:
+        return NotImplemented
+    spread = index.view(-1, *[1] * (source.ndim - 1 - dim % source.ndim)).expand(source.shape)
+    return _scatter_reduce(site, x, dim, spread, source, reduce, **options)
 
 
 @site_rule("index_put", "_unsafe_index_put")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,7 +68,22 @@ def _extreme(site: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> A
     if isinstance(dim, Tensor):
         return call(operator, site.read(x), site.read(dim))
     values = _fold(operator, site.read(x), dim, keepdim)
-    return values if dim is None else (values, NotImplemented)
+    return values if dim is None else (values, _place_of_extreme(operator, site.read(x), dim, keepdim))
+
+
+def _place_of_extreme(operator: str, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
+    """The first place, as in PyTorch, for which a NaN is the extreme."""
+    axes = axes_of(x, dim)
+    shape = [length if axis in axes else 1 for axis, length in enumerate(x.shape)]
+    places = x.graph.constant(torch.arange(math.prod(shape), device="cpu").view(shape))
+    extreme = _fold(operator, call("stop_gradient", x), dim, keepdim=True)
+    return _fold(
+        "minimum", call("where", call("or", call("eq", x, extreme), call("ne", x, x)), places, math.inf), dim, keepdim
+    )
+
+
+rule("argmax")(partial(_place_of_extreme, "maximum"))
+rule("argmin")(partial(_place_of_extreme, "minimum"))
 
 
 @rule("var")

@@ -15,11 +15,14 @@ from typing import Any
 
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node, toposort
+from nlpbridge.compiler.shortcuts import shortcuts_of
 
 FEWEST_CALLS = 3  # batching two calls saves one, and adds a stack and two selections
 # In multiplications. Smaller products are as fast one by one in native code, so a graph with no larger one is left
 # alone.
 SMALLEST_PRODUCT = 1024
+# In entries. Stacking larger constants, such as the three weights of attention, costs more than the calls it saves.
+LARGEST_STACKED = 4096
 
 Family = tuple[Node, ...]
 
@@ -45,7 +48,9 @@ def _product_families(products: Sequence[Node], depth: dict[Node, int]) -> list[
     alike = defaultdict(list)
     for node in products:
         side = int(uses[node.args[1]] >= uses[node.args[0]])
-        alike[side, node.args[side], node.shape, node.active, depth[node]].append(node)
+        own = node.args[1 - side]
+        if not own.is_constant or own.size <= LARGEST_STACKED:
+            alike[side, node.args[side], node.shape, node.active, depth[node]].append(node)
     return [tuple(members) for members in alike.values() if len(members) >= FEWEST_CALLS]
 
 
@@ -96,7 +101,19 @@ class _Rewriter:
         return self._new.get(node, node)
 
     def rewrite(self, node: Node) -> None:
-        self._graph.line = node.line
+        self._graph.line, shortcuts = node.line, shortcuts_of(self._graph)
+        if node not in shortcuts or node in self._places:
+            self._rewrite(node)
+            return
+        for operand in shortcuts[node].operands:  # the results may need only the base of a view
+            if operand.kind is Kind.VIEW and operand not in self._new:
+                self._rewrite(operand)
+        operands = tuple(map(self.of, shortcuts[node].operands))
+        self._rewrite(node)
+        if all(operand.order < self.of(node).order for operand in operands):
+            shortcuts[self.of(node)] = shortcuts[node]._replace(operands=operands)
+
+    def _rewrite(self, node: Node) -> None:
         if node in self._places:
             family = self._places[node][0]
             if family[0] not in self._batches:

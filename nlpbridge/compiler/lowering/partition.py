@@ -3,13 +3,18 @@
 In `(net(x) - target).square().sum() + x.sin().sum()`, the network's large matrix products must go to BLAS. The method
 is region growing: each such *heavy* node takes in its wide neighbours, so that the stage begins and ends where tensors
 are narrow, since the chain rule needs a Jacobian block at that border. `x.sin().sum()` stays native.
+
+A narrow node is faster in native code, but it joins a stage where the cut that it would make costs more than its calls:
+
+    a wide tensor would cross too    h - h.mean(-1), as in a normalisation layer or around a residual block
+    it saves backward passes         logits[3] - logits[5], as a constraint on a large network
 """
 
 from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,6 +40,14 @@ WIDE = 48
 MODERATE, REACH = 4096, 32
 # More slices or joined pieces than this suggest a Python loop over entries, which costs a stage one call for each.
 FEW_PIECES = 8
+# Costs, in scalar operations of native code: a stage's calls for one node, and the fixed cost of one more stage.
+NODE_COST, STAGE_COST = 2000, 20_000
+BLAS_GAIN = 16  # how many of a large product's operations take the time of one other
+# A dense Hessian in more variables than this is never built.
+MOST_FOR_A_DENSE_HESSIAN = 9000
+_PIECEWISE_LINEAR = frozenset({"add", "sub", "relu", "maximum", "minimum", "where", "mask", "abs"})
+
+Users = dict[Node, list[Node | None]]  # None stands for whoever takes the results
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,13 +90,20 @@ def partition(results: Sequence[Node], given: Sequence[Region]) -> list[Node | R
     heavy = _heavy(nodes)
     if not heavy:
         return [*given, *nodes]
-    users: dict[Node, list[Node | None]] = defaultdict(list, {node: [None] for node in results})
+    users: Users = defaultdict(list, {node: [None] for node in results})
     for node in nodes:
         for arg in node.args:
             users[arg].append(node)
     dense = _with_wide_results(nodes, heavy, users)
+    _add_detours(nodes, dense)
     _add_wide_arguments(nodes, dense, users)
+    _add_narrowing_tail(nodes, dense, users, results[1:])
     return [*given, *_in_stages(nodes, dense, users)]
+
+
+def pass_cost(nodes: Iterable[Node]) -> int:
+    """The cost of one forward or backward pass over these nodes of a stage, in scalar operations."""
+    return sum(scalar_cost(node) // (BLAS_GAIN if node.kind is Kind.MATMUL else 1) for node in nodes)
 
 
 def _heavy(nodes: list[Node]) -> set[Node]:
@@ -134,7 +154,7 @@ def _fanning_out(nodes: list[Node], opaque: set[Node]) -> set[Node]:
     return {node for node in toposort(roots, is_redundant) if is_redundant(node)}
 
 
-def _with_wide_results(nodes: list[Node], heavy: set[Node], users: dict[Node, list[Node | None]]) -> set[Node]:
+def _with_wide_results(nodes: list[Node], heavy: set[Node], users: Users) -> set[Node]:
     """The heavy nodes, and the operations after them for as long as their operands are wide."""
     distance = dict.fromkeys(heavy, 0)
     for node in nodes:
@@ -156,25 +176,131 @@ def _with_wide_results(nodes: list[Node], heavy: set[Node], users: dict[Node, li
     return set(distance)
 
 
-def _add_wide_arguments(nodes: list[Node], dense: set[Node], users: dict[Node, list[Node | None]]) -> None:
+def _cheaper_than_a_cut(wide: Node, found: Iterable[Node], dense: set[Node]) -> list[Node] | None:
+    """The native ones of these nodes, unless they would cost a stage more than handing over the wide tensor does.
+
+    The stage that gets the tensor has derivatives by all of its entries, and they couple those along an axis.
+    """
+    budget, native = STAGE_COST + wide.size * max(wide.shape), []
+    for node in found:
+        if node not in dense:
+            native.append(node)
+            budget -= NODE_COST if node.size < WIDE and node.kind is not Kind.VIEW else NODE_COST // 10
+            if budget < 0:
+                return None
+    return native
+
+
+def _walk(first: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> Iterable[Node]:
+    seen = dict.fromkeys(first)
+    waiting = list(seen)
+    while waiting:
+        yield (node := waiting.pop())
+        waiting += (new := [other for other in dict.fromkeys(neighbours(node)) if other not in seen])
+        seen.update(dict.fromkeys(new))
+
+
+def _level(node: Node, level: dict[Node, int], dense: set[Node]) -> int:
+    """It rises wherever a native result enters a dense node, since a stage cannot wait for native work."""
+    return max((level.get(arg, 0) + (node in dense and arg not in dense) for arg in node.args), default=0)
+
+
+def _add_detours(nodes: list[Node], dense: set[Node]) -> None:
+    """Take in the native nodes that would split a stage while one of its wide tensors is still needed."""
+    level: dict[Node, int] = {}
+    for node in nodes:
+        level[node] = _level(node, level, dense)
+        crossing = [arg for arg in node.args if arg in dense and arg.size >= WIDE and level[arg] < level[node]]
+        if node not in dense or not crossing:
+            continue
+        wide = max(crossing, key=lambda arg: arg.size)
+
+        def since(node: Node, first: int = level[wide]) -> list[Node]:
+            return [arg for arg in node.args if level.get(arg, 0) >= first + (arg in dense)]
+
+        if (native := _cheaper_than_a_cut(wide, _walk([node], since), dense)) is not None:
+            between = sorted(_walk([node], since), key=lambda node: node.order)
+            dense.update(native)
+            for other in between:
+                level[other] = _level(other, level, dense)
+
+
+def _add_wide_arguments(nodes: list[Node], dense: set[Node], users: Users) -> None:
     """Take in the layers before a large product, so that the stage starts where the network is narrow."""
     distance = {node: 0 for node in dense if node.kind is not Kind.OPAQUE}
+
+    def onward(node: Node) -> list[Node]:
+        return [] if node in dense else [user for user in users[node] if user is not None]
+
     for node in reversed(nodes):
         if node in dense or node.kind in LEAVES or node.kind is Kind.SPARSE or node.size < WIDE:
             continue
         narrows = node.kind in (Kind.VIEW, Kind.GATHER) and sum(arg.size for arg in node.args) > 2 * node.size
-        if not narrows and len(node.args) <= FEW_PIECES and all(user in distance for user in users[node]):
-            steps = 1 + max(distance[user] for user in users[node] if user is not None)
-            if steps <= REACH:
-                distance[node] = steps
-                dense.add(node)
+        steps = 1 + max((distance[user] for user in users[node] if user in distance), default=REACH)
+        if narrows or len(node.args) > FEW_PIECES or steps > REACH:
+            continue
+        # Its other users come too, if all that they compute goes into a stage anyway.
+        native = _cheaper_than_a_cut(node, _walk([node], onward), dense)
+        if native is None or any(None in users[other] for other in native):
+            continue
+        if all(user in distance or user not in dense for other in native for user in onward(other)):
+            distance.update(dict.fromkeys(native, steps))
+            dense.update(native)
 
 
-def _in_stages(nodes: list[Node], dense: set[Node], users: dict[Node, list[Node | None]]) -> list[Node | Region]:
+def _is_curved(node: Node) -> bool:
+    """Whether it may have a second derivative."""
+    if not node.active or node.kind not in (Kind.ELEMENTWISE, Kind.MATMUL, Kind.OPAQUE):
+        return False
+    if node.kind is Kind.OPAQUE:
+        return node.data.curved
+    if node.kind is Kind.MATMUL or node.data == "mul":
+        return all(arg.active for arg in node.args)
+    return node.args[1].active if node.data == "div" else node.data not in _PIECEWISE_LINEAR
+
+
+def _add_narrowing_tail(nodes: list[Node], dense: set[Node], users: Users, constraints: Sequence[Node]) -> None:
+    """Take in the first narrow nodes after the stages, as far as each output fewer saves the Jacobian a costly pass.
+
+    Curved nodes stay out of a piecewise linear stage, whose Hessian would else take a pass for each input.
+    """
+    one_pass = pass_cost(dense)
+    if one_pass < 10 * STAGE_COST:
+        return
+    variables = sum(node.size for node in nodes if node.kind is Kind.VARIABLE)
+    may_curve = variables > MOST_FOR_A_DENSE_HESSIAN or any(map(_is_curved, dense))
+    wanted = set(toposort(constraints, lambda node: node not in dense))
+    readers = {node: sum(user is None or user in wanted for user in users[node]) for node in wanted}
+    inside = set(dense)
+    later: set[Node] = set()  # the native nodes that wait for a stage
+    tail: list[Node] = []
+    cost, best = 0, (0, 0)
+    for node in nodes:
+        if node in dense or not any(arg in inside or arg in later for arg in node.args):
+            continue
+        is_narrow = node.size < WIDE and all(arg in inside or arg.size < WIDE for arg in node.args)
+        if (
+            node not in wanted
+            or not is_narrow
+            or not later.isdisjoint(node.args)
+            or (_is_curved(node) and not may_curve)
+        ):
+            later.add(node)
+            continue
+        cost += NODE_COST + one_pass * node.size * node.active
+        for arg in node.args:
+            readers[arg] -= 1
+            cost -= one_pass * arg.size * (arg in inside and arg.active and not readers[arg])
+        inside.add(node)
+        tail.append(node)
+        best = min(best, (cost, len(tail)))
+    dense.update(tail[: best[1]])
+
+
+def _in_stages(nodes: list[Node], dense: set[Node], users: Users) -> list[Node | Region]:
     """Make a region of each set of connected dense nodes (union-find), and order regions and native nodes.
 
-    A node's level rises wherever a native result enters a dense node. Only nodes of one level are joined, since a
-    stage runs in one piece and cannot wait for native work that needs its own results.
+    Only nodes of one level are joined, since a stage runs in one piece.
     """
     level: dict[Node, int] = {}
     leader = {node: node for node in dense}
@@ -186,7 +312,7 @@ def _in_stages(nodes: list[Node], dense: set[Node], users: dict[Node, list[Node 
         return node
 
     for node in nodes:
-        level[node] = max((level.get(arg, 0) + (node in dense and arg not in dense) for arg in node.args), default=0)
+        level[node] = _level(node, level, dense)
         if node in dense:
             for arg in node.args:
                 if arg in dense and level[arg] == level[node]:

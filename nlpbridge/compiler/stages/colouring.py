@@ -13,6 +13,8 @@ That is optimal for independent dense blocks, such as a network on a batch gives
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import scipy.sparse as sp
 import torch
@@ -43,6 +45,10 @@ class Colouring:
         self._starts = np.searchsorted(entry_colours, np.arange(self.passes + 1))
         arrays = colours, by_colour, entry_colours, cols[by_colour].astype(np.int64)
         self._colours, self._places, self._entry_colours, self._cols = (torch.from_numpy(a).to(device) for a in arrays)
+
+    def values_of_one_pass(self, vjp: Callable[[Tensor], Tensor]) -> Tensor:
+        """Like `values`, if there is one colour. The entries are then in their order already."""
+        return vjp((self._colours == 0).to(torch.float64)).index_select(0, self._cols)
 
     def values(self, linearization: Linearization) -> Tensor:
         """The entries of its Jacobian, in the order of the pattern."""

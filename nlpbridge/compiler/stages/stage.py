@@ -150,12 +150,16 @@ class Stage(ABC):
     def jacobian_by_colouring(self, structure: Structure, colouring: Colouring | None = None) -> SparseBlock:
         colouring = colouring or Colouring(*structure, self.height, False, self.device)
         logger.debug("a stage's Jacobian of %d entries takes %d backward passes", len(structure[0]), colouring.passes)
-        return SparseBlock(
-            *structure, lambda: self.fetch(lambda: [colouring.values(self.linearization(1))], [len(structure[0])])[0]
-        )
 
-    def hessian_by_colouring(self, structure: Structure) -> SparseBlock:
-        colouring, sizes = Colouring(*structure, self.width, True, self.device), [len(structure[0])]
+        def compute() -> list[Tensor]:
+            if colouring.passes == 1:
+                return [colouring.values_of_one_pass(lambda seed: flat(self.backward(seed)))]
+            return [colouring.values(self.linearization(1))]
+
+        return SparseBlock(*structure, lambda: self.fetch(compute, [len(structure[0])])[0])
+
+    def hessian_by_colouring(self, structure: Structure, colouring: Colouring | None = None) -> SparseBlock:
+        colouring, sizes = colouring or Colouring(*structure, self.width, True, self.device), [len(structure[0])]
         logger.debug(
             "a stage's Hessian of %d entries takes %d second-order backward passes", sizes[0], colouring.passes
         )

@@ -11,11 +11,14 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture.rules.elementwise import clamp, scaled, square
 from nlpbridge.compiler.capture.rules.indexing import padded
+from nlpbridge.compiler.capture.rules.products import reshaped
 from nlpbridge.compiler.capture.rules.reductions import mean, sum_along, variance
-from nlpbridge.compiler.capture.rules.site import Site, rule, site_rule
+from nlpbridge.compiler.capture.rules.site import RULES, Rule, Site, rule, site_rule
+from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir import algebra, views
-from nlpbridge.compiler.ir.graph import Node
+from nlpbridge.compiler.ir.graph import Kind, Node
 from nlpbridge.compiler.ir.symbolic import call
+from nlpbridge.compiler.shortcuts import Shortcut, shortcuts_of
 
 NO_REDUCTION, MEAN = 0, 1
 
@@ -85,6 +88,33 @@ def _layer_norm(x: Node, normalized_shape: Sequence[int], weight: Any, bias: Any
     return result if bias is None else result + bias, centre, scale
 
 
+def _per_channel(values: Node, x: Node) -> Node:
+    return views.reshape(values, (x.shape[1], *[1] * (x.ndim - 2)))
+
+
+@rule("native_group_norm")
+def _group_norm(x: Node, weight: Any, bias: Any, samples: int, _: int, __: int, groups: int, eps: float) -> Any:
+    if not x.size:
+        return NotImplemented
+    rows = views.reshape(x, (samples, groups, x.size // (samples * groups)))
+    result, centre, scale = _layer_norm(rows, rows.shape[2:], None, None, eps)
+    result = views.reshape(result, x.shape)
+    result = result if weight is None else result * _per_channel(weight, x)
+    result = result if bias is None else result + _per_channel(bias, x)
+    return result, views.reshape(centre, (samples, groups)), views.reshape(scale, (samples, groups))
+
+
+@site_rule("native_batch_norm")
+def _batch_norm(site: Site, *arguments: Any) -> Any:
+    """In evaluation mode, one product and one sum for each entry, as in PyTorch's kernel."""
+    x, weight, bias, centre, spread, training, _, eps = map(site.read, arguments)
+    if training or any(statistic.numel() for statistic in site.result[1:]):
+        return NotImplemented
+    scale = (1.0 if weight is None else weight) / call("sqrt", spread + eps)
+    shift = (0.0 if bias is None else bias) - centre * scale
+    return x * _per_channel(scale, x) + _per_channel(shift, x), *map(site.read, site.result[1:])
+
+
 def _per_axis(values: Sequence[int], count: int) -> list[int]:
     return list(values) * (count // len(values))
 
@@ -115,7 +145,7 @@ def _convolution(
     positions = windows.shape[-count:]
     columns = views.permute(windows, [*range(1, 2 + count), 0, *range(2 + count, windows.ndim)])
     columns = views.reshape(columns, (groups, weight.size // filters, samples * math.prod(positions)))
-    result = algebra.matrix_product(views.reshape(weight, (groups, filters // groups, columns.shape[1])), columns)
+    result = algebra.matrix_product(reshaped(weight, (groups, filters // groups, columns.shape[1])), columns)
     result = views.permute(views.reshape(result, (filters, samples, *positions)), [1, 0, *range(2, 2 + count)])
     return result if bias is None else result + views.reshape(bias, (filters, *[1] * count))
 
@@ -139,3 +169,38 @@ def _average_pool(site: Site, x: Tensor, kernel: Any, stride: Any = (), padding:
     count = 2 if "2d" in site.name else 3
     windows = _windows(site.read(x), _per_axis(kernel, count), stride or kernel, padding, (1,), 0.0)
     return mean(windows, range(x.ndim - count, x.ndim))
+
+
+def _with_shortcut(expand: Rule) -> Rule:
+    """The rule, made to note its call as a shortcut to its first result."""
+
+    def noting(site: Site, *args: Any, **kwargs: Any) -> Any:
+        nodes = expand(site, *args, **kwargs)
+        result, *others = nodes if isinstance(nodes, tuple) else (nodes,)
+        at = [k for k, arg in enumerate(args) if isinstance(arg, Tensor)]
+        if result is NotImplemented or not result.active or any(args[k].dtype is not torch.float64 for k in at):
+            return nodes
+        func, fixed = site.func, [None if k in at else arg for k, arg in enumerate(args)]
+
+        def function(*operands: Tensor) -> Tensor:
+            values = list(fixed)
+            for k, operand in zip(at, operands, strict=True):
+                values[k] = operand.contiguous()
+            found = func(*values, **kwargs)
+            return found[0] if isinstance(found, tuple) else found
+
+        operands = tuple(site.read(args[k]) for k in at)
+        if result.kind is Kind.VIEW:  # a later view would read its base directly, and pass the shortcut by
+            result = result + 0.0
+        if all(operand.order < result.order for operand in operands):
+            shortcuts_of(result.graph)[result] = Shortcut(function, operands)
+        return result, *others
+
+    return noting
+
+
+for _name in names(
+    "convolution max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d native_layer_norm "
+    "native_group_norm _softmax _safe_softmax _log_softmax gelu silu mish elu leaky_relu hardtanh"
+):
+    RULES[_name] = _with_shortcut(RULES[_name])

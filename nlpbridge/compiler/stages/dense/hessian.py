@@ -12,25 +12,34 @@ their transposes, so a block that is symmetric already is halved.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import singledispatch
 from typing import NamedTuple
 
+import numpy as np
+import scipy.sparse as sp
 import torch
 from torch import Tensor
 
+from nlpbridge.compiler.autodiff.triplets import check_size, pattern_of
 from nlpbridge.compiler.ir.expr import Expr
 from nlpbridge.compiler.ir.graph import Node, Shape
+from nlpbridge.compiler.lowering.partition import BLAS_GAIN, pass_cost
 from nlpbridge.compiler.stages.dense import ops, sparsity
 from nlpbridge.compiler.stages.dense.point import PointCache
 from nlpbridge.compiler.stages.dense.tangents import (
     Columns,
+    TangentPlan,
     TangentProduct,
     aligned_tangent,
     few_directions,
     row_jacobians,
 )
+from nlpbridge.compiler.stages.dense.tape import last_reads
 from nlpbridge.jit.subset import Ints
+from nlpbridge.nlp import Indices, Structure
+
+ENTRIES_AT_ONCE = 4_000_000  # of a pattern that is found piece by piece
 
 
 class HessianBlocks(NamedTuple):
@@ -38,10 +47,87 @@ class HessianBlocks(NamedTuple):
     cols: Ints  # likewise
     compute: Callable[[PointCache, Tensor], Tensor]  # given the operation's adjoint: (blocks, rows, cols)
     scratch: int  # the size of its largest temporary
+    products: int  # about how many multiplications it takes
+
+    @property
+    def layout(self) -> tuple[int, bytes, bytes]:
+        """Equal for blocks whose entries go to the same places."""
+        return len(self.rows), self.rows.tobytes(), self.cols.tobytes()
 
     @property
     def size(self) -> int:
         return self.rows.size * self.cols.shape[1]
+
+
+class Sweep:
+    """The order of a Hessian's work: at each operation its blocks, then its tangent, then dropping used-up tangents.
+
+    `carried` are the operations whose tangents the blocks need.
+    """
+
+    def __init__(
+        self,
+        every: Sequence[ops.DenseOp],
+        carried: Sequence[ops.DenseOp],
+        terms: Mapping[ops.DenseOp, list[HessianBlocks]],
+    ) -> None:
+        self.carried, self._terms = set(carried), terms
+        self.ops = [op for op in every if op in self.carried or op in terms]
+        self.dropped = last_reads([op.active for op in self.ops])
+
+    def peak(self, plans: Mapping[Node, TangentPlan]) -> int:
+        """The most entries of tangents and temporaries at one time."""
+        alive: dict[Node, int] = {}
+        total = most = 0
+        for op, dropped in zip(self.ops, self.dropped, strict=True):
+            scratch = [blocks.scratch + blocks.size for blocks in self._terms.get(op, ())]
+            if op in self.carried and op.node in plans:
+                alive[op.node] = op.node.size * plans[op.node].columns.shape[-1]
+                total += alive[op.node]
+                scratch.append(plans[op.node].scratch)
+            most = max(most, total + max(scratch, default=0))
+            total -= sum(alive.get(node, 0) for node in dropped)
+        return most
+
+    def cost(self, plans: Mapping[Node, TangentPlan]) -> int:
+        """In scalar operations, like `pass_cost`."""
+        planned = [op.node for op in self.carried if op.node in plans]
+        carrying = sum(pass_cost([node]) * plans[node].columns.shape[-1] for node in planned)
+        terms = [blocks for own in self._terms.values() for blocks in own]
+        return carrying + sum(2 * blocks.products // BLAS_GAIN + blocks.scratch + 4 * blocks.size for blocks in terms)
+
+
+def slots_of(terms: Sequence[HessianBlocks]) -> tuple[Structure, Sequence[Indices]]:
+    """The lower triangle that the blocks fill, and each entry's place in it. Padding goes just past its end."""
+    larger = [np.maximum(blocks.rows[:, :, None], blocks.cols[:, None, :]).reshape(-1) for blocks in terms]
+    smaller = [np.minimum(blocks.rows[:, :, None], blocks.cols[:, None, :]).reshape(-1) for blocks in terms]
+    rows, cols = (np.concatenate([np.zeros(0, np.int32), *side]) for side in (larger, smaller))
+    used = rows != sparsity.UNUSED
+    structure, places = pattern_of(rows[used], cols[used])
+    check_size(len(structure[0]), order=2)
+    slots = np.full(len(rows), len(structure[0]), np.int64)
+    slots[used] = places
+    return structure, np.split(slots, np.cumsum([blocks.size for blocks in terms], dtype=int))[:-1]
+
+
+def triangle_of(terms: Sequence[HessianBlocks], width: int) -> Structure:
+    """The same triangle, without listing the blocks' entries. It is refused as soon as it is seen to be too large."""
+
+    def incidence(lists: Ints) -> sp.csr_array:
+        block, place = np.nonzero(lists != sparsity.UNUSED)
+        return sp.csr_array((np.ones(len(block), bool), (block, lists[block, place])), (len(lists), width))
+
+    rows, cols = [incidence(blocks.rows) for blocks in terms], [incidence(blocks.cols) for blocks in terms]
+    left, right = sp.vstack(rows + cols).T.tocsr(), sp.vstack(cols + rows, "csr")
+    longest = np.minimum(left @ np.diff(right.indptr).astype(np.int64), width)
+    starts = np.flatnonzero(np.diff(np.cumsum(longest) // ENTRIES_AT_ONCE, prepend=-1)).tolist()
+    found, count = [], 0
+    for start, stop in zip(starts, [*starts[1:], width], strict=True):
+        piece = sp.tril(left[start:stop] @ right, start, "csr").tocoo()
+        count += piece.nnz
+        check_size(count, order=2, at_least=stop < width)
+        found.append((start + piece.row, piece.col))
+    return np.concatenate([piece[0] for piece in found]), np.concatenate([piece[1] for piece in found])
 
 
 def curved_operands(op: ops.DenseOp) -> list[Node]:
@@ -69,7 +155,8 @@ def _paired(
         return left * right.mT if left.shape[-1] == 1 else left @ right.mT
 
     scratch = math.prod(shape) * max(a.shape[-1], b.shape[-1])
-    return HessianBlocks(sparsity.per_block(a, shape, axes), sparsity.per_block(b, shape, axes), compute, scratch)
+    rows, cols = sparsity.per_block(a, shape, axes), sparsity.per_block(b, shape, axes)
+    return HessianBlocks(rows, cols, compute, scratch, math.prod(shape) * a.shape[-1] * b.shape[-1])
 
 
 @singledispatch
@@ -124,7 +211,8 @@ def _matrix_product_blocks(op: ops.MatrixProduct, columns: Columns) -> Iterator[
         return blocks.reshape(-1, len(first), len(second))
 
     scratch = math.prod(shape["bmkn".index(axis)] for axis in between) * (left if starts_left else right).shape[-1]
-    yield HessianBlocks(sparsity.per_block(left, shape, axes), sparsity.per_block(right, shape, axes), compute, scratch)
+    rows, cols = sparsity.per_block(left, shape, axes), sparsity.per_block(right, shape, axes)
+    yield HessianBlocks(rows, cols, compute, scratch, scratch * (right if starts_left else left).shape[-1])
 
 
 @blocks_of.register

@@ -155,7 +155,8 @@ class Gather(DenseOp):
         return self.indices(views.joined_positions(self.operands, self.node.data))
 
     def forward(self, point: PointCache) -> Tensor:
-        return flat([point.values[operand] for operand in self.operands])[self.positions].view(self.node.shape)
+        joined = flat([point.values[operand] for operand in self.operands])
+        return joined.index_select(0, self.positions).view(self.node.shape)
 
     def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
         sizes = [operand.size for operand in self.operands]

@@ -1,0 +1,87 @@
+"""A dense stage's forward pass as plain autograd would run it, for values and vjps.
+
+Each node with a shortcut is one call of PyTorch's own kernel, and the nodes that it was expanded into are skipped. A
+value is dropped after its last use, so that only what autograd saves for the backward pass stays in memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nlpbridge.autograd_products import Linearization
+from nlpbridge.compiler.ir.graph import Kind, Node
+from nlpbridge.compiler.ir.operators import OPERATORS
+from nlpbridge.compiler.lowering.partition import Region
+from nlpbridge.compiler.shortcuts import Shortcut, shortcuts_of
+from nlpbridge.compiler.stages.dense.ops import DenseOp, make_op
+from nlpbridge.compiler.stages.dense.point import PointCache
+
+
+def usable_shortcuts(region: Region) -> dict[Node, Shortcut]:
+    """Those of the region's nodes whose operands it has, or can take as views of what it has."""
+    known, at_hand = shortcuts_of(region.nodes[0].graph), {*region.nodes, *region.inputs}
+
+    def is_at_hand(node: Node) -> bool:
+        return node.is_constant or node in at_hand or (node.kind is Kind.VIEW and is_at_hand(node.args[0]))
+
+    return {node: known[node] for node in region.nodes if node in known and all(map(is_at_hand, known[node].operands))}
+
+
+def last_reads(reads: Sequence[Iterable[Node]]) -> list[list[Node]]:
+    """For each step, the nodes that no later step reads."""
+    found: list[list[Node]] = [[] for _ in reads]
+    for node, step in {node: step for step, nodes in enumerate(reads) for node in nodes}.items():
+        found[step].append(node)
+    return found
+
+
+class Tape:
+    """`constant` gives a constant node's tensor on the device."""
+
+    def __init__(self, region: Region, device: torch.device, constant: Callable[[Node], Tensor]) -> None:
+        shortcuts, self._outputs = usable_shortcuts(region), region.outputs
+        calls: dict[Node, Shortcut] = {}
+        self._constants: dict[Node, Tensor] = {}
+        waiting, inputs = list(region.outputs), set(region.inputs)
+        while waiting:
+            node = waiting.pop()
+            if node.is_constant:
+                self._constants[node] = constant(node)
+            elif node not in calls and node not in inputs:
+                calls[node] = shortcuts.get(node) or Shortcut(_function(node, device), node.args)
+                waiting += calls[node].operands
+        self._calls = sorted(calls.items(), key=lambda pair: pair[0].order)
+        self._dropped = last_reads([*(call.operands for _, call in self._calls), self._outputs])[:-1]
+        self.largest_tensor = max(node.size for node in calls)
+
+    def run(self, inputs: dict[Node, Tensor]) -> list[Tensor]:
+        values = self._constants | inputs
+        for (node, (function, operands)), dropped in zip(self._calls, self._dropped, strict=True):
+            value = function(*[values[operand] for operand in operands])
+            values[node] = value if node.active else value.detach()
+            for operand in dropped:
+                del values[operand]
+        return [values[node] for node in self._outputs]
+
+
+def gradient(linearization: Linearization, seed: Tensor) -> list[Tensor]:
+    """`linearization.vjp(seed)`, as the gradient of a number: given weights, autograd takes a second to load SymPy."""
+    if not linearization.output.requires_grad:
+        return linearization.vjp(seed)
+    with torch.enable_grad():
+        total = linearization.output @ seed
+    return list(torch.autograd.grad(total, linearization.inputs, retain_graph=True, materialize_grads=True))
+
+
+def _function(node: Node, device: torch.device) -> Callable[..., Tensor]:
+    if node.kind is Kind.ELEMENTWISE:
+        return OPERATORS[node.data].evaluate
+    return partial(_forward, make_op(node, device, set()))
+
+
+def _forward(op: DenseOp, *operands: Tensor) -> Tensor:
+    return op.forward(PointCache(dict(zip(op.operands, operands, strict=True))))

@@ -14,6 +14,7 @@ from benchmarks.measure import MEGABYTE, Scoreboard, in_fresh_process, peak_byte
 CAMERAS, POINTS, VIEWS_OF_A_POINT = 50, 10_000, 5
 FOCAL_LENGTH, PIXEL_NOISE = 500.0, 0.5
 KNOWN_CAMERAS = 2  # they fix the scene's position, orientation and size
+AGAIN = "seconds to solve again"
 
 
 def project(camera: torch.Tensor, point: torch.Tensor) -> torch.Tensor:
@@ -59,7 +60,8 @@ def with_nlpbridge(scene: Scene) -> dict[str, float]:
     problem = nb.LeastSquares(scene.residuals, scene.start)
     result = problem.solve()
     assert result.success, result.message
-    return {"cost": result.fun, "iterations": result.nit, "set-up": result.timings["setup"].seconds}
+    again, _ = timed(problem.solve)
+    return {"cost": result.fun, "iterations": result.nit, AGAIN: again}
 
 
 def with_standard_errors(scene: Scene) -> dict[str, float]:
@@ -96,7 +98,7 @@ def measure(solve) -> dict[str, float]:
     solve(make_scene(5, 200))  # loads the libraries
     scene, before = make_scene(CAMERAS, POINTS), resident_bytes()
     seconds, figures = timed(solve, scene)
-    figures = {"seconds": seconds, "added MB": (peak_bytes() - before) / MEGABYTE} | figures
+    figures = {"seconds": seconds - figures.get(AGAIN, 0.0), "added MB": (peak_bytes() - before) / MEGABYTE} | figures
     print(f"  {solve.__name__}: " + ", ".join(f"{name} {value:.5g}" for name, value in figures.items()), flush=True)
     return figures
 

@@ -16,7 +16,7 @@ from nlpbridge.solvers import redundancy
 from nlpbridge.solvers.kkt_check import Measures
 from nlpbridge.solvers.monitor import Monitor
 from nlpbridge.solvers.point import probe
-from nlpbridge.solvers.rescaling import first_units, own_units
+from nlpbridge.solvers.rescaling import GRADIENT, first_units, own_units
 from nlpbridge.solvers.settings import Settings
 from nlpbridge.solvers.sizes import Sizes, infer_sizes
 from nlpbridge.solvers.table import SOLVERS, Solver
@@ -30,6 +30,8 @@ MOST_CONTINUATIONS = 4
 # While no feasible point has been seen, further attempts together take at most twice the first one's iterations.
 MOST_INFEASIBLE_ATTEMPTS, LEAST_INFEASIBLE_BUDGET = 3, 40
 WORTH_RESCALING = 100.0  # the spread of sizes from which on own units make another problem
+STEEPEST_FOR_IPOPT = 1e8  # it scales such a gradient down itself, and still holds it to an absolute tolerance
+WORTH_SHARPENING = 1e8
 NEARLY_FEASIBLE = 1e-3
 LARGEST_FOR_SLSQP = 500  # variables and rows: it is dense
 
@@ -63,6 +65,7 @@ class Attempts:
         self._options = dict(self._task.settings.options or {})
         # Such options are in the user's units, and would mean something else in ours.
         self._may_rescale = solver.options_with_units.isdisjoint(str(name).lower() for name in self._options)
+        self._steepest = STEEPEST_FOR_IPOPT if solver.name == "ipopt" else GRADIENT
         self._tried: list[Tried] = []
 
     def run(self) -> Outcome:
@@ -71,21 +74,44 @@ class Attempts:
         note = "as given" if units is None else "with the variables and functions rescaled to their sizes"
         for plan in self._plans(Plan(self._solver, note, task, units)):
             status = self._try(plan).status
-            if status in SUCCESSES or status in (Status.STOPPED, Status.TIME_LIMIT) or not self._iterations_left():
+            if status in SUCCESSES or not self._may_go_on():
                 break
+        self._sharpen()
         return self._outcome()
+
+    def _may_go_on(self) -> bool:
+        return self._tried[-1].verdict.status not in (Status.STOPPED, Status.TIME_LIMIT) and self._iterations_left() > 0
+
+    def _sharpen(self) -> None:
+        """An objective that was scaled down for a steep start seems flat too soon. So go on in smaller units."""
+        for _ in range(MOST_CONTINUATIONS):
+            plan, verdict = self._tried[-1].plan, self._tried[-1].verdict
+            is_scaled_down = plan.units is not None and plan.units.objective > 1 and not self._task.scales.objective
+            if not (is_scaled_down and verdict.status in SUCCESSES and self._may_rescale and self._may_go_on()):
+                return
+            assert plan.units is not None
+            units = self._units_at(verdict.point.x, plan)
+            if units.objective * WORTH_SHARPENING > plan.units.objective or plan.only_feasibility:
+                return
+            note = "from that solution, rescaled to the far smaller sizes there"
+            self._try(replace(plan, task=self._from(plan.task, verdict.point.x), units=units, note=note))
+
+    def _units_at(self, x: Vector, plan: Plan) -> Units:
+        """The point's own, though a variable at zero keeps a part of its earlier size."""
+        earlier = self._sizes.least if plan.units is None else np.minimum(self._sizes.least, plan.units.variables)
+        return own_units(self._task, infer_sizes(self._task, x, np.maximum(np.abs(x), 1e-3 * earlier)), self._steepest)
 
     def _sizes_and_units(self) -> tuple[Sizes, Units | None]:
         """A warm start says little of sizes, as entries at their bounds are tiny, so it keeps the earlier ones."""
         task, kept = self._task, self._task.kept.get(Sizes)
-        key = task.bounds.cl.size, self._may_rescale
+        key = task.bounds.cl.size, self._steepest, self._may_rescale
         if task.multipliers is not None and kept is not None and kept[0] == key:
             return kept[1]
         magnitudes = np.abs(task.bounds.clip(task.x0))
         if task.scales.declared_start is not None:
             magnitudes = np.maximum(magnitudes, np.abs(task.bounds.clip(task.scales.declared_start)))
         sizes = infer_sizes(task, task.x0, magnitudes)
-        found = sizes, first_units(task, sizes, self._may_rescale)
+        found = sizes, first_units(task, sizes, self._steepest, self._may_rescale)
         task.kept[Sizes] = key, found
         return found
 
@@ -99,7 +125,8 @@ class Attempts:
         if not self._monitor.iterates:  # the start itself is at fault
             return
         for plan in self._remedies(first, self._tried[0]):
-            if self._seems_infeasible() and len(self._tried) >= MOST_INFEASIBLE_ATTEMPTS:
+            is_spent = len(self._tried) >= MOST_INFEASIBLE_ATTEMPTS or self._infeasible_budget() <= 0
+            if is_spent and self._seems_infeasible():
                 return
             if plan.only_feasibility:
                 yield from self._with_independent_rows(first, plan.note)
@@ -110,9 +137,11 @@ class Attempts:
         """The plan, and then continuations from wherever it stopped short."""
         yield plan
         for _ in range(MOST_CONTINUATIONS):
-            last, task = self._tried[-1], self._task
+            last = self._tried[-1]
             verdict, refutation = last.verdict, last.verdict.refutation
             stopped_short = last.claim.status in SUCCESSES and verdict.status in (Status.FAILED, Status.INFEASIBLE)
+            if verdict.status is Status.DIVERGED:
+                return
             if refutation is None and not (stopped_short and self._may_rescale and self._has_moved_on(last)):
                 return
             x = verdict.point.x if refutation is None else refutation.x
@@ -120,7 +149,7 @@ class Attempts:
             if refutation is not None:
                 note = f"from a lower point, since the last one was {refutation.reason}"
             if self._may_rescale and not (refutation is not None and refutation.is_saddle):
-                units = own_units(task, infer_sizes(task, x, np.maximum(np.abs(x), 1e-3 * self._sizes.least)))
+                units = self._units_at(x, plan)
                 note += ", rescaled to the sizes there"
             plan = replace(plan, task=self._from(plan.task, x), units=units, note=note)
             yield plan
@@ -140,7 +169,7 @@ class Attempts:
             everything = np.concatenate([sizes.variables, sizes.rows[sizes.rows > 0], [1.0]])
             if everything.max() > WORTH_RESCALING * everything.min():
                 note = "with the variables and functions rescaled to their sizes"
-                yield replace(first, units=own_units(self._task, sizes), note=note)
+                yield replace(first, units=own_units(self._task, sizes, self._steepest), note=note)
         if any(each.verdict.status is Status.DIVERGED and each.verdict.is_feasible for each in self._tried):
             return
         if redundancy.dependent_equalities(self._task, sizes, self._task.bounds.clip(self._task.x0)).size:
@@ -159,7 +188,8 @@ class Attempts:
             fit = (SOLVERS[name] for name in names if name != first.solver.name)
             usable = (solver for solver in fit if solver.why_unfit(self._task) is None and not solver.why_missing())
             others = [replace(first, solver=solver, note="with another method") for solver in usable][:1]
-        yield from (*settings[:1], *others, *settings[1:])
+        is_urgent = bool(settings) and "linear_solver" in settings[0].options
+        yield from (*settings[:is_urgent], *others, *settings[is_urgent:])
 
     def _with_independent_rows(self, plan: Plan, reason: str) -> Iterator[Plan]:
         yield replace(plan, only_feasibility=True, note=f"minimised the violation alone, since {reason}")
@@ -216,11 +246,14 @@ class Attempts:
     def _remaining_settings(self, plan: Plan) -> Settings:
         left, options = self._iterations_left(), {**self._options, **plan.options}
         if self._seems_infeasible():
-            first = self._tried[0].nit
-            left = min(left, max(first + max(2 * first, LEAST_INFEASIBLE_BUDGET) - self._monitor.iterations, 1))
+            left = min(left, max(self._infeasible_budget(), 1))
         if (name := self._limit_in_options()) in ("max_iter", "maxiter") and options[name] is not None:
             options[name] = int(min(left, options[name]))
         return replace(self._task.settings, max_iter=None if left == math.inf else int(left), options=options or None)
+
+    def _infeasible_budget(self) -> int:
+        first = self._tried[0].nit
+        return first + max(2 * first, LEAST_INFEASIBLE_BUDGET) - self._monitor.iterations
 
     def _seems_infeasible(self) -> bool:
         """Whether the first attempt ended far from feasible, and none has come near since."""
@@ -231,8 +264,10 @@ class Attempts:
     # What to report.
 
     def _outcome(self) -> Outcome:
-        chosen = last = self._tried[-1]
-        verdict, trouble = last.verdict, None
+        successes = [each for each in self._tried if each.verdict.status in SUCCESSES]
+        is_stopped = self._tried[-1].verdict.status is Status.STOPPED
+        chosen = self._tried[-1] if is_stopped or not successes else successes[-1]
+        verdict, trouble = chosen.verdict, None
         if verdict.status not in SUCCESSES:
             chosen = self._most_telling_failure()
             verdict, trouble = chosen.verdict, chosen.verdict.point.x

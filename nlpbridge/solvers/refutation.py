@@ -74,7 +74,7 @@ def off_a_plateau(conditions: Conditions, is_suspect: Mask, start: Vector, refer
 def by_a_newton_step(conditions: Conditions, is_free: Mask, gain: float) -> Refutation | None:
     """Conjugate gradients on differences of gradients. It finds the slope along the floor of a narrow valley."""
     point, fine = conditions.point, conditions.measures.fine
-    residual = np.where(is_free, -conditions.gradient, 0.0)
+    residual = np.where(is_free, -conditions.residual, 0.0)
     stiffness = np.maximum(conditions.curvature, np.abs(residual))
     weights = np.where(is_free & (stiffness > 0), fine / stiffness, 0.0)
     step, direction, predicted = np.zeros(fine.size), weights * residual, 0.0

@@ -14,7 +14,9 @@ from nlpbridge.solvers.types import Task, Units
 # functions down by itself, so those may be far larger than one.
 VARIABLES, ROWS, OBJECTIVE = (1e-4, 1e4), (1e-4, 1e8), (1e-3, 1e14)
 SHARE = 0.1  # of a tensor's entries: fewer outside the range are odd ones, not a sign of other units
-GRADIENT = 100.0  # of the scaled objective: the steepest that IPOPT leaves as it is, so its tolerance bites hardest
+# The scaled objective's gradient is brought up to this: the steepest that IPOPT leaves as it is, so that its tolerance
+# bites hardest. It is brought down to what the solver says, since that loosens the solver's absolute tolerances.
+GRADIENT = 100.0
 
 
 def units_near(variables: Vector, rows: Vector, objective: float) -> Units:
@@ -24,25 +26,33 @@ def units_near(variables: Vector, rows: Vector, objective: float) -> Units:
     return Units(powers[0], powers[1], float(powers[2]))
 
 
-def own_units(task: Task, sizes: Sizes) -> Units:
+def own_units(task: Task, sizes: Sizes, steepest: float) -> Units:
     """Every quantity in its own size."""
-    return units_near(sizes.variables, sizes.rows, task.scales.objective or sizes.objective / GRADIENT)
+    return units_near(sizes.variables, sizes.rows, task.scales.objective or _objective_unit(sizes, steepest))
 
 
-def first_units(task: Task, sizes: Sizes, may_infer: bool) -> Units | None:
+def first_units(task: Task, sizes: Sizes, steepest: float, may_infer: bool) -> Units | None:
     """Given scales, and inferred ones where they are needed. None leaves the problem, and its iterates, as they are."""
     given = task.scales
     is_free = task.bounds.lb < task.bounds.ub
-    if may_infer and in_other_units(sizes.variables * is_free, VARIABLES, given.variable_blocks).any():
-        return own_units(task, sizes)
-    odd_rows = in_other_units(sizes.rows, ROWS, given.row_blocks) & may_infer
+    nearest_to_one = np.clip(1.0, sizes.variables, np.maximum(sizes.most, sizes.variables)) * is_free
+    if may_infer and in_other_units(nearest_to_one, VARIABLES, given.variable_blocks).any():
+        return own_units(task, sizes, steepest)
+    odd_rows = (
+        in_other_units(np.clip(1.0, sizes.rows, np.maximum(sizes.rows_at_most, sizes.rows)), ROWS, given.row_blocks)
+        & may_infer
+    )
     is_odd = may_infer and (0 < sizes.objective_in_all < OBJECTIVE[0] or sizes.objective > OBJECTIVE[1])
     if given.variables is None and given.rows is None and not (given.objective or is_odd or odd_rows.any()):
         return None
     if given.rows is not None:
         odd_rows |= given.rows > 0
     variables = np.zeros(is_free.size) if given.variables is None else given.variables
-    return units_near(variables, sizes.rows * odd_rows, given.objective or is_odd * sizes.objective / GRADIENT)
+    return units_near(variables, sizes.rows * odd_rows, given.objective or is_odd * _objective_unit(sizes, steepest))
+
+
+def _objective_unit(sizes: Sizes, steepest: float) -> float:
+    return min(max(1.0, sizes.objective / steepest), sizes.objective / GRADIENT)
 
 
 def in_other_units(sizes: Vector, usual: tuple[float, float], blocks: tuple[int, ...]) -> Mask:

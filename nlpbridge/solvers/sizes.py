@@ -39,7 +39,9 @@ class Sizes:
     least: (
         Vector  # per variable, a size that it surely has: errors far below this are small, even where it ends at zero
     )
+    most: Vector  # and one that it may have: the move that changes the objective by its size, if that is larger
     rows: Vector
+    rows_at_most: Vector  # if the variables have those sizes
     objective: float
     objective_in_all: float  # its change if every variable moves at once
 
@@ -62,10 +64,24 @@ def infer_sizes(task: Task, start: Vector, magnitudes: Vector) -> Sizes:
         rows = np.where(functions[1:] > ROUNDING * inference.values, functions[1:], 0.0)
         # A row that is flat and far from its limit, as a distant obstacle's is, must not be magnified.
         rows = np.maximum(rows, 1e-3 * inference.distances * (rows > 0))
+        # The rows of a fine discretisation change little in one step, and so make a zero start look tiny.
+        by_objective = functions[0] * sizes / changes[: sizes.size]
+        most = np.where(
+            (known == 0) & (by_objective < np.inf), np.minimum(np.maximum(by_objective, sizes), reach), sizes
+        )
+        rows_at_most = inference.largest_by_function(inference.changes(most))[1:] * (rows > 0)
     if given.rows is not None:
         rows = np.where(given.rows > 0, given.rows, rows)
     least = np.where(known > 0, known, np.clip(inference.newton_lengths, 1e-3 * UNSURE * sizes, UNSURE * sizes))
-    return Sizes(sizes, least, rows, given.objective or functions[0], given.objective or changes[: sizes.size].sum())
+    return Sizes(
+        sizes,
+        least,
+        most,
+        rows,
+        rows_at_most,
+        given.objective or functions[0],
+        given.objective or changes[: sizes.size].sum(),
+    )
 
 
 def _without_small_outliers(magnitudes: Vector, blocks: tuple[int, ...]) -> Vector:
@@ -109,16 +125,26 @@ class _Inference:
         known, reach = self._known, self._reach
         sizes = np.where(known > 0, known, np.where((reach > 0) & (reach < np.inf), reach, 1.0))
         is_open = (known == 0) & ~self._is_fixed
+        of_known = None
         for _ in range(MOST_ROUNDS):
-            if not self._look_beside(sizes) and is_open.any():  # a guess was far too large
+            if of_known is None:
+                # Only the known variables move for this, or through a product an open one would measure itself.
+                self._look_beside(np.where(is_open, 0.0, sizes))
+                of_known = self.largest_by_function(self.changes(np.where(is_open, 0.0, sizes)))
+            if is_open.any() and not self._look_beside(sizes):  # a guess was far too large
                 sizes = np.where(is_open, sizes * FASTEST_SHRINKING, sizes)
                 continue
-            moves = np.minimum(self._least_moves(sizes, is_open), np.where(reach > 0, reach, np.inf))
-            is_open |= (NEARLY_ZERO * moves > sizes) & (moves < np.inf) & ~self._is_fixed
+            moves = np.minimum(self._least_moves(sizes, is_open, of_known), np.where(reach > 0, reach, np.inf))
+            is_negligible = (NEARLY_ZERO * moves > sizes) & (moves < np.inf) & ~self._is_fixed & ~is_open
+            if is_negligible.any():
+                is_open, of_known = is_open | is_negligible, None
             # Second-order changes grow as the square of a size, so the truth lies between the two.
             between = np.maximum(np.sqrt(sizes * moves), FASTEST_SHRINKING * sizes)
             new = np.where(is_open & (moves < np.inf), np.maximum(between, known), sizes)
-            is_settled = np.count_nonzero((new > SETTLED * sizes) | (SETTLED * new < sizes)) <= sizes.size // 50
+            is_settled = (
+                of_known is not None
+                and np.count_nonzero((new > SETTLED * sizes) | (SETTLED * new < sizes)) <= sizes.size // 50
+            )
             sizes = new
             if is_settled:
                 break
@@ -151,10 +177,10 @@ class _Inference:
         np.maximum.at(largest, self._functions, changes)
         return largest
 
-    def _least_moves(self, sizes: Vector, is_open: Mask) -> Vector:
+    def _least_moves(self, sizes: Vector, is_open: Mask, of_known: Vector) -> Vector:
         """Per variable; infinite where it affects no function whose size is known."""
         own = np.concatenate([[self._decrease], self.distances])
-        functions = np.maximum(own, self.largest_by_function(self.changes(np.where(is_open, 0.0, sizes))))
+        functions = np.maximum(own, of_known)
         moves = self._moves_to_change(functions)
         is_unreached = is_open & (moves == np.inf)
         if is_unreached.any():  # the variables just reached give sizes to more functions, and those to more variables

@@ -125,13 +125,20 @@ class _Trial:
         gain = self._gain(point, start)
         is_weak = conditions.unexplained(tolerances, conditions.curvature)[:n]
         is_free = is_uncoupled & ~conditions.is_held[:n]
-        if is_weak.any() or not (claim.curves_upward and claim.status in SUCCESSES):
-            # After a warm start, the little that was gained says nothing of the problem's size.
-            reference = effect if point.task.multipliers is not None else min(gain, effect or gain)
-            part = max(LEFT_TO_GAIN * tolerances.optimality, 10 * tolerances.optimality**2)
-            if found := by_a_newton_step(conditions, is_free, part * reference):
-                return found
-        is_flat = (conditions.terms + conditions.curvature) * fine <= FLAT * max(effect, gain)
+        # After a warm start, the little that was gained says nothing of the problem's size.
+        reference = effect if point.task.multipliers is not None else min(gain, effect or gain)
+        part = max(LEFT_TO_GAIN * tolerances.optimality, 10 * tolerances.optimality**2)
+        has_converged = claim.curves_upward and claim.status in SUCCESSES and not is_weak.any()  # by Newton steps
+        if not has_converged and (found := by_a_newton_step(conditions, is_free, part * reference)):
+            return found
+        # Variables that passed only because far stiffer ones dwarf them are held to their own effects.
+        own = conditions.terms + conditions.curvature
+        is_dwarfed = is_free & ~is_weak & (np.abs(conditions.residual) > tolerances.looser().optimality * own)
+        if is_dwarfed.any() and (
+            found := by_a_newton_step(conditions, is_dwarfed, part * (own * fine)[is_dwarfed].max())
+        ):
+            return found
+        is_flat = own * fine <= FLAT * max(effect, gain)
         is_unmoved = (point.x == start) & (conditions.gradient == 0) & (claim.hessian is None)
         is_suspect = is_uncoupled & (is_flat | is_weak | is_unmoved)
         return off_a_plateau(conditions, is_suspect, start, max(effect, gain)) if is_suspect.any() else None

@@ -138,3 +138,17 @@ def test_inconsistent_equalities_end_at_the_least_violation(size, solver):
     result = nb.Problem(squares, [0.5] * size, constraints=rows).solve(solver)
     assert result.status is nb.Status.INFEASIBLE and "Violated: six, one, two." in result.message
     assert result.x.sum() == pytest.approx(3)
+
+
+@pytest.mark.parametrize("solver", [IPOPT, "L-BFGS-B"])
+def test_a_huge_term_at_the_start_hides_no_other(solver):
+    problem = nb.Problem(lambda x: 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2 + x[2] ** 2, [-1.2, 1, 1e10])
+    result = problem.solve(solver)
+    assert result.success
+    assert_allclose(result.x[:2], 1, atol=1e-3)
+
+
+@pytest.mark.ipopt
+def test_a_steep_start_does_not_end_a_solve_early():
+    result = nb.Problem(lambda x: (x**4 - 20 * x**2).sum(), [1e8, 3e7]).solve()
+    assert result.success and result.fun == pytest.approx(-200)

@@ -143,3 +143,19 @@ def test_check_reports_small_scales_unless_they_are_given():
     assert in_units("decay", d, r, c, given=True).check().ok
     cap = nb.Constraint(lambda x: squares(0.01 * x), upper=1e-8)
     assert "constraint '0'" in str(nb.Problem(torch.sum, [0, 0], constraints=cap).check().findings[0])
+
+
+@pytest.mark.ipopt
+def test_a_fine_discretisation_from_zeros_is_not_taken_for_tiny():
+    def motion(v):
+        (_, _, heading, speed), (push, steering) = v["state"][:-1].T, v["control"].T
+        rates = torch.stack([speed * heading.cos(), speed * heading.sin(), speed * steering.tan(), push], 1)
+        return v["state"][1:] - v["state"][:-1] - 1e-3 * rates
+
+    x0 = {"state": f64([0, 0, 0, 3]).repeat(41, 1), "control": torch.zeros(40, 2)}
+    problem = nb.Problem(
+        lambda v: squares(v["state"] - f64([0, 1, 0, 4])) + squares(v["control"]),
+        x0,
+        constraints=nb.Constraint(motion, equals=0),
+    )
+    assert [attempt.note for attempt in problem.solve().attempts] == ["as given"]

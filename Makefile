@@ -39,7 +39,7 @@ clean:
 	rm -rf $(ENVIRONMENT) build dist nlpbridge.egg-info
 
 # Checked on every run, so that an IPOPT installed later is picked up.
-ipopt: $(ENVIRONMENT)/.created
+ipopt: $(ENVIRONMENT)/.extra-examples
 	@bash scripts/find_ipopt.sh $(PYTHON)
 
 $(ENVIRONMENT)/.created:

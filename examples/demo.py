@@ -1,6 +1,4 @@
-"""Hock-Schittkowski problem 71 with IPOPT and SciPy, then a real power grid with IPOPT."""
-
-from importlib.util import find_spec
+"""Hock-Schittkowski problem 71 with each kind of solver, then a real power grid with IPOPT or else Uno."""
 
 import power_flow
 
@@ -20,18 +18,23 @@ def main():
             "sphere": nb.Constraint(lambda x: x.square().sum(), equals=40),
         },
     )
-    have_ipopt = find_spec("cyipopt") is not None
     print("HS071: 4 variables, 2 constraints, published optimum 17.0140173")
-    for solver in ["ipopt", "SLSQP", "trust-constr"] if have_ipopt else ["SLSQP", "trust-constr"]:
-        result = problem.solve(solver)
+    installed = []
+    for solver in ["ipopt", "uno", "SLSQP", "trust-constr"]:
+        try:
+            result = problem.solve(solver)
+        except nb.SolverError:
+            print(f"  {solver:<13}not installed")
+            continue
+        installed.append(solver)
         print(f"  {solver:<13}{result.status.name} in {result.nit:>2} iterations: {result.fun:.7f}", end="")
         print(f" at {result.x.numpy().round(4)}")
 
     print()
-    if have_ipopt:
+    if "ipopt" in installed or "uno" in installed:
         power_flow.main(GRID)
     else:
-        print("The power grid needs IPOPT: `conda install -c conda-forge cyipopt`, or see the README.")
+        print("The power grid needs IPOPT or Uno: `pip install unopy`, or see the README.")
 
 
 if __name__ == "__main__":

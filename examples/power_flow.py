@@ -121,10 +121,10 @@ def main(case="case118_ieee"):
     grid = read_grid(case)
     start = time.perf_counter()
     problem = power_flow(grid)
-    result = problem.solve("ipopt")
+    result = problem.solve()
     seconds = time.perf_counter() - start
     print(f"PGLib {case}: {problem.n:,} variables, {problem.m:,} constraints")
-    print(f"  {result.status.name} in {result.nit} iterations and {seconds:.1f} s, set-up included")
+    print(f"  {result.status.name} by {result.solver} in {result.nit} iterations and {seconds:.1f} s, set-up included")
     print(f"  cost {result.fun:.4e} $/h, published {published_cost(case):.4e} $/h")
     print(f"  {CREDIT}")
     return result

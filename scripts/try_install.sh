@@ -31,7 +31,8 @@ with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     result = problem.solve()
 print(result)
-assert any("IPOPT" in str(warning.message) for warning in caught), "no word on how to get IPOPT"
+is_announced = any("IPOPT" in str(warning.message) for warning in caught)
+assert result.solver == "ipopt" or is_announced, "no word on how to get IPOPT"
 assert result.success and abs(result.fun - 17.0140173) < 1e-4
-print("The installed package solves HS071.")
+print(f"The installed package solves HS071 with {result.solver}.")
 PYTHON

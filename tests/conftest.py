@@ -1,4 +1,4 @@
-"""Markers for tests that need IPOPT or a GPU, and settings shared by the whole suite."""
+"""Markers for tests that need a solver or a GPU, and settings shared by the whole suite."""
 
 import importlib.util
 import os
@@ -6,20 +6,30 @@ import os
 import pytest
 import torch
 
+from nlpbridge.solvers import SOLVERS
+
 # The problems here are small: more threads only add noise and time.
 torch.set_num_threads(1)
+
+WHY_MISSING = {
+    "ipopt": SOLVERS["ipopt"].why_missing,
+    "cyipopt": lambda: None if importlib.util.find_spec("cyipopt") else "cyipopt is not installed.",
+    "uno": SOLVERS["uno"].why_missing,
+}
 
 
 def pytest_configure(config):
     os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache")  # leave the user's cache folder alone
-    config.addinivalue_line("markers", "ipopt: needs cyipopt; skipped without it, except in CI, where that fails")
+    for name in WHY_MISSING:
+        config.addinivalue_line("markers", f"{name}: needs it; skipped without it, except in CI, where that fails")
     config.addinivalue_line("markers", "cuda: needs a CUDA device; skipped without one")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("ipopt") and importlib.util.find_spec("cyipopt") is None:
-        if os.environ.get("CI"):
-            pytest.fail("cyipopt is missing, and CI must test against the real IPOPT", pytrace=False)
-        pytest.skip("cyipopt is not installed")
+    for name, why_missing in WHY_MISSING.items():
+        if item.get_closest_marker(name) and (reason := why_missing()):
+            if os.environ.get("CI"):
+                pytest.fail(f"CI must test against the real {name}. {reason}", pytrace=False)
+            pytest.skip(reason)
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")

@@ -19,8 +19,8 @@ def blocks(page):
 
 
 def case(page):
-    needs_ipopt = any("ipopt" in block for block in blocks(page))
-    return pytest.param(page, id=page.name, marks=[pytest.mark.ipopt] if needs_ipopt else [])
+    needs = [name for name in ("ipopt", "cyipopt", "uno") if any(name in block for block in blocks(page))]
+    return pytest.param(page, id=page.name, marks=[getattr(pytest.mark, name) for name in needs])
 
 
 @pytest.mark.filterwarnings("ignore:cyipopt is missing")

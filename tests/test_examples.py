@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 import nlpbridge as nb
+from nlpbridge.solvers.ipopt import library
 
 FOLDER = Path(__file__).parent.parent / "examples"
 
@@ -22,7 +24,8 @@ def load(monkeypatch, tmp_path):
 
 
 def check_demo(_, printed):
-    assert [float(value) for value in re.findall(r"iterations: ([\d.]+)", printed)] == pytest.approx([17.014] * 3, 1e-3)
+    costs = [float(value) for value in re.findall(r"iterations: ([\d.]+)", printed)]
+    assert costs == pytest.approx([17.014] * (4 - printed.count("uno          not installed")), 1e-3)
     assert "cost 5.6522e+05 $/h, published 5.6522e+05 $/h" in printed
 
 
@@ -106,9 +109,19 @@ def test_example(name, load, capsys, monkeypatch):
         check(returned, printed)
 
 
+@pytest.mark.uno
+def test_the_demo_solves_the_grid_with_uno_where_there_is_no_ipopt(load, capsys, monkeypatch):
+    monkeypatch.setattr(library, "search", library.Search)
+    monkeypatch.setattr(load("demo"), "GRID", "case118_ieee")
+    load("demo").main()
+    printed = capsys.readouterr().out
+    assert "SOLVED by uno" in printed and "cost 9.7214e+04 $/h, published 9.7214e+04 $/h" in printed
+
+
 def test_the_demo_says_how_to_get_ipopt(load, capsys, monkeypatch):
     demo = load("demo")
-    monkeypatch.setattr(demo, "find_spec", lambda name: None)
+    monkeypatch.setattr(library, "search", library.Search)
+    monkeypatch.setitem(sys.modules, "unopy", None)
     demo.main()
     printed = capsys.readouterr().out
     assert printed.count("17.01") == 3 and "needs IPOPT" in printed

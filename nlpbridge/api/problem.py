@@ -136,8 +136,8 @@ class Problem:
         """Solve the problem. A solve that does not converge returns `success=False`; it does not raise.
 
         Args:
-            solver: "ipopt" or a `scipy.optimize.minimize` method, in any letter case. None is IPOPT or, where
-                cyipopt is missing, a suitable SciPy method.
+            solver: "ipopt", "uno", "uno-sqp" or a `scipy.optimize.minimize` method, in any letter case. None is
+                IPOPT; without it Uno, or else a suitable SciPy method.
             x0: The start for this solve. A dict may name just some entries, here and in the next four.
             params: The params for this solve.
             lower: The lower bounds for this solve.

@@ -11,6 +11,7 @@ from nlpbridge.errors import SolverError, suggestion, warn
 from nlpbridge.solvers.attempts import LARGEST_FOR_SLSQP, Attempts
 from nlpbridge.solvers.least_squares.gauss_newton import with_gauss_newton
 from nlpbridge.solvers.least_squares.methods import defeats_lsmr
+from nlpbridge.solvers.ipopt import library as ipopt_library
 from nlpbridge.solvers.monitor import Monitor
 from nlpbridge.solvers.scipy.methods import BY_NAME
 from nlpbridge.solvers.table import SOLVERS, Solver
@@ -18,7 +19,7 @@ from nlpbridge.solvers.types import Outcome, Task
 
 
 def solve(name: str | None, task: Task) -> Outcome:
-    """Solve with the solver of that name, in any letter case. None is IPOPT, or SciPy where that is missing."""
+    """Solve with the solver of that name, in any letter case. None is IPOPT; without it Uno, or else SciPy."""
     solver = _fit_for(task, choose_solver(name, task))
     solver.check(task)
     if task.settings.hessian == "gauss-newton":
@@ -50,16 +51,26 @@ def choose_solver(name: str | None, task: Task) -> Solver:
         return solver
     if name is not None:
         raise SolverError(f"{solver.name} cannot run: {reason}")
+    faults, why_no_uno = ipopt_library.search().faults, SOLVERS["uno"].why_missing()
+    # Options without a solver's name were written for IPOPT or for SciPy.
+    if why_no_uno is None and not task.settings.options:
+        if faults:
+            warn(f"IPOPT cannot run, so Uno solves this problem. {' '.join(faults)}")
+        return SOLVERS["uno"]
     stand_in = _stand_in(task)
-    warn(f"cyipopt is missing, so SciPy's {stand_in} solves this problem. {reason.partition('. ')[2]}")
+    cause = "IPOPT cannot run" if faults else "cyipopt is missing, as is IPOPT's own library"
+    advice = filter(None, [*faults, ipopt_library.HOW_TO_INSTALL, why_no_uno])
+    warn(f"{cause}, so SciPy's {stand_in} solves this problem. {' '.join(advice)}")
     return SOLVERS[stand_in]
 
 
 def _suits_trf(task: Task) -> bool:
-    """Any fit without constraints does, unless it needs a sparse factorisation and IPOPT is there to make one."""
+    """Any fit without constraints does, unless it needs a sparse factorisation and IPOPT or Uno can make one."""
     if task.residuals is None or SOLVERS["trf"].why_unfit(task):
         return False
-    return bool(task.settings.options) or not defeats_lsmr(task) or SOLVERS["ipopt"].why_missing() is not None
+    if task.settings.options or not defeats_lsmr(task):
+        return True
+    return all(SOLVERS[name].why_missing() for name in ("ipopt", "uno"))
 
 
 def _stand_in(task: Task) -> str:

@@ -11,7 +11,8 @@ import numpy as np
 
 from nlpbridge.nlp import NO_LIMIT, Bounds
 from nlpbridge.solvers.ipopt import retries
-from nlpbridge.solvers.ipopt.driver import solve_with_ipopt, why_ipopt_is_missing
+from nlpbridge.solvers.ipopt.driver import solve_with_ipopt
+from nlpbridge.solvers.ipopt.library import why_ipopt_is_missing
 from nlpbridge.solvers.ipopt.options import checked_options
 from nlpbridge.solvers.least_squares import methods as least_squares
 from nlpbridge.solvers.monitor import Monitor
@@ -19,6 +20,7 @@ from nlpbridge.solvers.scipy.methods import METHODS, Method
 from nlpbridge.solvers.scipy.options import options_for
 from nlpbridge.solvers.scipy.units import OPTIONS_WITH_UNITS, restore_report
 from nlpbridge.solvers.types import Claim, Task, Units
+from nlpbridge.solvers.uno import entry as uno
 
 LARGEST_DENSE_ARRAY = 10**8
 
@@ -100,6 +102,20 @@ def _for_least_squares(method: str) -> Solver:
     )
 
 
+def _from_uno(name: str, preset: str, dense: bool) -> Solver:
+    return Solver(
+        name=name,
+        run=partial(uno.solve, preset),
+        why_missing=uno.why_missing,
+        check=uno.check,
+        restore_report=uno.restore_report,
+        remedies=uno.remedies,
+        options_with_units=uno.OPTIONS_WITH_UNITS,
+        limit_options=frozenset({"max_iterations"}),
+        dense=dense,
+    )
+
+
 SOLVERS = {
     solver.name: solver
     for solver in (
@@ -113,6 +129,8 @@ SOLVERS = {
             options_with_units=retries.OPTIONS_WITH_UNITS,
             limit_options=frozenset({"max_iter", "option_file_name"}),
         ),
+        _from_uno("uno", preset="ipopt", dense=False),
+        _from_uno("uno-sqp", preset="filtersqp", dense=True),
         *map(_from_scipy, METHODS),
         *map(_for_least_squares, least_squares.METHODS),
     )

@@ -94,7 +94,7 @@ def test_the_flat_view_minimises_under_maximize():
     assert_allclose(problem.gradient(problem.x0), [4])
 
 
-@pytest.mark.ipopt
+@pytest.mark.cyipopt
 def test_a_problem_is_a_cyipopt_problem_object():
     import cyipopt
 

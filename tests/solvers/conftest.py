@@ -10,12 +10,14 @@ from nlpbridge.solvers.ipopt import library
 
 IPOPT = pytest.param("ipopt", marks=pytest.mark.ipopt)
 IPOPT_ROUTES = ["ipopt", "ipopt by cyipopt"]
-CONSTRAINED = [*IPOPT_ROUTES, "SLSQP", "trust-constr", "COBYLA", "COBYQA"]
+UNO = ["uno", "uno-sqp"]
+CONSTRAINED = [*IPOPT_ROUTES, *UNO, "SLSQP", "trust-constr", "COBYLA", "COBYQA"]
 BOUNDED = [*CONSTRAINED, "L-BFGS-B", "TNC", "Nelder-Mead", "Powell"]
 EVERY = [*BOUNDED, "CG", "BFGS", "Newton-CG", "trust-ncg", "trust-krylov", "dogleg", "trust-exact"]
 FOR_LEAST_SQUARES = ["trf", "dogbox", "lm"]  # they need residuals; tests/api/test_least_squares.py covers them
 DERIVATIVE_FREE = ["Nelder-Mead", "Powell", "COBYLA", "COBYQA"]
-SECOND_ORDER = [*IPOPT_ROUTES, "trust-constr", "Newton-CG", "trust-ncg", "trust-krylov", "dogleg", "trust-exact"]
+NEEDS = {"ipopt": ["ipopt"], "ipopt by cyipopt": ["ipopt", "cyipopt"], "uno": ["uno"], "uno-sqp": ["uno"]}
+SECOND_ORDER = [*IPOPT_ROUTES, *UNO, "trust-constr", "Newton-CG", "trust-ncg", "trust-krylov", "dogleg", "trust-exact"]
 
 
 @dataclass
@@ -29,7 +31,7 @@ class Solver:
 def over(names, without=()):
     """Run a test with `solve` bound to each of these solvers in turn."""
     chosen = [name for name in names if name not in without]
-    cases = [pytest.param(name, marks=[pytest.mark.ipopt] if name in IPOPT_ROUTES else []) for name in chosen]
+    cases = [pytest.param(name, marks=[getattr(pytest.mark, need) for need in NEEDS.get(name, ())]) for name in chosen]
     return pytest.mark.parametrize("solve", cases, indirect=True)
 
 

@@ -22,9 +22,10 @@ from tests.solvers.conftest import (
     FOR_LEAST_SQUARES,
     IPOPT_ROUTES,
     SECOND_ORDER,
+    UNO,
     over,
 )
-from tests.solvers.problems import INF, Dense, bowl, hs071, nearest, rosenbrock, separable
+from tests.solvers.problems import INF, Dense, bowl, hs071, nearest, rosenbrock, separable, warm
 
 OF_SECOND_ORDER = {"hessian", "hessian_vector", "hessianstructure", "is_quadratic"}
 
@@ -95,6 +96,16 @@ def test_hs071(solve, upper):
     assert_allclose(outcome.bound_multipliers, problems.HS071_BOUND_MULTIPLIERS, atol=1e-3)
     assert_allclose(outcome.constraints, task.evaluator.g(outcome.x))
     assert outcome.violation < 1e-6 < outcome.history["violation"][0]
+
+
+@over([*IPOPT_ROUTES, *UNO])
+def test_a_warm_start_takes_fewer_iterations_to_the_same_point(solve):
+    cold = solve(hs071())
+    moved = hs071(cl=[25.25, 40.4], cu=[INF, 40.4])
+    for task, expected in ((hs071(), cold), (moved, solve(moved))):
+        again = solve(warm(task, cold))
+        assert again.status is Status.SOLVED and again.nit < expected.nit
+        assert_allclose([*again.x, *again.multipliers], [*expected.x, *expected.multipliers], atol=1e-6)
 
 
 @over(CONSTRAINED)
@@ -194,7 +205,7 @@ def test_a_minimum_on_the_edge_of_the_domain(solve, power):
     outcome = solve(task)
     assert outcome.success
     assert 0 <= outcome.x[0] < 1e-6
-    if solve.name == "ipopt":
+    if solve.name in ("ipopt", *UNO):
         assert min(task.evaluator.points) >= 0
 
 
@@ -341,7 +352,8 @@ def test_a_loose_tol_is_respected_by_the_verdict(solve):
 
 @over(EVERY)
 def test_a_misspelt_option_is_refused_before_anything_runs(solve, capfd):
-    wrong, right = {"ipopt": ("max_itr", "max_iter"), "TNC": ("maxfn", "maxfun")}.get(solve.name, ("maxitr", "maxiter"))
+    right = {"ipopt": "max_iter", "TNC": "maxfun", **dict.fromkeys(UNO, "max_iterations")}.get(solve.name, "maxiter")
+    wrong = right[:-2] + right[-1]
     task = bowl(options={wrong: 5})
     with pytest.raises(SolverError, match=f"no option '{wrong}'. Did you mean '{right}'"):
         solve(task)
@@ -352,7 +364,7 @@ def test_a_misspelt_option_is_refused_before_anything_runs(solve, capfd):
     assert solve(rosenbrock(options={right: np.float32(5)})).status is Status.ITERATION_LIMIT
 
 
-@over([*IPOPT_ROUTES, "SLSQP"])
+@over([*IPOPT_ROUTES, *UNO, "SLSQP"])
 def test_verbose_shows_each_iteration_as_it_happens(solve, capsys):
     shown = []
     outcome = solve(hs071(verbose=True, maximize=True, callback=lambda state: shown.append(capsys.readouterr().out)))
@@ -363,7 +375,7 @@ def test_verbose_shows_each_iteration_as_it_happens(solve, capsys):
     assert capsys.readouterr().out.startswith("SOLVED")
 
 
-@over([*IPOPT_ROUTES, "SLSQP", "L-BFGS-B"])
+@over([*IPOPT_ROUTES, *UNO, "SLSQP", "L-BFGS-B"])
 def test_solves_in_threads_and_inside_each_other(solve):
     filters = list(warnings.filters)
 

@@ -10,6 +10,7 @@ from threadpoolctl import ThreadpoolController
 from nlpbridge import solvers
 from nlpbridge.errors import PerformanceWarning, SolverError
 from nlpbridge.solvers import dispatch, threads
+from nlpbridge.solvers.ipopt import library
 from tests.solvers import problems
 from tests.solvers.conftest import IPOPT_ROUTES, over
 from tests.solvers.problems import bowl, hs071, rosenbrock
@@ -43,8 +44,11 @@ def test_a_bad_setting_is_named(name, value):
         solvers.solve("BFGS", bowl(**{name: value}))
 
 
-def test_without_cyipopt_a_suitable_method_stands_in(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cyipopt", None)
+def test_without_ipopt_and_uno_a_suitable_method_stands_in(monkeypatch):
+    monkeypatch.setattr(library, "search", library.Search)
+    monkeypatch.setitem(sys.modules, "unopy", None)
+    with pytest.raises(SolverError, match="pip install unopy"):
+        solvers.solve("uno", bowl())
     with pytest.raises(SolverError, match="conda-forge cyipopt"):
         solvers.solve("ipopt", bowl())
     for task, largest, method in [
@@ -57,6 +61,18 @@ def test_without_cyipopt_a_suitable_method_stands_in(monkeypatch):
             outcome = solvers.solve(None, task)
         assert len(caught) == 1 and outcome.solver == method and outcome.success
     assert_allclose(outcome.x, problems.HS071_X, atol=1e-5)
+
+
+@pytest.mark.uno
+def test_without_ipopt_uno_stands_in_unless_there_are_options(monkeypatch):
+    monkeypatch.setattr(library, "search", library.Search)
+    outcome = solvers.solve(None, hs071())
+    assert outcome.solver == "uno" and outcome.fun == pytest.approx(problems.HS071_FUN)
+    with pytest.warns(PerformanceWarning, match="SLSQP"):
+        assert solvers.solve(None, hs071(options={"maxiter": 50})).solver == "SLSQP"
+    monkeypatch.setattr(library, "search", lambda: library.Search(faults=("It is broken.",)))
+    with pytest.warns(PerformanceWarning, match="so Uno solves.*It is broken"):
+        assert solvers.solve(None, hs071()).success
 
 
 def test_verbose_thins_out_a_long_run_but_shows_its_end(capsys):

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.ipopt
 both_routes = over(IPOPT_ROUTES)
 
 
+@pytest.mark.cyipopt
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows does not show a module's dependencies")
 def test_the_c_interface_is_used_and_the_fallback_announces_itself(monkeypatch):
     direct = solvers.solve(None, hs071(options={"linear_solver": "mumps"}))  # which the fallback always has

@@ -118,6 +118,7 @@ def test_no_memory_for_the_factors_is_an_error(monkeypatch):
         pendulum().solve(options=OURS)
 
 
+@pytest.mark.cyipopt
 def test_plain_cyipopt_never_finds_ours_in_place_of_ma27():
     import cyipopt
 

@@ -109,7 +109,7 @@ class Callbacks:
         violation = excess(constraints, task.bounds.cl, task.bounds.cu) if self._violation is None else self._violation
         self.monitor.record(x, fun, constraints, violation, dual_infeasibility=dual_infeasibility, barrier=barrier)
 
-    def catching_signals(self, run: Callable[[], int]) -> int:
+    def catching_signals(self, run: Callable[[], Any]) -> Any:
         """Keep Ctrl-C from being lost.
 
         A signal that comes while IPOPT works is handled on the first line of the next callback,
@@ -119,7 +119,7 @@ class Callbacks:
         handlers = {number: _signal.getsignal(number) for number in SIGNALS if in_main_thread}
         replaced = {number: handler for number, handler in handlers.items() if callable(handler)}
 
-        def caught() -> int:
+        def caught() -> Any:
             for number, handler in replaced.items():
                 _signal.signal(number, partial(self._handle, handler))
             return run()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import cyipopt
@@ -9,7 +10,7 @@ import numpy as np
 
 from nlpbridge.nlp import Structure, Vector
 from nlpbridge.solvers.ipopt.callbacks import Callbacks
-from nlpbridge.solvers.ipopt.request import Request
+from nlpbridge.solvers.ipopt.request import Request, Value
 
 
 class Adapter:
@@ -72,3 +73,23 @@ def run(request: Request, callbacks: Callbacks) -> int:
     request.lower_multipliers[:] = found["mult_x_L"]
     request.upper_multipliers[:] = found["mult_x_U"]
     return int(found["status"])
+
+
+class Probe:
+    """A trivial problem to try options on, once it has been solved with these."""
+
+    def __init__(self, options: dict[str, Value]) -> None:
+        self._problem = cyipopt.Problem(1, 0, SimpleNamespace(objective=lambda x: 0.0, gradient=lambda x: [0.0]))
+        for name, value in options.items():
+            self.takes(name, value)
+        self._problem.solve([0.0])
+
+    def takes(self, name: str, value: Value) -> bool:
+        try:
+            self._problem.add_option(name, value)
+        except TypeError:
+            return False
+        return True
+
+    def close(self) -> None:
+        self._problem.close()

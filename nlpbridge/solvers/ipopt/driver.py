@@ -48,17 +48,6 @@ ENDINGS = {
 }
 
 
-def why_ipopt_is_missing() -> str | None:
-    try:
-        import cyipopt  # noqa: F401
-    except ImportError as error:
-        return (
-            f"cyipopt is missing ({error}). To get IPOPT, run `conda install -c conda-forge cyipopt`, or `pip install "
-            "cyipopt` where the system has IPOPT (on Debian: coinor-libipopt-dev, liblapack-dev and pkg-config)."
-        )
-    return None
-
-
 def solve_with_ipopt(monitor: Monitor) -> Claim:
     """Run IPOPT on the monitor's task. An exception from any callback is raised once IPOPT has ended."""
     task = monitor.task

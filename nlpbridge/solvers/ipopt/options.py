@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
 import re
 import tempfile
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 from nlpbridge.errors import SolverError, suggestion
+from nlpbridge.process import uninterrupted
+from nlpbridge.solvers.ipopt import library as ipopt_library
 from nlpbridge.solvers.ipopt.linear_solver import OURS
 from nlpbridge.solvers.ipopt.request import Value
 from nlpbridge.solvers.settings import plain
@@ -36,11 +38,7 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Value]:
 
 def has_option(name: str, value: Value) -> bool:
     """Whether the installed IPOPT takes this option."""
-    try:
-        _probe().add_option(name, value)
-    except TypeError:
-        return False
-    return True
+    return bool(_probe().takes(name, value))
 
 
 @functools.cache
@@ -64,21 +62,36 @@ def _forms(value: object) -> list[Value]:
     return [float(value)]
 
 
-def _solved_problem(**options: Value) -> Any:
-    """A trivial problem, solved with whichever of the options this IPOPT knows."""
-    import cyipopt
+class _Probe:
+    """A trivial problem to try options on. IPOPT prints its refusals until a solve has put `print_level` into force."""
 
-    functions = SimpleNamespace(objective=lambda x: 0.0, gradient=lambda x: [0.0])
-    problem = cyipopt.Problem(1, 0, functions)
-    for name, value in (QUIET | options).items():
-        problem.add_option(name, value)
-    problem.solve([0.0])
-    return problem
+    def __init__(self, library: ctypes.PyDLL, options: dict[str, Value]) -> None:
+        # A solve reads its options first, so it may as well fail at its first evaluation.
+        self._library, self._fail = library, ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
+        lower, upper, x = ((ctypes.c_double * 1)(value) for value in (-1.0, 1.0, 0.0))
+        self._problem = library.CreateIpoptProblem(1, lower, upper, 0, None, None, 0, 0, 0, *[self._fail] * 5)
+        for name, value in options.items():
+            self.takes(name, value)
+        uninterrupted(library.IpoptSolve, self._problem, x, *[None] * 6)
+
+    def takes(self, name: str, value: Value) -> bool:
+        return ipopt_library.add_option(self._library, self._problem, name, value)
+
+    def close(self) -> None:
+        self._library.FreeIpoptProblem(self._problem)
+
+
+def _solved_problem(**options: Value) -> Any:
+    library = ipopt_library.load()
+    if library is not None:
+        return _Probe(library, QUIET | options)
+    from nlpbridge.solvers.ipopt import cyipopt_route
+
+    return cyipopt_route.Probe(QUIET | options)
 
 
 @functools.cache
 def _probe() -> Any:
-    """A problem to try options on. IPOPT prints its refusals until a solve has put `print_level` into force."""
     return _solved_problem()
 
 

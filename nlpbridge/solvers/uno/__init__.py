@@ -1,0 +1,1 @@
+"""Uno, through its makers' package unopy."""

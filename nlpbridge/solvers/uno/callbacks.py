@@ -1,0 +1,105 @@
+"""What Uno calls. It takes any exception for a failed evaluation, so the user's are kept until it has ended."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nlpbridge.nlp import Vector
+from nlpbridge.solvers.ipopt.callbacks import Callbacks
+from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, violation_of
+from nlpbridge.solvers.types import Status
+from nlpbridge.solvers.uno import interrupts
+
+MOST_STALLED_ITERATIONS = 15  # in which only the multipliers move; Uno itself would go on to its limit
+
+
+class NoValue(Exception):
+    """Tells Uno that an evaluation failed."""
+
+
+class UnoCallbacks(Callbacks):
+    """The callbacks in unopy's protocol. Uno's own vectors go on past `n`, with its slacks."""
+
+    def __init__(self, monitor: Monitor, exact_hessian: bool, keep_inside: bool) -> None:
+        super().__init__(monitor, exact_hessian, keep_inside)
+        self._n, self._m = monitor.task.evaluator.n, monitor.task.evaluator.m
+        self._sizes = {
+            "objective": 1,
+            "gradient": self._n,
+            "constraints": self._m,
+            "jacobian": self.jacobian_structure[0].size,
+        }
+        self._known: dict[str, Vector | None] = {}  # at x; None where the function has no finite value
+        self._stalled = 0
+
+    def _go_to(self, x: Vector) -> None:
+        if self.monitor.recorded == 1:  # Uno has just begun
+            interrupts.take_back()
+        x = self.monitor.task.bounds.clip(x[: self._n]) if self.keep_inside else x[: self._n].copy()
+        if not np.array_equal(x, self.x):
+            self.move_to(x)
+            self._known = {}
+
+    def _values(self, name: str) -> Vector | None:
+        if name not in self._known:
+            out = np.empty(self._sizes[name])
+            self._known[name] = out if not out.size or (all_finite(self.x) and self.fill(name, out)) else None
+        return self._known[name]
+
+    def not_finite_at(self, x: Vector) -> str:
+        """The first function of first order that has no finite value at `x`."""
+        self._go_to(x)
+        return next((name for name in self._sizes if self._values(name) is None), "")
+
+    def _answer(self, name: str, x: Vector) -> Vector:
+        self._go_to(x)
+        values = self._values(name)
+        if values is None or self.error is not None:
+            raise NoValue
+        return values
+
+    def objective(self, x: Vector) -> float:
+        return float(self._answer("objective", x)[0])
+
+    def gradient(self, x: Vector, out: Vector) -> None:
+        out[: self._n] = self._answer("gradient", x)
+
+    def constraints(self, x: Vector, out: Vector) -> None:
+        out[: self._m] = self._answer("constraints", x)
+
+    def jacobian(self, x: Vector, out: Vector) -> None:
+        out[: self._sizes["jacobian"]] = self._answer("jacobian", x)
+
+    def hessian(self, x: Vector, obj_factor: float, lagrange: Vector, out: Vector) -> None:
+        self._go_to(x)
+        values = np.empty(self.hessian_structure[0].size)  # a traceback must hold no view of Uno's memory
+        if values.size and not self.fill("hessian", values, lagrange[: self._m].copy(), obj_factor):
+            # Uno would go on with whatever is in `out`.
+            self.error = self.error or Halt(Status.EVALUATION_ERROR, self.monitor.not_finite("hessian"))
+            raise NoValue
+        out[: values.size] = values
+
+    def accept(self, x: Vector, *multipliers_and_residuals: Any) -> None:
+        """Record the next iterate."""
+        self._go_to(x)
+        fun, constraints = self._values("objective"), self._values("constraints")
+        self.not_finite = ""
+        self.guarded(self._record_values, fun, constraints)
+
+    def _record_values(self, fun: Vector | None, constraints: Vector | None) -> None:
+        task = self.monitor.task
+        if task.settings.max_iter is not None and self.monitor.recorded > task.settings.max_iter:
+            raise Halt(Status.ITERATION_LIMIT, "The iteration limit was reached.")
+        is_still = self.monitor.recorded and np.array_equal(self.x, self.monitor.x)
+        self._stalled = self._stalled + 1 if is_still else 0
+        if self._stalled > MOST_STALLED_ITERATIONS:
+            raise Halt(Status.FAILED, "The steps became too small to make progress.")
+        if constraints is None:
+            constraints = np.full(self._m, np.nan)
+        value = np.nan if fun is None else float(fun[0])  # restoring feasibility does without the objective
+        self.monitor.record(self.x, value, constraints, violation_of(self.x, constraints, task.bounds))
+
+    def should_stop(self, *iterate: Any) -> bool:
+        return self.error is not None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from nlpbridge.api.arguments import SolveArguments
-from nlpbridge.api.scipy_forms.inputs import read_inputs
+from nlpbridge.api.scipy_forms.inputs import NOT_SCIPYS, read_inputs
 from nlpbridge.api.scipy_forms.reuse import problem_for
 from nlpbridge.errors import ModelError
 from nlpbridge.solvers import Settings
@@ -17,7 +17,6 @@ from nlpbridge.solvers.settings import plain
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
 
-_NOT_SCIPYS = ("ipopt", "uno", "uno-sqp")
 _LEAVE_THE_BOUNDS = ("trust-constr", "cobyla")  # the others never evaluate outside them
 
 
@@ -87,7 +86,7 @@ minimize.lower = lambda: "_custom"  # type: ignore[attr-defined]
 def _take_shared_settings(options: dict[str, Any], name: str, tol: Any) -> dict[str, Any]:
     """Remove the options that no solver should see, and return the arguments of `solve` that they stand for."""
     options.pop("iprint", None)  # how much `disp` shows
-    if name in _NOT_SCIPYS:
+    if name in NOT_SCIPYS:
         options.pop("eps", None)  # the step of finite differences
     # SciPy's "no tolerance at all", in a form that every solver takes.
     is_zero = isinstance(plain(tol), numbers.Real) and tol == 0
@@ -95,5 +94,5 @@ def _take_shared_settings(options: dict[str, Any], name: str, tol: Any) -> dict[
         "tol": sys.float_info.min if is_zero else tol,
         "verbose": bool(options.pop("disp", False)),
         # The other methods count their own iterations, and then give their full report, such as hess_inv.
-        "max_iter": options.pop("maxiter", None) if name in (*_NOT_SCIPYS, "tnc") else None,
+        "max_iter": options.pop("maxiter", None) if name in (*NOT_SCIPYS, "tnc") else None,
     }

@@ -277,6 +277,19 @@ def test_a_function_that_stays_compiled_follows_every_change(captures):
     assert_allclose(solved(limit=[1, 2]), [1, 2], atol=1e-6)
 
 
+def test_earlier_calls_do_not_change_an_answer():
+    def fun(x):
+        return rosenbrock(x)
+
+    fresh = nb.minimize(lambda x: rosenbrock(x), [-1.2, 1])
+    for _ in range(2):
+        nb.minimize(fun, [1e7, 1e-3], options={"maxiter": 1})
+    again = nb.minimize(fun, [-1.2, 1])
+    assert (again.nit, again.x.tolist()) == (fresh.nit, fresh.x.tolist())
+    with pytest.raises(nb.ModelError, match="x0"):
+        nb.minimize(fun, [np.nan, 1])
+
+
 def test_a_later_call_need_not_allow_an_earlier_start():
     def fun(x, edge):
         if (x <= edge).any():

@@ -16,6 +16,7 @@ from nlpbridge.modeling.constraints import Constraint
 
 Function = Callable[[torch.Tensor], Any]
 
+NOT_SCIPYS = ("ipopt", "uno", "uno-sqp")  # the methods that take cyipopt's options, and report its `info`
 CONSTRAINT_KEYS = ("type", "fun", "args", "kwargs", "jac", "hess", "hessp")
 
 

@@ -13,6 +13,7 @@ from scipy.optimize import OptimizeResult
 
 from nlpbridge.api.problem import Problem
 from nlpbridge.api.result import Result, State
+from nlpbridge.api.scipy_forms.inputs import NOT_SCIPYS
 from nlpbridge.nlp import Vector
 from nlpbridge.solvers import Status
 
@@ -78,8 +79,8 @@ class Reporter:
         return report
 
     def result(self, result: Result) -> OptimizeResult:
-        is_scipys, outcome = isinstance(result.raw, OptimizeResult), result._solution.outcome
-        answer = OptimizeResult(result.raw if is_scipys else {})
+        outcome = result._solution.outcome
+        answer = OptimizeResult(result.raw if isinstance(result.raw, OptimizeResult) else {})
         own_code = answer.get("status", OTHER_FAILURE)
         answer.update(
             x=result.x.cpu().numpy(),
@@ -99,7 +100,7 @@ class Reporter:
             answer["constr_violation"], answer["optimality"] = result.violation, result.optimality
         elif "jac" not in answer or not result.success:  # a failure returns the best point, not always the last
             answer["jac"] = self.problem.gradient(outcome.x)
-        if not is_scipys:
+        if result.solver in NOT_SCIPYS:
             answer["info"] = {
                 "x": outcome.x.copy(),
                 "g": outcome.constraints.copy(),

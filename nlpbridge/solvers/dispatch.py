@@ -9,9 +9,9 @@ import numpy as np
 
 from nlpbridge.errors import SolverError, suggestion, warn
 from nlpbridge.solvers.attempts import LARGEST_FOR_SLSQP, Attempts
+from nlpbridge.solvers.ipopt import library as ipopt_library
 from nlpbridge.solvers.least_squares.gauss_newton import with_gauss_newton
 from nlpbridge.solvers.least_squares.methods import defeats_lsmr
-from nlpbridge.solvers.ipopt import library as ipopt_library
 from nlpbridge.solvers.monitor import Monitor
 from nlpbridge.solvers.scipy.methods import BY_NAME
 from nlpbridge.solvers.table import SOLVERS, Solver

@@ -12,6 +12,8 @@ from nlpbridge.loops import fixed_point
 from nlpbridge.modeling.constraints import Constraint
 from nlpbridge.solvers import Status
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Constraint",
     "Interpolant",

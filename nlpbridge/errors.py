@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Iterable
 from inspect import currentframe
 
-PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+# As frames name it, which in a frozen application is not where `__file__` says.
+PACKAGE_FOLDER = os.path.dirname((lambda: None).__code__.co_filename) + os.sep
 
 
 class ModelError(ValueError):

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from nlpbridge.jit import interpreted
 from nlpbridge.jit.llvm import Code, is_cached
-from nlpbridge.jit.subset import ARRAY_TYPES, Longs, Routine
-from nlpbridge.jit.translate import is_record, machine_type, parameters, symbol, translate, words_in
+from nlpbridge.jit.subset import ARRAY_TYPES, Longs, Routine, is_record, parameters, words_in
+from nlpbridge.jit.translate import machine_type, symbol, translate
 
 ENTRY_PARAMETERS = "ptr %table, i64 %begin, i64 %end, ptr %out"
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
@@ -28,6 +29,8 @@ _exported: dict[tuple[Routine, ...], tuple[Code, dict[Routine, int]]] = {}  # C 
 
 def entry_address(routine: Routine, passes: str = "all") -> int:
     """Compiled once per process."""
+    if not interpreted.has_source():
+        return _interpreted_entry(routine)
     if routine not in _compiled:
         _compiled.setdefault(routine, Code(translate(routine) + _entry(routine), passes, cached=_is_ours(routine)))
     return _compiled[routine].address("entry")
@@ -35,10 +38,20 @@ def entry_address(routine: Routine, passes: str = "all") -> int:
 
 def c_functions(*routines: Routine) -> dict[Routine, int]:
     """The addresses of the routines as C functions, compiled together, once per process."""
+    if not interpreted.has_source():
+        return _interpreted_functions(*routines)
     if routines not in _exported:
         code = Code(_exported_assembly(*routines), "scalar", cached=all(map(_is_ours, routines)))
         _exported.setdefault(routines, (code, {routine: code.address(symbol(routine)) for routine in routines}))
     return _exported[routines][1]
+
+
+_interpreted_entry = functools.cache(interpreted.entry)
+
+
+@functools.cache
+def _interpreted_functions(*routines: Routine) -> dict[Routine, int]:
+    return {routine: interpreted.c_function(routine) for routine in routines}
 
 
 def are_compiled(*routines: Routine) -> bool:
@@ -111,7 +124,7 @@ def for_python(value: Any) -> Any:
 
 def run(routine: Routine, *arguments: Any, work: int) -> int:
     """Run a routine once, over about `work` items."""
-    if work <= INTERPRETED_UP_TO and routine not in _compiled:
+    if (work <= INTERPRETED_UP_TO and routine not in _compiled) or not interpreted.has_source():
         return routine(*map(for_python, arguments)) or 0
     table = argument_table(routine, arguments)
     return _ENTRY(entry_address(routine, "registers"))(table.ctypes.data, 0, 0, None)

@@ -12,13 +12,26 @@ import inspect
 import math
 import struct
 import textwrap
-from functools import cache
 from numbers import Integral
 from types import ModuleType
-from typing import Any, NamedTuple, NoReturn, get_type_hints
+from typing import Any, NamedTuple, NoReturn
 
 from nlpbridge.jit import subset
-from nlpbridge.jit.subset import ARRAY_TYPES, Bytes, CInt, Floats, Ints, Longs, Quad, Routine, Shorts
+from nlpbridge.jit.subset import (
+    ARRAY_TYPES,
+    Bytes,
+    CInt,
+    Floats,
+    Ints,
+    Longs,
+    Quad,
+    Routine,
+    Shorts,
+    annotations_of,
+    is_record,
+    parameters,
+    words_in,
+)
 
 _QUAD = "<4 x double>"
 _MACHINE_TYPES = {int: "i64", CInt: "i32", float: "double", Quad: _QUAD, type(None): "i64"}
@@ -44,25 +57,6 @@ class TranslationError(TypeError):
 def double(value: float) -> str:
     """A float as an exact literal."""
     return "0x" + struct.pack(">d", value).hex()
-
-
-@cache
-def _annotations(owner: Any) -> dict[str, Any]:
-    return get_type_hints(owner, include_extras=True)
-
-
-def parameters(owner: Any) -> dict[str, Any]:
-    """The annotated parameters of a routine, or fields of a named tuple."""
-    return {name: kind for name, kind in _annotations(owner).items() if name != "return"}
-
-
-def is_record(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, tuple)
-
-
-def words_in(kind: Any) -> int:
-    """The size of a value in a table. A named tuple inside another lies there whole."""
-    return sum(map(words_in, parameters(kind).values())) if is_record(kind) else 1
 
 
 def machine_type(kind: Any) -> str:
@@ -122,7 +116,7 @@ class _Translator:
         kinds = parameters(self._function)
         if list(kinds) != [argument.arg for argument in tree.args.args] or tree.args.defaults or tree.decorator_list:
             self._refuse("parameters must be plain and annotated")
-        self._result = _annotations(self._function).get("return")
+        self._result = annotations_of(self._function).get("return")
         if self._result not in (int, float, Quad, type(None)):
             self._refuse("the result must be annotated as int, float, Quad or None")
         arguments = [Value(f"%given.{name}", kind) for name, kind in kinds.items()]
@@ -442,7 +436,7 @@ class _Translator:
         if function.__module__ == subset.__name__:
             return self._on_quads(function, *arguments)
         self.callees.append(function)
-        result = _annotations(function).get("return")
+        result = annotations_of(function).get("return")
         return self._op(f"call {machine_type(result)} @{symbol(function)}({', '.join(map(str, arguments))})", result)
 
     def _builtin(self, function: Any, arguments: list[Value]) -> Value:

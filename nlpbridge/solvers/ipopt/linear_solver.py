@@ -6,6 +6,7 @@ import ctypes
 import logging
 
 from nlpbridge.errors import SolverError
+from nlpbridge.jit.interpreted import has_source
 from nlpbridge.linalg import ldl
 from nlpbridge.solvers.ipopt.c_route import Workspace
 from nlpbridge.solvers.ipopt.library import ma27_hook
@@ -35,6 +36,8 @@ def wants_ours(task: Task, chosen: dict[str, Value], library: ctypes.PyDLL | Non
         return named == OURS
     if not has_hook:
         reason = "this IPOPT has no hook for another"
+    elif not has_source():
+        reason = "ours cannot be compiled without its source"
     elif chosen.get("option_file_name") or any(name.startswith(_OWN_OPTIONS) for name in chosen):
         reason = "the options may be meant for it"
     elif task.evaluator.n + task.evaluator.m <= TINY and Workspace not in task.kept and not ldl.is_compiled():

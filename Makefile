@@ -11,7 +11,7 @@ demo: $(ENVIRONMENT)/.extra-examples ipopt
 
 ## test     run the tests; ARGS="-k name" goes to pytest
 test: $(ENVIRONMENT)/.extra-test ipopt
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTHON) -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
 
 ## lint     check formatting, types and the direction of imports
 lint: $(ENVIRONMENT)/.extra-dev

@@ -285,7 +285,7 @@ class Problem:
 
     def hessian(self, x: Vector, lagrange: Vector, obj_factor: float) -> Vector:
         """The entries of `obj_factor * ∇²f + Σ lagrange[i] * ∇²g[i]`, in the order of `hessianstructure()`."""
-        return self._evaluator.hessian(x, lagrange, obj_factor)
+        return self._evaluator.hessian(x, lagrange, _factor(obj_factor))
 
     def hessianstructure(self) -> Structure:
         """The rows and columns of the entries in the Hessian's lower triangle, without duplicates."""
@@ -301,12 +301,16 @@ class Problem:
     ) -> scipy.sparse.csr_array:
         """The Lagrangian Hessian, as a full symmetric sparse array. Without `lagrange` it is the objective's."""
         evaluator = self._evaluator
-        return hessian_matrix(evaluator, x, np.zeros(evaluator.m) if lagrange is None else lagrange, obj_factor)
+        return hessian_matrix(
+            evaluator, x, np.zeros(evaluator.m) if lagrange is None else lagrange, _factor(obj_factor)
+        )
 
     def hessian_vector(self, x: Vector, v: Vector, lagrange: Vector | None = None, obj_factor: float = 1.0) -> Vector:
         """The Lagrangian Hessian times `v`, without forming the matrix."""
         evaluator = self._evaluator
-        return evaluator.hessian_vector(x, v, np.zeros(evaluator.m) if lagrange is None else lagrange, obj_factor)
+        return evaluator.hessian_vector(
+            x, v, np.zeros(evaluator.m) if lagrange is None else lagrange, _factor(obj_factor)
+        )
 
     def to_scipy(self, method: str) -> dict[str, Any]:
         """Keyword arguments for `scipy.optimize.minimize`, with the derivatives that `method` can use."""
@@ -369,3 +373,10 @@ class Problem:
 
     def __setstate__(self, instance: Instance) -> None:
         self._adopt(instance)
+
+
+def _factor(obj_factor: Any) -> float:
+    try:
+        return float(obj_factor)
+    except (TypeError, ValueError):
+        raise ValueError(f"obj_factor must be a number, not {obj_factor!r}.") from None

@@ -185,6 +185,9 @@ def runtime() -> Runtime:
 def as_vector(value: Any, length: int, name: str) -> Vector:
     """A copy that native code accepts."""
     array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    if array.dtype.kind == "c" or array.shape != (length,):
+    is_real = array.dtype.kind in "biuf" or (
+        array.dtype.kind == "O" and all(hasattr(v, "__float__") for v in array.flat)
+    )
+    if not is_real or array.shape != (length,):
         raise ValueError(f"{name} must be a real vector of length {length}, not {array.dtype} of shape {array.shape}.")
     return np.array(array, np.float64, order="C")

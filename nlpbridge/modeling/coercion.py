@@ -20,6 +20,8 @@ def as_array(value: Any, what: str, none: float | None = None) -> Array:
     """`value` as a float64 array, which may share its memory. `none` stands in for each None."""
     if type(value) is torch.Tensor and value.dtype == torch.float64 and value.is_cpu and value.layout == torch.strided:
         return value.numpy(force=True)
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        raise ModelError(f"{what} has masked entries. Give each a value, as with .filled(...).")
     try:
         array = np.asarray(_without_tensors(value, none))
         if array.dtype.kind == "O":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -68,12 +68,15 @@ class Definition:
         self._objective_scale = None if objective_scale is None else as_scale(objective_scale, "objective_scale")
         if self._objective_scale is not None and self._objective_scale.size != 1:
             raise ModelError(f"objective_scale must be one number; got the shape {self._objective_scale.shape}.")
+        self._items: dict[str, list[tuple[int, ...]]] = {name: [] for name in (OBJECTIVE, *named)}
         funs = {OBJECTIVE: objective} | {name: constraint.fun for name, constraint in named.items()}
         for name, fun in funs.items():
             if fun is not None:
                 _require_arguments("residuals" if loss and name == OBJECTIVE else name, fun, self.params.given)
         self.functions: dict[str, Function] = {
-            name: _Function(name, fun, self.variables, self.params, negate=self.maximize and name == OBJECTIVE)
+            name: _Function(
+                name, fun, self.variables, self.params, self.maximize and name == OBJECTIVE, self._items[name]
+            )
             for name, fun in funs.items()
         }
         self.fit: Fit | None = None
@@ -98,6 +101,7 @@ class Definition:
         rows = self._rows
         if rows is None or rows.shapes != capture.shapes:
             rows = self._rows = Rows(capture.shapes, self._limits, self._row_scales, self.variables.layout.device)
+            rows.layout.items = {name: list(self._items[name]) for name in self._limits}
         return rows
 
     def bounds(self, capture: Capture, lower: Any = None, upper: Any = None, limits: Any = None) -> Bounds:
@@ -164,6 +168,7 @@ class _Function:
     variables: Variables
     params: Params
     negate: bool
+    items: list[tuple[int, ...]] = field(default_factory=list)  # the shapes in the list that it last returned, if any
 
     def __call__(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
         if self.fun is None:
@@ -173,6 +178,7 @@ class _Function:
         if self.name == OBJECTIVE or not isinstance(value, list | tuple):
             return -self._tensor(value) if self.negate else self._tensor(value)
         pieces = [self._tensor(piece) for piece in _flattened(value)]
+        self.items[:] = [tuple(piece.shape) for piece in pieces] if any(piece.ndim for piece in pieces) else []
         if not pieces:
             return self._tensor(np.zeros(0))
         if all(piece.ndim == 0 for piece in pieces):

@@ -45,6 +45,7 @@ class Layout:
             self.blocks.append(Block(name, tuple(shape), start, self.size))
         self.by_name = {block.name: block for block in self.blocks}
         self.edges = (*(block.start for block in self.blocks), self.size)
+        self.items: dict[str, list[tuple[int, ...]]] = {}  # for a block that was a list of tensors, their shapes
         self.tree = tree
         self.device = device
 
@@ -68,7 +69,12 @@ class Layout:
         """The user's name for this position of the flat vector, such as `speed[3]`."""
         block = self.block_at(position)
         name = repr(block.name) if block.name.isdigit() else block.name  # a bare 0 would read as a number
-        return indexed(name, np.unravel_index(position - block.start, block.shape))
+        entry, offset = indexed(name, np.unravel_index(position - block.start, block.shape)), position - block.start
+        for item, shape in enumerate(self.items.get(block.name, ())):
+            if offset < math.prod(shape):
+                return f"{entry} (item {item}{indexed(', entry ', np.unravel_index(offset, shape)) if shape else ''})"
+            offset -= math.prod(shape)
+        return entry
 
     def summary(self) -> str:
         """The first few names, with their shapes."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nlpbridge.nlp import Mask, Vector
+from nlpbridge.nlp import Mask, Vector, both_triangles
 from nlpbridge.solvers.kkt_check import LARGEST_DENSE_FIT, Conditions
 from nlpbridge.solvers.point import probe, probe_values
 from nlpbridge.solvers.sizes import ROUNDING
@@ -21,7 +21,9 @@ FLAT = 1e-6  # a variable whose effect is this small, beside the largest or what
 FAIR_PART = 1e-3  # of those: what leaving a plateau must gain
 MOST_NEWTON_PRODUCTS = 12
 MOST_SINGLE_MOVES = 8
-DIFFERENCE_STEP = 1e-7
+DIFFERENCE_STEP, CENTRAL_STEP = 1e-7, 1e-5
+MOST_FOR_A_DENSE_HESSIAN, MOST_CORRECTIONS = 20, 30
+LONG_STEP = 0.01  # of a variable's size
 MOST_SAMPLED_GRADIENTS = 120
 
 
@@ -100,6 +102,69 @@ def by_a_newton_step(conditions: Conditions, is_free: Mask, gain: float) -> Refu
     if not predicted > gain + ROUNDING * abs(point.fun):
         return None
     return lowest(conditions, along(point.x, step, (1.0, 0.25, 0.03)), gain, "not optimal, as a step downhill shows")
+
+
+def along_a_valley(conditions: Conditions, is_free: Mask, gain: float) -> Refutation | None:
+    """For a few variables: a long Newton step, and then back down to the floor, which bends away from it.
+
+    On the floor of a very narrow valley the gradient is tiny and little is left to gain, though the minimum is far off.
+    """
+    point, free = conditions.point, np.flatnonzero(is_free)
+    if not 1 < free.size <= MOST_FOR_A_DENSE_HESSIAN or free.size * is_free.size > LARGEST_DENSE_FIT:
+        return None
+    units = np.zeros((free.size, is_free.size))
+    units[np.arange(free.size), free] = conditions.measures.fine[free]
+
+    def effects(x: Vector) -> Vector:
+        beside = probe(point.task, point.task.bounds.clip(x))
+        gradient = np.full(x.size, np.nan) if beside is None else beside.lagrangian_gradient(conditions.multipliers)
+        return gradient[free] * units.sum(axis=1)
+
+    if conditions.has_hessian:
+        (rows, columns), sources = both_triangles(point.task.evaluator.hessianstructure())
+        kept, place = is_free[rows] & is_free[columns], np.cumsum(is_free) - 1
+        hessian, fine = np.zeros((free.size, free.size)), conditions.measures.fine
+        hessian[place[rows[kept]], place[columns[kept]]] = (conditions.hessian[sources] * fine[rows] * fine[columns])[
+            kept
+        ]
+    else:
+        differences = np.array([effects(point.x + move) - effects(point.x - move) for move in CENTRAL_STEP * units])
+        hessian = (differences + differences.T) / (4 * CENTRAL_STEP)
+    if not (np.isfinite(hessian).all() and hessian.any()):
+        return None
+    signed, directions = np.linalg.eigh(hessian)
+    curvatures = np.maximum(np.abs(signed), 1e-15 * np.abs(signed).max())
+    newton = -((conditions.residual[free] * units.sum(axis=1)) @ directions) / curvatures
+    steps = [newton] if np.abs(directions @ newton).max() >= LONG_STEP else []
+    if signed[0] < -1e-11 * signed[-1]:  # it curves down, so either way may do
+        steps += [sign * np.eye(free.size)[0] for sign in (1.0, -1.0)]
+    points = []
+    for step in steps:
+        # The floor is regained across the valley only: along the directions that are stiffer than the step's own.
+        is_across = curvatures > 3 * (curvatures @ step**2) / (step @ step)
+        across, longest = (directions / np.sqrt(curvatures)).T[is_across] @ units, np.abs(directions @ step).max()
+        for length in (length for length in (0.2, LONG_STEP) if length <= longest):
+            points.append(_descend(conditions, point.x + (directions @ step * (length / longest)) @ units, across))
+    return lowest(conditions, points, gain, "on the floor of a narrow valley, which still falls")
+
+
+def _descend(conditions: Conditions, start: Vector, moves: Vector) -> Vector:
+    """Minimises the Lagrangian from `start`, over combinations of the rows of `moves`."""
+    from scipy.optimize import minimize  # most solves never need it
+
+    task, multipliers = conditions.point.task, conditions.multipliers
+
+    def lagrangian(weights: Vector) -> tuple[float, Vector]:
+        there = probe(task, task.bounds.clip(start + weights @ moves))
+        if there is None:
+            return np.inf, np.zeros(weights.size)
+        return there.fun + multipliers @ there.constraints, moves @ there.lagrangian_gradient(multipliers)
+
+    if not moves.size:
+        return start
+    options = {"maxiter": MOST_CORRECTIONS, "gtol": 0.0}
+    with np.errstate(all="ignore"):
+        return start + minimize(lagrangian, np.zeros(len(moves)), jac=True, method="BFGS", options=options).x @ moves
 
 
 def at_a_kink(conditions: Conditions, tolerances: Tolerances) -> tuple[bool, Refutation | None]:

@@ -11,12 +11,13 @@ from nlpbridge.nlp import Vector
 from nlpbridge.solvers.kkt_check import Conditions, Measures
 from nlpbridge.solvers.monitor import all_finite, violation_of
 from nlpbridge.solvers.point import Point, probe_values
-from nlpbridge.solvers.refutation import FLAT, Refutation, at_a_kink, by_a_newton_step, off_a_plateau
+from nlpbridge.solvers.refutation import FLAT, Refutation, along_a_valley, at_a_kink, by_a_newton_step, off_a_plateau
 from nlpbridge.solvers.sizes import Sizes
 from nlpbridge.solvers.types import SUCCESSES, Claim, Status, Task, Tolerances
 
 DIVERGED_BEYOND = 1e12  # times a variable's or the objective's size at the start
 LEFT_TO_GAIN = 0.01  # times the optimality tolerance: the part of the solve's gain that a Newton step may still find
+ANY_GAIN = 1e-13  # of what the solve gained: what counts if the variables move far for it
 _JUDGED = (*SUCCESSES, Status.FAILED, Status.INFEASIBLE, Status.EVALUATION_ERROR)  # a limit stays a limit
 
 
@@ -130,6 +131,10 @@ class _Trial:
         part = max(LEFT_TO_GAIN * tolerances.optimality, 10 * tolerances.optimality**2)
         has_converged = claim.curves_upward and claim.status in SUCCESSES and not is_weak.any()  # by Newton steps
         if not has_converged and (found := by_a_newton_step(conditions, is_free, part * reference)):
+            return found
+        is_default = tolerances.optimality <= Tolerances().optimality
+        any_gain = max(ANY_GAIN * gain, 1e-3 * ANY_GAIN * effect)
+        if is_default and (found := along_a_valley(conditions, is_free, any_gain)):
             return found
         # Variables that passed only because far stiffer ones dwarf them are held to their own effects.
         own = conditions.terms + conditions.curvature

@@ -152,3 +152,32 @@ def test_a_huge_term_at_the_start_hides_no_other(solver):
 def test_a_steep_start_does_not_end_a_solve_early():
     result = nb.Problem(lambda x: (x**4 - 20 * x**2).sum(), [1e8, 3e7]).solve()
     assert result.success and result.fun == pytest.approx(-200)
+
+
+@pytest.mark.parametrize("solver", ["BFGS", "L-BFGS-B"])
+def test_the_floor_of_a_narrow_valley_is_no_minimum(solver):
+    time = torch.linspace(0, 1.15, 24, dtype=torch.float64)[:, None]
+    truth = f64([0.1, 0.9, 1.6, 1, 3, 5])
+
+    def model(b):
+        return (b[:3] * (-b[3:] * time).exp()).sum(1)
+
+    result = nb.Problem(lambda b: squares(model(b) - model(truth)), [0.5, 3.6, 4, 0.7, 4.2, 6.3]).solve(solver)
+    assert not result.success or result.fun < 1e-11
+
+
+@pytest.mark.ipopt
+def test_ipopt_does_not_jitter_where_only_rounding_is_left():
+    def residuals(u):
+        padded = torch.nn.functional.pad(u, (1, 1))
+        return (padded[2:] - 2 * u + padded[:-2]) * 3001**2 + u.exp()
+
+    result = nb.Problem(lambda u: squares(residuals(u)), torch.zeros(3000)).solve()
+    assert result.success and result.nit < 100 and result.x.max() == pytest.approx(0.14054, abs=1e-4)
+
+
+def test_slsqps_failed_line_search_is_no_proof_of_infeasibility():
+    rows = [nb.Constraint(torch.sum, lower=2), nb.Constraint(torch.sum, upper=1)]
+    result = nb.Problem(lambda x: squares(x - f64([1, 2])), [0, 0], constraints=rows).solve("SLSQP")
+    assert result.attempts[0].status is nb.Status.FAILED
+    assert result.status is nb.Status.INFEASIBLE and result.x.sum() == pytest.approx(1.5)

@@ -183,3 +183,24 @@ def test_empty_constraints_work(constraints, solver):
     assert result.success
     assert_allclose(result.x, [1, 1], atol=1e-5)
     assert all(value.numel() == 0 for value in result.multipliers.values())
+
+
+@pytest.mark.parametrize(
+    ("misuse", "argument"),
+    [
+        (lambda p: p.hessian(p.x0, np.ones(2), None), "obj_factor"),
+        (lambda p: p.hessian_vector(p.x0, p.x0, None, "one"), "obj_factor"),
+        (lambda p: p.objective([None] * 4), "x must be a real vector"),
+        (lambda p: nb.Problem(squares, np.ma.masked_array([1.0, 2.0], [0, 1])), "x0 has masked entries"),
+        (lambda p: p.solve(hessian=np.eye(4)), "hessian must be"),
+    ],
+)
+def test_values_that_are_no_numbers_are_refused_by_name(misuse, argument):
+    with pytest.raises((ValueError, nb.SolverError), match=argument):
+        misuse(hs071())
+
+
+def test_a_row_of_a_list_of_tensors_is_named_with_its_item():
+    rows = nb.Constraint(lambda x: [x - 1, x + 1, x * f64([1, 1, 0])], equals=[0, 0, 0, 2, 2, 2, 1, 1, 5])
+    result = nb.Problem(None, [0.0] * 3, constraints={"dynamics": rows}).solve("SLSQP")
+    assert "dynamics[8] (item 2, entry [2])" in result.message

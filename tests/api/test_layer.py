@@ -193,7 +193,9 @@ def test_a_solution_without_a_derivative_raises_when_asked_for_one(objective, re
 
 
 def test_a_saddle_that_a_first_order_solver_stops_at_raises():
-    problem = nb.Problem(lambda x, p: (x.sum() - 6 * p["a"]) ** 2 - (x[0] - x[1]) ** 2, [1.0, 1.0], params={"a": 1.0})
+    problem = nb.Problem(
+        lambda x, p: (x - p["a"]).square().sum() - (x[0] - x[1]) ** 2, torch.zeros(30), params={"a": 1.0}
+    )
     x = nb.Layer(problem, solver="BFGS")({"a": tensor(1.0)})
     with pytest.raises(nb.ModelError, match="saddle"):
         x.sum().backward()

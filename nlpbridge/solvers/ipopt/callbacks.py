@@ -14,11 +14,14 @@ import numpy as np
 from nlpbridge.errors import SolverError
 from nlpbridge.nlp import Structure, Vector
 from nlpbridge.process import followed_by
-from nlpbridge.solvers.monitor import Monitor, all_finite, excess
+from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, excess
+from nlpbridge.solvers.types import Status
 
 LARGEST_INDEX = 2**31 - 1
 NO_ENTRIES: Structure = (np.zeros(0, dtype=np.int32), np.zeros(0, dtype=np.int32))
 ONE_ENTRY: Structure = (np.zeros(1, dtype=np.int32), np.zeros(1, dtype=np.int32))
+# Where rounding keeps the gradient above IPOPT's tolerance, it would jitter on the spot up to its iteration limit.
+STALL, NO_MOVE = 20, 1e-9  # iterations, and the relative move over them
 NO_CONSTRAINTS = np.zeros(0)
 SIGNALS = [getattr(_signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(_signal, name)]
 
@@ -35,6 +38,7 @@ class Callbacks:
         self.error: BaseException | None = None
         self.not_finite = ""
         self.curves_upward = False
+        self._earlier = task.x0, 0.0
         self.x = task.x0
         self._evaluator = evaluator
         self.keep_inside = keep_inside
@@ -108,6 +112,10 @@ class Callbacks:
             constraints = self._evaluator.constraints(x) if self._evaluator.m else NO_CONSTRAINTS
         violation = excess(constraints, task.bounds.cl, task.bounds.cu) if self._violation is None else self._violation
         self.monitor.record(x, fun, constraints, violation, dual_infeasibility=dual_infeasibility, barrier=barrier)
+        if self.monitor.recorded % STALL == 0:
+            (earlier, earlier_barrier), self._earlier = self._earlier, (x, barrier)
+            if barrier == earlier_barrier and np.all(np.abs(x - earlier) <= NO_MOVE * np.abs(x)):
+                raise Halt(Status.FAILED, "The steps became too small to make progress.")
 
     def catching_signals(self, run: Callable[[], Any]) -> Any:
         """Keep Ctrl-C from being lost.

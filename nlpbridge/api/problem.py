@@ -135,27 +135,8 @@ class Problem:
     ) -> Result:
         """Solve the problem. A solve that does not converge returns `success=False`; it does not raise.
 
-        Args:
-            solver: "ipopt", "uno", "uno-sqp" or a `scipy.optimize.minimize` method, in any letter case. None is
-                IPOPT; without it Uno, or else a suitable SciPy method.
-            x0: The start for this solve. A dict may name just some entries, here and in the next four.
-            params: The params for this solve.
-            lower: The lower bounds for this solve.
-            upper: The upper bounds for this solve.
-            limits: `{name: (lower, upper)}`, the limits of those constraints for this solve.
-            warm_start: An earlier result, or a dict like its `state_dict()`: the point and the multipliers to start
-                from. `x0` overrides the point.
-            hessian: "exact", "limited-memory", or "auto": exact unless that cannot be had or would not fit. A
-                LeastSquares problem also takes "gauss-newton".
-            tol: The solver's convergence tolerance.
-            max_iter: The most iterations to take.
-            max_time: The most seconds to take.
-            callback: Called with each iteration's `iteration`, `x`, `fun` and `violation`; raising StopIteration
-                stops the solve.
-            verbose: Show live progress.
-            options: The solver's own options.
-            recheck: False promises that only these arguments and the params have changed since the last solve, so
-                that the Python functions need not be run again.
+        The point, params, bounds and limits that are given hold for this solve only. docs/api.md, under "Solving",
+        describes each argument.
         """
         arguments = SolveArguments(
             solver=solver,

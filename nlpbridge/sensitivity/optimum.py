@@ -84,6 +84,7 @@ class Optimum:
         is_active = np.abs(signed) / here.per_multiplier > gaps / here.per_value
         sides, x = np.where(self._is_fixed, 1.0, np.sign(signed) * is_active), self.x.copy()
         if singular.at.size:
+            sides[singular.at] = np.where(singular.is_touched(self.x), singular.sides, sides[singular.at])
             # The slope changes without end on the way to such a bound, so it is read at the bound itself.
             x[singular.at] = np.where(sides[singular.at] == singular.sides, singular.rest, x[singular.at])
             slopes = Linearised(self._evaluator, self._clip(x), self.multipliers).lagrangian_gradient[singular.at]

@@ -184,7 +184,7 @@ class Attempts:
         others = []
         if self._may_switch and not self._options:
             evaluator = self._task.evaluator
-            names = ["SLSQP"] * (evaluator.n + evaluator.m <= LARGEST_FOR_SLSQP) + ["ipopt", "L-BFGS-B"]
+            names = ["SLSQP"] * (evaluator.n + evaluator.m <= LARGEST_FOR_SLSQP) + ["ipopt", "uno", "L-BFGS-B"]
             fit = (SOLVERS[name] for name in names if name != first.solver.name)
             usable = (solver for solver in fit if solver.why_unfit(self._task) is None and not solver.why_missing())
             others = [replace(first, solver=solver, note="with another method") for solver in usable][:1]

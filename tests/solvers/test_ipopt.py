@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from nlpbridge import solvers
 from nlpbridge.errors import PerformanceWarning, SolverError
 from nlpbridge.solvers import Status
+from nlpbridge.solvers.callbacks import Callbacks
 from nlpbridge.solvers.ipopt import c_route, library
-from nlpbridge.solvers.ipopt.callbacks import Callbacks
 from tests.solvers import problems
 from tests.solvers.conftest import IPOPT_ROUTES, over
 from tests.solvers.problems import INF, Dense, bowl, hs071, nearest, rosenbrock, separable, warm

@@ -20,8 +20,8 @@ import numpy as np
 from nlpbridge.errors import SolverError
 from nlpbridge.jit.routines import Table, c_functions
 from nlpbridge.nlp import FUNCTIONS, NativeFunctions, Structure, Vector
+from nlpbridge.solvers.callbacks import Callbacks
 from nlpbridge.solvers.ipopt import native_callbacks as native
-from nlpbridge.solvers.ipopt.callbacks import Callbacks
 from nlpbridge.solvers.ipopt.factorisations import Factorisations, hook_table
 from nlpbridge.solvers.ipopt.library import address_of, ma27_hook
 from nlpbridge.solvers.ipopt.request import Request

@@ -9,7 +9,7 @@ import cyipopt
 import numpy as np
 
 from nlpbridge.nlp import Structure, Vector
-from nlpbridge.solvers.ipopt.callbacks import Callbacks
+from nlpbridge.solvers.callbacks import Callbacks
 from nlpbridge.solvers.ipopt.request import Request, Value
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from nlpbridge.errors import SolverError, warn
 from nlpbridge.nlp import Vector
+from nlpbridge.solvers.callbacks import Callbacks
 from nlpbridge.solvers.ipopt import c_route
 from nlpbridge.solvers.ipopt import library as ipopt_library
-from nlpbridge.solvers.ipopt.callbacks import Callbacks
 from nlpbridge.solvers.ipopt.defaults import default_options
 from nlpbridge.solvers.ipopt.factorisations import LargeFronts
 from nlpbridge.solvers.ipopt.linear_solver import FOR_OURS, OURS, wants_ours

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.nlp import Vector
-from nlpbridge.solvers.ipopt.callbacks import Callbacks
+from nlpbridge.solvers.callbacks import Callbacks
 from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, violation_of
 from nlpbridge.solvers.types import Status
 from nlpbridge.solvers.uno import interrupts

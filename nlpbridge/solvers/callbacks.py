@@ -1,4 +1,4 @@
-"""What IPOPT calls, by either route. No exception and no non-finite number gets past here."""
+"""What a solver in C calls: IPOPT, by either route, or Uno. No exception and no non-finite number gets past here."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ SIGNALS = [getattr(_signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") i
 
 
 class Callbacks:
-    """Evaluates at IPOPT's current point. Each callback returns whether IPOPT may use what it got.
+    """Evaluates at the solver's current point. Each callback returns whether the solver may use what it got.
 
-    The first exception is kept in `error`; from then on every callback fails at once, so IPOPT ends.
+    The first exception is kept in `error`; from then on every callback fails at once, so the solver ends.
     """
 
     def __init__(self, monitor: Monitor, exact_hessian: bool, keep_inside: bool) -> None:

@@ -158,7 +158,7 @@ def _descend(conditions: Conditions, start: Vector, moves: Vector) -> Vector:
         there = probe(task, task.bounds.clip(start + weights @ moves))
         if there is None:
             return np.inf, np.zeros(weights.size)
-        return there.fun + multipliers @ there.constraints, moves @ there.lagrangian_gradient(multipliers)
+        return float(there.fun + multipliers @ there.constraints), moves @ there.lagrangian_gradient(multipliers)
 
     if not moves.size:
         return start

@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -23,11 +24,12 @@ from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.lowering.batching import batched
 from nlpbridge.compiler.lowering.cuts import choose_cuts
 from nlpbridge.compiler.lowering.elements import find_elements
-from nlpbridge.compiler.lowering.partition import LEAVES, Region, partition, region_of
+from nlpbridge.compiler.lowering.partition import LEAVES, Region, region_of
 from nlpbridge.compiler.lowering.program import Program, make_program
 from nlpbridge.compiler.lowering.scalarize import scalarize
 from nlpbridge.compiler.lowering.simplify import simplify
 from nlpbridge.compiler.lowering.slots import allocate_slots
+from nlpbridge.compiler.lowering.solves import partition_around_solves
 from nlpbridge.compiler.lowering.splitting import split_costly_types
 from nlpbridge.compiler.runtime.engine import CONSTRAINTS, OBJECTIVE, Engine
 from nlpbridge.compiler.stages import transfer
@@ -118,7 +120,7 @@ def run_passes(recording: Recording, graph: Graph | None = None) -> Build:
     results = [node for node in recording.results.values() if node.size]
     eager_stages = _eager_stages(recording)
     remote = _remote_regions(recording.captured)
-    steps = partition(results, [*eager_stages, *remote])
+    steps, solves = partition_around_solves(results, [*eager_stages, *remote])
     log.done("partition", _partition_summary, steps)
 
     # On scalars
@@ -140,7 +142,8 @@ def run_passes(recording: Recording, graph: Graph | None = None) -> Build:
     del scalars, stage_nodes, cuts, allocation
 
     # To code
-    stages = eager_stages | _dense_stages(program, eager_stages, remote)
+    stages = eager_stages | _linear_stages(solves)
+    stages |= _dense_stages(program, stages, remote)
     log.done("prepare stages", counted, len(stages), "stage")
     engine = _make_engine(program, stages, steps, list(recording.results.values()))
     log.done("compile values", counted, len(program.element_sets), "kernel")
@@ -214,10 +217,20 @@ def _partition_summary(steps: Sequence[Node | Region]) -> str:
     return f"{counted(len(steps) - stages, 'native node')}, {counted(stages, 'stage')}"
 
 
+def _linear_stages(regions: Sequence[Region]) -> dict[Region, Stage]:
+    if not regions:
+        return {}
+    from nlpbridge.compiler.stages.linear.factors import Factorisation  # slow to load, and most problems have none
+    from nlpbridge.compiler.stages.linear.stage import LinearStage
+
+    factorisation_of = cache(Factorisation)
+    return {region: LinearStage(region, factorisation_of(region.outputs[0].data.system)) for region in regions}
+
+
 def _dense_stages(
-    program: Program, eager: Mapping[Region, Stage], remote: Mapping[Region, torch.device]
+    program: Program, others: Mapping[Region, Stage], remote: Mapping[Region, torch.device]
 ) -> dict[Region, Stage]:
-    regions = [placed.region for placed in program.stages if placed.region not in eager]
+    regions = [placed.region for placed in program.stages if placed.region not in others]
     if not regions:
         return {}
     from nlpbridge.compiler.stages.dense.stage import DenseStage  # slow to load, and many problems have none

@@ -54,6 +54,12 @@ def recurrence(a, b):
     return torch.stack(path)
 
 
+def regular(a, size):
+    """Tridiagonal and positive definite."""
+    beside = within_one(a).repeat(2)[: size - 1]
+    return 3 * torch.eye(size) + beside.diag(1) + beside.diag(-1)
+
+
 # How each operator of the table is written in PyTorch, with arguments kept inside its domain.
 TABLE = {
     **{name: lambda a, b, name=name: getattr(torch, name)(a, b) for name in ("add", "sub", "mul")},
@@ -114,6 +120,14 @@ STRUCTURE = {
     "network in a loop": lambda a, b: torch.cat([(row @ b.view(2, 3)).sin() @ MATRIX[:3, :2] for row in a.view(3, 2)]),
     "varying product": lambda a, b: ((a.view(3, 2) @ b.view(2, 3)).sin() @ a.view(3, 2)).reshape(-1),
     "solve": lambda a, b: torch.linalg.solve(4 * torch.eye(2) + within_one(a[:4]).view(2, 2), b.view(2, 3)).reshape(-1),
+    "scalar solve": lambda a, b: torch.linalg.solve(regular(a, 5), b[:5])[INDEX % 5],
+    "staged solve": lambda a, b: torch.linalg.solve(regular(a, 9), b.repeat(2)[:9])[:SIZE],
+    "inverse": lambda a, b: torch.linalg.inv(regular(a, 9))[0, :SIZE] * b,
+    "determinants": lambda a, b: torch.logdet(regular(a, 9)) * b + torch.det(regular(b, 9) / 3),
+    "cholesky solve": lambda a, b: torch.cholesky_solve(b.repeat(2)[:9, None], torch.linalg.cholesky(regular(a, 9)))[
+        3:, 0
+    ],
+    "triangular solve": lambda a, b: torch.linalg.solve_triangular(regular(a, 3), b.view(3, 2), upper=True).reshape(-1),
     "exponential": lambda a, b: torch.linalg.matrix_exp(within_one(a[:4]).view(2, 2) * b[0].sin()).view(4)[INDEX % 4],
     "few lanes": lambda a, b: torch.linalg.cholesky(torch.eye(SIZE) + positive(a[0]) * MATRIX @ MATRIX.T) @ b,
     "fft": lambda a, b: torch.fft.fft(a.view(2, 3)).real.reshape(-1),

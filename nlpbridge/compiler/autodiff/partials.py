@@ -122,7 +122,8 @@ class Dependencies:
         for stage_vertex, stage in enumerate(program.stages, self._size):
             results = np.arange(stage.results.start, stage.results.stop)
             links.append((results, np.full(len(results), stage_vertex)))
-            for slots in stage.inputs:
+            is_stationary = all(getattr(node.data, "is_stationary", False) for node in stage.region.outputs)
+            for slots in () if is_stationary else stage.inputs:
                 slots = slots[(slots >= program.first_defined) & program.active[slots]]
                 links.append((np.full(len(slots), stage_vertex), slots))
         self._users, self._used = map(np.concatenate, zip(*links, strict=True))

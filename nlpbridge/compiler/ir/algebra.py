@@ -95,6 +95,11 @@ def matrix_product(a: Node, b: Node) -> Node:
         return a.graph.constant(a.tensor() @ b.tensor())
     if not a.size or not b.size:
         return a.graph.constant(torch.zeros(shape, device="cpu"))
+    if (solved := _product_by_solving(a, b)) is not None:
+        return views.reshape(solved, shape)
+    if a.shape[:-2] == (1,) and (_has_few_nonzeros(a, 0) or _has_few_nonzeros(b, 0)):  # as einsum makes them
+        a, b = views.select(a, 0, 0), views.select(b, 0, 0)
+        return views.reshape(matrix_product(a, b), shape)
     if a.ndim == 2:
         if _has_few_nonzeros(a, b.shape[1]):
             return sparse_product(a.data.cpu().numpy(), b)
@@ -102,6 +107,16 @@ def matrix_product(a: Node, b: Node) -> Node:
             return views.permute(sparse_product(b.data.cpu().numpy().T, views.permute(a, (1, 0))), (1, 0))
         a, b = views.reshape(a, (1, *a.shape)), views.reshape(b, (1, *b.shape))
     return views.reshape(a.graph.node(Kind.MATMUL, (a, b), (*a.shape[:-1], b.shape[-1])), shape)
+
+
+def _product_by_solving(a: Node, b: Node) -> Node | None:
+    """If either operand is the inverse of a large matrix."""
+    for inverse, other, is_last in ((a, b, False), (b, a, True)):
+        if solve := a.graph.facts.get(("inverse", inverse)):
+            other, axes = views.reshape(other, (1, *other.shape)[-3:]), (0, 2, 1) if is_last else (0, 1, 2)
+            found = solve(views.permute(other, axes), transposed=is_last)
+            return found and views.permute(found, axes)
+    return None
 
 
 def _has_few_nonzeros(matrix: Node, vectors: int) -> bool:

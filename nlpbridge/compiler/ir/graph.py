@@ -64,6 +64,7 @@ class Opaque:
     curved: bool = True  # may have a second derivative
     smooth: bool = True
     gradcheck: Callable[[int], None] | None = None  # raises unless the user's own derivative of that order is right
+    is_stationary: bool = False  # its first argument has no slope at any point, only curvature
 
 
 class Line(NamedTuple):
@@ -142,6 +143,8 @@ class Graph:
         self.line = UNKNOWN_LINE
         self.size = 0
         self._known: dict[Any, Node] = {}
+        # What rules know of nodes, for later rules. ("inverse", node) gives the solve that stands for a product.
+        self.facts: dict[tuple[str, Node], Any] = {}
 
     def __repr__(self) -> str:
         return listing(f"graph of {counted(self.size, 'node')}", map(repr, self._known.values()), len(self._known))
@@ -149,6 +152,7 @@ class Graph:
     def forget(self) -> None:
         """Drop the index of nodes, so that each lives only while a result needs it."""
         self._known.clear()
+        self.facts.clear()
 
     def node(self, kind: Kind, args: tuple[Node, ...], shape: Shape, data: Any = None, key: Any = None) -> Node:
         """A node; `key` stands for `data` that cannot be hashed."""

@@ -9,10 +9,10 @@ from nlpbridge.compiler.capture.rules import (
     elementwise,
     indexing,
     layers,
+    linear_algebra,
     lookups,
     products,
     reductions,
-    small_matrices,
 )
 from nlpbridge.compiler.capture.rules.opaque import may_decompose, without_rule
 from nlpbridge.compiler.capture.rules.site import RULES, Site
@@ -21,11 +21,11 @@ __all__ = [
     "elementwise",
     "indexing",
     "layers",
+    "linear_algebra",
     "lookups",
     "may_decompose",
     "products",
     "reductions",
-    "small_matrices",
     "apply_rule",
     "without_rule",
 ]

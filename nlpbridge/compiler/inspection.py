@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nlpbridge.compiler import cliffs
 from nlpbridge.compiler.capture import faults
 from nlpbridge.compiler.capture.autograd import AutogradMode, run_with_autograd
 from nlpbridge.compiler.capture.torch_internals import outside_inference
@@ -73,6 +74,21 @@ class Inspection:
                 if not getattr(rule, "smooth", True) and any(arg.active for arg in node.args):
                     found[Kink(name, _operation(node), str(node.line))] = None
         return list(found)
+
+    def cliffs(self, with_hessian: bool) -> list[str]:
+        """A sentence or two on each thing that makes a function slow or dense, with its line and a way out."""
+        recording = self.built.recording
+        found = [
+            f"{faults.subject(name)} runs on the eager engine, which is slower and dense: {reason}."
+            for name, reason in recording.not_compiled.items()
+            if reason
+        ]
+        for name, captured in recording.captured.items():
+            own = [*cliffs.slow_calls([captured.value]), *cliffs.large_blocks([captured.value], order=1)]
+            lines = {cliff.line for cliff in own}
+            own += [c for c in cliffs.large_blocks([captured.value], order=2) if with_hessian and c.line not in lines]
+            found += [f"{faults.subject(name)} {cliff}" for cliff in own]
+        return found
 
     def first_nonfinite(self, x: Vector, params: Sequence[Tensor]) -> list[NonFinite]:
         """For each function whose value or derivative is not finite at `x`, the operation that first made it so."""

@@ -82,7 +82,7 @@ def explain(solution: Solution) -> Text:
     else:
         sections.append(_violations(solution))
         sections.append(_causes(solution))
-    sections += [_attempts(solution), _rescaling(solution), _times(solution)]
+    sections += [_attempts(solution), _rescaling(solution), _times(solution), _cliffs(solution)]
     return Text("\n\n".join("\n".join(section) for section in sections if section))
 
 
@@ -219,6 +219,13 @@ def _bounds(solution: Solution, positions: Indices, side: str, bounds: Vector) -
         value = f" ({bounds[inside[0]]:.6g})" if np.ptp(bounds[inside]) == 0 else ""
         lines.append(f"  the {side} bound{value} of {listed(solution.variables, inside)}")
     return lines
+
+
+def _cliffs(solution: Solution) -> list[str]:
+    if solution.capture is None:
+        return []
+    found = solution.capture.inspection().cliffs(with_hessian=bool(solution.outcome.timings["hessian"].calls))
+    return ["What makes it slow:", *(wrapped(words, "  ", "    ") for words in found)] if found else []
 
 
 def _times(solution: Solution) -> list[str]:

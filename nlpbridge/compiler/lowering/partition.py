@@ -129,6 +129,19 @@ def _heavy(nodes: list[Node]) -> set[Node]:
     return heavy
 
 
+def rank_bounds(nodes: Sequence[Node]) -> dict[Node, int]:
+    """For each active node, a bound on the rank of its Jacobian."""
+    variables: dict[Node, frozenset[Node]] = {}
+    found: dict[Node, int] = {}
+    for node in nodes:
+        args = [arg for arg in node.args if arg in variables]
+        if node.active:
+            variables[node] = frozenset().union(*map(variables.__getitem__, args)) if args else frozenset([node])
+            through_args = sum(found[arg] for arg in args) if args else node.size
+            found[node] = min(node.size, through_args, sum(leaf.size for leaf in variables[node]))
+    return found
+
+
 def _fanning_out(nodes: list[Node], opaque: set[Node]) -> set[Node]:
     """The nodes that spread a few numbers into the wide input of an opaque node.
 
@@ -138,14 +151,7 @@ def _fanning_out(nodes: list[Node], opaque: set[Node]) -> set[Node]:
     blocks = [node.args[0] for node in opaque if node.active and node.args[0].shape[1] >= WIDE]
     if not blocks:
         return set()
-    variables: dict[Node, frozenset[Node]] = {}
-    rank_bound: dict[Node, int] = {}  # on the rank of the node's Jacobian
-    for node in nodes:
-        args = [arg for arg in node.args if arg in variables]
-        if node.active:
-            variables[node] = frozenset().union(*map(variables.__getitem__, args)) if args else frozenset([node])
-            through_args = sum(rank_bound[arg] for arg in args) if args else node.size
-            rank_bound[node] = min(node.size, through_args, sum(leaf.size for leaf in variables[node]))
+    rank_bound = rank_bounds(nodes)
 
     def is_redundant(node: Node) -> bool:
         return node.active and node.size >= WIDE and rank_bound[node] < node.size
@@ -179,9 +185,10 @@ def _with_wide_results(nodes: list[Node], heavy: set[Node], users: Users) -> set
 def _cheaper_than_a_cut(wide: Node, found: Iterable[Node], dense: set[Node]) -> list[Node] | None:
     """The native ones of these nodes, unless they would cost a stage more than handing over the wide tensor does.
 
-    The stage that gets the tensor has derivatives by all of its entries, and they couple those along an axis.
+    The stage that gets the tensor needs a direction for each entry along an axis. Each goes through at least one
+    product, and the chain rule reads and writes it a few times.
     """
-    budget, native = STAGE_COST + wide.size * max(wide.shape), []
+    budget, native = STAGE_COST + max(wide.shape) * (NODE_COST + 4 * wide.size), []
     for node in found:
         if node not in dense:
             native.append(node)
@@ -248,7 +255,7 @@ def _add_wide_arguments(nodes: list[Node], dense: set[Node], users: Users) -> No
             dense.update(native)
 
 
-def _is_curved(node: Node) -> bool:
+def is_curved(node: Node) -> bool:
     """Whether it may have a second derivative."""
     if not node.active or node.kind not in (Kind.ELEMENTWISE, Kind.MATMUL, Kind.OPAQUE):
         return False
@@ -265,10 +272,10 @@ def _add_narrowing_tail(nodes: list[Node], dense: set[Node], users: Users, const
     Curved nodes stay out of a piecewise linear stage, whose Hessian would else take a pass for each input.
     """
     one_pass = pass_cost(dense)
-    if one_pass < 10 * STAGE_COST:
+    if one_pass < STAGE_COST:
         return
     variables = sum(node.size for node in nodes if node.kind is Kind.VARIABLE)
-    may_curve = variables > MOST_FOR_A_DENSE_HESSIAN or any(map(_is_curved, dense))
+    may_curve = variables > MOST_FOR_A_DENSE_HESSIAN or any(map(is_curved, dense))
     wanted = set(toposort(constraints, lambda node: node not in dense))
     readers = {node: sum(user is None or user in wanted for user in users[node]) for node in wanted}
     inside = set(dense)
@@ -283,7 +290,7 @@ def _add_narrowing_tail(nodes: list[Node], dense: set[Node], users: Users, const
             node not in wanted
             or not is_narrow
             or not later.isdisjoint(node.args)
-            or (_is_curved(node) and not may_curve)
+            or (is_curved(node) and not may_curve)
         ):
             later.add(node)
             continue

@@ -22,10 +22,40 @@ from nlpbridge.compiler.shortcuts import Shortcut, shortcuts_of
 
 NO_REDUCTION, MEAN = 0, 1
 
+
+def _with_shortcut(expand: Rule) -> Rule:
+    """The rule, made to note its call as a shortcut to its first result."""
+
+    def noting(site: Site, *args: Any, **kwargs: Any) -> Any:
+        nodes = expand(site, *args, **kwargs)
+        result, *others = nodes if isinstance(nodes, tuple) else (nodes,)
+        at = [k for k, arg in enumerate(args) if isinstance(arg, Tensor)]
+        if result is NotImplemented or not result.active or any(args[k].dtype is not torch.float64 for k in at):
+            return nodes
+        func, fixed = site.func, [None if k in at else arg for k, arg in enumerate(args)]
+
+        def function(*operands: Tensor) -> Tensor:
+            values = list(fixed)
+            for k, operand in zip(at, operands, strict=True):
+                values[k] = operand.contiguous()
+            found = func(*values, **kwargs)
+            return found[0] if isinstance(found, tuple) else found
+
+        operands = tuple(site.read(args[k]) for k in at)
+        if result.kind is Kind.VIEW:  # a later view would read its base directly, and pass the shortcut by
+            result = result + 0.0
+        if all(operand.order < result.order for operand in operands):
+            shortcuts_of(result.graph)[result] = Shortcut(function, operands)
+        return result, *others
+
+    return noting
+
+
 rule("silu")(lambda x: x * call("sigmoid", x))
 rule("mish")(lambda x: x * call("tanh", call("softplus", x)))
 rule("leaky_relu")(lambda x, negative_slope=0.01: call("where", x > 0.0, x, x * negative_slope))
 rule("hardtanh")(lambda x, min_val=-1.0, max_val=1.0: clamp(x, min_val, max_val))
+rule("hardswish")(lambda x: x * clamp(x + 3.0, 0.0, 6.0) / 6.0)
 rule("log_sigmoid_forward")(lambda x: (-call("softplus", -x), NotImplemented))
 rule("tanh_backward")(lambda grad, y: grad * (1.0 - y * y))
 rule("sigmoid_backward")(lambda grad, y: grad * (y * (1.0 - y)))
@@ -78,12 +108,15 @@ def _likelihood_loss(site: Site, x: Tensor, target: Tensor, weight: Any, reducti
     return sum_along(losses) / whole if reduction == MEAN else sum_along(losses), whole
 
 
-@rule("native_layer_norm")
-def _layer_norm(x: Node, normalized_shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
-    axes = list(range(x.ndim - len(normalized_shape), x.ndim))
+def _standardised(x: Node, axes: list[int], eps: float) -> tuple[Node, Node, Node]:
     centre = mean(x, axes, keepdim=True)
     scale = 1.0 / call("sqrt", variance(x, axes, correction=0, keepdim=True) + eps)
-    result = (x - centre) * scale
+    return (x - centre) * scale, centre, scale
+
+
+@rule("native_layer_norm")
+def _layer_norm(x: Node, normalized_shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+    result, centre, scale = _standardised(x, list(range(x.ndim - len(normalized_shape), x.ndim)), eps)
     result = result if weight is None else result * weight
     return result if bias is None else result + bias, centre, scale
 
@@ -92,27 +125,39 @@ def _per_channel(values: Node, x: Node) -> Node:
     return views.reshape(values, (x.shape[1], *[1] * (x.ndim - 2)))
 
 
+def _scaled_by_channel(x: Node, weight: Any, bias: Any) -> Node:
+    x = x if weight is None else x * _per_channel(weight, x)
+    return x if bias is None else x + _per_channel(bias, x)
+
+
 @rule("native_group_norm")
 def _group_norm(x: Node, weight: Any, bias: Any, samples: int, _: int, __: int, groups: int, eps: float) -> Any:
     if not x.size:
         return NotImplemented
     rows = views.reshape(x, (samples, groups, x.size // (samples * groups)))
-    result, centre, scale = _layer_norm(rows, rows.shape[2:], None, None, eps)
-    result = views.reshape(result, x.shape)
-    result = result if weight is None else result * _per_channel(weight, x)
-    result = result if bias is None else result + _per_channel(bias, x)
+    result, centre, scale = _standardised(rows, [2], eps)
+    result = _scaled_by_channel(views.reshape(result, x.shape), weight, bias)
     return result, views.reshape(centre, (samples, groups)), views.reshape(scale, (samples, groups))
 
 
 @site_rule("native_batch_norm")
 def _batch_norm(site: Site, *arguments: Any) -> Any:
-    """In evaluation mode, one product and one sum for each entry, as in PyTorch's kernel."""
     x, weight, bias, centre, spread, training, _, eps = map(site.read, arguments)
-    if training or any(statistic.numel() for statistic in site.result[1:]):
+    if training:
+        return NotImplemented if centre is not None or not x.size else _batch_norm_in_training(site, *arguments)
+    if any(statistic.numel() for statistic in site.result[1:]):
         return NotImplemented
+    # One product and one sum for each entry, as in PyTorch's kernel.
     scale = (1.0 if weight is None else weight) / call("sqrt", spread + eps)
     shift = (0.0 if bias is None else bias) - centre * scale
     return x * _per_channel(scale, x) + _per_channel(shift, x), *map(site.read, site.result[1:])
+
+
+@_with_shortcut
+def _batch_norm_in_training(site: Site, *arguments: Any) -> Any:
+    x, weight, bias, *_, eps = map(site.read, arguments)
+    result, centre, scale = _standardised(x, [0, *range(2, x.ndim)], eps)
+    return _scaled_by_channel(result, weight, bias), views.flatten(centre), views.flatten(scale)
 
 
 def _per_axis(values: Sequence[int], count: int) -> list[int]:
@@ -171,36 +216,8 @@ def _average_pool(site: Site, x: Tensor, kernel: Any, stride: Any = (), padding:
     return mean(windows, range(x.ndim - count, x.ndim))
 
 
-def _with_shortcut(expand: Rule) -> Rule:
-    """The rule, made to note its call as a shortcut to its first result."""
-
-    def noting(site: Site, *args: Any, **kwargs: Any) -> Any:
-        nodes = expand(site, *args, **kwargs)
-        result, *others = nodes if isinstance(nodes, tuple) else (nodes,)
-        at = [k for k, arg in enumerate(args) if isinstance(arg, Tensor)]
-        if result is NotImplemented or not result.active or any(args[k].dtype is not torch.float64 for k in at):
-            return nodes
-        func, fixed = site.func, [None if k in at else arg for k, arg in enumerate(args)]
-
-        def function(*operands: Tensor) -> Tensor:
-            values = list(fixed)
-            for k, operand in zip(at, operands, strict=True):
-                values[k] = operand.contiguous()
-            found = func(*values, **kwargs)
-            return found[0] if isinstance(found, tuple) else found
-
-        operands = tuple(site.read(args[k]) for k in at)
-        if result.kind is Kind.VIEW:  # a later view would read its base directly, and pass the shortcut by
-            result = result + 0.0
-        if all(operand.order < result.order for operand in operands):
-            shortcuts_of(result.graph)[result] = Shortcut(function, operands)
-        return result, *others
-
-    return noting
-
-
 for _name in names(
     "convolution max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d native_layer_norm "
-    "native_group_norm _softmax _safe_softmax _log_softmax gelu silu mish elu leaky_relu hardtanh"
+    "native_group_norm _softmax _safe_softmax _log_softmax gelu silu mish elu leaky_relu hardtanh hardswish"
 ):
     RULES[_name] = _with_shortcut(RULES[_name])

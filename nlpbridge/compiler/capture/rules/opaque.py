@@ -41,11 +41,12 @@ _ALONG_AXES = {
     **dict.fromkeys(("_fft_r2c", "_fft_c2c", "_fft_c2r", "gather"), (1, -1)),
     "topk": (2, -1),
 }
-_PIECEWISE_LINEAR = names(
-    "sort topk cummax cummin median nanmedian kthvalue mode gather index index_select take embedding index_put "
-    "scatter scatter_add index_add max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d"
-)
-_LINEAR = names("_fft_r2c _fft_c2c _fft_c2r avg_pool2d avg_pool3d _adaptive_avg_pool3d")
+ORDERING = names("sort topk cummax cummin median nanmedian kthvalue mode")
+INDEXING = names("gather index index_select take embedding index_put scatter scatter_add index_add")
+_TRANSFORMS = names("_fft_r2c _fft_c2c _fft_c2r")
+COUPLING = _PER_MATRIX | _TRANSFORMS  # their blocks really are dense
+_PIECEWISE_LINEAR = ORDERING | INDEXING | names("max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d")
+_LINEAR = _TRANSFORMS | names("avg_pool2d avg_pool3d _adaptive_avg_pool3d")
 _STEP_FUNCTIONS = names("argmax argmin searchsorted bucketize")
 # These are never decomposed. They also get no gradcheck, which would fail falsely at ties and ill-conditioned matrices.
 _KEPT_WHOLE = _PER_MATRIX | _PER_SAMPLE | _PIECEWISE_LINEAR | _LINEAR | _STEP_FUNCTIONS | set(_ALONG_AXES)

@@ -96,12 +96,22 @@ class View(DenseOp):
             shape, strides = (directions, *shape), (self.operands[0].size, *strides)
         if self._is_reshape:
             return tensor.reshape(shape)
+        if not directions and (order := self._memory_order) is not None:  # autograd undoes these without a copy
+            return tensor.reshape([shape[axis] for axis in order]).permute(np.argsort(order).tolist())
         tensor = tensor.contiguous()
         return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
     @cached_property
     def _is_reshape(self) -> bool:
         return self.node.size == self.operands[0].size and self.node.data.steps == views.row_major(self.node.shape)
+
+    @cached_property
+    def _memory_order(self) -> list[int] | None:
+        """The order of its axes in the base, if it reads each entry exactly once."""
+        shape, steps = self.node.shape, self.node.data.steps
+        order = sorted(range(len(shape)), key=lambda axis: -steps[axis])
+        is_tiling = tuple(steps[axis] for axis in order) == views.row_major(tuple(shape[axis] for axis in order))
+        return order if is_tiling and self.node.size == self.operands[0].size else None
 
     @cached_property
     def _permutation(self) -> list[int] | None:

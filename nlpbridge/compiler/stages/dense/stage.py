@@ -24,6 +24,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.autograd_products import Linearization, flat
+from nlpbridge.compiler import cliffs
 from nlpbridge.compiler.autodiff import triplets
 from nlpbridge.compiler.autodiff.triplets import check_size
 from nlpbridge.compiler.capture.faults import quote_line
@@ -110,8 +111,7 @@ class DenseStage(Stage):
         leaves = {node: self.inputs[node].detach().requires_grad_() for node in self.active}
         with torch.enable_grad():
             if not self._has_strong_zeros:
-                output = flat(self._tape.run(self.inputs | leaves))
-                return Linearization(output, list(leaves.values()), self._tape.largest_tensor)
+                return self._tape.linearize(self.inputs, leaves)
             values = self._forward(self.inputs | leaves, strong_zeros=True).values
             output = flat([values[node] for node in self.region.outputs])
         return Linearization(output, list(leaves.values()), max(node.size for node in self._ops))
@@ -180,6 +180,11 @@ class DenseStage(Stage):
         began = time.perf_counter()
         curved = [op for op in self._differentiated if hessian.curved_operands(op)]
         operands = [operand for op in curved for operand in hessian.curved_operands(op)]
+        if curved and cliffs.may_have_large_blocks(self.region.nodes):
+            own = {node.line for node in self.region.nodes}
+            for cliff in cliffs.large_blocks(self.region.outputs, order=2):
+                if cliff.line in own:
+                    warn(f"The problem {cliff}")
         if self._is_network and curved:
             self._check_first_block(curved[-1])
         try:

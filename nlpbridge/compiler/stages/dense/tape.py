@@ -12,13 +12,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization
+from nlpbridge.autograd_products import Linearization, flat
 from nlpbridge.compiler.ir.graph import Kind, Node
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.shortcuts import Shortcut, shortcuts_of
 from nlpbridge.compiler.stages.dense.ops import DenseOp, make_op
 from nlpbridge.compiler.stages.dense.point import PointCache
+
+# Of backward passes. Fewer do not repay vmap's overhead, and more only take memory.
+SMALLEST_BATCH, LARGEST_BATCH = 4, 128
 
 
 def usable_shortcuts(region: Region) -> dict[Node, Shortcut]:
@@ -56,16 +59,35 @@ class Tape:
                 waiting += calls[node].operands
         self._calls = sorted(calls.items(), key=lambda pair: pair[0].order)
         self._dropped = last_reads([*(call.operands for _, call in self._calls), self._outputs])[:-1]
-        self.largest_tensor = max(node.size for node in calls)
+        self._largest_tensor = max(node.size for node in calls)
+        self._linearization = Linearization if any(node.kind is Kind.OPAQUE for node in calls) else _Vectorised
 
-    def run(self, inputs: dict[Node, Tensor]) -> list[Tensor]:
-        values = self._constants | inputs
+    def linearize(self, inputs: dict[Node, Tensor], leaves: dict[Node, Tensor]) -> Linearization:
+        """`leaves` stand for the active inputs. Gradients must be on."""
+        values = self._constants | inputs | leaves
         for (node, (function, operands)), dropped in zip(self._calls, self._dropped, strict=True):
             value = function(*[values[operand] for operand in operands])
             values[node] = value if node.active else value.detach()
             for operand in dropped:
                 del values[operand]
-        return [values[node] for node in self._outputs]
+        output = flat([values[node] for node in self._outputs])
+        return self._linearization(output, list(leaves.values()), self._largest_tensor)
+
+
+class _Vectorised(Linearization):
+    """For a graph of PyTorch's common operations alone. `torch.vmap` batches them all, where autograd would loop."""
+
+    @property
+    def batch_size(self) -> int:
+        return min(super().batch_size, LARGEST_BATCH)
+
+    def batched_vjp(self, weights: Tensor) -> Tensor:
+        if len(weights) < SMALLEST_BATCH or not self.output.requires_grad:
+            return super().batched_vjp(weights)
+        return torch.vmap(lambda weight: flat(self.vjp(weight)), chunk_size=self.batch_size)(weights)
+
+    def of_gradient(self, weight: Tensor) -> Linearization:
+        return _Vectorised(super().of_gradient(weight).output, self.inputs, self._largest_tensor)
 
 
 def gradient(linearization: Linearization, seed: Tensor) -> list[Tensor]:

@@ -29,6 +29,10 @@ from nlpbridge.nlp import Evaluator, Indices, Mask, Structure, Vector
 
 logger = logging.getLogger(__name__)
 
+# Where guards keep failing, as an adaptive integrator's do, the compiled attempt is wasted. After k failures in a row
+# it is left out for 2^(k-1) - 1 points, and at most this many.
+LONGEST_PAUSE = 31
+
 
 class Engines:
     """A recording's engine, and the one that stands in for it where a guard fails.
@@ -49,6 +53,7 @@ class Engines:
         }
         self.branching = [name for name in self.rows if recording.captured[name].branch]
         self._eager = set(self.branching)
+        self.left_their_path: set[str] = set()  # the functions that the eager engine has had to serve
         self._fallback: Build | None = None
         self._patterns: dict[str, Structure] = {}
         self._places: dict[tuple[str, bool], tuple[Structure, Indices, Mask]] = {}
@@ -74,6 +79,7 @@ class Engines:
                         self._eager.add(user.name)
             if self._eager.isdisjoint(failed):
                 return None
+            self.left_their_path.update(self._eager.intersection(failed))
             if self._fallback is None:
                 logger.debug("slower route: the eager engine serves %s where a guard fails", ", ".join(self._eager))
                 self._fallback = with_eager(self.built.recording, self._eager)
@@ -148,7 +154,27 @@ class GuardedEvaluator:
         self._first_rows = [engines.rows[name].start for name in self._constraints]
         # Off its path, a recording may call a PyTorch operation that refuses its arguments, such as an index.
         self._may_raise = bool(engines.branching and engines.built.stages)
+        # Without stages an attempt costs next to nothing. And a function that only seems to raise needs its guards.
+        self._may_pause = self._may_raise and len(engines.branching) == len(engines.rows)
         self._latest: tuple[Build, BoundEvaluator] = engines.built, compiled
+        self._point, self._pause, self._next_pause = b"", 0, 0
+        self._off_path: list[str] = []  # the functions whose guards failed at the latest point at which they were tried
+
+    def _route(self, x: Vector, objective: bool, constraints: bool) -> tuple[Build, BoundEvaluator]:
+        """The engine for these functions at `x`."""
+        if self._off_path and (point := as_vector(x, self.n, "x").tobytes()) != self._point:
+            self._point, self._pause = point, self._pause - 1
+            if self._pause < 0:
+                self._off_path = []
+        elif not self._off_path and self._next_pause and as_vector(x, self.n, "x").tobytes() != self._point:
+            self._next_pause = 0  # a whole point has gone by without a failure
+        if self._off_path:
+            return self._serving(self._off_path, x)
+        failed = (self._failed_objective(x) if objective else []) + (self._failed_constraints(x) if constraints else [])
+        if failed and self._may_pause:
+            self._off_path, self._point = failed, as_vector(x, self.n, "x").tobytes()
+            self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause + 1, LONGEST_PAUSE)
+        return self._serving(failed, x)
 
     def _failed_objective(self, x: Vector) -> list[str]:
         if not (self._objective or self._may_raise):
@@ -183,28 +209,28 @@ class GuardedEvaluator:
         return latest
 
     def objective(self, x: Vector) -> float:
-        return self._serving(self._failed_objective(x), x)[1].objective(x)
+        return self._route(x, True, False)[1].objective(x)
 
     def gradient(self, x: Vector, out: Vector | None = None) -> Vector:
-        return self._serving(self._failed_objective(x), x)[1].gradient(x, out)
+        return self._route(x, True, False)[1].gradient(x, out)
 
     def constraints(self, x: Vector, out: Vector | None = None) -> Vector:
-        return self._serving(self._failed_constraints(x), x)[1].constraints(x, out)
+        return self._route(x, False, True)[1].constraints(x, out)
 
     def jacobian(self, x: Vector, out: Vector | None = None) -> Vector:
-        built, evaluator = self._serving(self._failed_constraints(x), x)
+        built, evaluator = self._route(x, False, True)
         if self._engines.pattern("jacobian")[0] is evaluator.jacobianstructure()[0]:
             return evaluator.jacobian(x, out)
         return self._engines.placed("jacobian", built, evaluator.jacobian(x), out)
 
     def hessian(self, x: Vector, lagrange: Vector, obj_factor: float, out: Vector | None = None) -> Vector:
-        built, evaluator = self._serving(self._failed_objective(x) + self._failed_constraints(x), x)
+        built, evaluator = self._route(x, True, True)
         if self._engines.pattern("hessian")[0] is evaluator.hessianstructure()[0]:
             return evaluator.hessian(x, lagrange, obj_factor, out)
         return self._engines.placed("hessian", built, evaluator.hessian(x, lagrange, obj_factor), out)
 
     def hessian_vector(self, x: Vector, v: Vector, lagrange: Vector, obj_factor: float) -> Vector:
-        _, evaluator = self._serving(self._failed_objective(x) + self._failed_constraints(x), x)
+        _, evaluator = self._route(x, True, True)
         return evaluator.hessian_vector(x, v, lagrange, obj_factor)
 
     def jacobianstructure(self) -> Structure:

@@ -16,6 +16,7 @@ from torch import Tensor
 from nlpbridge import process
 from nlpbridge.compiler.assumptions import Assumptions
 from nlpbridge.compiler.capture import faults
+from nlpbridge.compiler.capture.arguments import for_sharing
 from nlpbridge.compiler.capture.digest import Known
 from nlpbridge.compiler.capture.function_mode import Function
 from nlpbridge.compiler.capture.torch_internals import outside_inference
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from nlpbridge.compiler.inspection import Inspection
 
 MOST_CAPTURES = 8  # kept at once, for different Python values of params
+
+Near = Callable[[], tuple[Sequence[Tensor], ...]]  # gives the variables, params and room for a gradcheck
 
 
 class Compilation:
@@ -79,7 +82,7 @@ class Capture:
 
     @property
     def engines(self) -> dict[str, str]:
-        eager = self.recording.not_compiled
+        eager = {*self.recording.eager, *self.compilation.get().left_their_path}
         return {name: "eager" if name in eager else "compiled" for name in self.shapes}
 
     def evaluator(self, params: Sequence[Tensor]) -> Evaluator:
@@ -259,7 +262,7 @@ class Model:
         users = [UserFunction(name, function) for name, function in self._functions.items()]
         plain, point = PlainFunctions(users, self._leaves), self._leaves(self._start)
         eager = dict.fromkeys(self._functions, "") if self._route == "eager" else {}
-        built = build(users, point, params, eager, self._branches)
+        built = build(users, for_sharing(point), for_sharing(params), eager, self._branches)
         recording = built.recording
         known: Known = {}
         any_params = not recording.not_compiled and not any(found.assumptions for found in recording.captured.values())
@@ -272,8 +275,8 @@ class Model:
         is_repeated = bool(self._kept or recording.not_compiled)
         if is_repeated:
             probe = plain.repeated(probe, known)
-        gradcheck = partial(_gradcheck, self._leaves, self._bounds, generic)
-        on_branch = partial(_note_branch, self._branches, gradcheck)
+        near = partial(_near, self._leaves, self._bounds, generic)
+        on_branch = partial(_note_branch, self._branches, near)
 
         def assembled(built: Build) -> tuple[Capture, Engines]:
             engines, shapes = Engines(built, plain, on_branch), {n: r.shape for n, r in built.recording.results.items()}
@@ -288,11 +291,11 @@ class Model:
             probe = probe if is_repeated else plain.repeated(probe, known)
             reason = "its recording gives other values than it does, so some value must leave PyTorch unseen"
             eager = recording.eager | dict.fromkeys(wrong, reason)
-            capture, engines = assembled(build(users, point, params, eager, self._branches))
-        self._check(capture, gradcheck)
+            capture, engines = assembled(build(users, for_sharing(point), for_sharing(params), eager, self._branches))
+        self._check(capture, near)
         return capture, engines
 
-    def _check(self, capture: Capture, gradcheck: Callable[[UserFunction], None]) -> None:
+    def _check(self, capture: Capture, near: Near) -> None:
         """Test the derivatives that autograd supplies, announce or refuse the eager engine, and give other warnings."""
         eager, captured = capture.recording.not_compiled, capture.recording.captured
         for user in capture.plain.users:
@@ -301,10 +304,17 @@ class Model:
             if reason and self._route == "compiled":
                 raise ModelError(f'{subject} cannot be compiled: {reason}. Or pass engine="auto".')
             if name in eager or user.needs.gradcheck:
-                gradcheck(user)
-            if reason:
-                where = " (the path taken at the start is compiled)" if name in captured else ""
-                self._announce(name, f"{subject} runs on the eager engine, which is slower and dense{where}: {reason}.")
+                user.gradcheck_near(*near())
+            elif user.needs.custom_functions:
+                user.locate(*near())
+            if reason and name in captured:
+                self._announce(
+                    name,
+                    f"{subject} is compiled along the path that it takes at the start. Its derivatives count as dense, "
+                    f"and any other path runs on the slower eager engine: {reason}.",
+                )
+            elif reason:
+                self._announce(name, f"{subject} runs on the eager engine, which is slower and dense: {reason}.")
             if name in captured and name in capture.probe.unsteady:
                 self._announce(
                     (name, "unsteady"),
@@ -320,15 +330,14 @@ class Model:
             warn(message, category)
 
 
-def _gradcheck(
-    leaves: Callable[[Vector], list[Tensor]], bounds: tuple[Vector, Vector], probe: Probe, user: UserFunction
-) -> None:
-    room = np.minimum(probe.x - bounds[0], bounds[1] - probe.x)
-    user.gradcheck_near(leaves(probe.x), probe.params, leaves(room))
+def _near(
+    leaves: Callable[[Vector], list[Tensor]], bounds: tuple[Vector, Vector], probe: Probe
+) -> tuple[Sequence[Tensor], ...]:
+    return leaves(probe.x), probe.params, leaves(np.minimum(probe.x - bounds[0], bounds[1] - probe.x))
 
 
-def _note_branch(branches: dict[str, str], gradcheck: Callable[[UserFunction], None], user: UserFunction) -> None:
-    gradcheck(user)
+def _note_branch(branches: dict[str, str], near: Near, user: UserFunction) -> None:
+    user.gradcheck_near(*near())
     branches[user.name] = "it gives numbers at a point where one of its conditions fails; use torch.where"
 
 

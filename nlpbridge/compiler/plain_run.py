@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nlpbridge import process
 from nlpbridge.compiler.capture import faults, patches
+from nlpbridge.compiler.capture.arguments import for_sharing
 from nlpbridge.compiler.capture.digest import Known
 from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.errors import ModelError
@@ -52,7 +53,7 @@ class PlainFunctions:
     leaves: Callable[[Vector], list[Tensor]]
 
     def values(self, x: Vector, params: Sequence[Tensor], names: Container[str] | None = None) -> Values:
-        leaves = self.leaves(x)
+        leaves, params = for_sharing(self.leaves(x)), for_sharing(params)
         return {user.name: _flat_value(user, leaves, params) for user in self._chosen(names)}
 
     def run(self, x: Vector, params: Sequence[Tensor], names: Container[str] | None = None) -> Probe:
@@ -63,7 +64,7 @@ class PlainFunctions:
         return [user for user in self.users if names is None or user.name in names]
 
     def _run(self, users: Sequence[UserFunction], x: Vector, params: Sequence[Tensor], known: Known) -> Probe:
-        probe, leaves = Probe(x, params, {}, {}), self.leaves(x)
+        probe, leaves, params = Probe(x, params, {}, {}), for_sharing(self.leaves(x)), for_sharing(params)
 
         def run_all() -> None:
             for user in users:

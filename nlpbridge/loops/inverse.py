@@ -98,23 +98,34 @@ class Inverse:
         )
         identity = torch.eye(len(step.output), dtype=step.output.dtype, device=step.output.device)
         jacobian = torch.stack([step.vjp(row)[0] for row in identity])
-        projector = limit_of_powers(jacobian)
-        self._matrix = torch.linalg.inv(identity - jacobian + projector) - projector
+        self._matrix, projector = group_inverse(jacobian)
         # A projector's trace is its rank.
         self._projector = projector if projector.trace() > 0.5 else None
 
 
+def group_inverse(jacobian: Tensor) -> tuple[Tensor, Tensor]:
+    """That of I - J, and the projector onto the directions that it drops, for one J or a batch of them."""
+    projector = limit_of_powers(jacobian)
+    identity = torch.eye(jacobian.shape[-1], dtype=jacobian.dtype, device=jacobian.device)
+    return torch.linalg.inv(identity - jacobian + projector) - projector, projector
+
+
 def limit_of_powers(jacobian: Tensor) -> Tensor:
     """The projector onto the directions that the Jacobian leaves unchanged; it must shrink all others."""
-    power = jacobian
+    power, tolerance = jacobian, unit_eigenvalue_tolerance(jacobian.dtype)
+
+    def is_small(change: Tensor, beside: Tensor) -> bool:
+        return bool((change.abs() <= tolerance * beside.abs().amax(-1, keepdim=True).clamp(min=1)).all())
+
+    if not jacobian.numel():
+        return jacobian
     for _ in range(MOST_SQUARINGS):
-        size = max_abs(power)
-        if not math.isfinite(size):
+        if not math.isfinite(max_abs(power)):
             break
-        change, tolerance = power @ jacobian - power, unit_eigenvalue_tolerance(jacobian.dtype)
+        change = power @ jacobian - power
         # The diagonal does not depend on the entries' units, so a large entry elsewhere cannot hide its change.
-        if max_abs(change) <= tolerance * max(size, 1) and (
-            max_abs(change.diagonal()) <= tolerance * max(max_abs(power.diagonal()), 1)
+        if is_small(change.flatten(-2), power.flatten(-2)) and (
+            is_small(change.diagonal(0, -2, -1), power.diagonal(0, -2, -1))
         ):
             # Each round moves the eigenvalues quadratically closer to 0 or 1.
             for _ in range(6):

@@ -100,6 +100,14 @@ class Loop:
             raise ModelError("fixed_point's step must return real floating-point tensors")
         return pack(parts)
 
+    def for_many_rows(self) -> SharedContext:
+        """For a Problem, which asks for many rows of the Jacobian, so that inverting at once pays.
+
+        A single row may depend on which fixed point was found although the whole function does not, so uniqueness is
+        not checked.
+        """
+        return SharedContext(Inverse(self.tol, self.max_iter, expected_passes=DENSE_LIMIT), checks_uniqueness=False)
+
     def settle(self, point: Tensor, args: Sequence[Any]) -> Tensor:
         progress = Progress(lambda at: self.advance(at, args), point, self.tol)
         for count in range(1, self.max_iter + 1):
@@ -118,7 +126,7 @@ class FixedPoint(torch.autograd.Function):
     """The whole loop as one operation of its tensor arguments.
 
     Where autograd is recording, `fixed_point` attaches the derivatives itself, so as to reach closures too. A
-    `Problem` captures it while nothing is recorded and applies it again later, and then this backward pass serves.
+    `Problem` also differentiates through `no_grad`, and then this backward pass serves.
     """
 
     @staticmethod
@@ -128,15 +136,12 @@ class FixedPoint(torch.autograd.Function):
         if not is_differentiable or not ctx.next_functions:
             ctx.mark_non_differentiable(point)
             return point
-        # A Problem asks for many rows of the Jacobian, so inverting at once pays. A single row may depend on which
-        # fixed point was found although the whole function does not, so uniqueness is not checked.
-        inverse = Inverse(loop.tol, loop.max_iter, expected_passes=DENSE_LIMIT)
         with torch.enable_grad():
             # Differentiate by fresh views. If one argument was computed from another, that path would count twice.
             views = [arg.view_as(arg) if isinstance(arg, Tensor) else arg for arg in args]
             step = partial(loop.advance, args=views)
             # `step` must run now, under the caller's torch modes. A Problem's passes all keep the graph.
-            ctx.point = attach(step, point.detach(), SharedContext(inverse, checks_uniqueness=False))
+            ctx.point = attach(step, point.detach(), loop.for_many_rows())
         ctx.inputs = [view for view, wanted in zip(views, ctx.needs_input_grad[3:], strict=True) if wanted]
         return point
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nlpbridge.compiler.capture.arguments import Copies
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.module_substitution import Substitution, named_tensors, require_substitutable
 
@@ -38,6 +39,20 @@ def entries(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
             yield from entries(item, join(name, key))
     else:
         yield name, value
+
+
+class _Template:
+    """Nested dicts, which are copied far sooner than they are built."""
+
+    def __init__(self, items: dict[Any, Any]) -> None:
+        self._items = items
+        self._inner = {key: _Template(item) for key, item in items.items() if type(item) is dict}
+
+    def copy(self) -> dict[Any, Any]:
+        items = self._items.copy()
+        for key, inner in self._inner.items():
+            items[key] = inner.copy()
+        return items
 
 
 class PyTree:
@@ -108,6 +123,9 @@ class PyTree:
 
     def build(self, leaves: Sequence[Tensor]) -> Any:
         """What the user's functions receive: this structure around `leaves`, its modules callable."""
+        if not self.modules and isinstance(leaves, Copies):
+            leaves.arranged = leaves.arranged or _Template(unflatten(self.tree, leaves))
+            return leaves.arranged.copy()
         if not self.modules:
             return unflatten(self.tree, leaves)
         replacements = {}

@@ -108,3 +108,80 @@ def test_the_memory_report_points_at_an_unrolled_loop():
     file, _, number = next(iter(long_loop.lines)).rpartition(":")
     assert file.endswith("test_fixed_point.py") and first < int(number) < first + len(lines)
     assert report(nb.fixed_point).total < long_loop.total / 5
+
+
+def pairs(z, x):
+    return 0.4 * torch.tanh(z.flip(1) + x)
+
+
+BATCHES = {
+    "entries": (lambda loop, x: loop(heron, torch.ones_like(x), x + 1), 12),
+    "a shared argument": (lambda loop, x: loop(lambda z, a, b: heron(z, a + b), 1 + 0 * x[1:], x[1:], x[0]), 22),
+    "rows": (lambda loop, x: loop(pairs, x.view(6, 2), x.view(6, 2)), 24),
+    "columns": (lambda loop, x: loop(lambda z, x: layer(z, random(3, 3), x), x.view(3, 4), x.view(3, 4)), 36),
+    "sums": (lambda loop, x: loop(lambda z, x: (z.sum(1, True) / 9 + x).sin(), x.view(4, 3), x.view(4, 3)), 36),
+    "unlike sizes": (lambda loop, x: loop(lambda z, x: (z[[*range(1, 10), 0, 10, 11]] / 3 + x).cos(), x, x), 102),
+    "all coupled": (lambda loop, x: loop(lambda z, x: (z.roll(1) / 3 + x).cos(), x, x), 144),
+    "a branch": (lambda loop, x: loop(lambda z, x: (z / 3 + x).cos() if z.sum() < 99 else z.flip(0), x, x), 144),
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_batch_keeps_its_sparsity(name):
+    rows, entries = BATCHES[name]
+    constraint = nb.Constraint(lambda x: rows(nb.fixed_point, x), upper=9)
+    problem = nb.Problem(None, random(12), constraints=constraint, engine="compiled")
+
+    def reference(x):
+        return rows(partial(unrolled, count=35), x).reshape(-1)
+
+    x, weights = random(12, seed=1), random(problem.m)
+    assert len(problem.jacobianstructure()[0]) == entries and not problem._model.engine.linear_rows().any()
+    np.testing.assert_allclose(problem.constraints(x.numpy()), reference(x), atol=1e-9)
+    expected = jacobian(reference, x, vectorize=True)
+    np.testing.assert_allclose(problem.jacobian_matrix(x.numpy()).toarray(), expected, atol=1e-8)
+    found = problem.hessian_matrix(x.numpy(), weights.numpy()).toarray()
+    np.testing.assert_allclose(found, hessian(lambda at: reference(at) @ weights, x, vectorize=True), atol=1e-7)
+
+
+def test_a_batch_of_fixed_points_that_are_not_unique():
+    def plans(loop, x):
+        def step(f, cost):
+            return -(-(f[:, :, None] - cost).logsumexp(1, True) - cost).logsumexp(2)
+
+        return loop(step, x.new_zeros(2, 2), x.view(2, 2, 2)).softmax(1).square().sum()
+
+    problem = nb.Problem(partial(plans, nb.fixed_point), random(8), engine="compiled")
+    assert len(problem.hessianstructure()[0]) == 2 * 10
+    assert_derivatives(problem, partial(plans, partial(unrolled, count=12)))
+
+
+@pytest.mark.parametrize("coupling", [lambda z: z, lambda z: z.mean()], ids=["in blocks", "as one block"])
+def test_the_loop_runs_once_per_point(coupling):
+    starts = []
+
+    def step(z, x):
+        starts.append(not z.any() if counts else False)
+        return (coupling(z) / 2 + x).cos()
+
+    counts, x = False, random(3, seed=1).numpy()
+    problem = nb.Problem(lambda x: nb.fixed_point(step, torch.zeros_like(x), x).square().sum(), random(3))
+    assert len(problem.hessianstructure()[0]) == (6 if coupling(random(3)).ndim == 0 else 3)
+    counts = True
+    problem.objective(x), problem.gradient(x), problem.hessian_matrix(x)
+    assert sum(starts) == 1
+
+
+def test_a_batch_whose_loop_fails_is_a_failed_evaluation():
+    problem = nb.Problem(lambda a: (nb.fixed_point(heron, 1 + 0 * a, a, max_iter=30) - 0.5).square().sum(), [4.0, 3.0])
+    assert np.isnan(problem.objective(np.array([-2.0, 1.0])))
+    assert problem.solve("SLSQP", tol=1e-12).x.tolist() == pytest.approx([0.25, 0.25], abs=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_detached_argument_and_gradients_that_are_switched_on(size):
+    def objective(x):
+        with torch.enable_grad():
+            return nb.fixed_point(lambda z, x: z / 2 + x * x.detach(), torch.zeros_like(x), x).sum()
+
+    assert_derivatives(nb.Problem(objective, random(size), engine="compiled"), lambda x: 2 * x.square().sum())

@@ -23,6 +23,9 @@ from nlpbridge.compiler.ir.graph import Graph, Node, Shape, Strides
 Layout = tuple[Shape, tuple[int, ...], int]  # shape, strides and offset
 
 
+SHARED = ""  # the name of the Memory that holds arguments which several functions get
+
+
 class Content:
     """A storage's entries, a complex number counting as two.
 
@@ -91,6 +94,7 @@ class Memory:
 
     def __init__(self, graph: Graph, name: str) -> None:
         self.graph, self.name = graph, name
+        self.has_changed_shared = False
 
     def content(self, tensor: Tensor) -> Content | None:
         if tensor.layout is not torch.strided:
@@ -101,8 +105,16 @@ class Memory:
         if found.memory is self:
             return found
         if found.memory.graph is self.graph and found.memory.name != self.name:
+            if found.memory.name == SHARED:
+                return found
             raise faults.reads_what_was_stored(self.name, found.memory.name)
         return None
+
+    def claim(self, tensor: Tensor) -> None:
+        """The function may be about to change this tensor, so no other can have it."""
+        content = self.content(tensor)
+        if content is not None and content.memory is not self:
+            content.memory, self.has_changed_shared = self, True
 
     def varies(self, tensor: Tensor) -> bool:
         return self.content(tensor) is not None and not self.read(tensor).is_constant

@@ -12,15 +12,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, torch_internals
-from nlpbridge.compiler.capture.custom import CustomCall, is_our_own, is_reentrant_checkpoint
-from nlpbridge.compiler.capture.function_mode import EXPORTS, Function, FunctionMode, Needs, run_plainly, writes
-from nlpbridge.compiler.capture.gradcheck import Gradcheck
+from nlpbridge.compiler.capture.custom import Check, CustomCall, is_our_own, is_reentrant_checkpoint
+from nlpbridge.compiler.capture.function_mode import (
+    EXPORTS,
+    Function,
+    FunctionMode,
+    Needs,
+    describe,
+    is_lasting,
+    is_only_rewritten,
+    run_plainly,
+    writes,
+)
+from nlpbridge.compiler.capture.precision import ATOMS, WIDER, is_wide, tensors_in
+from nlpbridge.compiler.capture.rewrites import REWRITES
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.errors import ModelError
 
@@ -30,6 +42,20 @@ _NO_DERIVATIVE = names(
     "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor new "
     "new_empty_strided grad type_as to expand_as view_as reshape_as"
 )
+_ABOUT_THE_FORM = names("shape size dim ndim numel __len__ device is_cuda layout is_sparse requires_grad __hash__")
+_FLOAT64, _is_grad_enabled = torch.float64, torch.is_grad_enabled
+
+# For each function met so far, what to call on arguments in double precision; None if it needs more thought.
+_SHORTCUTS: dict[Any, Any] = {}
+_AS_IT_IS = object()  # whatever its arguments
+
+
+def _shortcut(name: str, is_ordinary: bool, func: Any) -> Any:
+    if name in _ABOUT_THE_FORM:
+        return _AS_IT_IS
+    if name in _SPECIAL or name in ("__format__", "__repr__", "type") or writes(name):
+        return None
+    return func if is_ordinary else partial(REWRITES[name], func) if is_only_rewritten(name) else None
 
 
 class AutogradMode(FunctionMode):
@@ -37,16 +63,59 @@ class AutogradMode(FunctionMode):
 
     differentiates = True
 
-    def __init__(self, name: str, needs: Needs, inputs: Sequence[Tensor], gradchecks: dict[type, Gradcheck]) -> None:
+    def __init__(self, name: str, needs: Needs, inputs: Sequence[Tensor], gradchecks: dict[type, Check]) -> None:
         super().__init__(name, needs)
         self._input_ids = {id(tensor) for tensor in inputs}
         self._gradchecks = gradchecks
         self._in_custom = False
         # The grad mode that the user's code last set. Inside a custom Function's forward pass, PyTorch's is always off.
         self._wants_gradients = True
-        self._depends: dict[Any, bool] = {}
+        self._depends: dict[Any, bool] = {tensor.grad_fn: True for tensor in inputs if tensor.grad_fn is not None}
         self._run_marker = object()  # marks the storage of each constant that this run makes
         self.largest_tensor = 0  # the entries of the largest tensor that needs a gradient
+        self.watched: type | None = None  # a custom Function whose results are to be kept
+        self.watched_results: list[Tensor] = []
+        self._shortcuts: dict[Any, Any] = {}
+
+    def take_shortcuts(self) -> None:
+        """For one of many runs. Then `observe` and `largest_tensor` miss most calls, and float32 weights the graph."""
+        self._shortcuts, self.precision.lasting = _SHORTCUTS, self.needs.wide_weights
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """The eager engine pays for this once per operation, so the usual call is written out here."""
+        call = self._shortcuts.get(func)
+        if call is _AS_IT_IS:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if call is None or self.operations >= self.most_operations or not (_is_grad_enabled() or self._in_custom):
+            return self._any_call(func, args, kwargs)
+        for value in args:
+            if not (value.dtype is _FLOAT64 if type(value) is Tensor else type(value) in ATOMS or is_wide((value,))):
+                return self._any_call(func, args, kwargs)
+        if kwargs and not is_wide(kwargs.values()):
+            return self._any_call(func, args, kwargs)
+        self.operations += 1
+        try:
+            result = call(*args, **kwargs) if kwargs else call(*args)
+        except RuntimeError:
+            if is_wide(args):
+                raise
+            return self._any_call(func, args, kwargs)  # autograd cannot save a tensor made in inference mode
+        if not isinstance(result, Tensor) or result.requires_grad:
+            return result
+        name, kwargs = describe(func)[0], kwargs or {}
+        if not self._in_custom:
+            self._inspect(name, args, kwargs, result)
+        if result.dtype in WIDER:
+            return self.widened_result(name, call, args, kwargs, result)
+        if self.precision.narrow and name not in ("double", "cdouble"):
+            self.precision.note_narrow(result, self.precision.narrow_dtype([*args, *kwargs.values()]))
+        return result
+
+    def _any_call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        name, _, is_ordinary = describe(func)
+        if func not in self._shortcuts and self._shortcuts is _SHORTCUTS and is_lasting(func):
+            _SHORTCUTS[func] = _shortcut(name, is_ordinary, func)
+        return self.handle(name, is_ordinary, func, args, kwargs)
 
     def depends(self, value: Any) -> bool:
         """Whether a tensor, or one in a list, was computed from the inputs."""
@@ -77,7 +146,12 @@ class AutogradMode(FunctionMode):
             self._inside_custom(function, args, kwargs) as (args, varies),
             torch.set_grad_enabled(varies or torch.is_grad_enabled()),
         ):
-            return torch_internals.apply_function(function, args, kwargs)
+            return self._watching(function, torch_internals.apply_function(function, args, kwargs))
+
+    def _watching(self, function: type, results: Any) -> Any:
+        if function is self.watched:
+            self.watched_results += tensors_in([results])
+        return results
 
     def forward_custom(self, function: type, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._in_custom:
@@ -86,7 +160,7 @@ class AutogradMode(FunctionMode):
             if varies and not self._wants_gradients:
                 name = function.__name__
                 raise faults.model_error(self.name, f"`{name}` runs under no_grad", f"Call it as {name}.apply(...).")
-            return forward(*args, **kwargs)
+            return self._watching(function, forward(*args, **kwargs))
 
     @contextmanager
     def _inside_custom(
@@ -102,7 +176,7 @@ class AutogradMode(FunctionMode):
             varying_at = [k for k, arg in enumerate(args) if isinstance(arg, Tensor) and self.depends(arg)]
             if varying_at and function not in self._gradchecks and not is_our_own(function):
                 call = CustomCall(self.name, function, args, kwargs, varying_at)
-                self._gradchecks[function] = call.gradcheck_at([args[k] for k in varying_at])
+                self._gradchecks[function] = call.gradcheck_at([args[k] for k in varying_at], self.needs)
         self._in_custom = True
         try:
             yield args, bool(varying_at)
@@ -120,8 +194,11 @@ class AutogradMode(FunctionMode):
         if writes(name) and self._is_foreign(args[0]) and self.depends([args[1:], list(kwargs.values())]):
             raise writes_outside(self.name)
         result = func(*args, **kwargs)
-        if not isinstance(result, Tensor):
-            return result
+        if isinstance(result, Tensor):
+            self._inspect(name, args, kwargs, result)
+        return result
+
+    def _inspect(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
         if result.requires_grad:
             self.largest_tensor = max(self.largest_tensor, result.numel())
         elif (
@@ -133,7 +210,6 @@ class AutogradMode(FunctionMode):
             raise faults.leaves_the_graph(self.name, f"`{name}`")
         if not result.requires_grad and not _shares_storage(result, args):
             self.adopt(result)
-        return result
 
     def adopt(self, tensor: Tensor) -> None:
         """Note that the function made this tensor, and so may write to it."""
@@ -212,6 +288,8 @@ def run_with_autograd(
         try:
             result = mode.run(function, *copies, first_run=first_run)
         except (RuntimeError, TypeError) as error:
+            if mode.needs.learns_from(error):
+                return run_with_autograd(mode, function, variables, params, first_run)
             if faults.is_failed_evaluation(error) or not _runs_plainly(mode, function, variables, params):
                 raise
             cause = f"this works on plain tensors, but not on ones that are differentiated ({error})"

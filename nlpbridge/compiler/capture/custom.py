@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from nlpbridge.compiler.capture import torch_internals
 from nlpbridge.compiler.capture.function_mode import FunctionMode, Needs
 from nlpbridge.compiler.capture.gradcheck import Gradcheck, describe_call
+
+Check = Callable[[int], None]  # raises unless the derivative of that order is right
 
 
 def is_our_own(function: type) -> bool:
@@ -33,18 +36,33 @@ class CustomCall:
     ) -> None:
         self._name, self._function, self._kwargs, self._varying_at = name, function, kwargs, varying_at
         self._dtypes = [args[k].dtype for k in varying_at]
-        self._args = [None if k in varying_at else arg for k, arg in enumerate(args)]
+        self._args: list[Any] = [None if k in varying_at else arg for k, arg in enumerate(args)]
+        self._needs, self._has_run = Needs(function_mode=is_our_own(function)), False
+
+    def arguments(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        """All of them, with copies of these tensors. Any further ones are ignored."""
+        args = list(self._args)
+        for k, dtype, tensor in zip(self._varying_at, self._dtypes, tensors, strict=False):
+            args[k] = tensor.to(dtype, copy=True)
+        return tuple(args)
 
     def __call__(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-        args = list(self._args)
-        for k, tensor, dtype in zip(self._varying_at, tensors, self._dtypes, strict=True):
-            args[k] = tensor.to(dtype, copy=True)
-        mode = FunctionMode(self._name, Needs(function_mode=True))
-        results = mode.run(torch_internals.apply_function, self._function, tuple(args), self._kwargs)
+        call = partial(torch_internals.apply_function, self._function, self.arguments(tensors), self._kwargs)
+        # A first run shows whether it follows the conventions by itself.
+        is_plain = self._has_run and not self._needs.function_mode
+        results = call() if is_plain else FunctionMode(self._name, self._needs).run(call)
+        self._has_run = True
         return results if isinstance(results, tuple) else (results,)
 
-    def gradcheck_at(self, tensors: Sequence[Tensor]) -> Gradcheck:
-        """A check of its derivatives at these arguments, which runs when it is called."""
+    def result(self, number: int, shape: torch.Size, *operands: Tensor) -> Tensor:
+        """One of its results. A further operand says whether the guards before the call hold; if not, it is NaN."""
+        tensors, guards = operands[: len(self._varying_at)], operands[len(self._varying_at) :]
+        if all(guards):
+            return self(tensors)[number].to(torch.float64)
+        return tensors[0].new_full(shape, torch.nan)
+
+    def gradcheck_at(self, tensors: Sequence[Tensor], needs: Needs) -> Check:
+        """A check of its derivatives at these arguments, or on those that the function with these `needs` gives it."""
         fixed = {k: tensor.detach().clone() for k, tensor in enumerate(tensors) if not tensor.is_floating_point()}
 
         def values(leaves: Sequence[Tensor]) -> Tensor:
@@ -55,4 +73,5 @@ class CustomCall:
             return torch.cat([result.reshape(-1) for result in results])
 
         point = [tensor for tensor in tensors if tensor.is_floating_point()]
-        return Gradcheck(describe_call(self._name, self._function.__name__), values, point)
+        alone = Gradcheck(describe_call(self._name, self._function.__name__), values, point)
+        return lambda order: needs.context.require(self._function, alone, order) if needs.context else alone(order)

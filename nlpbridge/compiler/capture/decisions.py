@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from nlpbridge.compiler.capture import faults
+from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Kind, Line, Node
 from nlpbridge.compiler.ir.symbolic import call
 
@@ -42,6 +43,8 @@ class Decisions:
         self._reversed: Node | None = None
         self._places: set[tuple[tuple[Any, int], ...]] = set()
         self._depends: dict[Node, bool] = {}
+        self._all_hold: list[Node] = []  # once made, the one node for the first `_joined` guards
+        self._joined = 0
 
     @property
     def is_reversed(self) -> bool:
@@ -64,6 +67,14 @@ class Decisions:
         self.taken.append(Decision(faults.user_line(), place not in self._places, operations_before))
         self._places.add(place)
         return answer
+
+    def all_hold(self) -> Node:
+        """Whether every guard so far does. There must be one."""
+        if self._joined < len(self.guards):
+            truths = [*self._all_hold, *self.guards[self._joined :]]
+            failures = algebra.sum_over(call("not", views.concatenate(list(map(views.flatten, truths)), 0)), [0])
+            self._all_hold, self._joined = [call("eq", views.reshape(failures, ()), 0.0)], len(self.guards)
+        return self._all_hold[0]
 
     def assume(self, node: Node, value: Node) -> None:
         self.assumptions.append(Assumption(node, value, faults.user_line()))

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, torch_internals
+from nlpbridge.compiler.capture.arguments import Copies
 from nlpbridge.compiler.capture.function_mode import ABOUT_THE_OBJECT, EXPORTS, FunctionMode, Needs, describe, writes
 from nlpbridge.compiler.capture.precision import WIDER, is_wide, tensors_in
 
@@ -44,7 +45,7 @@ class _Run:
         self.name = name
 
 
-_OUTSIDE = _Run("")  # stands for the maker of a small constant that needs no widening
+_OUTSIDE = _Run("")  # stands for the maker of a shared argument, or of a small constant that needs no widening
 
 
 class _PassThrough(torch_internals.DispatchMode):
@@ -67,8 +68,12 @@ class DigestMode(FunctionMode):
             self.dispatch_mode = _PassThrough()
 
     def run(self, function: Any, *arguments: Any, first_run: bool = False) -> Any:
-        for position, leaf in enumerate(tensors_in(arguments)):
-            self._known[id(leaf)] = ref(leaf), (-1 - position,), True, self._run
+        for number, leaves in enumerate(arguments):
+            is_shared = isinstance(leaves, Copies)
+            if not (is_shared and (known := self._known.get(id(leaves[0]))) and known[0]() is leaves[0]):
+                maker = _OUTSIDE if is_shared else self._run
+                for position, leaf in enumerate(leaves):
+                    self._known[id(leaf)] = ref(leaf), (-1 - number, position), True, maker
         result = super().run(function, *arguments, first_run=first_run)
         # NumPy may have written to a tensor whose memory it was given.
         self._calls.append([self._tokens([result]), [_contents(tensor) for tensor in self._exported]])
@@ -189,6 +194,7 @@ class DigestMode(FunctionMode):
         known = self._known.get(id(tensor))
         if known is not None and known[0]() is tensor:
             if known[3] is None or known[3] is _OUTSIDE:
+                self._varies |= known[2]
                 return known[1]
             if known[2] and known[3].name != self.name:
                 raise faults.reads_what_was_stored(self.name, known[3].name)

@@ -22,17 +22,22 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, long_runs, torch_internals
+from nlpbridge.compiler.capture.aliasing import SHARED, Memory
+from nlpbridge.compiler.capture.arguments import Leaves, device_of, plain_copies
 from nlpbridge.compiler.capture.autograd import writes_outside
 from nlpbridge.compiler.capture.custom import CustomCall, is_our_own, is_reentrant_checkpoint
 from nlpbridge.compiler.capture.decisions import Assumption, Decisions, TookOtherBranch
 from nlpbridge.compiler.capture.faults import NotCapturable
+from nlpbridge.compiler.capture.fixed_points import BlockedLoop, LoopCall
 from nlpbridge.compiler.capture.function_mode import EXPORTS, Function, FunctionMode, Needs, run_plainly
 from nlpbridge.compiler.capture.precision import tensors_in
 from nlpbridge.compiler.capture.recorder import Recorder
-from nlpbridge.compiler.ir import algebra, views
+from nlpbridge.compiler.ir import algebra
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node
 from nlpbridge.compiler.ir.symbolic import call
 from nlpbridge.errors import ModelError
+from nlpbridge.loops.implicit import Remainder, Update
+from nlpbridge.loops.iteration import FixedPoint
 
 logger = logging.getLogger(__name__)
 
@@ -88,12 +93,24 @@ class _CaptureMode(FunctionMode):
         with self._recorder.unrecorded():
             return self._recorder.memory.varies(torch.func.debug_unwrap(value))
 
+    def _is_differentiated(self, tensor: Tensor) -> bool:
+        if torch_internals.under_func_transform() or not (tensor.is_floating_point() and self._varies(tensor)):
+            return False
+        with self._recorder.unrecorded():
+            return self._recorder.memory.read(tensor).active
+
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name not in _OBSERVED or not self._recorder.is_recording:
             return func(*args, **kwargs)
         if name in ("__format__", "__repr__"):
             with self._recorder.unrecorded():
                 return func(*args, **kwargs)
+        if name in _ABOUT_GRADIENTS and not self.needs.autograd and self._is_differentiated(args[0]):
+            # Libraries choose by this flag between code that has a derivative and code that has none.
+            return True if name == "requires_grad" else func(torch.zeros((), requires_grad=True), *args[1:], **kwargs)
+        if name in _UNSEEN_CHANGES and isinstance(args[0], Tensor):
+            with self._recorder.unrecorded():
+                self._recorder.memory.claim(torch.func.debug_unwrap(args[0]))
         if name in EXPORTS and self._varies(args[0]):
             with self._recorder.unrecorded():
                 self._recorder.export(f"`{name}`", torch.func.debug_unwrap(args[0]))
@@ -127,6 +144,8 @@ class _CaptureMode(FunctionMode):
             return torch_internals.apply_function(function, args, kwargs)
         if is_reentrant_checkpoint(function):
             return args[0](*args[2:])  # the wrapped function, on its own arguments
+        if function in (Update, Remainder):  # they attach derivatives that a recorded fixed point has already
+            return args[0] if function is Update else torch.zeros_like(args[0])
         with torch_internals.no_function_modes(), recorder.unrecorded():
             args = self.precision.widen(args)
             recorder.graph.line = faults.user_line()
@@ -137,15 +156,23 @@ class _CaptureMode(FunctionMode):
                 )
             operands = [memory.read(args[k]) for k in varying_at]
             copies = tuple(arg.clone() if k in varying_at else arg for k, arg in enumerate(args))
-            repeat = CustomCall(self.name, function, args, kwargs, varying_at)
-            gradcheck = None if is_our_own(function) else repeat.gradcheck_at([copies[k] for k in varying_at])
+            repeat = (LoopCall if function is FixedPoint else CustomCall)(self.name, function, args, kwargs, varying_at)
+            gradcheck = (
+                None if is_our_own(function) else repeat.gradcheck_at([copies[k] for k in varying_at], self.needs)
+            )
             self.needs.gradcheck |= gradcheck is None and bool(varying_at)
             if varying_at:
                 self.needs.custom_functions = True
                 logger.debug("%s: autograd will run the custom Function %s", recorder.graph.line, function.__name__)
             versions = [torch_internals.version(copies[k]) for k in varying_at]
+            # It must not be called on arguments that an earlier condition keeps from it.
+            guards = [recorder.decisions.all_hold()] if varying_at and recorder.decisions.guards else []
         with recorder.unrecorded(sealed=True):
             result = torch_internals.apply_function(function, copies, kwargs)
+        if function is FixedPoint and varying_at:
+            point = self._in_blocks(repeat, [args[k] for k in varying_at], result, [*operands, *guards])
+            if point is not None:
+                return point
         with torch_internals.no_function_modes(), recorder.unrecorded():
             results = result if isinstance(result, tuple) else (result,)
             if versions != [torch_internals.version(copies[k]) for k in varying_at]:
@@ -159,8 +186,8 @@ class _CaptureMode(FunctionMode):
                 if varying_at:
                     node = algebra.opaque(
                         function.__name__,
-                        lambda *tensors, k=k: repeat(tensors)[k].to(torch.float64),
-                        operands,
+                        partial(repeat.result, k, tensor.shape),
+                        [*operands, *guards],
                         tuple(tensor.shape),
                         batch_ndim=0,
                         differentiable=tensor.is_floating_point(),
@@ -168,6 +195,19 @@ class _CaptureMode(FunctionMode):
                     )
                     memory.write(tensor, node)
         return results if isinstance(result, tuple) else results[0]
+
+    def _in_blocks(self, repeat: CustomCall, tensors: list[Tensor], point: Tensor, nodes: list[Node]) -> Tensor | None:
+        """A fixed point with the sparsity of its step, if that has any."""
+        with self._recorder.unrecorded():
+            with torch_internals.no_function_modes():
+                copies = plain_copies(tensors)
+            found = BlockedLoop.of(self.name, repeat, copies, point.detach(), _record_step)
+            if found is None:
+                return None
+            loop, constants = found
+            node = algebra.opaque("FixedPoint", loop.constants, nodes, tuple(constants.shape), 0, differentiable=False)
+            self._recorder.memory.write(constants, node)
+        return loop.updated(constants, tensors)
 
     def forward_custom(self, function: type, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._recorder.is_recording and any(map(self._varies, args)):
@@ -177,7 +217,9 @@ class _CaptureMode(FunctionMode):
 
 
 _READ_ONLY_EXPORTS = {"tolist", "numpy", "__array__"}
-_OBSERVED = EXPORTS | {"__format__", "__repr__", "__set__", "__bool__", "__getitem__", "grad"}
+_UNSEEN_CHANGES = EXPORTS - {"tolist"} | {"__set__", "requires_grad_"}  # ways to change a tensor past the recorder
+_ABOUT_GRADIENTS = {"requires_grad", "register_hook", "retain_grad"}
+_OBSERVED = EXPORTS | _UNSEEN_CHANGES | _ABOUT_GRADIENTS | {"__format__", "__repr__", "__bool__", "__getitem__", "grad"}
 
 
 def capture(
@@ -201,6 +243,7 @@ def capture(
             needs.many_operations = True
             _require_an_end(name, function, needs, variables, params)
     needs.hidden_operations |= recorder.has_hidden_operations
+    needs.own_arguments = needs.autograd or recorder.memory.has_changed_shared
     decisions = recorder.decisions
     if not decisions.guards:
         return Captured(value, value, recorder.device, assumptions=decisions.assumptions)
@@ -208,13 +251,21 @@ def capture(
     def only_raises(number: int) -> bool:
         return _only_raises(Recorder(name, graph, reverse=number), function, needs, variables, params)
 
-    guards = views.concatenate([views.flatten(guard) for guard in decisions.guards], 0)
-    failures = views.reshape(algebra.sum_over(call("not", guards), [0]), ())
-    guarded = value + call("where", call("eq", failures, 0.0), 0.0, math.nan)
+    guarded = value + call("where", decisions.all_hold(), 0.0, math.nan)
     branch = _first_branch(decisions, only_raises)
     if branch:
+        needs.own_arguments = True
         logger.debug("%s cannot be captured: %s. Only the path that it takes at the start is", label, branch)
     return Captured(value, guarded, recorder.device, True, branch, decisions.assumptions)
+
+
+def _record_step(function: Function, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Node | None:
+    try:
+        found = capture("step", function, needs := Needs(), Graph(), variables, params)
+    except (NotCapturable, ModelError) as reason:
+        logger.debug("slower route: fixed_point is one dense block, as its step cannot be captured: %s", str(reason))
+        return None
+    return None if found.branch or found.assumptions or needs.autograd else found.value
 
 
 def _first_branch(decisions: Decisions, only_raises: Callable[[int], bool]) -> str:
@@ -273,6 +324,9 @@ def _run(
             if recorder.fault is None:
                 raise
         finally:
+            for given in (variables, params) if recorder.memory.has_changed_shared else ():
+                if isinstance(given, Leaves):
+                    given.drop_copies()
             has_kept = hand_back and mode.precision.hand_back(result, lambda copy: not recorder.memory.varies(copy))
         if recorder.fault is not None:
             raise recorder.fault
@@ -283,14 +337,23 @@ def _run(
 
 
 def _input_copies(recorder: Recorder, kind: Kind, leaves: Sequence[Tensor], needs: Needs) -> list[Tensor]:
+    copies: list[Tensor]
+    if isinstance(leaves, Leaves) and not needs.autograd:
+        copies = leaves.shared_copies(partial(_recorded_copies, Memory(recorder.graph, SHARED), kind, needs))
+        device = leaves.device
+    else:
+        copies, device = _recorded_copies(recorder.memory, kind, needs, leaves), device_of(leaves)
+    recorder.device = device or recorder.device
+    return copies
+
+
+def _recorded_copies(memory: Memory, kind: Kind, needs: Needs, leaves: Sequence[Tensor]) -> list[Tensor]:
     copies, offset = [], 0
     for leaf in leaves:
         copy = leaf.detach().clone(memory_format=torch.contiguous_format)
         if needs.autograd and kind is Kind.VARIABLE:
             copy = copy.requires_grad_().clone()
-        if not copy.is_cpu:
-            recorder.device = copy.device
-        recorder.memory.write(copy, recorder.graph.node(kind, (), tuple(leaf.shape), offset))
+        memory.write(copy, memory.graph.node(kind, (), tuple(leaf.shape), offset))
         copies.append(copy)
         offset += leaf.numel()
     return copies

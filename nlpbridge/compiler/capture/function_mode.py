@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -25,8 +26,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nlpbridge import process
-from nlpbridge.compiler.capture import faults, patches, torch_internals
-from nlpbridge.compiler.capture.precision import WIDER, Precision, is_wide, tensors_in
+from nlpbridge.compiler.capture import faults, patches, scripts, torch_internals
+from nlpbridge.compiler.capture.arguments import plain_copies
+from nlpbridge.compiler.capture.precision import WIDER, Lasting, Precision, is_wide, tensors_in
 from nlpbridge.compiler.capture.rewrites import REWRITES
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir.graph import Line
@@ -67,6 +69,8 @@ _FROM_DATA = names("tensor as_tensor asarray")  # rewritten only if the data hol
 _BATCH_NORM_FILE = torch.nn.modules.batchnorm.__file__
 _WRITING = names("add_ normalize embedding embedding_bag")  # as PyTorch's layers call them, these change the layer
 _SPECIAL = frozenset({*_DROPOUTS, *_AMBIGUOUS, *_NARROWING_CASTS, *REWRITES, *_WRITING, *_FLAGS, "backward"})
+_BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
+_MORE_THAN_REWRITTEN = (_REWRITES_SEEN_IN_VALUES, _FROM_DATA, _AMBIGUOUS, _WRITING, _FLAGS, ABOUT_THE_OBJECT)
 
 
 @dataclass
@@ -80,9 +84,20 @@ class Needs:
     many_operations: bool = False  # it is long, but has been seen to end
     module_hooks: bool = False  # PyTorch's hooks store tensors in its modules
     hidden_operations: bool = False  # some bypass the function mode, as TorchScript's do
+    narrow_script: bool = False  # TorchScript has failed in it, perhaps for having float32 weights
     custom_functions: bool = False  # even when compiled, it calls the user's code
+    own_arguments: bool = True  # it may change its arguments, so it cannot share them with other functions
+    context: Any = None  # its in_context.Context, once there is a point at which to check it
+    wide_weights: Lasting = field(default_factory=dict)
     # By line and turn, the generator's state before each draw of random numbers. Every run must find the same.
     draws: dict[tuple[Line, int], int] = field(default_factory=dict)
+
+    def learns_from(self, error: BaseException) -> bool:
+        """Whether another run may do without this error."""
+        if self.narrow_script or not scripts.is_from_a_script(error):
+            return False
+        self.narrow_script = self.function_mode = self.hidden_operations = True
+        return True
 
     def require_function_mode(self, name: str, reason: str) -> None:
         if not self.function_mode:
@@ -103,6 +118,18 @@ def describe(func: Any) -> tuple[str, str, bool]:
     label = f"{getattr(func, '__module__', '')}.{getattr(func, '__qualname__', '')}.{name}"
     is_special = (name in _SPECIAL or name in _ALWAYS_RANDOM) and not torch_internals.is_operator(func)
     return name, label, not is_special and name not in ABOUT_THE_OBJECT
+
+
+def is_lasting(func: Any) -> bool:
+    """Whether it is one of PyTorch's own functions, so that a table of those that have been met stays small."""
+    if isinstance(func, _BUILT_IN):
+        return True
+    return type(func) is FunctionType and func.__module__.startswith("torch.") and "<locals>" not in func.__qualname__
+
+
+def is_only_rewritten(name: str) -> bool:
+    """Whether all that the mode does to this call is to correct its derivatives."""
+    return name in REWRITES and not any(name in others for others in _MORE_THAN_REWRITTEN)
 
 
 def writes(name: str) -> bool:
@@ -134,8 +161,11 @@ class FunctionMode(TorchFunctionMode):
             settings.append(patches.MODULE_HOOKS)
         if self.differentiates:  # an exported or traced module's attention does not pass through the rewrites
             settings.append(patches.UNFUSED_ATTENTION)
-        under_modes = partial(torch_internals.under_modes, self, self.dispatch_mode, function, *arguments)
-        return process.holding(settings, patches.intercepted_by, self, under_modes)
+        widens = self.needs.narrow_script and self.dispatch_mode is None
+        beneath = scripts.Widening(self.precision) if widens else self.dispatch_mode
+        under_modes = partial(torch_internals.under_modes, self, beneath, function, *arguments)
+        work = partial(scripts.saving_wide, under_modes) if widens else under_modes
+        return process.holding(settings, patches.intercepted_by, self, work)
 
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make one call, whose arguments are in double precision already."""
@@ -289,11 +319,28 @@ def run_plainly(
     mode: FunctionMode | None = None,
 ) -> Tensor:
     """The function's value, with no graph behind it. It gets copies, which it may overwrite."""
+    try:
+        return _run_plainly(name, function, needs, variables, params, mode)
+    except RuntimeError as error:
+        if not needs.learns_from(error):
+            raise
+    return _run_plainly(name, function, needs, variables, params, mode)
+
+
+def _run_plainly(
+    name: str,
+    function: Function,
+    needs: Needs,
+    variables: Sequence[Tensor],
+    params: Sequence[Tensor],
+    mode: FunctionMode | None,
+) -> Tensor:
     if mode is None and (needs.function_mode or needs.numpy_operands or needs.module_hooks):
         mode = FunctionMode(name, needs)
+        mode.precision.lasting = needs.wide_weights
     with torch_internals.outside_inference():
         torch.set_grad_enabled(needs.autograd)  # until the block ends
-        copies = [leaf.detach().clone() for leaf in variables], [leaf.detach().clone() for leaf in params]
+        copies = plain_copies(variables, not needs.own_arguments), plain_copies(params, not needs.own_arguments)
         if needs.autograd:
             copies = [leaf.requires_grad_().clone() for leaf in copies[0]], copies[1]
         if mode is None:

@@ -75,20 +75,43 @@ class Gradcheck:
             'custom backward in differentiable operations on its saved inputs, or pass hessian="limited-memory".'
         )
 
+    def holds(self, order: int) -> bool:
+        try:
+            self(order)
+        except ModelError:
+            return False
+        return True
+
+    def confirms(self, order: int, without: Callable[[Sequence[Tensor]], Tensor] | None = None) -> bool:
+        """Whether a trial proves the derivative right; a call only fails to prove it wrong.
+
+        `without` is the same function with a part cut out of its graph. The error must then be small beside that part.
+        """
+        with outside_inference():
+            return process.holding([_NO_WARNINGS], self._confirms, order, without)
+
+    def _confirms(self, order: int, without: Callable[[Sequence[Tensor]], Tensor] | None) -> bool:
+        for seed, step in enumerate(STEPS):
+            trial, orders = _Trial(self._function, self._point, self._room, seed), range(1, order + 1)
+            try:
+                shares = [trial.claimed(each) for each in orders]
+                error = abs(shares[-1] - (trial.probed(order, step) - trial.probed(order, -step)) / (2 * step))
+                if without is not None:
+                    rest = _Trial(without, self._point, self._room, seed)
+                    shares = [share - rest.claimed(each) for share, each in zip(shares, orders, strict=True)]
+            except Exception:
+                continue
+            if error < TOLERANCE * sum(map(abs, shares)):
+                return True
+        return False
+
     def _passes(self, order: int) -> bool:
         return any(self._holds(order, seed, step) for seed, step in enumerate(STEPS)) and self._holds_in_blocks(order)
 
     def _holds(self, order: int, seed: int, step: float) -> bool:
         trial = _Trial(self._function, self._point, self._room, seed)
-
-        def probe(distance: float) -> tuple[Tensor, list[Tensor]]:
-            """A weighted sum of the values, or for the second order its derivative along the direction."""
-            terms, leaves = trial.terms(distance)
-            return (terms.sum() if order == 1 else trial.slopes(terms.sum(), leaves, True).sum()), leaves
-
         try:
-            claimed = trial.slopes(*probe(0.0)).sum().item()
-            ahead, behind = probe(step)[0].item(), probe(-step)[0].item()
+            claimed, ahead, behind = trial.claimed(order), trial.probed(order, step), trial.probed(order, -step)
         except Exception as error:
             if isinstance(error, ModelError) and not faults.is_failed_evaluation(error):
                 raise
@@ -162,6 +185,18 @@ class _Trial:
         gradients = torch.autograd.grad(total, leaves, create_graph=differentiable, materialize_grads=True)
         pairs = zip(gradients, self._direction, strict=True)
         return torch.cat([(gradient * along).reshape(-1).to(total.device) for gradient, along in pairs])
+
+    def _probe(self, order: int, distance: float) -> tuple[Tensor, list[Tensor]]:
+        terms, leaves = self.terms(distance)
+        return (terms.sum() if order == 1 else self.slopes(terms.sum(), leaves, True).sum()), leaves
+
+    def probed(self, order: int, distance: float) -> float:
+        """The weighted sum of the values, or for the second order its derivative along the direction."""
+        return self._probe(order, distance)[0].item()
+
+    def claimed(self, order: int) -> float:
+        """Autograd's derivative of `probed` at the centre."""
+        return self.slopes(*self._probe(order, 0.0)).sum().item()
 
     def wrong_in_gradient(self) -> Tensor:
         """The entries of each light block whose sum of first derivatives is wrong."""

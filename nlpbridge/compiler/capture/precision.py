@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nlpbridge.compiler.capture import torch_internals
 
@@ -23,12 +23,15 @@ WIDER = {
     torch.complex64: torch.complex128,
 }
 _WIDE = (torch.float64, torch.complex128)
-_ATOMS = frozenset({int, float, bool, str, slice, type(None), type(...)})
+ATOMS = frozenset({int, float, bool, str, slice, type(None), type(...)})
+
+# By a parameter's `id`: a weak reference to it, the state that it and its wide copy were in, and that copy.
+Lasting = dict[int, tuple[weakref.ref[Tensor], tuple[Any, ...], Tensor]]
 
 
 def tensors_in(values: Any) -> Iterator[Tensor]:
     for value in values:
-        if type(value) in _ATOMS:  # asking whether something is a Tensor is slow if it is not
+        if type(value) in ATOMS:  # asking whether something is a Tensor is slow if it is not
             continue
         if isinstance(value, Tensor):
             yield value
@@ -40,7 +43,7 @@ def is_wide(values: Any) -> bool:
     """Whether all of these can be used as they are."""
     for value in values:
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             continue
         if isinstance(value, Tensor):
             if value.dtype in WIDER or value.is_inference():
@@ -53,11 +56,16 @@ def is_wide(values: Any) -> bool:
     return True
 
 
+def _state(weight: Tensor, copy: Tensor) -> tuple[Any, ...]:
+    return torch_internals.version(weight), torch_internals.version(copy), weight.data_ptr(), copy.requires_grad
+
+
 class Precision:
     """`report` is told why the function needs widening. `keeps_graph` says whether its copies need a graph."""
 
     def __init__(self, report: Callable[[str], None], keeps_graph: bool) -> None:
         self._report, self._keeps_graph = report, keeps_graph
+        self.lasting: Lasting | None = None  # if given, the copies of parameters serve many runs
         self._widened: dict[int, tuple[Tensor, int, Tensor]] = {}
         # By `id`, the wide results that plain PyTorch would have made narrow, each with that dtype.
         self.narrow: dict[int, tuple[weakref.ref[Tensor], torch.dtype]] = {}
@@ -83,10 +91,26 @@ class Precision:
         self._report("uses a tensor of lower precision, or one made in inference mode")
         known = self._widened.get(id(tensor))
         if known is None or known[1] != torch_internals.version(tensor):
-            with torch.set_grad_enabled(self._keeps_graph or torch.is_grad_enabled()):
-                copy = tensor.to(WIDER.get(tensor.dtype, tensor.dtype), copy=True)
+            is_lasting = self.lasting is not None and type(tensor) is nn.Parameter and not self._keeps_graph
+            copy = self._lasting_copy(tensor) if is_lasting else self._new_copy(tensor)
             known = self._widened[id(tensor)] = (tensor, torch_internals.version(tensor), copy)
         return known[2]
+
+    def _new_copy(self, tensor: Tensor) -> Tensor:
+        with torch.set_grad_enabled(self._keeps_graph or torch.is_grad_enabled()):
+            return tensor.to(WIDER.get(tensor.dtype, tensor.dtype), copy=True)
+
+    def _lasting_copy(self, weight: Tensor) -> Tensor:
+        """Widening a network's weights takes longer than running it on one sample."""
+        assert self.lasting is not None
+        known = self.lasting.get(id(weight))
+        if known is not None and known[0]() is weight and known[1] == _state(weight, known[2]):
+            return known[2]
+        if torch_internals.under_func_transform() or torch.is_inference_mode_enabled():
+            return self._new_copy(weight)
+        copy = self._new_copy(weight.detach())
+        self.lasting[id(weight)] = weakref.ref(weight), _state(weight, copy), copy
+        return copy
 
     def plain_dtype(self, tensor: Tensor) -> torch.dtype:
         """The dtype that the tensor would have in plain PyTorch."""
@@ -110,7 +134,10 @@ class Precision:
         asked = [value for value in arguments if type(value) is torch.dtype]
         return (asked[0] if asked[0] in WIDER else None) if asked else found
 
-    def note_narrow(self, result: Any, dtype: torch.dtype) -> None:
+    def note_narrow(self, result: Any, dtype: torch.dtype | None) -> None:
+        if dtype is None:
+            self.narrow.pop(id(result), None)
+            return
         for tensor in tensors_in([result]):
             if tensor.dtype in _WIDE:
                 plain = torch.complex64 if tensor.is_complex() else dtype.to_real()
@@ -128,6 +155,8 @@ class Precision:
                 original.data.copy_(copy)
                 changed = True
         self._widened.clear()
+        for _, _, copy in self.lasting.values() if self.lasting else ():
+            self.narrow.pop(id(copy), None)
         for reference, dtype in self.narrow.values():
             tensor = reference()
             if tensor is not None and tensor is not result and tensor.layout is torch.strided:

@@ -111,6 +111,9 @@ class Recorder(torch_internals.DispatchMode):
         if traits.composite:
             with torch_internals.no_function_modes(), self:
                 return func.decompose(*args, **kwargs)
+        if traits.mutates:
+            for tensor in tensors_in([args[:1], [kwargs.get(name) for name in torch_internals.out_arguments(func)]]):
+                self.memory.claim(tensor)
         if traits.only_views:
             if traits.name == "lift_fresh":
                 self.memory.adopt(args[0])

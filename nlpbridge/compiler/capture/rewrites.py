@@ -113,6 +113,11 @@ def _view_as_real(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     return result
 
 
+def _weight_norm(func: Any, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """The fused kernel's backward pass takes the norm for a constant, so its second derivative is wrong."""
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
 def _triangle(matrix: Tensor, upper: bool, offset: int = 0) -> Tensor:
     return matrix.triu(offset) if upper else matrix.tril(-offset)
 
@@ -160,6 +165,7 @@ REWRITES: dict[str, Rewrite] = {
     "linalg_qr": matrices.qr,
     **dict.fromkeys(("sum", "mean"), _converting_reduction),
     "view_as_real": _view_as_real,
+    "_weight_norm": _weight_norm,
     "new_tensor": _new_tensor,
     "full": _full,
     "full_like": _full_like,

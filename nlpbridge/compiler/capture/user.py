@@ -12,10 +12,11 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.autograd import AutogradMode, run_with_autograd
+from nlpbridge.compiler.capture.custom import Check
 from nlpbridge.compiler.capture.digest import DigestMode, Known
 from nlpbridge.compiler.capture.function import Captured, capture, check_result
 from nlpbridge.compiler.capture.function_mode import Function, Needs, run_plainly
-from nlpbridge.compiler.capture.gradcheck import Gradcheck
+from nlpbridge.compiler.capture.in_context import Context
 from nlpbridge.compiler.ir.graph import Graph
 
 logger = logging.getLogger(__name__)
@@ -24,21 +25,23 @@ logger = logging.getLogger(__name__)
 class UserFunction:
     def __init__(self, name: str, function: Function) -> None:
         self.name, self.function, self.needs = name, function, Needs()
-        self.largest_tensor = 0  # the size of the largest tensor in its latest run under autograd
-        self._custom_gradchecks: dict[type, Gradcheck] = {}
-        self._own_gradcheck: Gradcheck | None = None
+        self.largest_tensor = 0  # the size of the largest tensor that it has been seen to make under autograd
+        self._custom_gradchecks: dict[type, Check] = {}
+        self._own_gradcheck: Check | None = None
         self._has_run_with_autograd = False
 
     def capture(self, graph: Graph, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Captured:
         try:
             return capture(self.name, self.function, self.needs, graph, variables, params)
         except faults.NotCapturable as reason:
+            self.needs.own_arguments = True
             logger.debug("%s cannot be captured: %s", faults.function_label(self.name), str(reason))
             raise
 
     def plainly(self, variables: Sequence[Tensor], params: Sequence[Tensor], under_mode: bool = False) -> Tensor:
         """Its value, without a graph. Pass `under_mode` if it may take a branch that has not been seen."""
         if under_mode:
+            self.needs.own_arguments = True
             self.needs.require_function_mode(self.name, "may take a branch that has not been seen")
         return run_plainly(self.name, self.function, self.needs, variables, params)
 
@@ -56,6 +59,7 @@ class UserFunction:
 
     def digested(self, variables: Sequence[Tensor], params: Sequence[Tensor], known: Known) -> tuple[Tensor, bytes]:
         """Its value, and the digest of the program that gave it. Outside its domain, the value is one NaN."""
+        self.needs.wide_weights.clear()  # a write through `.data` shows in nothing but the contents
         mode = DigestMode(self.name, self.needs, known)
         try:
             return run_plainly(self.name, self.function, self.needs, variables, params, mode), mode.digest()
@@ -64,21 +68,24 @@ class UserFunction:
                 raise
             return torch.tensor(math.nan, dtype=torch.float64), mode.digest()
 
-    def with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
+    def with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor], is_repeated: bool = False) -> Tensor:
+        """Its value, with a graph. If it `is_repeated`, as in a solve, that does not reach float32 modules' weights."""
         mode = AutogradMode(self.name, self.needs, [*variables, *params], self._custom_gradchecks)
+        if is_repeated and self._has_run_with_autograd:
+            mode.take_shortcuts()
         result = run_with_autograd(mode, self.function, variables, params, not self._has_run_with_autograd)
-        self._has_run_with_autograd, self.largest_tensor = True, mode.largest_tensor
+        self._has_run_with_autograd, self.largest_tensor = True, max(self.largest_tensor, mode.largest_tensor)
         check_result(self.name, result)
         return result.double()
 
+    def locate(self, variables: Sequence[Tensor], params: Sequence[Tensor], room: Sequence[Tensor]) -> None:
+        """Set the point, clear of kinks, for any check of the whole function. Each entry may move by its `room`."""
+        self.needs.context = Context(self.name, self.function, self.needs, variables, params, room)
+
     def gradcheck_near(self, variables: Sequence[Tensor], params: Sequence[Tensor], room: Sequence[Tensor]) -> None:
         """Check autograd's gradient now, and its second derivative when `gradcheck` is asked for that."""
-        name, function, needs = self.name, self.function, self.needs
-
-        def values(leaves: Sequence[Tensor]) -> Tensor:
-            return run_with_autograd(AutogradMode(name, needs, leaves, {}), function, leaves, params).double()
-
-        self._own_gradcheck = Gradcheck(faults.subject(name), values, variables, room)
+        self.locate(variables, params, room)
+        self._own_gradcheck = self.needs.context.whole
         self.gradcheck(1)
 
     def gradcheck(self, order: int) -> None:

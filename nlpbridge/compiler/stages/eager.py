@@ -89,7 +89,7 @@ class EagerStage(Stage):
         leaves = [leaf.detach().requires_grad_() for leaf in variables]
         with torch.enable_grad():
             with gating or nullcontext():
-                results = [function.with_autograd(leaves, params) for function in self._functions]
+                results = [function.with_autograd(leaves, params, is_repeated=True) for function in self._functions]
             output = flat(self._checked(results))
         if gating is not None:
             gating.settle(output, leaves)

@@ -91,7 +91,9 @@ def test_a_branch_runs_no_python_while_its_guards_hold():
     assert_allclose(problem.gradient(x), 3 * x**2)
     assert_allclose(problem.hessian_matrix(x, np.ones(6)).toarray(), np.diag(6 * x - np.sin(x)))
     assert problem.objective(x) == 225 and not calls
+    assert problem.engines["objective"] == "compiled"
     assert_allclose(problem.gradient(special.numpy()), [1.7, -0.6, 0, 0, 0, 0])
+    assert problem.engines["objective"] == "eager"
     assert_allclose(problem.hessian_vector(-special.numpy(), np.eye(6)[0]), np.eye(6)[1])
 
 
@@ -111,6 +113,35 @@ def test_a_change_to_the_recorded_path_is_seen_though_points_nearby_take_another
     state["level"] = 2.0
     problem.refresh()
     assert problem.objective(problem.x0) == 2
+
+
+@quiet
+def test_guards_that_keep_failing_are_tried_less_often_and_then_again():
+    calls = []
+
+    def cost(x):
+        calls.append(1)
+        return x.sort().values[0] * x[1] if x[0] > 0 else x.prod()
+
+    problem, points = nb.Problem(cost, [1.0, 2.0]), [np.array([k, 2.0 * k]) for k in range(1, 41)]
+    for x in points[:20]:
+        assert problem.objective(-x) == x.prod()
+        assert_allclose(problem.gradient(-x), -x[::-1])
+    calls.clear()
+    for x in points:
+        assert_allclose(problem.gradient(x), x[::-1])
+    assert 0 < len(calls) < 20
+
+
+def test_code_that_asks_whether_a_tensor_needs_a_gradient():
+    def rows(x):
+        y = x * x
+        if y.requires_grad:
+            y.retain_grad()
+            return y.sin()
+        return torch.from_numpy(np.sin(y.numpy()))
+
+    assert_true_derivatives(constrained(rows, "compiled"), lambda x: (x * x).sin())
 
 
 def switched(calls):

@@ -7,13 +7,12 @@ matrix as one of 8. Curvature here is always that of one batch's sum.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from nlpbridge.autograd_products import Linearization, vjp
-from nlpbridge.curvature.corrections import Corrections, check_derivatives
+from nlpbridge.curvature.corrections import check_derivatives, run_corrected
 from nlpbridge.errors import ModelError
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
@@ -24,6 +23,7 @@ class Loss:
     """What every loss can do by autograd. Subclasses put closed forms in its place."""
 
     is_mean: bool
+    strong_zeros = False  # see `run_corrected`
 
     def batch_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of a batch, not yet divided by anything."""
@@ -117,8 +117,7 @@ class CustomLoss(Loss):
         self.is_mean = self._may_be_mean
 
     def _value(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        with Corrections(outputs.dtype):
-            value: Any = self._function(outputs, targets)
+        value = run_corrected(lambda: self._function(outputs, targets), [outputs], self.strong_zeros)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
             raise ModelError(f"loss must return one number as a tensor, not {found}; reduce it by 'mean' or 'sum'")

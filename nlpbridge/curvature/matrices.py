@@ -17,11 +17,12 @@ from scipy.sparse.linalg import LinearOperator
 from torch import Tensor, nn
 
 from nlpbridge.autograd_products import Linearization, flat, vjp
+from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.curvature.batches import CHANGED, Batches
 from nlpbridge.curvature.closed_forms import as_loss
 from nlpbridge.curvature.losses import CustomLoss, LossFunction
 from nlpbridge.curvature.network import Network
-from nlpbridge.curvature.operator import TorchOperator, recording
+from nlpbridge.curvature.operator import TorchOperator
 from nlpbridge.errors import ModelError
 
 logger = logging.getLogger(__name__)
@@ -62,14 +63,14 @@ def jacobian(model: nn.Module, inputs: Any) -> LinearOperator:
 
     `inputs` is one batch, or a list or loader of batches in a fixed order, whose targets are ignored.
     """
-    with recording():
+    with outside_inference():
         matrix = OutputJacobian(Network(model, second_order=False), Batches(inputs, with_targets=False))
     network = matrix.network
     return TorchOperator((sum(matrix.sizes), network.size), matrix.jvp, matrix.vjp, network.dtype, network.device)
 
 
 def _operator(model: nn.Module, loss: LossFunction, data: Any, kind: MatrixKind) -> LinearOperator:
-    with recording():
+    with outside_inference():
         network = Network(model, second_order=kind == "hessian")
         matrix = Curvature(network, loss, Batches(data, with_targets=True), kind)
     return TorchOperator((network.size, network.size), matrix.times, matrix.times, network.dtype, network.device)
@@ -88,6 +89,15 @@ class Curvature:
 
     def times(self, vectors: Tensor) -> Tensor:
         """The products with each row of `vectors`."""
+        products = self._times(vectors)
+        if not self._network.turns_to_strong_zeros(vectors, products):
+            return products
+        self._loss.strong_zeros = True
+        if self._kept is not None:
+            self._kept = self._prepare(self._network(self._only_batch[0]), self._only_batch[1])
+        return self._times(vectors)
+
+    def _times(self, vectors: Tensor) -> Tensor:
         if self._kept is not None:
             return self._scale * self._apply(self._kept, vectors)
         products, sums = torch.zeros_like(vectors), []
@@ -137,7 +147,7 @@ class Curvature:
             self._loss.check(outputs, targets, order=2 if self._kind in ("hessian", "gauss_newton") else 1)
         product = self._prepare(outputs, targets)
         if self._batches.is_single:
-            self._kept = product
+            self._kept, self._only_batch = product, (self._network.adopt(inputs), targets)
         else:
             logger.debug("each %s product runs the model again, as the data is not a single batch", self._kind)
 
@@ -173,7 +183,7 @@ class OutputJacobian:
             if not self.sizes:
                 network.check(inputs, outputs)
             if batches.is_single:
-                self._kept = Linearization(outputs, network.weights)
+                self._kept, self._only_inputs = Linearization(outputs, network.weights), network.adopt(inputs)
             self.sizes.append(outputs.numel())
             self._outputs.append(outputs.detach())
             del outputs
@@ -188,7 +198,7 @@ class OutputJacobian:
                 blocks[index][row] = model.jvp(self.network.split(vector)).reshape(-1)
 
         self._visit(fill)
-        return products
+        return self.jvp(vectors) if self._turns_to_strong_zeros(vectors, products) else products
 
     def vjp(self, vectors: Tensor) -> Tensor:
         """Jᵀ times each row of `vectors`."""
@@ -200,7 +210,13 @@ class OutputJacobian:
                 products[row] += flat(model.vjp(weight.reshape(model.output.shape)))
 
         self._visit(add)
-        return products
+        return self.vjp(vectors) if self._turns_to_strong_zeros(vectors, products) else products
+
+    def _turns_to_strong_zeros(self, vectors: Tensor, products: Tensor) -> bool:
+        turns = self.network.turns_to_strong_zeros(vectors, products)
+        if turns and self._kept is not None:
+            self._kept = Linearization(self.network(self._only_inputs), self.network.weights)
+        return turns
 
     def _visit(self, action: Callable[[int, Linearization], None]) -> None:
         if self._kept is not None:

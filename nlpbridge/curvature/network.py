@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from nlpbridge import process
 from nlpbridge.autograd_products import Linearization
+from nlpbridge.compiler.capture import patches
 from nlpbridge.curvature.convolution import LeanConvolutions
-from nlpbridge.curvature.corrections import Corrections, check_derivatives
+from nlpbridge.curvature.corrections import check_derivatives, run_corrected
 from nlpbridge.errors import ModelError
 
 
@@ -34,7 +35,7 @@ class Network:
         if not self.dtype.is_floating_point:
             raise ModelError(f"model's trainable parameters must be real, not {self.dtype}")
         self.model = model
-        self._second_order = second_order
+        self._second_order, self.strong_zeros = second_order, False
         self.originals = list(trainable.values())
         self.weights = [weight.detach().clone().requires_grad_() for weight in self.originals]
         self.size = sum(weight.numel() for weight in self.weights)
@@ -44,8 +45,15 @@ class Network:
     def __call__(self, inputs: Any) -> Tensor:
         """One forward pass. A tuple or list holds positional arguments, and a dict keyword arguments."""
         inputs = self.adopt(inputs)
-        with self._refusing_randomness(), self._suitable_kernels(), Corrections(self.dtype):
-            outputs = self._forward(inputs, self.weights)
+        # Fused attention and cuDNN's recurrent layers have only first derivatives.
+        settings = [patches.UNFUSED_ATTENTION]
+        if self.device.type == "cuda" and self._has(nn.RNNBase):
+            settings.append(patches.NO_CUDNN)
+        modes = [LeanConvolutions(mixed=self._second_order)] if self._has(nn.Conv1d, nn.Conv2d, nn.Conv3d) else []
+        forward, before = partial(self._forward, inputs, self.weights), self._generator_states()
+        outputs = process.holding(settings, run_corrected, forward, self.weights, self.strong_zeros, *modes)
+        if not all(map(torch.equal, before, self._generator_states())):
+            raise ModelError("model draws random numbers, as dropout does in training mode; call model.eval() first")
         if not isinstance(outputs, Tensor) or not outputs.is_floating_point():
             kind = outputs.dtype if isinstance(outputs, Tensor) else type(outputs).__name__
             raise ModelError(f"model must return one real tensor, not {kind}; wrap it in a module that does")
@@ -59,6 +67,13 @@ class Network:
         Linearization(outputs, self.weights).require_second_derivative("model")
         order = 2 if self._second_order else 1
         check_derivatives("model", outputs, lambda at: self._forward(self.adopt(inputs), at), self.weights, order)
+
+    def turns_to_strong_zeros(self, vectors: Tensor, products: Tensor) -> bool:
+        """Whether the products have a NaN that strong zeros might remove. If so, later passes have those."""
+        if self.strong_zeros or not products.isnan().any() or not vectors.isfinite().all():
+            return False
+        self.strong_zeros = True
+        return True
 
     def _forward(self, inputs: Any, weights: Sequence[Tensor]) -> Any:
         args = () if isinstance(inputs, dict) else tuple(inputs) if isinstance(inputs, list) else (inputs,)
@@ -105,21 +120,3 @@ class Network:
         if self.device.type != "cpu":
             states.append(torch.get_device_module(self.device).get_rng_state(self.device))
         return states
-
-    @contextmanager
-    def _refusing_randomness(self) -> Iterator[None]:
-        before = self._generator_states()
-        yield
-        if not all(map(torch.equal, before, self._generator_states())):
-            raise ModelError("model draws random numbers, as dropout does in training mode; call model.eval() first")
-
-    @contextmanager
-    def _suitable_kernels(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self._has(nn.Conv1d, nn.Conv2d, nn.Conv3d):
-                stack.enter_context(LeanConvolutions(mixed=self._second_order))
-            # Fused attention and cuDNN's recurrent layers have only first derivatives.
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            if self.device.type == "cuda" and self._has(nn.RNNBase):
-                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-            yield

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,10 @@ from scipy.sparse import issparse
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor
 
+from nlpbridge.compiler.capture.torch_internals import outside_inference
+
 # Takes vectors as the rows of a matrix, and returns their products as rows.
 RowProducts = Callable[[Tensor], Tensor]
-
-
-@contextmanager
-def recording() -> Iterator[None]:
-    """Let autograd record, whatever mode the caller is in."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
 
 
 class TorchOperator(LinearOperator):
@@ -69,7 +63,7 @@ class TorchOperator(LinearOperator):
         rows = x.detach()[None] if x.ndim == 1 else x.detach().T
         if len(rows) == 0:
             return x.new_zeros(self.shape[0], 0)
-        with recording():
+        with outside_inference():  # autograd records, whatever mode the caller is in
             products = self._product(rows.contiguous())
         return products[0] if x.ndim == 1 else products.T
 

@@ -147,10 +147,13 @@ def _batch_norm(site: Site, *arguments: Any) -> Any:
         return NotImplemented if centre is not None or not x.size else _batch_norm_in_training(site, *arguments)
     if any(statistic.numel() for statistic in site.result[1:]):
         return NotImplemented
-    # One product and one sum for each entry, as in PyTorch's kernel.
     scale = (1.0 if weight is None else weight) / call("sqrt", spread + eps)
     shift = (0.0 if bias is None else bias) - centre * scale
-    return x * _per_channel(scale, x) + _per_channel(shift, x), *map(site.read, site.result[1:])
+    scale, shift = _per_channel(scale, x), _per_channel(shift, x)
+    result = x * scale + shift  # as in PyTorch's kernel, which has no derivative by the statistics
+    if result.active:
+        shortcuts_of(result.graph)[result] = Shortcut(torch.addcmul, (shift, x, scale))
+    return result, *map(site.read, site.result[1:])
 
 
 @_with_shortcut

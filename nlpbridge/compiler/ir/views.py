@@ -122,7 +122,11 @@ def gather(sources: Sequence[Node], picked: NDArray[np.int64]) -> Node:
             return view(source, shape, row_major(shape), int(positions[0]))
         args, numbers = (source,), np.zeros(len(numbers), np.int32)
     else:
-        used, numbers = np.unique(numbers, return_inverse=True)
+        if len(sources) <= len(numbers):  # counting is faster than sorting
+            is_used = np.bincount(numbers) > 0
+            used, numbers = np.flatnonzero(is_used), (np.cumsum(is_used) - 1)[numbers]
+        else:
+            used, numbers = np.unique(numbers, return_inverse=True)
         args = tuple(sources[number] for number in used.tolist())  # type: ignore[assignment]
     picks = Picks(numbers.astype(np.int32), positions.copy())
     if all(arg.is_constant for arg in args):

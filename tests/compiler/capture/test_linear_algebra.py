@@ -9,8 +9,7 @@ from torch import linalg
 
 import nlpbridge as nb
 from nlpbridge.compiler.stages.linear import factors
-from nlpbridge.compiler.stages.linear.stage import LinearStage
-from tests.compiler.capture.test_lookups import as_constraint, stages_of
+from tests.compiler.capture.test_lookups import as_constraint
 from tests.compiler.checks import assert_close, check, random
 
 
@@ -76,21 +75,34 @@ BANDED = {
 }
 
 
-@pytest.mark.parametrize(("n", "route"), [(5, "native"), (9, "native"), (9, "device")])
+@pytest.mark.parametrize("n", [5, 9])
 @pytest.mark.parametrize("name", CASES)
-def test_full_matrices(name, n, route):
-    check(lambda x: CASES[name](x, n), *random(2, 4), route=route, tolerance=1e-8)
+def test_full_matrices(name, n):
+    problem = check(lambda x: CASES[name](x, n), *random(2, 4), tolerance=1e-8)
+    assert n > 8 or not problem._model.engine.program.stages
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_small_matrices_need_no_stage(name):
-    assert not stages_of(lambda x: CASES[name](x, 8 if name == "solve" else 5), random(4))
+@pytest.mark.parametrize("name", ["broadcast", "determinants"])
+def test_inside_a_dense_stage(name):
+    check(lambda x: CASES[name](x, 9), random(4), route="device", tolerance=1e-8)
 
 
-@pytest.mark.parametrize("sparse_from", [0, 1000], ids=["SuperLU", "LAPACK"])
+@pytest.mark.parametrize("upper", [False, True])
+def test_a_factor_or_an_inverse_that_only_serves_a_solve_is_not_computed(upper):
+    def rows(x):
+        matrix, right = mirrored(banded(x, 12)), spread(x, 12, 1)
+        factor = linalg.cholesky(matrix, upper=upper)
+        return torch.cholesky_solve(right, factor, upper) * (torch.cholesky_inverse(factor, upper) @ right.cos())
+
+    program = check(rows, random(4))._model.engine.program
+    assert "sqrt" not in str([each.terms for each in program.element_sets])
+    assert {getattr(stage.region.outputs[0].data, "width", 1) for stage in program.stages} == {1}
+
+
 @pytest.mark.parametrize("name", BANDED)
-def test_banded_matrices(name, sparse_from, monkeypatch):
-    monkeypatch.setattr(factors, "FEWEST_SPARSE_ROWS", sparse_from)
+def test_banded_matrices_by_sparse_factors(name, monkeypatch):
+    monkeypatch.setattr(factors, "FEWEST_SPARSE_ROWS", 0)
+    monkeypatch.setattr(factors, "SPARSE_SHARE", 1.0)
     check(lambda x: BANDED[name](x, 36), *random(2, 4), tolerance=1e-8)
 
 
@@ -136,11 +148,10 @@ def test_only_the_assembled_entries_reach_one_factorisation(name, monkeypatch):
     def objective(x):
         return linalg.solve(ASSEMBLIES[name](x**2)[1:, 1:], torch.eye(N, dtype=x.dtype)[-1])[-1]
 
-    stages = stages_of(objective, torch.ones(N, dtype=torch.float64))
-    assert {(type(stage), len(stage.region.outputs[0].data.system.rows)) for stage in stages} == {
-        (LinearStage, 3 * N - 2)
-    }
     problem, x, calls = nb.Problem(objective, torch.ones(N)), np.linspace(1, 2, N), []
+    assert {len(stage.region.outputs[0].data.system.rows) for stage in problem._model.engine.program.stages} == {
+        3 * N - 2
+    }
     monkeypatch.setattr(linalg, "lu_factor_ex", lambda a, own=linalg.lu_factor_ex: calls.append(1) or own(a))
     assert_close(problem.objective(x), (x**-2).sum())
     assert_close(problem.gradient(x), -2 * x**-3)

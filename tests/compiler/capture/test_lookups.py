@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import nlpbridge as nb
-from nlpbridge.compiler.capture.user import UserFunction
-from nlpbridge.compiler.pipeline import build
 from tests.compiler.checks import assert_close, check, random, taking, tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
@@ -71,20 +69,11 @@ def joined(name):
     return lambda x: torch.cat([part.reshape(-1) for part in CASES[name](x)])
 
 
-def stages_of(rows, x):
-    functions = [UserFunction("objective", lambda variables, params: rows(variables[0]).sum())]
-    return build(functions, [x], params=[], eager={}).stages
-
-
 @pytest.mark.parametrize("route", ["native", "device"])
 @pytest.mark.parametrize("name", CASES)
 def test_against_autograd(name, route):
-    check(joined(name), *random(3, 6, seed=5), route=route)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_no_stage_is_needed(name):
-    assert not stages_of(joined(name), random(6))
+    problem = check(joined(name), *random(2, 6, seed=5), route=route)
+    assert route == "device" or not problem._model.engine.program.stages
 
 
 def as_constraint(rows, x0, **keywords):

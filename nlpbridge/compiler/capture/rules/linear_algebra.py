@@ -183,7 +183,12 @@ def _cholesky(site: Site, a: Tensor, upper: bool = False, check_errors: bool = F
         factor = without_rule(site, 0, site.memory.name, {})
     if a.shape[-1] > SMALL:  # then solves go around the factor, which may well be left unused
         system = factor.graph.facts.setdefault(("definite", matrices), System(symmetric, is_definite=True))
-        factor.graph.facts["upper factor" if upper else "lower factor", factor] = system
+        # A call that reads one triangle of the factor gets it with the other cleared (capture/rewrites.py).
+        cleared = views.gather(
+            [factor.graph.number(0.0), factor], (np.triu if upper else np.tril)(views.addresses(1, factor.shape))
+        )
+        for node in (factor, cleared):
+            factor.graph.facts["upper factor" if upper else "lower factor", node] = system
         info = system.info()
     return factor, _checked(site, a, info, check_errors)
 

@@ -207,7 +207,9 @@ class FunctionMode(TorchFunctionMode):
             self.reached_limit()
         precision, narrow = self.precision, None
         must_widen = not is_wide(args) or (kwargs and not is_wide(kwargs.values()))
-        if (must_widen or precision.narrow) and name not in ("double", "cdouble"):
+        if name == "dtype":
+            precision.dtype_read = precision.plain_dtype(args[0])
+        elif (must_widen or precision.narrow or precision.dtype_read) and name not in ("double", "cdouble"):
             narrow = precision.narrow_dtype([*args, *kwargs.values()])
         if must_widen:
             args, kwargs = precision.widen(args), {key: precision.widen(value) for key, value in kwargs.items()}

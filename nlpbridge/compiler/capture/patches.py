@@ -60,7 +60,14 @@ def _patch(
 def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
     if _running.mode is None or torch_internals.under_func_transform():
         return torch_internals.apply_function(function, args, kwargs)
-    return _running.mode.apply_custom(function, args, kwargs)
+    precision = _running.mode.precision
+    with torch_internals.no_function_modes():
+        narrow = precision.narrow_dtype(list(args))
+    results = _running.mode.apply_custom(function, args, kwargs)
+    if narrow is not None:
+        with torch_internals.no_function_modes():
+            precision.note_narrow(results, narrow)
+    return results
 
 
 def _function_attribute(function: type, name: str) -> Any:

@@ -66,6 +66,7 @@ class Precision:
     def __init__(self, report: Callable[[str], None], keeps_graph: bool) -> None:
         self._report, self._keeps_graph = report, keeps_graph
         self.lasting: Lasting | None = None  # if given, the copies of parameters serve many runs
+        self.dtype_read: torch.dtype | None = None  # the plain dtype of a tensor whose `dtype` was just asked for
         self._widened: dict[int, tuple[Tensor, int, Tensor]] = {}
         # By `id`, the wide results that plain PyTorch would have made narrow, each with that dtype.
         self.narrow: dict[int, tuple[weakref.ref[Tensor], torch.dtype]] = {}
@@ -119,7 +120,10 @@ class Precision:
 
     def narrow_dtype(self, arguments: list[Any]) -> torch.dtype | None:
         """The narrow dtype that a call with these arguments would compute in, unless one of them is wide."""
-        found = None
+        found, read, self.dtype_read = None, self.dtype_read, None
+        asked = [value for value in arguments if type(value) is torch.dtype]
+        if asked and asked[0] in _WIDE and read in WIDER:  # as in `dtype=w.dtype`, where `w` only seems wide
+            return read
         for value in arguments:
             if isinstance(value, Tensor):
                 dtype = self.plain_dtype(value)
@@ -131,7 +135,6 @@ class Precision:
                     if dtype in _WIDE:
                         return None
                     found = dtype if dtype in WIDER else found
-        asked = [value for value in arguments if type(value) is torch.dtype]
         return (asked[0] if asked[0] in WIDER else None) if asked else found
 
     def note_narrow(self, result: Any, dtype: torch.dtype | None) -> None:

@@ -1,6 +1,7 @@
 """Float32 modules, scripted or not, in double precision on every route."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -74,3 +75,26 @@ def test_weight_norm_has_its_curvature_on_the_eager_engine():
         return problem.hessian_matrix(problem.x0).toarray()
 
     assert_allclose(hessian("eager"), hessian("compiled"), atol=1e-12)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+
+CACHES = {
+    "through a custom Function": (lambda weight: Doubled.apply(weight) + 1, torch.float32),
+    "beside a tensor of its dtype": (lambda weight: weight + torch.eye(2, dtype=weight.dtype), torch.float32),
+    "there and back": (lambda weight: weight.double().exp().to(weight.dtype), torch.float32),
+    "wide on purpose": (lambda weight: weight.to(weight.dtype).to(torch.float64), torch.float64),
+}
+
+
+@pytest.mark.parametrize("engine", ["compiled", "eager"])
+@pytest.mark.parametrize("name", CACHES)
+def test_a_cache_ends_with_the_dtype_that_plain_pytorch_gives_it(name, engine):
+    (fill, dtype), weight = CACHES[name], torch.ones(2, 2)
+    cache = functools.cache(lambda: fill(weight))
+    nb.Problem(lambda x: (x @ cache()).square().sum(), [1.0, 2.0], engine=engine)
+    assert cache().dtype == dtype

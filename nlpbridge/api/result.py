@@ -180,13 +180,14 @@ class Result:
 
 def _moved(value: Any, path: str, names: Container[str], steps: int) -> Any:
     """A copy, with the tensors at these dotted names shifted."""
-    if isinstance(value, Mapping):
+    if type(value) is not Tensor and isinstance(value, Mapping):
         return {key: _moved(item, join(path, key), names, steps) for key, item in value.items()}
     array = as_array(value, path or "x")  # NumPy is several times quicker than PyTorch on so few numbers
     if path not in names:
         array = array.copy()
     elif array.ndim:
-        array = array[np.minimum(np.arange(len(array)) + min(steps, len(array)), len(array) - 1)]
+        original, array, kept = array, np.empty(array.shape), max(len(array) - steps, 0)
+        array[:kept], array[kept:] = original[steps:], original[-1:]
     else:
         raise ModelError(f"{path or 'x'!r} is a single number, and has no dimension to be shifted along.")
     tensor = torch.from_numpy(array)

@@ -19,7 +19,9 @@ _MOST_NAMES_LISTED = 8
 def as_array(value: Any, what: str, none: float | None = None) -> Array:
     """`value` as a float64 array, which may share its memory. `none` stands in for each None."""
     if type(value) is torch.Tensor and value.dtype == torch.float64 and value.is_cpu and value.layout == torch.strided:
-        return value.numpy(force=True)
+        return value.numpy(force=value.requires_grad or value.is_neg())
+    if type(value) is np.ndarray and value.dtype == np.float64:
+        return value
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():
         raise ModelError(f"{what} has masked entries. Give each a value, as with .filled(...).")
     try:

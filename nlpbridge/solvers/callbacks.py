@@ -95,15 +95,17 @@ class Callbacks:
             if name == "constraints":
                 self._constraints = out.copy()
 
-    def intermediate(self, iteration: int, dual_infeasibility: float, barrier: float, shift: float) -> bool:
+    def intermediate(
+        self, iteration: int, dual_infeasibility: float, barrier: float, shift: float, age: float = 0.0
+    ) -> bool:
         """Record the iterate, which is the last point evaluated: older IPOPTs have no way to ask for it."""
         self.curves_upward = iteration > 0 and shift == 0  # IPOPT shifts the Hessian wherever it does not
         # Numbers repeat on the way into and out of the restoration phase.
         if iteration >= self.monitor.recorded:
-            self.guarded(self._record, dual_infeasibility, barrier)
+            self.guarded(self._record, dual_infeasibility, barrier, age)
         return self.error is None
 
-    def _record(self, dual_infeasibility: float, barrier: float) -> None:
+    def _record(self, dual_infeasibility: float, barrier: float, age: float) -> None:
         # IPOPT's own figures are scaled, and during restoration they belong to another problem.
         task, x, fun, constraints = self.monitor.task, self.x, self._fun, self._constraints
         if fun is None:
@@ -111,7 +113,7 @@ class Callbacks:
         if constraints is None:
             constraints = self._evaluator.constraints(x) if self._evaluator.m else NO_CONSTRAINTS
         violation = excess(constraints, task.bounds.cl, task.bounds.cu) if self._violation is None else self._violation
-        self.monitor.record(x, fun, constraints, violation, dual_infeasibility=dual_infeasibility, barrier=barrier)
+        self.monitor.record(x, fun, constraints, violation, age, dual_infeasibility=dual_infeasibility, barrier=barrier)
         if self.monitor.recorded % STALL == 0:
             (earlier, earlier_barrier), self._earlier = self._earlier, (x, barrier)
             if barrier == earlier_barrier and np.all(np.abs(x - earlier) <= NO_MOVE * np.abs(x)):

@@ -49,6 +49,9 @@ class Measures:
         self.of_moves = np.where(self.is_equality, self.of_values, np.minimum(self.of_values, widths))
         self.fine = self.of_moves[: own.size]
         self.coarse = np.minimum(np.maximum(magnitudes, sizes.variables), widths[: own.size])
+        self.margins = np.minimum(self.above_lower, self.below_upper)
+        is_finite = all_finite(values)
+        self.violation = max(0.0, -self.margins.item(self.margins.argmin())) if is_finite else math.nan
 
     def allowed_violation(self, tolerance: float) -> Vector:
         allowed = tolerance * self.of_values
@@ -56,7 +59,7 @@ class Measures:
         return allowed
 
     def is_feasible(self, tolerance: float) -> bool:
-        return bool((np.minimum(self.above_lower, self.below_upper) >= -self.allowed_violation(tolerance)).all())
+        return bool((self.margins >= -self.allowed_violation(tolerance)).all())
 
     def active_sides(self, reach: float = ACTIVE) -> tuple[Mask, Mask]:
         """Which limits are passed or within `reach`: the lower ones, and the upper ones."""

@@ -123,8 +123,10 @@ class Monitor:
             timing.seconds += perf_counter() - started
             timing.calls += 1
 
-    def record(self, x: Vector, fun: float, constraints: Vector, violation: float, **columns: float) -> None:
-        """Note the next iterate, keeping its arrays. Raises Halt if the callback or the clock says so."""
+    def record(
+        self, x: Vector, fun: float, constraints: Vector, violation: float, age: float = 0.0, **columns: float
+    ) -> None:
+        """Note the next iterate, `age` seconds old, and keep its arrays. The callback or the clock may raise Halt."""
         self.x, self.fun, self.recorded = x, fun, self.recorded + 1
         if self.recorded == 1 and self._rows:
             self.check_clock()
@@ -135,7 +137,8 @@ class Monitor:
             is_changed |= not transform.keeps_violation
         if is_changed:
             violation = violation_of(x, constraints, self._bounds)
-        iteration, seconds, self._latest = len(self._rows), perf_counter() - self._started, (x, fun, constraints)
+        iteration, self._latest = len(self._rows), (x, fun, constraints)
+        seconds = max(perf_counter() - age - self._started, self._rows[-1]["seconds"] if iteration else 0.0)
         if not iteration:
             self.fun_at_start = fun
         magnitude = math.frexp(violation)[1] >> 2 if violation else -1000

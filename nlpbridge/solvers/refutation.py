@@ -39,9 +39,7 @@ def lowest(conditions: Conditions, points: Iterable[Vector], gain: float, reason
     """The best of these points, if it is as feasible as the one judged, and lower by more than `gain`."""
     point, measures, best = conditions.point, conditions.measures, None
     bounds, n = point.task.bounds, point.x.size
-    allowed = np.maximum(
-        measures.allowed_violation(Tolerances().feasibility), -np.minimum(measures.above_lower, measures.below_upper)
-    )[n:]
+    allowed = np.maximum(measures.allowed_violation(Tolerances().feasibility), -measures.margins)[n:]
     bar = point.fun - gain - ROUNDING * abs(point.fun)
     for x in map(bounds.clip, points):
         fun, rows = probe_values(point.task, x)

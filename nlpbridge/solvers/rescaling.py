@@ -34,6 +34,9 @@ def own_units(task: Task, sizes: Sizes, steepest: float) -> Units:
 def first_units(task: Task, sizes: Sizes, steepest: float, may_infer: bool) -> Units | None:
     """Given scales, and inferred ones where they are needed. None leaves the problem, and its iterates, as they are."""
     given = task.scales
+    is_odd = may_infer and (0 < sizes.objective_in_all < OBJECTIVE[0] or sizes.objective > OBJECTIVE[1])
+    if not (given.are_given or is_odd) and _are_within(sizes.variables, VARIABLES) and _are_within(sizes.rows, ROWS):
+        return None
     is_free = task.bounds.lb < task.bounds.ub
     nearest_to_one = np.clip(1.0, sizes.variables, np.maximum(sizes.most, sizes.variables)) * is_free
     if may_infer and in_other_units(nearest_to_one, VARIABLES, given.variable_blocks).any():
@@ -42,13 +45,16 @@ def first_units(task: Task, sizes: Sizes, steepest: float, may_infer: bool) -> U
         in_other_units(np.clip(1.0, sizes.rows, np.maximum(sizes.rows_at_most, sizes.rows)), ROWS, given.row_blocks)
         & may_infer
     )
-    is_odd = may_infer and (0 < sizes.objective_in_all < OBJECTIVE[0] or sizes.objective > OBJECTIVE[1])
     if given.variables is None and given.rows is None and not (given.objective or is_odd or odd_rows.any()):
         return None
     if given.rows is not None:
         odd_rows |= given.rows > 0
     variables = np.zeros(is_free.size) if given.variables is None else given.variables
     return units_near(variables, sizes.rows * odd_rows, given.objective or is_odd * _objective_unit(sizes, steepest))
+
+
+def _are_within(sizes: Vector, usual: tuple[float, float]) -> bool:
+    return not sizes.size or usual[0] <= sizes.item(sizes.argmin()) <= sizes.item(sizes.argmax()) <= usual[1]
 
 
 def _objective_unit(sizes: Sizes, steepest: float) -> float:

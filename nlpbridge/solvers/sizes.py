@@ -18,6 +18,7 @@ from itertools import pairwise
 import numpy as np
 
 from nlpbridge.nlp import NO_LIMIT, Indices, Mask, Vector
+from nlpbridge.solvers.monitor import all_finite
 from nlpbridge.solvers.point import Point, irregular, probe
 from nlpbridge.solvers.types import Task
 
@@ -36,9 +37,7 @@ class Sizes:
     """All are positive, except that a function which no variable changes has the size zero."""
 
     variables: Vector
-    least: (
-        Vector  # per variable, a size that it surely has: errors far below this are small, even where it ends at zero
-    )
+    least: Vector  # a size that each surely has: errors far below this are small, even where it ends at zero
     most: Vector  # and one that it may have: the move that changes the objective by its size, if that is larger
     rows: Vector
     rows_at_most: Vector  # if the variables have those sizes
@@ -54,9 +53,8 @@ def infer_sizes(task: Task, start: Vector, magnitudes: Vector) -> Sizes:
         is_given = np.zeros(known.size, bool) if given.variables is None else given.variables > 0
         if given.variables is not None:
             known = np.where(is_given, given.variables, known)
-        reach = np.maximum(
-            *(np.where(np.abs(side) < NO_LIMIT, np.abs(side), np.inf) for side in (bounds.lb, bounds.ub))
-        )
+        reach = np.maximum(-bounds.lb, bounds.ub)
+        reach[reach >= NO_LIMIT] = np.inf
         inference = _Inference(task, bounds.clip(start), known, is_given | (bounds.lb == bounds.ub), reach)
         sizes = inference.settle()
         changes = inference.changes(sizes)
@@ -64,24 +62,20 @@ def infer_sizes(task: Task, start: Vector, magnitudes: Vector) -> Sizes:
         rows = np.where(functions[1:] > ROUNDING * inference.values, functions[1:], 0.0)
         # A row that is flat and far from its limit, as a distant obstacle's is, must not be magnified.
         rows = np.maximum(rows, 1e-3 * inference.distances * (rows > 0))
-        # The rows of a fine discretisation change little in one step, and so make a zero start look tiny.
-        by_objective = functions[0] * sizes / changes[: sizes.size]
-        most = np.where(
-            (known == 0) & (by_objective < np.inf), np.minimum(np.maximum(by_objective, sizes), reach), sizes
-        )
-        rows_at_most = inference.largest_by_function(inference.changes(most))[1:] * (rows > 0)
+        least, most, rows_at_most = known, sizes, rows
+        if not known.all():
+            least = np.where(
+                known > 0, known, np.clip(inference.newton_lengths(), 1e-3 * UNSURE * sizes, UNSURE * sizes)
+            )
+            # The rows of a fine discretisation change little in one step, and so make a zero start look tiny.
+            by_objective = functions[0] * sizes / changes[: sizes.size]
+            is_larger = (known == 0) & (by_objective < np.inf)
+            most = np.where(is_larger, np.minimum(np.maximum(by_objective, sizes), reach), sizes)
+            rows_at_most = inference.largest_by_function(inference.changes(most))[1:] * (rows > 0)
     if given.rows is not None:
         rows = np.where(given.rows > 0, given.rows, rows)
-    least = np.where(known > 0, known, np.clip(inference.newton_lengths, 1e-3 * UNSURE * sizes, UNSURE * sizes))
-    return Sizes(
-        sizes,
-        least,
-        most,
-        rows,
-        rows_at_most,
-        given.objective or functions[0],
-        given.objective or changes[: sizes.size].sum(),
-    )
+    objective, in_all = given.objective or functions[0], given.objective or changes[: sizes.size].sum()
+    return Sizes(sizes, least, most, rows, rows_at_most, objective, in_all)
 
 
 def _without_small_outliers(magnitudes: Vector, blocks: tuple[int, ...]) -> Vector:
@@ -108,12 +102,11 @@ class _Inference:
         here = probe(task, start, with_constraints=True)
         self._derivatives = self._listed(here)
         values = np.zeros(evaluator.m) if here is None else _finite(here.constraints)
-        gaps = (np.where(np.abs(limit) < NO_LIMIT, np.abs(values - limit), np.inf) for limit in (bounds.cl, bounds.cu))
-        self.values, self.distances = np.abs(values), _finite(np.minimum(*gaps))
-        self._direction = np.where(self._derivatives[:n] != 0, -np.sign(self._derivatives[:n]), np.sign(irregular(n)))
-        self._direction *= NEARBY * np.abs(irregular(n))
-        self._steepness = np.abs(_finite(self._derivatives))
-        self._decrease = 0.0
+        self.values = np.abs(values)
+        self.distances = np.minimum(np.abs(values - bounds.cl), np.abs(values - bounds.cu))
+        self.distances[self.distances >= NO_LIMIT / 2] = 0.0
+        slopes, self._is_free = self._derivatives[:n], bounds.lb < bounds.ub
+        self._direction = NEARBY * np.copysign(irregular(n), np.where(slopes, -slopes, irregular(n)))
 
     def _listed(self, point: Point | None) -> Vector:
         return (
@@ -129,15 +122,18 @@ class _Inference:
         for _ in range(MOST_ROUNDS):
             if of_known is None:
                 # Only the known variables move for this, or through a product an open one would measure itself.
-                self._look_beside(np.where(is_open, 0.0, sizes))
-                of_known = self.largest_by_function(self.changes(np.where(is_open, 0.0, sizes)))
+                only_known = np.where(is_open, 0.0, sizes)
+                self._look_beside(only_known)
+                of_known = self.largest_by_function(self.changes(only_known))
             if is_open.any() and not self._look_beside(sizes):  # a guess was far too large
                 sizes = np.where(is_open, sizes * FASTEST_SHRINKING, sizes)
                 continue
             moves = np.minimum(self._least_moves(sizes, is_open, of_known), np.where(reach > 0, reach, np.inf))
-            is_negligible = (NEARLY_ZERO * moves > sizes) & (moves < np.inf) & ~self._is_fixed & ~is_open
+            is_negligible = (NEARLY_ZERO * moves > sizes) & (moves < np.inf) & ~(self._is_fixed | is_open)
             if is_negligible.any():
                 is_open, of_known = is_open | is_negligible, None
+            elif not is_open.any():
+                break
             # Second-order changes grow as the square of a size, so the truth lies between the two.
             between = np.maximum(np.sqrt(sizes * moves), FASTEST_SHRINKING * sizes)
             new = np.where(is_open & (moves < np.inf), np.maximum(between, known), sizes)
@@ -155,22 +151,25 @@ class _Inference:
         n, x = sizes.size, self._task.bounds.reflect(self._start, self._direction * sizes)
         beside = self._listed(probe(self._task, x))
         change, here = beside - self._derivatives, np.abs(self._derivatives)
-        self._steepness = _finite(
-            np.where(np.isfinite(change), here + np.abs(change) / NEARBY, np.fmin(here, np.abs(beside)))
-        )
-        # What a Newton step downhill would gain, and for each variable how long it would be.
-        is_curved = np.abs(change[:n]) > ROUNDING * here[:n]
-        move = (x - self._start)[is_curved]
-        slope, curvature = self._derivatives[:n][is_curved] @ move, abs(change[:n][is_curved] @ move)
-        self._decrease = float(slope * slope / curvature) if 0 < curvature < np.inf else 0.0
-        self.newton_lengths = np.where(
-            is_curved & (here[:n] > 0), np.abs((x - self._start) * here[:n] / change[:n]), np.inf
-        )
-        return bool(np.isfinite(beside).all() or not np.isfinite(self._derivatives).all())
+        self._steepness = here + np.abs(change) / NEARBY
+        is_finite = all_finite(self._steepness)
+        if not is_finite:
+            self._steepness = _finite(np.where(np.isfinite(change), self._steepness, np.fmin(here, np.abs(beside))))
+        self._move, self._change = x - self._start, change[:n]
+        self._is_curved = np.abs(self._change) > ROUNDING * here[:n]
+        move = self._move[self._is_curved]
+        slope, curvature = self._derivatives[:n][self._is_curved] @ move, abs(self._change[self._is_curved] @ move)
+        self._decrease = float(slope * slope / curvature) if 0 < curvature < np.inf else 0.0  # by a Newton step
+        return is_finite or all_finite(beside) or not all_finite(self._derivatives)
+
+    def newton_lengths(self) -> Vector:
+        """Per variable, how long a Newton step on the objective would be."""
+        slopes = self._derivatives[: self._move.size]
+        return np.where(self._is_curved & (slopes != 0), np.abs(self._move * slopes / self._change), np.inf)
 
     def changes(self, sizes: Vector) -> Vector:
         """Per derivative, how much its variable changes its function."""
-        return self._steepness * np.where(self._task.bounds.lb < self._task.bounds.ub, sizes, 0.0)[self._columns]
+        return self._steepness * (sizes * self._is_free)[self._columns]
 
     def largest_by_function(self, changes: Vector) -> Vector:
         largest = np.zeros(1 + self.values.size)
@@ -197,4 +196,4 @@ class _Inference:
 
 
 def _finite(values: Vector) -> Vector:
-    return np.where(np.isfinite(values), values, 0.0)
+    return values if all_finite(values) else np.where(np.isfinite(values), values, 0.0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from nlpbridge.nlp import Vector
 from nlpbridge.solvers.kkt_check import Conditions, Measures
-from nlpbridge.solvers.monitor import all_finite, violation_of
+from nlpbridge.solvers.monitor import all_finite
 from nlpbridge.solvers.point import Point, probe_values
 from nlpbridge.solvers.refutation import FLAT, Refutation, along_a_valley, at_a_kink, by_a_newton_step, off_a_plateau
 from nlpbridge.solvers.sizes import Sizes
@@ -38,17 +38,21 @@ class Verdict:
 def judge(task: Task, sizes: Sizes, claim: Claim, fun_at_start: float | None = None) -> Verdict:
     """A success only if the point passes our own tests, whatever the solver says of it."""
     point = Point(task, claim.x)
-    fun, violation = point.fun, violation_of(point.x, point.constraints, task.bounds)
+    fun = point.fun
     with np.errstate(all="ignore"):
         measures = Measures(point, sizes)
+        violation = measures.violation
         multipliers = measures.fit_multipliers() if claim.multipliers is None else claim.multipliers
         conditions = Conditions(measures, multipliers, claim.bound_multipliers, claim.hessian == "matrix")
         has_values = math.isfinite(fun) and math.isfinite(violation)
-        is_feasible = has_values and measures.is_feasible(claim.tolerances.looser().feasibility)
+        is_strictly_feasible = has_values and measures.is_feasible(claim.tolerances.feasibility)
+        is_feasible = is_strictly_feasible or (
+            has_values and measures.is_feasible(claim.tolerances.looser().feasibility)
+        )
         if claim.status not in _JUDGED:
             return Verdict(claim.status, claim.message, conditions, violation, is_feasible)
         trial = _Trial(conditions, claim, fun_at_start)
-        status = trial.grade() if is_feasible else None
+        status = trial.grade(is_strictly_feasible) if is_feasible else None
     report = f"The solver reported: {claim.message}"
     if status is not None:
         quality = "locally optimal" if status is Status.SOLVED else "nearly optimal"
@@ -81,11 +85,10 @@ class _Trial:
         self.conditions, self._claim, self._fun_at_start = conditions, claim, fun_at_start
         self.refutation: Refutation | None = None
 
-    def grade(self) -> Status | None:
+    def grade(self, is_strictly_feasible: bool) -> Status | None:
         """The best success that the point earns. A solver that gave up is overruled only by the stricter tests."""
         claim, measures = self._claim, self.conditions.measures
         strict, candidates = claim.tolerances, [self.conditions]
-        is_strictly_feasible = measures.is_feasible(strict.feasibility)
         if not (is_strictly_feasible or claim.status in SUCCESSES):
             return None
         best = Status.SOLVED if is_strictly_feasible and claim.status is not Status.ACCEPTABLE else Status.ACCEPTABLE

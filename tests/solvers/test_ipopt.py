@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import nlpbridge as nb
 from nlpbridge import solvers
 from nlpbridge.errors import PerformanceWarning, SolverError
 from nlpbridge.solvers import Status
@@ -238,3 +239,18 @@ def test_a_traceback_holds_no_view_of_freed_memory():
     frames = [entry.frame.f_locals for entry in caught.traceback]
     assert not any(c_route._is_view(value) for frame in frames for value in frame.values())
     assert frames[-1]["kept_for_debugging"] == "hessian"
+
+
+@pytest.mark.parametrize("scale", [None, 1e3])
+def test_the_history_is_the_same_whether_or_not_iterates_wait_in_the_log(scale):
+    problem = nb.Problem(
+        lambda x: (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum(),
+        [-1.2, 1.0] * 15,
+        constraints=nb.Constraint(lambda x: x.square().sum(), upper=25),
+        scale=scale,
+    )
+    logged, direct = problem.solve("ipopt"), problem.solve("ipopt", max_time=1e3)
+    assert logged.success and logged.nit == direct.nit > 20
+    for name in ("fun", "violation", "dual_infeasibility", "barrier"):
+        np.testing.assert_array_equal(logged.history[name], direct.history[name])
+    assert (np.diff(logged.history["seconds"]) >= 0).all()

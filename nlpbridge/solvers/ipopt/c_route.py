@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -20,7 +21,7 @@ import numpy as np
 from nlpbridge.errors import SolverError
 from nlpbridge.jit.routines import Table, c_functions
 from nlpbridge.nlp import FUNCTIONS, NativeFunctions, Structure, Vector
-from nlpbridge.solvers.callbacks import Callbacks
+from nlpbridge.solvers.callbacks import STALL, Callbacks
 from nlpbridge.solvers.ipopt import native_callbacks as native
 from nlpbridge.solvers.ipopt.factorisations import Factorisations, hook_table
 from nlpbridge.solvers.ipopt.library import address_of, ma27_hook
@@ -30,6 +31,7 @@ from nlpbridge.solvers.ipopt.request import Request
 # options taken back, so a problem keeps a few: for cold and for warm solves, say.
 MOST_KEPT = 3
 LARGEST_KEPT = 200_000  # entries; beyond that, creating one is nothing beside solving, and it holds much memory
+LARGEST_LOGGED = 5_000  # variables and rows; beyond that an iteration dwarfs a call of Python
 FILE_OPTIONS = ("output_file", "option_file_name")
 _FUNCTIONS = native.objective, native.constraints, native.gradient, native.jacobian, native.hessian
 _MA27 = native.analyse, native.factorise, native.substitute, native.set_defaults
@@ -50,6 +52,8 @@ class Workspace:
 
     def __init__(self, library: ctypes.PyDLL, n: int, m: int) -> None:
         self.library, self.factorisations = library, Factorisations()
+        log_rows = STALL - 1 if n + m <= LARGEST_LOGGED else 0
+        self.log = np.empty((log_rows, native.FIGURES + n + m))
         self.session = native.Session(
             python=address_of(_answer),
             clock=address_of(ctypes.CDLL(None).timespec_get),
@@ -65,6 +69,8 @@ class Workspace:
             words=np.zeros(native.WORDS, np.int64),
             numbers=np.zeros(native.NUMBERS),
             time=np.zeros(2, np.int64),
+            log=self.log.reshape(-1),
+            log_rows=log_rows,
         )
         self.table = Table(self.session)
         self._problems: list[tuple[object, int]] = []
@@ -117,14 +123,16 @@ class _Run:
         if functions is not None:
             words[native.RUN], words[native.WEIGHTS] = functions.run, functions.weights
             words[native.JOBS : native.JOBS + len(functions.jobs)] = functions.jobs
+            words[native.MAY_LOG] = task.settings.max_time is None and not task.settings.verbose
             if functions.factors:
-                words[native.FACTORS :] = [factors.ctypes.data for factors in functions.factors]
+                words[native.FACTORS : native.LOGGED] = [factors.ctypes.data for factors in functions.factors]
                 session.unscaled_x[:] *= functions.factors[0]
         self.is_native, session.words[:], session.numbers[:] = functions is not None, words, 0.0
 
     def end(self) -> None:
         self.workspace.factorisations.release()
         self.buffers.clear()
+        self._read_log()
         _forget_views(self.callbacks.error)
         if self.is_native:
             words, timings = self.session.words.tolist(), self.callbacks.monitor.timings
@@ -139,9 +147,21 @@ class _Run:
                     FUNCTIONS[words[native.NOT_FINITE] - 1],
                 )
 
+    def _read_log(self) -> None:
+        session, callbacks = self.session, self.callbacks
+        count, session.words[native.LOGGED] = session.words.item(native.LOGGED), 0
+        if not count:
+            return
+        rows, now, end = self.workspace.log[:count], time.time(), native.FIGURES + session.n
+        for row in rows:
+            iteration, when, fun, violation, dual, barrier, shift = row[: native.FIGURES].tolist()
+            callbacks.move_to(row[native.FIGURES : end].copy(), fun, row[end:].copy(), violation)
+            callbacks.intermediate(int(iteration), dual, barrier, shift, age=max(now - when, 0.0))
+
     def answer(self, code: int, a: int, b: int, c: int) -> int:
         callbacks, session = self.callbacks, self.session
         if code == native.ITERATE:
+            self._read_log()
             fun, violation, *figures = session.numbers[native.FUN : native.OBJ_FACTOR].tolist()
             if self.is_native:
                 callbacks.move_to(session.x.copy(), fun, session.constraints[:-1].copy(), violation)

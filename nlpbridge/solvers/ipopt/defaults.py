@@ -21,8 +21,9 @@ WARM_START: dict[str, Value] = {
     "warm_start_slack_bound_frac": 1e-9,
     "warm_start_mult_bound_push": 1e-9,
     "mu_init": 1e-6,
+    "barrier_tol_factor": 1e4,
 }
-LARGE = 10_000  # entries in the Jacobian and the Hessian
+LARGE = 1_000  # entries in the Jacobian and the Hessian
 
 
 @functools.cache

@@ -147,19 +147,18 @@ def _tolerances(options: dict[str, Value]) -> Tolerances:
 
 
 def _request(task: Task, options: dict[str, Value], relax_inequalities: bool) -> Request:
-    cl, cu = task.bounds.cl, task.bounds.cu
+    bounds = task.bounds
+    cl, cu = bounds.cl, bounds.cu
     if relax_inequalities and (cl < cu).any():
         # Turning off `bound_relax_factor` for the bounds' sake also turns it off for inequalities,
         # where it gives an interior to sets that have none.
         most = float(options.get("constr_viol_tol", 1e-4)) / 2
-        cl, cu = cl - _relaxation(task.bounds.cl, task, most), cu + _relaxation(task.bounds.cu, task, most)
+        bounds = replace(bounds, cl=cl - _relaxation(cl, task, most), cu=cu + _relaxation(cu, task, most))
     # IPOPT scales the problem by the derivatives at the start as given, even outside the bounds.
     x = task.bounds.clip(task.x0)
     multipliers = np.zeros(cl.size) if task.multipliers is None else np.array(task.multipliers, dtype=np.float64)
     signed = np.zeros(x.size) if task.bound_multipliers is None else task.bound_multipliers
-    return Request(
-        replace(task.bounds, cl=cl, cu=cu), options, x, multipliers, np.maximum(-signed, 0), np.maximum(signed, 0)
-    )
+    return Request(bounds, options, x, multipliers, np.maximum(-signed, 0), np.maximum(signed, 0))
 
 
 def _relaxation(limits: Vector, task: Task, most: float) -> Vector:

@@ -25,7 +25,11 @@ ADDRESS, OWNER, RUN, WEIGHTS, KEEP_INSIDE, HOOK, HAS_MOVED, KNOWN, NOT_FINITE, M
 )
 CALLS = JOBS + 5
 FACTORS = CALLS + 5  # the addresses of `NativeFunctions.factors`, or zeros
-WORDS = FACTORS + 7
+LOGGED = FACTORS + 7  # the rows of `Session.log` that Python has not yet read
+MAY_LOG, ASKED_AT, WORDS = range(LOGGED + 1, LOGGED + 4)
+# Entering Python with cold caches costs a tenth of a small problem's iteration, so iterates wait in a log. Python reads
+# it after this many nanoseconds, which keeps Ctrl-C prompt. A row has these figures, then x and the constraints.
+LONGEST_WAIT, FIGURES = 5_000_000, 7
 # Positions in `Session.numbers`. The seconds of each function come first.
 FUN, VIOLATION, DUAL_INFEASIBILITY, BARRIER, SHIFT, OBJ_FACTOR, NUMBERS = range(5, 12)
 # Of `multifrontal.factorise`'s results, and of MA27's.
@@ -62,10 +66,13 @@ class Session(NamedTuple):
     words: Longs
     numbers: Floats
     time: Longs
+    log: Floats
+    log_rows: int  # the iterate after each so many goes to Python itself
 
 
 def run_ipopt(s: Session, ipopt_solve: int, problem: int, x: int, rows: int, lower: int, upper: int) -> int:
     _set_hook(s, 1)
+    s.words[ASKED_AT] = _nanoseconds(s)
     status = call_address(ipopt_solve, problem, x, 0, 0, rows, lower, upper, s)
     _set_hook(s, 0)
     return status
@@ -168,7 +175,25 @@ def intermediate(
         for row in range(s.m):
             worst = max(worst, max(s.cl[row] - s.constraints[row], s.constraints[row] - s.cu[row]))
         s.numbers[VIOLATION] = worst if _all_finite(s.constraints, s.m) else math.nan
+        now = _nanoseconds(s)
+        has_room = s.words[LOGGED] < s.log_rows and (iteration + 1) % (s.log_rows + 1) != 0
+        if s.words[MAY_LOG] and has_room and 0 <= now - s.words[ASKED_AT] < LONGEST_WAIT:
+            _log(s, iteration, now)
+            return 1
+        s.words[ASKED_AT] = now
     return _ask_python(s, ITERATE, iteration, 0, 0)
+
+
+def _log(s: Session, iteration: int, now: int) -> None:
+    first = s.words[LOGGED] * (FIGURES + s.n + s.m)
+    s.words[LOGGED] += 1
+    s.log[first], s.log[first + 1] = float(iteration), 1e-9 * float(now)
+    for k in range(FIGURES - 2):
+        s.log[first + 2 + k] = s.numbers[FUN + k]
+    for k in range(s.n):
+        s.log[first + FIGURES + k] = s.x[k]
+    for row in range(s.m):
+        s.log[first + FIGURES + s.n + row] = s.constraints[row]
 
 
 def _move(s: Session, x: Floats, new_x: int) -> None:

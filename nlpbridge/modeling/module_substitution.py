@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import types
-import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nlpbridge.compiler.capture import torch_internals
 from nlpbridge.errors import ModelError
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -62,7 +62,7 @@ def first_difference(module: nn.Module, other: nn.Module, replaced: set[str]) ->
 
 def _settings(module: nn.Module) -> dict[str, Any]:
     public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-    state = public | module._parameters | module._buffers
+    state = public | torch_internals.own_tensors(module)
     return {name: value for name, value in state.items() if name not in ("training", "num_batches_tracked")}
 
 
@@ -95,21 +95,12 @@ class Substitution:
 
     def module(self, original: nn.Module) -> nn.Module:
         """The copy of `original`. A layer that is reached twice is copied once."""
+        original = torch_internals.without_compile_wrapper(original)  # which calls it through a closure
         if id(original) in self._copies:
             return self._copies[id(original)]
-        if "_orig_mod" in original._modules:  # torch.compile's wrapper calls the original through a closure
-            return self.module(original.get_submodule("_orig_mod"))
         copy = self._copies[id(original)] = object.__new__(type(original))
-        state = vars(copy)
-        state.update({name: self._swap(value) for name, value in list(vars(original).items())})
-        state.pop("_compiled_call_impl", None)
-        # `.to()` and `.double()` would rewrite the shared tensors, and all runs in float64 on their device anyway.
-        itself = weakref.ref(copy)
-        state["_apply"] = lambda fn, recurse=True: itself()
-        if isinstance(copy, nn.RNNBase):
-            # With no references to compare, it will not repack the weights in place for cuDNN.
-            state["_flat_weights"] = [getattr(copy, name, None) for name in copy._flat_weights_names]
-            state["_flat_weight_refs"] = [None] * len(copy._flat_weights_names)
+        vars(copy).update({name: self._swap(value) for name, value in list(vars(original).items())})
+        torch_internals.settle_shallow_copy(copy)
         return copy
 
     def _swap(self, value: Any) -> Any:

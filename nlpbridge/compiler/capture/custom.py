@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
 from nlpbridge.compiler.capture import torch_internals
 from nlpbridge.compiler.capture.function_mode import FunctionMode, Needs
@@ -25,7 +26,7 @@ def is_our_own(function: type) -> bool:
 
 
 def is_reentrant_checkpoint(function: type) -> bool:
-    return function.__module__ == "torch.utils.checkpoint"
+    return issubclass(function, CheckpointFunction)
 
 
 class CustomCall:

@@ -117,7 +117,7 @@ class DigestMode(FunctionMode):
         name, label, is_ordinary = describe(func)
         if name in _UNNOTED or (name == "__getitem__" and self._is_part_of_a_constant(*args)):
             return self.handle(name, is_ordinary, func, args, kwargs)
-        if is_ordinary and (isinstance(func, _LASTING) or getattr(func, "__module__", "") == "torch._tensor"):
+        if is_ordinary and (isinstance(func, _LASTING) or torch_internals.is_tensor_method(func)):
             _LABELS[func] = label
         self._varies = False
         call = [label, *self._tokens(args)]

@@ -1,35 +1,98 @@
-"""Every use of PyTorch's private interface, so that a new release has one place to break."""
+"""Every use of PyTorch's private interface, so that a new release has one place to break.
+
+Each name is looked up when nlpbridge is imported. Inside a run, the error for a missing one could be taken for a fault
+of the user's function at a trial point, and a check would be skipped.
+
+The rules also name private ATen operations. Most need no look-up: under another name an operation has no rule, and is
+decomposed or left to autograd like any other.
+"""
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 import sys
+import weakref
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch import Tensor, nn
 
 from nlpbridge import process
 
-__all__ = ["tree_flatten", "tree_unflatten"]
-
-_APPLY = vars(torch.autograd.Function)["apply"]
-SETS_GRAD_MODE = "_set_grad_enabled"
-no_function_modes = torch._C.DisableTorchFunction
-is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
-under_func_transform = torch._C._are_functorch_transforms_active
-no_func_transforms = torch._C._DisableFuncTorch
-# How many function modes there are. One is off the stack while it handles a call.
-function_modes = torch._C._len_torch_function_stack
-function_modes_are_on = torch._C._is_torch_function_mode_enabled
-# `torch.inference_mode(False)`, which also turns gradients on. Being C, its `with` block cannot be left half done by
-# Ctrl-C, and it ends by putting back the grad mode, whatever the block did to that.
-outside_inference = partial(torch._C._InferenceMode, False)  # type: ignore[attr-defined]
+NEWEST_TESTED = "2.14"
 
 Callee = TypeVar("Callee", bound=Callable[..., Any])
+
+
+def _lacking(name: str) -> ImportError:
+    return ImportError(
+        f"nlpbridge needs {name}, which PyTorch {torch.__version__} does not have. "
+        f"Upgrade nlpbridge, or install PyTorch {NEWEST_TESTED}, the newest that this release was tested with."
+    )
+
+
+def _private(name: str) -> Any:
+    """The object with this name, written as "module:attribute"."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise _lacking(name.replace(":", ".")) from error
+
+
+def _require_attributes(instance: object, *attributes: str) -> None:
+    for attribute in attributes:
+        if not hasattr(instance, attribute):
+            raise _lacking(f"{type(instance).__name__}.{attribute}")
+
+
+tree_flatten = _private("torch.utils._pytree:tree_flatten")
+tree_unflatten = _private("torch.utils._pytree:tree_unflatten")
+no_function_modes = _private("torch._C:DisableTorchFunction")
+is_alias = _private("torch._C:_is_alias_of")
+under_func_transform = _private("torch._C:_are_functorch_transforms_active")
+no_func_transforms = _private("torch._C:_DisableFuncTorch")
+# How many function modes there are. One is off the stack while it handles a call.
+function_modes = _private("torch._C:_len_torch_function_stack")
+function_modes_are_on = _private("torch._C:_is_torch_function_mode_enabled")
+# `torch.inference_mode(False)`, which also turns gradients on. Being C, its `with` block cannot be left half done by
+# Ctrl-C, and it ends by putting back the grad mode, whatever the block did to that.
+outside_inference = partial(_private("torch._C:_InferenceMode"), False)
+SETS_GRAD_MODE: str = _private("torch._C:_set_grad_enabled").__name__
+
+_APPLY = vars(torch.autograd.Function)["apply"]
+_TorchDispatchMode: Any = _private("torch.utils._python_dispatch:TorchDispatchMode")
+_push_function_mode = _private("torch._C:_push_on_torch_function_stack")
+_pop_function_mode = _private("torch._C:_pop_torch_function_stack")
+_dispatch_modes = _private("torch._C:_len_torch_dispatch_stack")
+_push_dispatch_mode = _private("torch._C:_push_on_torch_dispatch_stack")
+_pop_dispatch_mode = _private("torch._C:_pop_torch_dispatch_stack")
+_optimises_scripts = _private("torch._C:_get_graph_executor_optimize")
+_optimise_scripts = _private("torch._C:_set_graph_executor_optimize")
+_has_any_kernel = _private("torch._C:_dispatch_has_kernel")
+_has_kernel = _private("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_IMPLICIT_KERNEL = _private("torch._C:DispatchKey.CompositeImplicitAutograd")
+_EXPLICIT_KERNEL = _private("torch._C:DispatchKey.CompositeExplicitAutograd")
+_CPU_KERNEL = _private("torch._C:DispatchKey.CPU")
+_HigherOrderOperator = _private("torch._ops:HigherOrderOperator")
+_OpOverload = _private("torch._ops:OpOverload")
+_DECOMPOSITIONS = _private("torch._decomp:decomposition_table")
+_is_setup_context_defined = _private("torch.autograd.function:_is_setup_context_defined")
+_disable_dynamo = _private("torch:_disable_dynamo")
+_frame_callback = _private("torch._C._dynamo.eval_frame:get_eval_frame_callback")
+
+# These are recognised by name, and would go unnoticed under another: a correction, a guard or a check would be lost.
+_private("torch:_weight_norm")
+_private("torch:ops.aten._linalg_check_errors")
+_private("torch:ops.aten._assert_async")
+_private("torch:ops.aten._embedding_bag_forward_only")
+_private("torch._C:_functions.LinalgSvdBackward0")
+_private("torch._C:_functions.LinalgEigBackward0")
+_require_attributes(torch.empty(0, device="cpu"), "_version", "_is_zerotensor")
+_require_attributes(torch.ops.aten.add.Tensor, "_schema")
+_require_attributes(nn.Module(), "_parameters", "_buffers", "_modules", "_compiled_call_impl", "_apply")
 
 
 def names(text: str) -> frozenset[str]:
@@ -37,7 +100,7 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(_TorchDispatchMode):
     """A dispatch mode that does not import torch._dynamo, which takes a second."""
 
     @classmethod
@@ -46,10 +109,10 @@ class DispatchMode(TorchDispatchMode):
 
     # PyTorch's own also save and restore flags that all threads share.
     def __enter__(self) -> None:
-        torch._C._push_on_torch_dispatch_stack(self)
+        _push_dispatch_mode(self)
 
     def __exit__(self, *_: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
+        _pop_dispatch_mode(None)
 
 
 def apply_function(function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -58,7 +121,18 @@ def apply_function(function: type, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def forward_takes_context(function: Any) -> bool:
-    return not torch.autograd.function._is_setup_context_defined(function.setup_context)
+    return not _is_setup_context_defined(function.setup_context)
+
+
+def function_of(node: Any) -> type:
+    """The custom Function that made this node of autograd's graph."""
+    _require_attributes(node, "_forward_cls")
+    return node._forward_cls
+
+
+def is_tensor_method(func: Any) -> bool:
+    """Whether it is one of those that are written in Python."""
+    return getattr(func, "__module__", "") == "torch._tensor"
 
 
 def version(tensor: Tensor) -> int:
@@ -71,19 +145,18 @@ def is_lazy_zero(tensor: Tensor) -> bool:
 
 
 def is_higher_order(func: Any) -> bool:
-    return isinstance(func, torch._ops.HigherOrderOperator)
+    return isinstance(func, _HigherOrderOperator)
 
 
 def is_operator(func: Any) -> bool:
-    return isinstance(func, torch._ops.OpOverload)
+    return isinstance(func, _OpOverload)
 
 
 def is_composite(func: Any) -> bool:
-    keys, name = torch._C.DispatchKey, func.name()
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    if not torch._C._dispatch_has_kernel(name) or not has_kernel(name, keys.CompositeImplicitAutograd):
+    name = func.name()
+    if not _has_any_kernel(name) or not _has_kernel(name, _IMPLICIT_KERNEL):
         return False
-    return not has_kernel(name, keys.CPU) and not has_kernel(name, keys.CompositeExplicitAutograd)
+    return not _has_kernel(name, _CPU_KERNEL) and not _has_kernel(name, _EXPLICIT_KERNEL)
 
 
 def is_mutating(func: Any) -> bool:
@@ -98,7 +171,12 @@ def decomposition(func: Any) -> Callable[..., Any] | None:
     """PyTorch's own formula for an operation in terms of simpler ones."""
     if func.namespace == "prims":
         return getattr(func, "impl_aten", None)
-    return torch._decomp.decomposition_table.get(func)
+    formula = _DECOMPOSITIONS.get(func)
+    if formula is not None and "torch._dynamo" not in sys.modules and torch.__version__ < "2.11":
+        # The formula would import it with function modes off. In 2.8 that fails, and breaks torch.func for good.
+        with _private("torch._C:_EnableTorchFunction")():
+            importlib.import_module("torch._dynamo")
+    return formula
 
 
 def draws_numbers(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -111,34 +189,41 @@ def draws_numbers(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 def under_modes(function_mode: Any, dispatch_mode: Any, function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function` under these modes, with scripted modules run operation by operation where modes can see them."""
-    depths = function_modes(), torch._C._len_torch_dispatch_stack()
-    optimises = torch._C._get_graph_executor_optimize()
+    depths = function_modes(), _dispatch_modes()
+    optimises = _optimises_scripts()
 
     def work() -> Any:
-        torch._C._set_graph_executor_optimize(False)
-        torch._C._push_on_torch_function_stack(function_mode)
+        _optimise_scripts(False)
+        _push_function_mode(function_mode)
         if dispatch_mode is not None:
-            torch._C._push_on_torch_dispatch_stack(dispatch_mode)
+            _push_dispatch_mode(dispatch_mode)
         return function(*arguments)
 
     def leave() -> None:
-        while torch._C._len_torch_dispatch_stack() > depths[1]:
-            torch._C._pop_torch_dispatch_stack(None)
+        while _dispatch_modes() > depths[1]:
+            _pop_dispatch_mode(None)
         while function_modes() > depths[0]:
-            torch._C._pop_torch_function_stack()
-        torch._C._set_graph_executor_optimize(optimises)
+            _pop_function_mode()
+        _optimise_scripts(optimises)
 
     return process.followed_by(leave, work)
 
 
 def _set_stance(stance: Any) -> None:
-    torch._dynamo.eval_frame._stance = stance
+    _dynamo()._stance = stance
+
+
+@cache
+def _dynamo() -> Any:
+    """torch.compile's front end. Importing it takes a second, so its names are looked up only once it is loaded."""
+    _private("torch._dynamo.eval_frame:_stance")
+    _private("torch._dynamo.eval_frame:DynamoStance")
+    _private("torch._dynamo.eval_frame:OptimizedModule")
+    return sys.modules["torch._dynamo.eval_frame"]
 
 
 _FORCE_EAGER = process.Setting(
-    lambda: torch._dynamo.eval_frame._stance,
-    lambda _: _set_stance(torch._dynamo.eval_frame.DynamoStance("force_eager")),
-    _set_stance,
+    lambda: _dynamo()._stance, lambda _: _set_stance(_dynamo().DynamoStance("force_eager")), _set_stance
 )
 
 
@@ -149,11 +234,43 @@ def uncompiled() -> list[process.Setting]:
 
 def never_compiled(function: Callee) -> Callee:
     """`torch.compiler.disable`, without the second that importing torch._dynamo takes."""
-    disabled = torch._disable_dynamo(function)
+    disabled = _disable_dynamo(function)
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        is_inside = torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        is_inside = torch.compiler.is_compiling() or _frame_callback()
         return (disabled if is_inside else function)(*args, **kwargs)
 
     return call  # type: ignore[return-value]
+
+
+def without_compile_wrapper(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` has wrapped, or else this one."""
+    while "torch._dynamo" in sys.modules and isinstance(module, _dynamo().OptimizedModule):
+        if (inner := module._modules.get("_orig_mod")) is None:
+            raise _lacking("OptimizedModule._orig_mod")
+        module = inner
+    return module
+
+
+def own_tensors(module: nn.Module) -> dict[str, Any]:
+    """Its own parameters and buffers, with those that are None."""
+    return module._parameters | module._buffers
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """Where it keeps its buffers. One that is still being built has none."""
+    return vars(module).get("_buffers", {})
+
+
+def settle_shallow_copy(copy: nn.Module) -> None:
+    """Make a module that was given another's attributes use its own weights, and leave those that it shares alone."""
+    state, itself = vars(copy), weakref.ref(copy)
+    state.pop("_compiled_call_impl", None)
+    # `.to()` and `.double()` would rewrite the shared tensors, and all runs in float64 on their device anyway.
+    state["_apply"] = lambda fn, recurse=True: itself()
+    if isinstance(copy, nn.RNNBase):
+        _require_attributes(copy, "_flat_weights_names", "_flat_weights", "_flat_weight_refs")
+        # With no references to compare, it will not repack the weights in place for cuDNN.
+        state["_flat_weights"] = [getattr(copy, name, None) for name in copy._flat_weights_names]
+        state["_flat_weight_refs"] = [None] * len(copy._flat_weights_names)

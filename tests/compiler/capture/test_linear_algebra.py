@@ -212,3 +212,14 @@ def test_a_determinant_at_a_singular_matrix(n, missing):
     assert_close(
         problem.hessian_matrix(at.numpy(), np.zeros(0)).toarray(), torch.autograd.functional.hessian(polynomial, at)
     )
+
+
+def test_the_stiffest_bar_for_its_volume():
+    """Under an even load each spring's best stiffness is in proportion to the force in it."""
+    volume, forces = nb.Constraint(lambda k: k.sum(), upper=N), np.arange(N, 0, -1)
+    problem = nb.Problem(
+        lambda k: linalg.solve(by_blocks(k)[1:, 1:], torch.ones(N)).sum(), torch.ones(N), lower=0.01, constraints=volume
+    )
+    result = problem.solve()
+    assert result.success and "non-smooth" not in [finding.kind for finding in problem.check().findings]
+    assert_close(result.x, N * forces / forces.sum(), 1e-4)

@@ -45,6 +45,7 @@ def simulation(x):
 CASES = {
     "constant table": lambda x: [part * x[0] ** 2 for part in reads(TABLE, x)],
     "varying table": lambda x: reads(TABLE * x[:, None].mul(x).view(3, 4, 3), x),
+    "complex table": lambda x: [torch.view_as_real(torch.complex(EDGES, EDGES.cos())[three(x)] * x)],
     "searches": lambda x: [
         torch.searchsorted(EDGES, x) * x,
         torch.searchsorted(TABLE[0, :2].sort().values, x.view(2, 3), side="right") * x[0],

@@ -78,8 +78,8 @@ def by_varying_index(site: Site) -> Any:
     table, shape = site.read(tensor), (tensor.numel(),) if site.name == "take" else tuple(tensor.shape)
     indices = []
     for axis, (index, after) in _index_axes(site).items():
-        if site.varies(index):
-            node, length = views.reshape(site.read(index), (*index.shape, *[1] * after)), shape[axis]
+        if site.varies(index):  # from memory, since a complex call's site would give the index's imaginary part
+            node, length = views.reshape(site.memory.read(index), (*index.shape, *[1] * after)), shape[axis]
             if site.name in ("index", "_unsafe_index", "take"):
                 node = call("where", node < 0.0, node + length, node)
             indices.append((node, math.prod(shape[axis + 1 :]), length))

@@ -28,8 +28,9 @@ from torch.overrides import TorchFunctionMode
 from nlpbridge import process
 from nlpbridge.compiler.capture import faults, patches, scripts, torch_internals
 from nlpbridge.compiler.capture.arguments import plain_copies
+from nlpbridge.compiler.capture.device_indices import IndexCheck
 from nlpbridge.compiler.capture.precision import WIDER, Lasting, Precision, is_wide, tensors_in
-from nlpbridge.compiler.capture.rewrites import REWRITES
+from nlpbridge.compiler.capture.rewrites import AVOIDING_CUDNN, REWRITES, is_on_a_device
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir.graph import Line
 
@@ -63,7 +64,7 @@ _ASSIGNMENTS = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv
 # The rewrites of these switch flags that all threads share, so the flags are held around them.
 _FLAGS = {
     **dict.fromkeys(names("scaled_dot_product_attention multi_head_attention_forward"), patches.UNFUSED_ATTENTION),
-    **dict.fromkeys(names("lstm gru rnn_tanh rnn_relu"), patches.NO_CUDNN),
+    **dict.fromkeys(AVOIDING_CUDNN, patches.NO_CUDNN),
 }
 _FROM_DATA = names("tensor as_tensor asarray")  # rewritten only if the data holds tensors
 _BATCH_NORM_FILE = torch.nn.modules.batchnorm.__file__
@@ -85,6 +86,7 @@ class Needs:
     module_hooks: bool = False  # PyTorch's hooks store tensors in its modules
     hidden_operations: bool = False  # some bypass the function mode, as TorchScript's do
     narrow_script: bool = False  # TorchScript has failed in it, perhaps for having float32 weights
+    index_check: bool = False  # its arguments or its result are on a device
     custom_functions: bool = False  # even when compiled, it calls the user's code
     own_arguments: bool = True  # it may change its arguments, so it cannot share them with other functions
     context: Any = None  # its in_context.Context, once there is a point at which to check it
@@ -98,6 +100,11 @@ class Needs:
             return False
         self.narrow_script = self.function_mode = self.hidden_operations = True
         return True
+
+    def note_devices(self, name: str, values: Sequence[Any]) -> None:
+        if not all(tensor.is_cpu for tensor in tensors_in(values)):
+            self.index_check = True
+            self.require_function_mode(name, "runs on a device, where its indices must be checked")
 
     def require_function_mode(self, name: str, reason: str) -> None:
         if not self.function_mode:
@@ -165,7 +172,14 @@ class FunctionMode(TorchFunctionMode):
         beneath = scripts.Widening(self.precision) if widens else self.dispatch_mode
         under_modes = partial(torch_internals.under_modes, self, beneath, function, *arguments)
         work = partial(scripts.saving_wide, under_modes) if widens else under_modes
-        return process.holding(settings, patches.intercepted_by, self, work)
+        if first_run:
+            self.needs.note_devices(self.name, arguments)
+        if self.needs.index_check:
+            work = partial(IndexCheck().run, work)
+        result = process.holding(settings, patches.intercepted_by, self, work)
+        if first_run:
+            self.needs.note_devices(self.name, [result])
+        return result
 
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make one call, whose arguments are in double precision already."""
@@ -279,7 +293,7 @@ class FunctionMode(TorchFunctionMode):
             func = partial(REWRITES[name], func)
         if name in _WRITING:
             return self._sparing_the_layer(name, func, args, kwargs)
-        if name in _FLAGS and (_FLAGS[name] is not patches.NO_CUDNN or getattr(args[0], "is_cuda", False)):
+        if name in _FLAGS and (_FLAGS[name] is not patches.NO_CUDNN or is_on_a_device(args, kwargs)):
             return lambda *args, **kwargs: process.holding([_FLAGS[name]], partial(func, *args, **kwargs))
         return func
 

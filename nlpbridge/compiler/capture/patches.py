@@ -214,7 +214,7 @@ def _flags(*switches: tuple[Callable[[], bool], Callable[[bool], object], bool])
     )
 
 
-# Fused attention and cuDNN's recurrent layers have no second derivatives.
+# Fused attention and some of cuDNN's kernels have no second derivatives.
 UNFUSED_ATTENTION = _flags(
     *[
         (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,17 +14,19 @@ from nlpbridge.compiler.capture.corrections.scope import is_left_to_autograd
 
 Rewrite = Callable[..., Any]
 
+# cuDNN's kernels for these have no second derivative, and no formula that would show their pattern.
+AVOIDING_CUDNN = ("lstm", "gru", "rnn_tanh", "rnn_relu", "grid_sample", "grid_sampler")
+
 
 def _holds_tensors(data: Any) -> bool:
     return isinstance(data, Tensor) or (isinstance(data, list | tuple) and any(map(_holds_tensors, data)))
 
 
-def _stacked(data: Any, device: torch.device | None) -> Tensor:
+def _stacked(data: Any, device: torch.device) -> Tensor:
     if isinstance(data, Tensor):
-        return data.reshape(()) if data.numel() == 1 else data
+        return (data.reshape(()) if data.numel() == 1 else data).to(device)
     if not isinstance(data, list | tuple):
         return torch.as_tensor(data, dtype=torch.float64 if isinstance(data, float) else None, device=device)
-    device = next((item.device for item in data if isinstance(item, Tensor)), device)
     return torch.stack([_stacked(item, device) for item in data])
 
 
@@ -32,8 +34,12 @@ def _from_data(func: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
     """`torch.tensor([x[0], x[1]])` would copy the values and lose their history."""
     if not _holds_tensors(data) or (isinstance(data, Tensor) and func.__name__ != "tensor"):
         return func(data, *args, **kwargs)
-    result = data.clone() if isinstance(data, Tensor) else _stacked(data, None)
-    result = result.to(dtype=args[0] if args else kwargs.get("dtype"), device=kwargs.get("device"))
+    device = kwargs.get("device")
+    if isinstance(data, Tensor):
+        result = data.clone()
+    else:  # PyTorch puts a list on the default device, wherever its items are
+        result = _stacked(data, torch.get_default_device() if device is None else device)
+    result = result.to(dtype=args[0] if args else kwargs.get("dtype"), device=device)
     return result.requires_grad_() if kwargs.get("requires_grad") else result
 
 
@@ -77,8 +83,12 @@ def _unfused_attention(func: Any, *args: Any, **kwargs: Any) -> Any:
         return func(*args, **kwargs)
 
 
-def _unfused_recurrence(func: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (args and isinstance(args[0], Tensor) and args[0].is_cuda):
+def is_on_a_device(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(value, Tensor) and not value.is_cpu for value in (*args, *kwargs.values()))
+
+
+def _without_cudnn(func: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_on_a_device(args, kwargs):
         return func(*args, **kwargs)
     with torch.backends.cudnn.flags(enabled=False):
         return func(*args, **kwargs)
@@ -178,5 +188,5 @@ REWRITES: dict[str, Rewrite] = {
         func(tensor, memo) if isinstance(tensor, torch.nn.Parameter) else tensor.clone()
     ),
     **dict.fromkeys(("scaled_dot_product_attention", "multi_head_attention_forward"), _unfused_attention),
-    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _unfused_recurrence),
+    **dict.fromkeys(AVOIDING_CUDNN, _without_cudnn),
 }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.ir import views
-from nlpbridge.compiler.ir.graph import Kind, Node, Opaque, Shape
+from nlpbridge.compiler.ir.graph import Kind, Node, Opaque, Shape, on_one_device
 from nlpbridge.compiler.ir.symbolic import call
 from nlpbridge.nlp import Indices
 
@@ -92,7 +92,7 @@ def matrix_product(a: Node, b: Node) -> Node:
     """The product of two matrices, or of two equally long batches of them."""
     shape = (*a.shape[:-1], b.shape[-1])
     if a.is_constant and b.is_constant:
-        return a.graph.constant(a.tensor() @ b.tensor())
+        return a.graph.constant(torch.matmul(*on_one_device([a, b])))
     if not a.size or not b.size:
         return a.graph.constant(torch.zeros(shape, device="cpu"))
     if (solved := _product_by_solving(a, b)) is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any, NamedTuple
@@ -197,10 +197,17 @@ class Graph:
             if arg.shape and arg.shape != shape:
                 shape = np.broadcast_shapes(shape, arg.shape) if shape else arg.shape
         if not varies:
-            return self.constant(OPERATORS[operator].evaluate(*(arg.tensor() for arg in args)))
+            return self.constant(OPERATORS[operator].evaluate(*on_one_device(args)))
         if operator == "mul" and args[0] is args[1]:
             operator, args = "square", args[:1]
         return self.node(Kind.ELEMENTWISE, args, shape, operator)
+
+
+def on_one_device(constants: Sequence[Node]) -> list[Tensor]:
+    """Their values. Constants that rules make are on the CPU, so they go to the user's device if they meet it."""
+    tensors = [constant.tensor() for constant in constants]
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+    return tensors if device is None else [tensor.to(device) for tensor in tensors]
 
 
 def _is_active(kind: Kind, args: tuple[Node, ...], data: Any) -> bool:

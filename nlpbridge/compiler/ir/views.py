@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nlpbridge.compiler.ir.graph import Kind, Node, Picks, Shape, Strides
+from nlpbridge.compiler.ir.graph import Kind, Node, Picks, Shape, Strides, on_one_device
 
 # An address is a source's number, shifted by this many bits, plus a flat position in that source.
 # Indexing an array of addresses as the user indexed the tensor thus shows where each entry comes from.
@@ -130,9 +130,8 @@ def gather(sources: Sequence[Node], picked: NDArray[np.int64]) -> Node:
         args = tuple(sources[number] for number in used.tolist())  # type: ignore[assignment]
     picks = Picks(numbers.astype(np.int32), positions.copy())
     if all(arg.is_constant for arg in args):
-        values = torch.cat([arg.tensor().reshape(-1).cpu() for arg in args])
-        devices = [arg.data.device for arg in args if arg.shape] or ["cpu"]
-        return graph.constant(values[joined_positions(args, picks)].reshape(shape).to(devices[0]))
+        values = torch.cat([tensor.reshape(-1) for tensor in on_one_device(args)])
+        return graph.constant(values[joined_positions(args, picks)].reshape(shape))
     node = graph.node(Kind.GATHER, args, shape, picks, zlib.crc32(picks.positions, zlib.crc32(picks.sources)))
     if np.array_equal(node.data.positions, picks.positions) and np.array_equal(node.data.sources, picks.sources):
         return node

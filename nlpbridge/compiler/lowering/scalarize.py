@@ -91,7 +91,7 @@ class _Scalarizer:
         args = [self.of(arg) for arg in node.args]
         if isinstance(node.data, WithTable):
             if node.data not in self._tables:
-                self._tables[node.data] = self.builder.lookup_table(node.data.table.numpy())
+                self._tables[node.data] = self.builder.lookup_table(node.data.table.cpu().numpy())
             args += self._tables[node.data]
         if node.kind is Kind.ELEMENTWISE and not node.shape:
             self._scalars[node] = self.builder.append_one(CODES[str(node.data)], *args)

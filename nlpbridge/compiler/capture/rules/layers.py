@@ -1,4 +1,4 @@
-"""Rules for the activations, losses, convolutions and poolings of `torch.nn`."""
+"""Rules for the activations, losses, recurrent cells, convolutions and poolings of `torch.nn`."""
 
 from __future__ import annotations
 
@@ -161,6 +161,28 @@ def _batch_norm_in_training(site: Site, *arguments: Any) -> Any:
     x, weight, bias, *_, eps = map(site.read, arguments)
     result, centre, scale = _standardised(x, [0, *range(2, x.ndim)], eps)
     return _scaled_by_channel(result, weight, bias), views.flatten(centre), views.flatten(scale)
+
+
+def _gates(gates: Node, bias: Any, count: int) -> list[Node]:
+    gates, width = gates if bias is None else gates + bias, gates.shape[1] // count
+    return [views.narrow(gates, 1, k * width, width) for k in range(count)]
+
+
+# On a GPU, a recurrent layer's step is one of these two. The last result is a workspace for its fused backward pass.
+@rule("_thnn_fused_lstm_cell")
+def _lstm_cell(of_input: Node, of_hidden: Node, cell: Node, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    gates = of_input + of_hidden
+    admit, keep, candidate, emit = _gates(gates if input_bias is None else gates + input_bias, hidden_bias, 4)
+    cell = call("sigmoid", keep) * cell + call("sigmoid", admit) * call("tanh", candidate)
+    return call("sigmoid", emit) * call("tanh", cell), cell, NotImplemented
+
+
+@rule("_thnn_fused_gru_cell")
+def _gru_cell(of_input: Node, of_hidden: Node, hidden: Node, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    inputs, hiddens = _gates(of_input, input_bias, 3), _gates(of_hidden, hidden_bias, 3)
+    reset, keep = (call("sigmoid", inputs[k] + hiddens[k]) for k in (0, 1))
+    candidate = call("tanh", inputs[2] + reset * hiddens[2])
+    return candidate + keep * (hidden - candidate), NotImplemented
 
 
 def _per_axis(values: Sequence[int], count: int) -> list[int]:

@@ -73,7 +73,7 @@ def _index_axes(site: Site) -> dict[int, tuple[Tensor, int]]:
 def by_varying_index(site: Site) -> Any:
     """The node of `index`, `index_select`, `gather`, `take` or `embedding`."""
     tensor = site.args[0]
-    if not (tensor.ndim and site.result.numel() and tensor.is_cpu):
+    if not (tensor.ndim and site.result.numel()):
         return NotImplemented
     table, shape = site.read(tensor), (tensor.numel(),) if site.name == "take" else tuple(tensor.shape)
     indices = []
@@ -87,9 +87,12 @@ def by_varying_index(site: Site) -> Any:
         return NotImplemented
 
     def zeroed(value: Any) -> Any:
+        """On the CPU, as the addresses are."""
         if isinstance(value, list | tuple):
             return [zeroed(item) for item in value]
-        return torch.zeros_like(value) if site.varies(value) else value
+        if site.varies(value):
+            return torch.zeros_like(value, device="cpu")
+        return value.cpu() if isinstance(value, Tensor) else value
 
     addresses = torch.from_numpy(views.addresses(0, tuple(tensor.shape)))
     return _pick(table, site.func(addresses, *zeroed(site.args[1:]), **site.kwargs).numpy(), indices)
@@ -99,7 +102,7 @@ def by_varying_index(site: Site) -> Any:
 def _search(
     site: Site, edges: Tensor, values: Any, right: bool = False, side: str | None = None, sorter: Any = None, **_: Any
 ) -> Any:
-    if sorter is not None or not (edges.numel() and site.result.numel() and edges.is_cpu):
+    if sorter is not None or not (edges.numel() and site.result.numel()):
         return NotImplemented
     table, x, length, right = site.read(edges), site.node(values), edges.shape[-1], right or side == "right"
     if table.is_constant and table.ndim == 1:

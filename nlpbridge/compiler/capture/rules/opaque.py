@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture import torch_internals
 from nlpbridge.compiler.capture.corrections import indices, matrices
+from nlpbridge.compiler.capture.device_indices import require_in_range
 from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.capture.gradcheck import Gradcheck, describe_call
 from nlpbridge.compiler.capture.rules.site import Site
@@ -159,6 +160,7 @@ def without_rule(site: Site, number: int, user: str, gradchecks: dict[Any, Gradc
         if moved:
             values[at[0]] = values[at[0]].movedim(last, moved)  # type: ignore[union-attr]
         args, kwargs = torch_internals.tree_unflatten(values, structure)
+        require_in_range(name, args)
         found = torch_internals.tree_flatten(_corrected_call(name, func, args, kwargs))[0]
         results = [value for value in found if isinstance(value, Tensor)]
         return _as_real(results[number].movedim(moved, last) if moved else results[number])

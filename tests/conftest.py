@@ -18,11 +18,17 @@ WHY_MISSING = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fake-gpu", action="store_true", help="run the tests marked cuda on tests/fake_gpu")
+
+
 def pytest_configure(config):
     os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache")  # leave the user's cache folder alone
     for name in WHY_MISSING:
         config.addinivalue_line("markers", f"{name}: needs it; skipped without it, except in CI, where that fails")
-    config.addinivalue_line("markers", "cuda: needs a CUDA device; skipped without one")
+    config.addinivalue_line("markers", "cuda: uses the `device` fixture; skipped with no CUDA device or --fake-gpu")
+    if config.getoption("--fake-gpu"):
+        importlib.import_module("tests.fake_gpu.device")
 
 
 def pytest_runtest_setup(item):
@@ -31,5 +37,18 @@ def pytest_runtest_setup(item):
             if os.environ.get("CI"):
                 pytest.fail(f"CI must test against the real {name}. {reason}", pytrace=False)
             pytest.skip(reason)
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if item.get_closest_marker("cuda") and not (item.config.getoption("--fake-gpu") or torch.cuda.is_available()):
         pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture
+def device(request):
+    """The type of the GPU. A test fails if it trips an assert of the fake one, even where the error is caught."""
+    if not request.config.getoption("--fake-gpu"):
+        yield "cuda"
+        return
+    from tests.fake_gpu.device import take_counts
+
+    take_counts()
+    yield "gpu"
+    assert not take_counts().device_asserts, "an index was out of range on the device"

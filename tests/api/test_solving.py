@@ -188,11 +188,11 @@ def test_one_problem_solved_from_two_threads_gives_right_answers(solver, engine)
 
 
 @pytest.mark.cuda
-def test_results_come_back_on_the_device_of_x0():
-    target = torch.tensor([1.0, 2.0], device="cuda")
+def test_results_come_back_on_the_device_of_x0(device):
+    target = torch.tensor([1.0, 2.0], device=device)
     problem = nb.Problem(
-        lambda x: squares(x - target), torch.zeros(2, device="cuda"), constraints=nb.Constraint(torch.sum, upper=1)
+        lambda x: squares(x - target), torch.zeros(2, device=device), constraints=nb.Constraint(torch.sum, upper=1)
     )
     result = problem.solve("SLSQP")
-    assert result.x.is_cuda and result.multipliers["0"].is_cuda and result.bound_multipliers.is_cuda
+    assert {part.device.type for part in (result.x, result.multipliers["0"], result.bound_multipliers)} == {device}
     assert_allclose(result.x.cpu(), [0, 1], atol=1e-6)

@@ -224,7 +224,7 @@ def test_data_that_changes_between_products_is_refused():
 
 
 @pytest.mark.cuda
-def test_products_stay_on_the_models_device():
-    operator = nb.curvature.hessian(mlp().cuda(), LOSS, ragged(*DATA))
-    torch.testing.assert_close(operator @ ONES.cuda(), HESSIAN.sum(1).cuda())
+def test_products_stay_on_the_models_device(device):
+    operator = nb.curvature.hessian(mlp().to(device), LOSS, ragged(*DATA))
+    torch.testing.assert_close(operator @ ONES.to(device), HESSIAN.sum(1).to(device))
     np.testing.assert_allclose(operator @ np.ones(21), HESSIAN.sum(1))

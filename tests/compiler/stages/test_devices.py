@@ -1,4 +1,4 @@
-"""Functions on a device. Without a GPU, the CPU is treated as a remote device and its transfers are counted."""
+"""Functions on a device. Tests that are not marked `cuda` treat the CPU as a remote device."""
 
 import subprocess
 import sys
@@ -91,11 +91,28 @@ assert not torch.cuda.is_initialized()
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("engine", ["auto", "eager"])
-@pytest.mark.parametrize("start_device", ["cpu", "cuda"])
-def test_a_model_on_a_gpu_gives_what_it_gives_on_the_cpu(start_device, engine):
-    expected, problem = tracking_problem(), tracking_problem("cuda", start_device, engine)
+@pytest.mark.parametrize("starts_there", [False, True])
+def test_a_model_on_a_gpu_gives_what_it_gives_on_the_cpu(device, starts_there, engine):
+    start_device = device if starts_there else "cpu"
+    expected, problem = tracking_problem(), tracking_problem(device, start_device, engine)
     for ours, theirs in zip(callbacks(problem).values(), callbacks(expected).values(), strict=True):
         assert_close(ours(problem.x0 + 0.1), theirs(problem.x0 + 0.1))
     result = problem.solve("SLSQP")
     assert result.success
     assert result.x["u"].device.type == start_device
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("engine", ["auto", "eager"])
+def test_the_device_itself_sees_no_other_transfers(device, engine):
+    if device == "cuda":
+        pytest.skip("only the fake GPU counts")
+    from tests.fake_gpu.device import take_counts
+
+    problem = tracking_problem(device, device, engine)
+    for step in range(3):
+        take_counts()
+        for call in callbacks(problem).values():
+            call(problem.x0 + 0.1 * step)
+    counts = take_counts()
+    assert (counts.uploads, counts.downloads, counts.scalar_reads) == (2, 4, 0)

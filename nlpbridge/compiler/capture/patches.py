@@ -162,7 +162,7 @@ def _noting_replacements(original: Callable[..., None]) -> Callable[..., None]:
         while caller.f_code.co_name == "__setattr__" and caller.f_back is not None:  # a subclass's, such as an RNN's
             caller = caller.f_back
         if _running.mode is not None and caller.f_code.co_filename.startswith(faults.TORCH_HOOKS_FOLDER):
-            for table in (vars(module), vars(module).get("_buffers", {})):
+            for table in (vars(module), torch_internals.buffer_table(module)):
                 if type(value) is Tensor and isinstance(table.get(name), Tensor):
                     _replaced.setdefault((id(table), name), (table, table[name]))
                     _running.mode.needs.module_hooks = True

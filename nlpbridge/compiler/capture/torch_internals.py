@@ -61,6 +61,9 @@ function_modes_are_on = _private("torch._C:_is_torch_function_mode_enabled")
 # Ctrl-C, and it ends by putting back the grad mode, whatever the block did to that.
 outside_inference = partial(_private("torch._C:_InferenceMode"), False)
 SETS_GRAD_MODE: str = _private("torch._C:_set_grad_enabled").__name__
+GRID_SAMPLE_HAS_HESSIAN = all(
+    hasattr(_private("torch._C:_functions"), f"GridSampler{n}DBackwardBackward0") for n in (2, 3)
+)
 
 _APPLY = vars(torch.autograd.Function)["apply"]
 _TorchDispatchMode: Any = _private("torch.utils._python_dispatch:TorchDispatchMode")

@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+import scipy
+from numpy.lib import NumpyVersion
+
 from nlpbridge.solvers.types import Status
 
 LIMIT, INFEASIBLE, NOT_FINITE = Status.ITERATION_LIMIT, Status.INFEASIBLE, Status.EVALUATION_ERROR
 FINITE_DIFFERENCES = "eps finite_diff_rel_step workers"
-TRUST_REGION = (
-    "initial_trust_radius max_trust_radius eta gtol maxiter disp return_all inexact subproblem_maxiter workers"
-)
+TRUST_REGION = "initial_trust_radius max_trust_radius eta gtol maxiter disp return_all inexact workers"
+if NumpyVersion(scipy.__version__) >= "1.17.0":
+    TRUST_REGION += " subproblem_maxiter"
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import distributions, linalg
 
 import nlpbridge as nb
+from nlpbridge.compiler.capture.torch_internals import GRID_SAMPLE_HAS_HESSIAN
 from tests.compiler.checks import assert_close, taking, tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -145,9 +146,10 @@ BATCHES = [
     lambda x: F.adaptive_avg_pool3d(spread(x, 2, 3, 3, 3), 2) + F.avg_pool3d(spread(x, 2, 3, 3, 3), 2, 1),
     lambda x: F.conv_transpose1d(spread(x, 2, 2, 3), random(2, 1, 2), groups=2, stride=2),
     lambda x: F.conv1d(spread(x, 2, 2, 5), spread(x, 2, 1, 2), x[:2], groups=2, dilation=2, padding=1),
-    lambda x: F.grid_sample(random(2, 1, 3, 3), spread(x, 2, 1, 2, 2) / 4, align_corners=False),
     lambda x: F.nll_loss(spread(x, 4, 2), REPEATED, tensor([1, 2]), ignore_index=0),
 ]
+if GRID_SAMPLE_HAS_HESSIAN:  # PyTorch 2.8 has none; test_old_pytorch.py says what happens there
+    BATCHES.append(lambda x: F.grid_sample(random(2, 1, 3, 3), spread(x, 2, 1, 2, 2) / 4, align_corners=False))
 ODD_FORMS = [
     lambda x: x[:0].prod() * x + x.view(4, 1)[:, :0].prod(1) * x[:0].logsumexp(0).exp(),
     lambda x: torch.view_as_real(torch.complex(x, x * x).sum(dtype=torch.complex128) / x.sum(dtype=torch.complex128)),
@@ -196,7 +198,7 @@ def assert_true_at(point, cases, engine):
     for number, case in enumerate(cases):
         expected = case(x).reshape(-1)
         own, weights = slice(start, start + len(expected)), np.zeros(problem.m)
-        weights[own], start = 1 + random(len(expected)).abs(), own.stop
+        weights[own], start = 1 + random(len(expected)).abs().numpy(), own.stop
         first, second = differences(lambda z, case=case: case(z).reshape(-1), x)
         try:
             assert_close(values[own], expected, 1e-12)

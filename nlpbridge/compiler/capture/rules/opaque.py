@@ -51,6 +51,8 @@ _LINEAR = _TRANSFORMS | names("avg_pool2d avg_pool3d _adaptive_avg_pool3d")
 _STEP_FUNCTIONS = names("argmax argmin searchsorted bucketize")
 # These are never decomposed. They also get no gradcheck, which would fail falsely at ties and ill-conditioned matrices.
 _KEPT_WHOLE = _PER_MATRIX | _PER_SAMPLE | _PIECEWISE_LINEAR | _LINEAR | _STEP_FUNCTIONS | set(_ALONG_AXES)
+# But only a gradcheck finds and reports a second derivative that an old PyTorch lacks.
+_TRUSTED = _KEPT_WHOLE - names("" if torch_internals.GRID_SAMPLE_HAS_HESSIAN else "grid_sampler_2d grid_sampler_3d")
 # A capture runs with gradients off, where PyTorch picks variants that have no derivative. These are the ones that do.
 _DIFFERENTIABLE_VARIANTS = {torch.ops.aten._embedding_bag_forward_only.default: torch.ops.aten._embedding_bag.default}
 
@@ -73,10 +75,20 @@ def _arguments(site: Site) -> tuple[Sequence[Any], dict[str, Any]]:
     return args, site.kwargs
 
 
+def _transform_without_repeats(func: Any, signal: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """With MKL 2025, PyTorch 2.8 refuses a stride of 0, which the engine's operands and adjoints often have."""
+    result = func(signal.contiguous(), *args, **kwargs)
+    if result.requires_grad:
+        result.register_hook(lambda adjoint: None if adjoint is None else adjoint.contiguous())
+    return result
+
+
 def _corrected_call(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The call, with the corrections that the eager engine gets from rewrites.py."""
     if name == "_linalg_det":
         return matrices.determinant(torch.linalg.det, *args), *func(args[0].detach())[1:]
+    if name in _TRANSFORMS:
+        return _transform_without_repeats(func, *args, **kwargs)
     if name in indices.WRITES and not kwargs and not any(args[1 + len(indices.WRITES[name]) :]):
         args = indices.with_lasting_values(name, *args[: 1 + len(indices.WRITES[name])])
     return func(*args, **kwargs)
@@ -166,7 +178,7 @@ def without_rule(site: Site, number: int, user: str, gradchecks: dict[Any, Gradc
         return _as_real(results[number].movedim(moved, last) if moved else results[number])
 
     differentiable = result.is_floating_point() or result.is_complex()
-    if differentiable and active and result.numel() and name not in _KEPT_WHOLE and (func, number) not in gradchecks:
+    if differentiable and active and result.numel() and name not in _TRUSTED and (func, number) not in gradchecks:
         gradchecks[func, number] = _operation_gradcheck(describe_call(user, f"`{name}`"), function, tensors, active)
 
     logger.debug("%s: autograd will run `%s` (result %d), as no rule covers it", site.memory.graph.line, name, number)

@@ -9,7 +9,7 @@ for tool in micromamba mamba conda "${MAMBA_EXE:-}" "${CONDA_EXE:-}"; do
     if [ -n "$tool" ] && command -v "$tool" >/dev/null; then
         echo "Installing IPOPT and PyTorch from conda-forge with $tool; this takes a minute or two."
         exec "$tool" create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
-            python=3.12 pip "cyipopt>=1.7" "pytorch-cpu>=2.13" "numpy>=2" "scipy>=1.17" "llvmlite>=0.50"
+            python=3.12 pip "cyipopt>=1.7" "pytorch-cpu>=2.8" "numpy>=2" "scipy>=1.16" "llvmlite>=0.45"
     fi
 done
 

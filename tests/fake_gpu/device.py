@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import types
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,12 @@ def take_counts():
     return found
 
 
+def _keeping_the_layout(operation, matrix, *args, **kwargs):
+    """PyTorch 2.8 factors a contiguous matrix transposed, and its derivative asks again whether it was contiguous."""
+    on_host = matrix.cpu() if matrix.is_contiguous() else matrix.cpu().mT.contiguous().mT
+    return tuple(result.to(matrix.device) for result in operation(on_host, *(arg.cpu() for arg in args), **kwargs))
+
+
 _module = types.ModuleType("gpu")
 vars(_module).update(
     is_available=lambda: True,
@@ -46,6 +53,8 @@ torch.utils.rename_privateuse1_backend("gpu")
 torch._register_device_module("gpu", _module)
 _library = torch.library.Library("aten", "IMPL")
 cuda_kernels.register(_library)
+for _name in ("_linalg_solve_ex", "_linalg_det", "_linalg_slogdet"):
+    _library.impl(_name, partial(_keeping_the_layout, getattr(torch.ops.aten, _name)), "PrivateUse1")
 # The copies handle lazily conjugated and negated tensors. PyTorch would first resolve those by a copy, without end.
 for _name, _key in itertools.product(("_copy_from", "_copy_from_and_resize"), ("Conjugate", "Negative")):
     _library.impl(_name, torch.library.fallthrough_kernel, _key)

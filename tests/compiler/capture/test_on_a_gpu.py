@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import nlpbridge as nb
+from nlpbridge.compiler.capture.torch_internals import GRID_SAMPLE_HAS_HESSIAN
 from tests.compiler.capture import test_corners, test_linear_algebra, test_lookups, test_operations
 from tests.compiler.capture.checks import ELSEWHERE, START, seeded
 from tests.compiler.checks import assert_close, random, taking, tensor
@@ -110,7 +111,11 @@ def test_a_recurrent_layer_keeps_the_samples_of_a_batch_apart(kind, bias, device
 
 def test_sampling_an_image_keeps_the_points_apart(device):
     image = random(1, 1, 4, 4)
-    problem = assert_as_on_the_cpu(lambda x: F.grid_sample(image, x.view(1, 1, 3, 2) / 2, align_corners=True), device)
+    problem = assert_as_on_the_cpu(
+        lambda x: F.grid_sample(image, x.view(1, 1, 3, 2) / 2, align_corners=True),
+        device,
+        eager=GRID_SAMPLE_HAS_HESSIAN,
+    )
     rows, cols = problem.jacobianstructure()
     assert (rows == cols // 2).all()
 

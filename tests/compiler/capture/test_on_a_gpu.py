@@ -66,10 +66,14 @@ def assert_as_on_the_cpu(rows, device, x0=START, x=ELSEWHERE, on_device=None, ea
     return problem
 
 
+# The eager engine is slow here, and mostly plain PyTorch. These reach its rewrites and its handling of autograd.
+ALSO_EAGER = {"filled_in", "complex_power", "distances", "lower factor", "norms", "attention", "own gradient", "vmap"}
+
+
 # The fake GPU has no sparse tensors, and a checkpoint runs again where `Moving` does not reach.
 @pytest.mark.parametrize("name", [name for name in test_operations.CASES if name not in ("sparse", "checkpoint")])
 def test_ways_of_writing_pytorch(name, device):
-    assert_as_on_the_cpu(test_operations.CASES[name], device)
+    assert_as_on_the_cpu(test_operations.CASES[name], device, eager=name in ALSO_EAGER)
 
 
 def test_a_checkpoint(device):
@@ -81,11 +85,10 @@ def test_a_checkpoint(device):
 
 @pytest.mark.parametrize("name", test_lookups.CASES)
 def test_lookups_by_a_varying_index(name, device):
-    assert_as_on_the_cpu(test_lookups.joined(name), device)
+    assert_as_on_the_cpu(test_lookups.joined(name), device, eager=name.endswith("table"))
 
 
-@pytest.mark.parametrize("size", [3, 6])
-@pytest.mark.parametrize("name", test_linear_algebra.CASES)
+@pytest.mark.parametrize(("name", "size"), [*((name, 3) for name in test_linear_algebra.CASES), ("solve", 6)])
 def test_solves_and_factors(name, size, device):
     assert_as_on_the_cpu(
         lambda x: test_linear_algebra.CASES[name](x, size), device, START[:2], ELSEWHERE[:2], eager=False

@@ -17,7 +17,7 @@ from nlpbridge.solvers.types import SUCCESSES, Claim, Status, Task, Tolerances
 
 DIVERGED_BEYOND = 1e12  # times a variable's or the objective's size at the start
 LEFT_TO_GAIN = 0.01  # times the optimality tolerance: the part of the solve's gain that a Newton step may still find
-ANY_GAIN = 1e-13  # of what the solve gained: what counts if the variables move far for it
+ANY_GAIN = 1e-16  # of the solve's gain or the largest effect: what counts if the variables move far for it
 _JUDGED = (*SUCCESSES, Status.FAILED, Status.INFEASIBLE, Status.EVALUATION_ERROR)  # a limit stays a limit
 
 
@@ -136,7 +136,7 @@ class _Trial:
         if not has_converged and (found := by_a_newton_step(conditions, is_free, part * reference)):
             return found
         is_default = tolerances.optimality <= Tolerances().optimality
-        any_gain = max(ANY_GAIN * gain, 1e-3 * ANY_GAIN * effect)
+        any_gain = ANY_GAIN * max(gain, effect)
         if is_default and (found := along_a_valley(conditions, is_free, any_gain)):
             return found
         # Variables that passed only because far stiffer ones dwarf them are held to their own effects.

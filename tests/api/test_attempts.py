@@ -181,3 +181,11 @@ def test_slsqps_failed_line_search_is_no_proof_of_infeasibility():
     result = nb.Problem(lambda x: squares(x - f64([1, 2])), [0, 0], constraints=rows).solve("SLSQP")
     assert result.attempts[0].status is nb.Status.FAILED
     assert result.status is nb.Status.INFEASIBLE and result.x.sum() == pytest.approx(1.5)
+
+
+def test_a_stall_after_a_steep_start_is_no_success():
+    def cyclic(x):
+        return squares(x[:-2] ** 3 - x[1:-1] * x[2:]) + squares(x[-2:] - x[:2])
+
+    result = nb.Problem(cyclic, [1000.0] * 12).solve()
+    assert not result.success or result.fun < 1e-6

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from nlpbridge.compiler import cliffs
 from nlpbridge.compiler.capture import faults
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir.graph import Kind, Node, toposort
@@ -25,12 +26,13 @@ def findings(name: str, result: Node) -> Iterator[Finding]:
     subject = faults.subject(name)
     steps: dict[Node, Node] = {}  # for each node without a derivative, the rounding of a variable that it comes from
     from_variables: set[Node] = set()
-    flat = None
+    flat, named = None, set()
     for node in toposort([result]):
         if node.active:
             if steps and flat is None and node.kind is Kind.ELEMENTWISE and node.data in ("add", "sub"):
                 flat = _step_left_by_cancelling(node, steps)
             if node.kind is Kind.OPAQUE and _is_dense_by_a_param(node, from_variables):
+                named.add(node.line)
                 yield Finding(
                     f"{subject} uses a param as an index at {faults.quote_line(node.line)}. Sparsity must hold for "
                     f"all params, so that operation's Jacobian is full, with {node.size * node.args[0].shape[-1]:,} "
@@ -45,6 +47,9 @@ def findings(name: str, result: Node) -> Iterator[Finding]:
                 steps[node] = node
             elif arg in steps:
                 steps[node] = steps[arg]
+    for cliff in (*cliffs.slow_calls([result]), *cliffs.large_blocks([result], order=1)):
+        if cliff.line not in named:
+            yield Finding(f"{subject} {cliff}", PerformanceWarning)
     flat = flat or steps.get(result)
     if flat is not None:
         yield Finding(

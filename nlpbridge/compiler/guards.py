@@ -53,7 +53,6 @@ class Engines:
         }
         self.branching = [name for name in self.rows if recording.captured[name].branch]
         self._eager = set(self.branching)
-        self.left_their_path: set[str] = set()  # the functions that the eager engine has had to serve
         self._fallback: Build | None = None
         self._patterns: dict[str, Structure] = {}
         self._places: dict[tuple[str, bool], tuple[Structure, Indices, Mask]] = {}
@@ -79,7 +78,6 @@ class Engines:
                         self._eager.add(user.name)
             if self._eager.isdisjoint(failed):
                 return None
-            self.left_their_path.update(self._eager.intersection(failed))
             if self._fallback is None:
                 logger.debug("slower route: the eager engine serves %s where a guard fails", ", ".join(self._eager))
                 self._fallback = with_eager(self.built.recording, self._eager)

@@ -82,7 +82,7 @@ class Capture:
 
     @property
     def engines(self) -> dict[str, str]:
-        eager = {*self.recording.eager, *self.compilation.get().left_their_path}
+        eager = self.recording.not_compiled
         return {name: "eager" if name in eager else "compiled" for name in self.shapes}
 
     def evaluator(self, params: Sequence[Tensor]) -> Evaluator:

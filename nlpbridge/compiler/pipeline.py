@@ -172,9 +172,7 @@ def _record(
                 found = function.capture(graph, variables, params)
                 if found.has_guards and not found.branch and name in branches:
                     found = replace(found, branch=branches[name])
-                # On a device a recording is no faster than autograd. And a custom Function must not be called
-                # on arguments that a branch keeps from it.
-                if found.branch and (transfer.is_remote(found.device) or function.needs.custom_functions):
+                if found.branch and transfer.is_remote(found.device):  # there a recording is no faster than autograd
                     eager[name] = found.branch
                 else:
                     captured[name], results[name] = found, found.guarded

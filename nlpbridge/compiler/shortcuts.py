@@ -22,4 +22,4 @@ class Shortcut(NamedTuple):
 
 def shortcuts_of(graph: Graph) -> dict[Node, Shortcut]:
     """The graph's shortcuts, by the node that each computes. They live as long as the graph."""
-    return vars(graph).setdefault("shortcuts", {})
+    return graph.shortcuts

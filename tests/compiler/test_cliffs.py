@@ -38,6 +38,14 @@ SLOW = {
 }
 
 
+@pytest.mark.parametrize("name", SLOW)
+def test_a_warning_names_the_line_and_a_way_out(name):
+    rows, n, pattern = SLOW[name]
+    with pytest.warns(nb.PerformanceWarning, match=f"Constraint 'rows' .*{pattern}") as caught:
+        constrained(rows, n)
+    assert len(caught) == 1
+
+
 @pytest.mark.filterwarnings("ignore::nlpbridge.PerformanceWarning")
 @pytest.mark.parametrize("name", SLOW)
 def test_explain_names_the_line_and_a_way_out(name):

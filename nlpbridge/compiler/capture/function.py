@@ -131,6 +131,8 @@ class _CaptureMode(FunctionMode):
         items = index if isinstance(index, tuple) else (index,)
         if not any(isinstance(item, Tensor) and not item.ndim and self._varies(item) for item in items):
             return tensor[index]
+        if (at := next((k for k, item in enumerate(items) if item is Ellipsis), None)) is not None:
+            items = (*items[:at], *[slice(None)] * (tensor.ndim + 1 - len(items)), *items[at + 1 :])
         if not all(isinstance(item, int | slice) or (isinstance(item, Tensor) and not item.ndim) for item in items):
             return tensor[index]
         sliced = tensor[tuple(slice(None) if isinstance(item, Tensor) else item for item in items)]

@@ -145,6 +145,7 @@ class Graph:
         self._known: dict[Any, Node] = {}
         # What rules know of nodes, for later rules. ("inverse", node) gives the solve that stands for a product.
         self.facts: dict[tuple[str, Node], Any] = {}
+        self.shortcuts: dict[Node, Any] = {}  # PyTorch's own kernels for some nodes: see compiler/shortcuts.py
 
     def __repr__(self) -> str:
         return listing(f"graph of {counted(self.size, 'node')}", map(repr, self._known.values()), len(self._known))

@@ -18,6 +18,7 @@ from nlpbridge.compiler.ir.graph import Kind, Node, Picks, Shape, Strides, on_on
 # Indexing an array of addresses as the user indexed the tensor thus shows where each entry comes from.
 SOURCE_SHIFT = 40
 POSITION_MASK = (1 << SOURCE_SHIFT) - 1
+LARGE_CONSTANT = 4096  # entries; a larger one, such as a network's weights, is reshaped without a copy
 
 
 @lru_cache(maxsize=256)
@@ -43,6 +44,8 @@ def view(base: Node, shape: Shape, steps: Sequence[int], offset: int) -> Node:
         base, offset = base.args[0], offset + base.data.offset
     if shape == base.shape and offset == 0 and steps == row_major(shape):
         return base
+    if base.is_constant and base.size > LARGE_CONSTANT and math.prod(shape) == base.size and steps == row_major(shape):
+        return base.graph.node(Kind.CONSTANT, (), shape, base.data.view(shape), key=base)
     if base.is_constant:
         return base.graph.constant(base.tensor().as_strided(shape, steps, offset))
     return base.graph.node(Kind.VIEW, (base,), shape, Strides(steps, offset))

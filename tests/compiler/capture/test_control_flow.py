@@ -28,9 +28,8 @@ BRANCHING = {
 def test_a_branch_is_followed_at_every_point_and_announced(name):
     with pytest.warns(nb.PerformanceWarning, match=r"eager engine.*test_control_flow.py:\d+.*torch.where"):
         problem = constrained(BRANCHING[name])
-    assert problem.engines["objective"] == "compiled"
-    assert_true_derivatives(problem, BRANCHING[name])
     assert problem.engines == {"objective": "compiled", "rows": "eager"}
+    assert_true_derivatives(problem, BRANCHING[name])
     with pytest.raises(nb.ModelError, match="cannot be compiled"):
         constrained(BRANCHING[name], "compiled")
 

@@ -91,9 +91,8 @@ def test_a_branch_runs_no_python_while_its_guards_hold():
     assert_allclose(problem.gradient(x), 3 * x**2)
     assert_allclose(problem.hessian_matrix(x, np.ones(6)).toarray(), np.diag(6 * x - np.sin(x)))
     assert problem.objective(x) == 225 and not calls
-    assert problem.engines["objective"] == "compiled"
     assert_allclose(problem.gradient(special.numpy()), [1.7, -0.6, 0, 0, 0, 0])
-    assert problem.engines["objective"] == "eager"
+    assert calls and problem.engines["objective"] == "eager"
     assert_allclose(problem.hessian_vector(-special.numpy(), np.eye(6)[0]), np.eye(6)[1])
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture.rules.elementwise import clamp, scaled, square
 from nlpbridge.compiler.capture.rules.indexing import padded
-from nlpbridge.compiler.capture.rules.products import reshaped
 from nlpbridge.compiler.capture.rules.reductions import mean, sum_along, variance
 from nlpbridge.compiler.capture.rules.site import RULES, Rule, Site, rule, site_rule
 from nlpbridge.compiler.capture.torch_internals import names
@@ -215,7 +214,7 @@ def _convolution(
     positions = windows.shape[-count:]
     columns = views.permute(windows, [*range(1, 2 + count), 0, *range(2 + count, windows.ndim)])
     columns = views.reshape(columns, (groups, weight.size // filters, samples * math.prod(positions)))
-    result = algebra.matrix_product(reshaped(weight, (groups, filters // groups, columns.shape[1])), columns)
+    result = algebra.matrix_product(views.reshape(weight, (groups, filters // groups, columns.shape[1])), columns)
     result = views.permute(views.reshape(result, (filters, samples, *positions)), [1, 0, *range(2, 2 + count)])
     return result if bias is None else result + views.reshape(bias, (filters, *[1] * count))
 

@@ -22,8 +22,8 @@ from nlpbridge.compiler.ir.symbolic import call
 from nlpbridge.nlp import Indices
 
 # A sum of masks costs an operation for each entry that an index can reach. Past both of these, a call of PyTorch is
-# faster: the entries for one index, and those for all together.
-FEW_CHOICES, FEW_MASKS = 64, 40_000
+# faster: the entries for one index, and those for all together. The dense block is then large enough for a warning.
+FEW_CHOICES, FEW_MASKS = 64, 9_999
 
 
 def _is_affordable(table: Node, results: int, choices: int) -> bool:

@@ -12,20 +12,13 @@ from nlpbridge.compiler.capture.rules.elementwise import scaled
 from nlpbridge.compiler.capture.rules.reductions import sum_along
 from nlpbridge.compiler.capture.rules.site import Site, rule, site_rule
 from nlpbridge.compiler.ir import algebra, views
-from nlpbridge.compiler.ir.graph import Kind, Node, Shape
+from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.ir.symbolic import call
 
 
 def _to_scipy(matrix: Tensor) -> Any:
     entries = matrix.detach().cpu().to_sparse_coo().coalesce()
     return sp.coo_array((entries.values().numpy(), tuple(entries.indices().numpy())), shape=tuple(matrix.shape))
-
-
-def reshaped(weight: Node, shape: Shape) -> Node:
-    """`views.reshape`, but a constant shares its memory with the result, as a network's weights are large."""
-    if not weight.is_constant or not weight.shape or not weight.size:
-        return views.reshape(weight, shape)
-    return weight.graph.node(Kind.CONSTANT, (), shape, weight.data.view(shape), key=weight)
 
 
 @site_rule("mm", "mv", "bmm")

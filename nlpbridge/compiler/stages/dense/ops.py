@@ -265,6 +265,8 @@ class OpaqueCall(DenseOp):
 
     def forward(self, point: PointCache) -> Tensor:
         operands = [point.values[operand] for operand in self.operands]
+        if self.node.active and self.node.data.gradcheck and not operands[0].requires_grad:
+            return self.linearization(point).output.detach()  # the user's own code may be slow, so it runs only once
         with torch.set_grad_enabled(self.node.active and operands[0].requires_grad):
             return self._call(operands)
 
@@ -277,9 +279,10 @@ class OpaqueCall(DenseOp):
         return point.scratch[self]
 
     def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
+        whole = adjoint.clone() if adjoint.storage_offset() % 2 else adjoint  # pairs may be viewed as complex numbers
         yield (
             self.operands[0],
-            point.masked(adjoint.abs().sum(1, keepdim=True), self.linearization(point).vjp(adjoint)[0]),
+            point.masked(adjoint.abs().sum(1, keepdim=True), self.linearization(point).vjp(whole)[0]),
         )
 
 

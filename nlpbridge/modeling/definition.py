@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nlpbridge.compiler.capture.autograd_graph import leaves_behind
 from nlpbridge.compiler.capture.function_mode import Function
 from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.model import Capture, Model
@@ -19,7 +20,6 @@ from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_scale
 from nlpbridge.modeling.constraints import OBJECTIVE, Rows, named_constraints, read_limits, read_scale
 from nlpbridge.modeling.fit import Fit
-from nlpbridge.modeling.module_substitution import leaves_reached
 from nlpbridge.modeling.params import Params
 from nlpbridge.modeling.variables import Variables
 from nlpbridge.nlp import Bounds, Vector, pushed_inside
@@ -134,7 +134,7 @@ class Definition:
             leaves = [leaf.requires_grad_() for leaf in self.variables.layout.tensors(self.inner_start())]
             values = capture.run_with_autograd(leaves, read_params())
         for function, value in values.items():
-            reached = leaves_reached(value)
+            reached = set(map(id, leaves_behind(value)))
             for name, weight, position in structure.weights():
                 if id(weight) in reached and id(leaves[position]) not in reached:
                     raise ModelError(

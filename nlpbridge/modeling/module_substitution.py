@@ -33,17 +33,6 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
 
 
-def leaves_reached(value: Tensor) -> set[int]:
-    """The `id` of each leaf in `value`'s autograd graph."""
-    seen, waiting = set(), [value.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting.extend(parent for parent, _ in node.next_functions)
-    return {id(value)} | {id(node.variable) for node in seen if hasattr(node, "variable")}
-
-
 def first_difference(module: nn.Module, other: nn.Module, replaced: set[str]) -> str | None:
     """Where `other` differs from `module` in more than the tensors named in `replaced`, if anywhere."""
     ours, theirs = dict(module.named_modules()), dict(other.named_modules())

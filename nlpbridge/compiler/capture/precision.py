@@ -163,6 +163,8 @@ class Precision:
         for reference, dtype in self.narrow.values():
             tensor = reference()
             if tensor is not None and tensor is not result and tensor.layout is torch.strided:
+                if torch.func.debug_unwrap(tensor) is not tensor:
+                    continue  # it was made inside a torch.func transform, and cannot be written to
                 tensor.data = tensor.data.to(dtype)
                 changed = True
         self.narrow.clear()

@@ -87,3 +87,15 @@ def test_layers_that_write_to_themselves_are_left_alone(name, dtype, engine):
     torch.testing.assert_close(net.state_dict(), values, rtol=0, atol=0)
     ours = problem.objective(problem.x0 + 1)
     assert ours == pytest.approx(squares(net(torch.ones(3, dtype=dtype)) - 1).item() + 3, rel=1e-5)
+
+
+@engines
+def test_a_constant_may_be_kept_from_inside_a_func_transform(engine):
+    kept = []
+
+    def energy(y):
+        kept.append(3 * torch.eye(2))
+        return y @ (kept[-1] * y).sum(1)
+
+    result = nb.Problem(lambda x: (torch.func.grad(energy)(x) - 6).square().sum(), [0.0, 0.0], engine=engine).solve()
+    assert result.x.tolist() == pytest.approx([1, 1])

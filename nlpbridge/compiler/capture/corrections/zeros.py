@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from nlpbridge.compiler.capture.autograd_graph import leaves_behind
 from nlpbridge.compiler.capture.corrections.scope import is_left_to_autograd
 
 # Below this, sinc's series is exact to rounding, and the second derivative of sin(y) / y would lose digits.
@@ -129,12 +130,7 @@ def square_root(func: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 def _is_stationary(tensor: Tensor, chosen: Tensor) -> bool:
     """Whether the chosen entries have no slope by any leaf of their graph."""
-    seen, stack = set(), [tensor.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack += [earlier for earlier, _ in node.next_functions]
-    leaves = [node.variable for node in seen if hasattr(node, "variable")] or [tensor]
+    leaves = leaves_behind(tensor)
     weights = 2 + torch.arange(tensor.numel(), dtype=tensor.dtype, device=tensor.device).sin().view(tensor.shape)
     slopes = torch.autograd.grad(tensor, leaves, weights * chosen, retain_graph=True, materialize_grads=True)
     return not any(slope.any() for slope in slopes)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import nlpbridge as nb
 from benchmarks.measure import MEGABYTE, Scoreboard, peak_bytes, side_by_side, timed
-from benchmarks.workloads import mlp
+from benchmarks.networks import mlp
 
 BATCH = 256
 

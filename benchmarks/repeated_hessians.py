@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import nlpbridge as nb
 from benchmarks.measure import Scoreboard, in_fresh_process, resident_bytes, side_by_side, timed
-from benchmarks.workloads import mlp
+from benchmarks.networks import mlp
 
 STEPS = 10_000
 LEAST_SPEEDUP = {"compiled": 10, "eager": 3}

@@ -13,7 +13,8 @@ import torch
 
 import nlpbridge as nb
 from benchmarks.measure import Scoreboard, chosen, timed
-from benchmarks.workloads import WORKLOADS, as_float64, as_problem, mlp
+from benchmarks.networks import mlp
+from benchmarks.workloads import WORKLOADS, as_float64, as_problem
 
 TURNS = 3
 HORIZON, CASES = 20, 200

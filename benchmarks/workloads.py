@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 import casadi as ca
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 
 import nlpbridge as nb
+from benchmarks.networks import mlp
 from examples.power_flow import read_grid
 
 INF = math.inf
@@ -251,12 +251,6 @@ def shooting(steps: int = 100) -> Workload:
         twin=twin,
         casadi_modes=("SX",),
     )
-
-
-def mlp(*sizes: int) -> torch.nn.Sequential:
-    torch.manual_seed(0)
-    layers = [m for a, b in pairwise(sizes) for m in (torch.nn.Linear(a, b), torch.nn.Tanh())]
-    return torch.nn.Sequential(*layers[:-1]).double()
 
 
 def casadi_mlp(weights: list[tuple[Any, Any]], columns: Any) -> Any:

@@ -29,8 +29,7 @@ def check(problem: ProblemAtPoint) -> Report:
 
 
 def _where_finite(problem: ProblemAtPoint, rng: np.random.Generator) -> list[Finding]:
-    x = problem.x
-    step = np.maximum(np.abs(x), 1.0) * rng.uniform(0.5, 1.0, x.size) * rng.choice([-1.0, 1.0], x.size)
+    x, step = problem.x, problem.random_move(rng)
     here = problem.derivatives(x)
     # A start is often special: it sits on a kink, or a wrong derivative happens to vanish there.
     nudged = problem.moved(_NUDGE * step)
@@ -39,7 +38,8 @@ def _where_finite(problem: ProblemAtPoint, rng: np.random.Generator) -> list[Fin
     near = beside + _probe(problem, [problem.moved(distance * step) for distance in _NEAR])
     everywhere = [here, *near, *_probe(problem, [problem.moved(distance * step) for distance in _FAR])]
 
-    findings = derivative_findings(problem, generic, rng)
+    is_constant = formulation.is_constant(problem, everywhere, generic, rng)
+    findings = derivative_findings(problem, generic, is_constant, rng)
     difference = problem.capture.disagreement(generic, problem.params)
     if difference is not None:
         message = f"A function gives different values when called again at one point: {difference.rstrip('.')}."
@@ -47,10 +47,10 @@ def _where_finite(problem: ProblemAtPoint, rng: np.random.Generator) -> list[Fin
             Finding("derivative", "error", message, "Remove its hidden state, or pass that through params.")
         )
     findings += formulation.unused_variables(problem, everywhere)
-    findings += formulation.constant_rows(problem, everywhere)
+    findings += formulation.constant_rows(problem, is_constant)
     if len(near) > 1:
         findings += formulation.duplicate_rows(problem, near, problem.evaluator.constraints(generic), rng)
-    findings += bad_scaling(problem, here, near)
+    findings += bad_scaling(problem, here, near, is_constant)
     return findings
 
 

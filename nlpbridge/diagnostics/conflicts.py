@@ -34,29 +34,28 @@ def find_conflict(
     """
     from scipy.optimize import linprog
 
-    x, too_high = problem.x, values[row] > problem.bounds.cu[row]
-    violation = values[row] - problem.bounds.cu[row] if too_high else problem.bounds.cl[row] - values[row]
+    bounds, lengths, too_high = problem.bounds, problem.lengths, values[row] > problem.bounds.cu[row]
+    jacobian = jacobian.multiply(lengths).tocsr()  # the program's variables are moves, as multiples of these lengths
+    violation = values[row] - bounds.cu[row] if too_high else bounds.cl[row] - values[row]
     worsening = jacobian[[row]].toarray()[0] * (1.0 if too_high else -1.0)
     steepest = np.abs(worsening).max()
     if steepest <= _NEGLIGIBLE * violation:
         return Conflict(*(np.zeros(0, dtype=np.intp),) * 3)
 
-    others = np.arange(values.size) != row
-    capped, floored = (np.flatnonzero(others & np.isfinite(limit)) for limit in (problem.bounds.cu, problem.bounds.cl))
-    normals = scipy.sparse.vstack([jacobian[capped], -jacobian[floored]], format="csr")
-    slack = np.concatenate(
-        [problem.bounds.cu[capped] - values[capped], values[floored] - problem.bounds.cl[floored]]
-    ).clip(min=0)
-    reach = _REACH * np.maximum(np.abs(x), max(1.0, violation / steepest))
-    down, up = (problem.bounds.lb - x).clip(max=0), (problem.bounds.ub - x).clip(min=0)
+    norms = abs(jacobian).sum(axis=1)
+    others = (np.arange(values.size) != row) & (norms > 0)
+    capped, floored = (np.flatnonzero(others & np.isfinite(limit)) for limit in (bounds.cu, bounds.cl))
+    limited = np.concatenate([capped, floored])
+    normals = scipy.sparse.vstack([jacobian[capped], -jacobian[floored]]).multiply(1 / norms[limited, None])
+    slack = np.concatenate([(bounds.cu - values)[capped], (values - bounds.cl)[floored]]).clip(min=0) / norms[limited]
+    reach = _REACH * max(1.0, violation / steepest)
+    down, up = (bounds.lb - problem.x).clip(max=0) / lengths, (bounds.ub - problem.x).clip(min=0) / lengths
     moves = np.column_stack([np.maximum(down, -reach), np.minimum(up, reach)])
     program = linprog(worsening / steepest, normals, slack, bounds=moves, options={"time_limit": _SECONDS})
     if not program.success or -program.fun * steepest >= 0.99 * violation:
         return None
-
-    pulls = np.abs(program.ineqlin.marginals) * abs(normals).sum(axis=1)
     return Conflict(
-        np.unique(np.concatenate([capped, floored])[pulls > _NEGLIGIBLE]),
+        np.unique(limited[np.abs(program.ineqlin.marginals) > _NEGLIGIBLE]),
         np.flatnonzero((program.lower.marginals > _NEGLIGIBLE) & (down >= -reach)),
         np.flatnonzero((program.upper.marginals < -_NEGLIGIBLE) & (up <= reach)),
     )

@@ -37,21 +37,28 @@ class DerivativeClaim:
         return (ahead - behind) / (2 * step), _ROUNDING * (np.abs(ahead) + np.abs(behind)) / step
 
     def refuted(self, direction: Vector) -> Mask:
-        """The entries on which two step sizes agree with each other, while none agrees with the claim."""
+        """The entries on which step sizes agree with each other, while none agrees with the claim."""
         claimed = self.product(direction)
-        doubted, settled = np.isfinite(claimed), np.zeros(claimed.size, dtype=bool)
-        # Terms that cancel leave noise where the derivative is zero.
-        allowed = _TOLERANCE * np.abs(claimed) + _NOISE * max(np.abs(claimed[doubted]).max(initial=0.0), 1.0)
-        previous = np.full(claimed.size, np.nan)
+        doubted, agreements = np.isfinite(claimed), np.zeros(claimed.size, dtype=int)
+        noise = _NOISE * max(np.abs(claimed[doubted]).max(initial=0.0), 1.0)
+        previous, is_slight = np.full(claimed.size, np.nan), np.zeros(claimed.size, dtype=bool)
         for step in _STEPS:
             estimate, rounding = self.differences(direction, step)
             error = np.abs(estimate - claimed)
-            doubted &= ~(error <= allowed + rounding)
-            settled |= np.abs(estimate - previous) < error / 100
+            doubted &= ~(error <= _TOLERANCE * np.abs(claimed) + rounding)
+            is_slight |= error <= noise + rounding
+            agreements += (np.abs(estimate - previous) < error / 100) & ((estimate != 0) | ~is_slight)
             previous = estimate
             if not doubted.any():
                 break
-        return doubted & settled
+        # Terms that cancel leave a slight error where the derivative is zero. Unlike a wrong derivative in small
+        # units, that noise differs from one step size to the next.
+        return doubted & (agreements >= np.where(is_slight, 3, 1))
+
+    def has_slope(self, direction: Vector) -> Mask:
+        """The entries whose values change in proportion to the step, as noise does not."""
+        long, short = (self.differences(direction, step)[0] for step in (_STEPS[0], _STEPS[2]))
+        return np.abs(long - short) < np.abs(long) / 100
 
     def culprit(self, direction: Vector, entry: int) -> tuple[int, float, float]:
         """By halving, a variable for which `entry` is wrong, with the claimed and the estimated derivative."""
@@ -70,23 +77,39 @@ class DerivativeClaim:
         return low, claimed, estimated
 
 
-def derivative_findings(problem: ProblemAtPoint, x: Vector, rng: np.random.Generator) -> list[Finding]:
-    """Findings for the first derivatives at `x` or, where those are right, the second."""
+def direction_inside(problem: ProblemAtPoint, x: Vector, rng: np.random.Generator) -> Vector:
+    """A random direction, along which no step from `x` leaves the bounds."""
     room = np.minimum(x - problem.bounds.lb, problem.bounds.ub - x).clip(min=0)
-    lengths = np.minimum(np.maximum(np.abs(x), 1.0), room / (2 * _STEPS[0]))
-    direction = lengths * rng.uniform(0.5, 1.0, x.size) * rng.choice([-1.0, 1.0], x.size)
+    return problem.random_move(rng) * np.minimum(1.0, room / (2 * _STEPS[0] * problem.lengths))
+
+
+def first_order_claim(problem: ProblemAtPoint, x: Vector) -> DerivativeClaim:
+    return DerivativeClaim(problem.values, problem.derivatives(x).dot, x)
+
+
+def derivative_findings(
+    problem: ProblemAtPoint, x: Vector, is_constant: Mask, rng: np.random.Generator
+) -> list[Finding]:
+    """Findings for the first derivatives at `x` or, where those are right, the second."""
+    direction = direction_inside(problem, x, rng)
     findings = _first_order(problem, x, direction)
     if findings:
         return findings
     try:
-        return _second_order(problem, x, direction, rng.uniform(0.5, 1.0, 1 + problem.rows.size))
+        return _second_order(problem, x, direction, _random_weights(problem, is_constant, rng))
     except HessianUnavailableError as error:
         advice = "Solve with hessian='limited-memory', or with a method that needs no Hessian."
         return [Finding("derivative", "warning", f"Second derivatives could not be checked: {error}", advice)]
 
 
+def _random_weights(problem: ProblemAtPoint, is_constant: Mask, rng: np.random.Generator) -> Vector:
+    """For the objective and each row, such that none hides the others in a sum. A constant row's size is noise."""
+    sizes = np.append(problem.sizes.objective, problem.sizes.rows * ~is_constant)
+    return rng.uniform(0.5, 1.0, sizes.size) / np.where(sizes > 0, sizes, 1.0)
+
+
 def _first_order(problem: ProblemAtPoint, x: Vector, direction: Vector) -> list[Finding]:
-    claim = DerivativeClaim(problem.values, problem.derivatives(x).dot, x)
+    claim = first_order_claim(problem, x)
     findings = []
     for _, wrong in problem.by_function(np.flatnonzero(claim.refuted(direction))):
         position = int(wrong[0])

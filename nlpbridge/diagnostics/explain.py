@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from nlpbridge.diagnostics.conflicts import Conflict, find_conflict
@@ -91,60 +93,72 @@ def _largest(sizes: Vector) -> list[int]:
     return positions[np.argsort(-sizes[positions], kind="stable")[:_SHOWN]].tolist()
 
 
-def _excess(values: Vector, lower: Vector, upper: Vector) -> Vector:
-    with np.errstate(invalid="ignore"):
-        return np.maximum(lower - values, values - upper)
+class _Limited(NamedTuple):
+    """The constraint rows or the variables, with their limits. `sizes` are what they are measured against."""
+
+    kind: str
+    layout: Layout
+    values: Vector
+    lower: Vector
+    upper: Vector
+    multipliers: Vector
+    sizes: Vector
+
+    def limit(self, position: int, at_upper: bool) -> str:
+        relation = "==" if self.lower[position] == self.upper[position] else "<=" if at_upper else ">="
+        return f"{self.layout.entry(position)} {relation} {(self.upper if at_upper else self.lower)[position]:.6g}"
+
+    def excess(self) -> Vector:
+        """How far each is beyond its limits, where that is noticeable."""
+        with np.errstate(invalid="ignore"):
+            excess = np.maximum(self.lower - self.values, self.values - self.upper)
+        return np.where(excess > _NOTICEABLE * self.sizes, excess, 0.0)
+
+    def effects(self) -> Vector:
+        """How much a move of each limit by its own size would change the objective."""
+        return np.abs(self.multipliers) * self.sizes
 
 
-def _limit(layout: Layout, position: int, lower: Vector, upper: Vector, at_upper: bool) -> str:
-    relation = "==" if lower[position] == upper[position] else "<=" if at_upper else ">="
-    return f"{layout.entry(position)} {relation} {(upper if at_upper else lower)[position]:.6g}"
-
-
-def _sides(solution: Solution) -> list[tuple[str, Layout, Vector, Vector, Vector, Vector, Vector]]:
-    """For the rows and for the variables: their values, limits, multipliers, and what they are measured against."""
+def _rows_and_variables(solution: Solution) -> tuple[_Limited, _Limited]:
     outcome, bounds, n = solution.outcome, solution.bounds, solution.variables.size
     sizes = np.abs(np.concatenate([outcome.x, outcome.constraints])) if outcome.sizes is None else outcome.sizes
-    return [
-        ("constraint", solution.rows, outcome.constraints, bounds.cl, bounds.cu, outcome.multipliers, sizes[n:]),
-        ("bound", solution.variables, outcome.x, bounds.lb, bounds.ub, outcome.bound_multipliers, sizes[:n]),
-    ]
-
-
-def _noticeable_excess(values: Vector, lower: Vector, upper: Vector, sizes: Vector) -> Vector:
-    excess = _excess(values, lower, upper)
-    return np.where(excess > _NOTICEABLE * sizes, excess, 0.0)
+    return (
+        _Limited(
+            "constraint", solution.rows, outcome.constraints, bounds.cl, bounds.cu, outcome.multipliers, sizes[n:]
+        ),
+        _Limited("bound", solution.variables, outcome.x, bounds.lb, bounds.ub, outcome.bound_multipliers, sizes[:n]),
+    )
 
 
 def worst_rows(solution: Solution) -> str:
     """A sentence that names the violated constraints, the worst first."""
-    _, layout, values, lower, upper, _, sizes = _sides(solution)[0]
-    excess = _noticeable_excess(values, lower, upper, sizes)
+    rows, _ = _rows_and_variables(solution)
+    excess = rows.excess()
     violated = np.argsort(-excess, kind="stable")[: np.count_nonzero(excess)]
-    return f"Violated: {listed(layout, violated)}." if violated.size else ""
+    return f"Violated: {listed(rows.layout, violated)}." if violated.size else ""
 
 
 def _binding(solution: Solution) -> list[str]:
-    lines, sides = [], _sides(solution)
+    lines, both = [], _rows_and_variables(solution)
     with np.errstate(invalid="ignore"):
-        strongest = max(np.nanmax(np.abs(side[5]) * side[6], initial=0.0) for side in sides)
-        for kind, layout, values, lower, upper, multipliers, sizes in sides:
-            effects, gaps = np.abs(multipliers) * sizes, np.where(multipliers > 0, upper - values, values - lower)
+        strongest = max(np.nanmax(limited.effects(), initial=0.0) for limited in both)
+        for limited in both:
+            kind, _, values, lower, upper, multipliers, sizes = limited
+            effects, gaps = limited.effects(), np.where(multipliers > 0, upper - values, values - lower)
             holds = (gaps <= 1e-3 * sizes) & (effects >= _NOTICEABLE * strongest) & (lower < upper)
             for k in _largest(np.where(holds, effects, 0.0)):
-                limit = _limit(layout, k, lower, upper, multipliers[k] > 0)
-                lines.append(f"  {kind} {limit}, multiplier {multipliers[k]:.4g}")
+                lines.append(f"  {kind} {limited.limit(k, multipliers[k] > 0)}, multiplier {multipliers[k]:.4g}")
     return ["The inequalities that hold the solution most firmly:", *lines] if lines else []
 
 
 def _violations(solution: Solution) -> list[str]:
     lines = []
-    for kind, layout, values, lower, upper, _, sizes in _sides(solution):
-        excess = _noticeable_excess(values, lower, upper, sizes)
+    for limited in _rows_and_variables(solution):
+        values, excess = limited.values, limited.excess()
         if count := np.count_nonzero(excess):
-            lines.append(f"{counted(int(count), kind)} of {layout.size:,} violated, the worst first:")
+            lines.append(f"{counted(int(count), limited.kind)} of {values.size:,} violated, the worst first:")
         for k in _largest(excess):
-            limit = _limit(layout, k, lower, upper, values[k] > upper[k])
+            limit = limited.limit(k, values[k] > limited.upper[k])
             lines.append(f"  {limit}, but it is {values[k]:.6g} (off by {excess[k]:.3g})")
     return lines
 
@@ -192,7 +206,7 @@ def _causes(solution: Solution) -> list[str]:
     lines: list[str] = []
     explained: set[str] = set()
     jacobian = problem.jacobian(problem.x)
-    for row in _largest(_noticeable_excess(values, solution.bounds.cl, solution.bounds.cu, _sides(solution)[0][6])):
+    for row in _largest(_rows_and_variables(solution)[0].excess()):
         if solution.rows.block_at(row).name in explained:
             continue
         explained.add(solution.rows.block_at(row).name)

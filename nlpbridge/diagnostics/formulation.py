@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import scipy.sparse
 
+from nlpbridge.diagnostics.differences import direction_inside, first_order_claim
 from nlpbridge.diagnostics.findings import Finding
 from nlpbridge.diagnostics.formatting import by_block, listed
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
@@ -15,7 +16,7 @@ from nlpbridge.errors import counted
 from nlpbridge.nlp import Mask, Vector
 
 _SAME = 1e-9
-NOISE = 1e-14  # the slope that rounding leaves on a constant such as softmax(x).sum()
+_NOISE = 1e-12  # the most change that rounding shows in a constant such as softmax(x).sum()
 
 Derivatives: TypeAlias = scipy.sparse.csr_array
 
@@ -41,10 +42,21 @@ def unused_variables(problem: ProblemAtPoint, everywhere: Sequence[Derivatives])
         yield Finding("unused", "warning", message, advice)
 
 
-def constant_rows(problem: ProblemAtPoint, everywhere: Sequence[Derivatives]) -> Iterator[Finding]:
+def is_constant(
+    problem: ProblemAtPoint, everywhere: Sequence[Derivatives], x: Vector, rng: np.random.Generator
+) -> Mask:
+    """Per row. Finite differences at `x` tell noise from slopes that are tiny because of the row's units."""
+    changes = largest([matrix.multiply(problem.lengths).tocsr() for matrix in everywhere], 1)[1:]
+    is_tiny = changes <= _NOISE
+    if (is_tiny & (changes > 0)).any():
+        return is_tiny & ~first_order_claim(problem, x).has_slope(direction_inside(problem, x, rng))[1:]
+    return is_tiny
+
+
+def constant_rows(problem: ProblemAtPoint, is_constant: Mask) -> Iterator[Finding]:
     values = problem.evaluator.constraints(problem.x)
     violated = (values < problem.bounds.cl - _SAME) | (values > problem.bounds.cu + _SAME)
-    for _, rows in by_block(problem.rows, np.flatnonzero(largest(everywhere, 1)[1:] <= NOISE)):
+    for _, rows in by_block(problem.rows, np.flatnonzero(is_constant)):
         hopeless = rows[violated[rows]]
         names = listed(problem.rows, hopeless if hopeless.size else rows)
         message = f"Constraint {names} is constant: no variable changes it beyond rounding at any point tried."
@@ -63,7 +75,8 @@ def duplicate_rows(
 ) -> list[Finding]:
     """Rows that are multiples of each other, up to an offset. `values` are the rows' values at any one point."""
     # Such rows, and almost surely no others, have proportional derivatives along random directions.
-    prints = np.hstack([(derivatives @ rng.normal(size=(problem.x.size, 2)))[1:] for derivatives in nearby])
+    lengths = problem.lengths[:, None]
+    prints = np.hstack([(matrix @ (lengths * rng.normal(size=(lengths.size, 2))))[1:] for matrix in nearby])
     factors = prints[:, :1]
     prints = prints / factors
     low, high = np.sort(np.column_stack([problem.bounds.cl - values, problem.bounds.cu - values]) / factors, axis=1).T
@@ -99,14 +112,9 @@ def _duplicates(problem: ProblemAtPoint, pairs: list[tuple[int, int]], contradic
 
 
 def too_many_equalities(problem: ProblemAtPoint) -> Iterator[Finding]:
-    equalities, free = (
-        int(np.sum(problem.bounds.cl == problem.bounds.cu)),
-        int(np.sum(problem.bounds.lb < problem.bounds.ub)),
-    )
+    bounds = problem.bounds
+    equalities, free = int(np.sum(bounds.cl == bounds.cu)), int(np.sum(bounds.lb < bounds.ub))
     if equalities > free:
         message = f"There are more equalities ({equalities:,}) than free variables ({free:,})."
-        advice = (
-            "That solves only if they agree exactly, as redundant ones do. For data that are to be fitted, minimise "
-        )
-        advice += "the sum of their squared errors."
+        advice = "That solves only if they agree exactly, as redundant ones do. To fit data, use LeastSquares."
         yield Finding("overdetermined", "warning", message, advice)

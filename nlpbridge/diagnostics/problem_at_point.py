@@ -15,7 +15,8 @@ from nlpbridge.diagnostics.formatting import by_block
 from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.nlp import Bounds, Evaluator, Indices, Vector, jacobian_matrix
-from nlpbridge.solvers import Scales
+from nlpbridge.solvers import Scales, Task
+from nlpbridge.solvers.sizes import Sizes, infer_sizes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,6 +34,20 @@ class ProblemAtPoint:
     @cached_property
     def evaluator(self) -> Evaluator:
         return self.capture.evaluator(self.params)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        """Typical magnitudes, as a solve that started here would take them to be."""
+        return infer_sizes(Task(self.evaluator, self.x, self.bounds, scales=self.scales), self.x, np.abs(self.x))
+
+    @cached_property
+    def lengths(self) -> Vector:
+        """Per variable, a move that is neither tiny nor vast in its own units."""
+        return np.maximum(np.abs(self.x), self.sizes.variables)
+
+    def random_move(self, rng: np.random.Generator) -> Vector:
+        """A move of every variable by about its length."""
+        return self.lengths * rng.uniform(0.5, 1.0, self.x.size) * rng.choice([-1.0, 1.0], self.x.size)
 
     def values(self, x: Vector) -> Vector:
         """The objective, and then the constraint rows."""

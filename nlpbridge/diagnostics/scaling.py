@@ -8,22 +8,20 @@ import numpy as np
 
 from nlpbridge.diagnostics.findings import Finding
 from nlpbridge.diagnostics.formatting import by_block, listed
-from nlpbridge.diagnostics.formulation import NOISE, Derivatives, largest
+from nlpbridge.diagnostics.formulation import Derivatives, largest
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.nlp import Mask, Vector
-from nlpbridge.solvers import Task
 from nlpbridge.solvers.rescaling import in_other_units
-from nlpbridge.solvers.sizes import infer_sizes
 
 WELL_SCALED = 1e6  # solvers' tolerances are absolute, near 1e-8, and so assume numbers within this factor of one
 _ADVICE = "A solve infers scales from the start. To be sure, give the typical magnitude as {}, or change the units."
 
 
-def bad_scaling(problem: ProblemAtPoint, here: Derivatives, nearby: Sequence[Derivatives]) -> Iterator[Finding]:
-    """Whatever has been given a scale is left out."""
-    given = problem.scales
-    task = Task(problem.evaluator, problem.x, problem.bounds, scales=given)
-    sizes = infer_sizes(task, problem.x, np.abs(problem.x))
+def bad_scaling(
+    problem: ProblemAtPoint, here: Derivatives, nearby: Sequence[Derivatives], is_constant: Mask
+) -> Iterator[Finding]:
+    """Whatever has been given a scale is left out, and so are the rows that are constant."""
+    given, sizes = problem.scales, problem.sizes
     of_variables = _is_inferred(given.variables, problem.x.size) & (problem.bounds.lb < problem.bounds.ub)
     of_functions = np.concatenate([[given.objective is None], _is_inferred(given.rows, problem.rows.size)])
 
@@ -32,7 +30,7 @@ def bad_scaling(problem: ProblemAtPoint, here: Derivatives, nearby: Sequence[Der
     here, nearby = here.multiply(unit).tocsr(), [matrix.multiply(unit).tocsr() for matrix in nearby]
     steepest, flattest = largest([here], 1), largest([here, *nearby], 1)
     changes = np.concatenate([[sizes.objective_in_all], sizes.rows])
-    varies, reported = np.concatenate([flattest[:1] > 0, flattest[1:] > NOISE]), set()
+    varies, reported = (flattest > 0) & np.append(True, ~is_constant), set()
     for phrase, figures, is_extreme in (
         ("the derivatives of {} are as large as", steepest, steepest >= WELL_SCALED),
         ("the derivatives of {} are at most", flattest, flattest <= 1 / WELL_SCALED),

@@ -177,3 +177,9 @@ def test_the_number_of_evaluations_does_not_grow_with_the_problem(monkeypatch):
     rows = nb.Constraint(lambda x: x[1:] * x[:-1], upper=9)
     assert nb.Problem(rosenbrock, torch.ones(20_000), constraints=rows).check().ok
     assert len(counts) < 20
+
+
+def test_the_noise_of_many_constant_rows_is_not_taken_for_a_wrong_derivative():
+    rows = nb.Constraint(lambda x: x.softmax(1).sum(1) - 1, upper=1)
+    start = torch.randn(3000, 7, generator=torch.Generator().manual_seed(0))
+    assert "and 2,996 more" in only_finding(nb.Problem(squares, start, constraints=rows), "constant").message

@@ -11,7 +11,7 @@ from torch import Tensor
 from nlpbridge.loops.inverse import max_abs
 
 ROUNDING = 8  # units in the last place
-# Moves that are within `tol * (1 + abs(entry))`, and have not shrunk for this many steps, are taken for noise.
+# Moves within `tol * (1 + abs(entry))` that have neither shrunk nor grown for this many steps are taken for noise.
 PATIENCE = 25
 
 
@@ -22,8 +22,8 @@ class Progress:
         self._step, self._tol = step, tol
         self._peaks = start.abs()
         self._noise = torch.zeros_like(start)
-        self._probes = self._steps_without_gain = 0
-        self._least_move = math.inf
+        self._probes = self._steps_without_trend = 0
+        self._least_move, self._most_move = math.inf, 0.0
 
     def has_settled(self, previous: Tensor, point: Tensor, is_last: bool) -> bool:
         """Whether the loop may end at `point`, which is the step from `previous`."""
@@ -41,9 +41,14 @@ class Progress:
         if not is_moving.any():
             return True
         move = max_abs(moves * is_moving)
-        self._steps_without_gain = 0 if move < self._least_move else self._steps_without_gain + 1
-        self._least_move = min(move, self._least_move)
-        return (is_last or self._steps_without_gain >= PATIENCE) and bool((is_near | ~is_moving).all())
+        has_trend = move < self._least_move or move > self._most_move
+        self._steps_without_trend = 0 if has_trend else self._steps_without_trend + 1
+        if move < self._least_move:
+            self._least_move = self._most_move = move
+        self._most_move = max(move, self._most_move)
+        if is_last and has_trend:  # still under way, so a loop in small units must be judged in those
+            is_near = moves <= tol * (min(1.0, max_abs(self._peaks)) + sizes)
+        return (is_last or self._steps_without_trend >= PATIENCE) and bool((is_near | ~is_moving).all())
 
     def _probe(self, previous: Tensor, point: Tensor, rounding: float) -> None:
         """Measure how much each entry of the step moves when those that are not yet still are rounded otherwise."""

@@ -234,7 +234,7 @@ class OutputJacobian:
 
     def _require_same(self, index: int, outputs: Tensor) -> None:
         if index < len(self._outputs) and outputs.shape == self._outputs[index].shape:
-            tolerance = torch.finfo(outputs.dtype).eps ** 0.5
-            if torch.allclose(outputs, self._outputs[index], tolerance, tolerance, equal_nan=True):
+            tolerance, size = torch.finfo(outputs.dtype).eps ** 0.5, outputs.nan_to_num(0.0, 0.0, 0.0).abs().mean()
+            if torch.allclose(outputs, self._outputs[index], tolerance, tolerance * float(size), equal_nan=True):
                 return
         raise ModelError("the batches changed between products; a Jacobian's rows need a fixed order: do not shuffle")

@@ -221,6 +221,10 @@ def test_data_that_changes_between_products_is_refused():
         nb.curvature.hessian(mlp(), LOSS, loader(drop_last=True)) @ ONES
     with pytest.raises(nb.ModelError, match="do not shuffle"):
         nb.curvature.jacobian(mlp(), loader()) @ ONES
+    in_small_units = mlp()
+    in_small_units.register_forward_hook(lambda module, inputs, outputs: 1e-12 * outputs)
+    with pytest.raises(nb.ModelError, match="do not shuffle"):
+        nb.curvature.jacobian(in_small_units, loader()) @ ONES
 
 
 @pytest.mark.cuda

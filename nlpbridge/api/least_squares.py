@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nlpbridge.api.problem import Problem
+from nlpbridge.compiler.capture.torch_internals import never_compiled
 from nlpbridge.modeling.constraints import Constraint
 from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.fit import read_loss
@@ -24,6 +25,7 @@ class LeastSquares(Problem):
     are constraints. Its result has `residuals`, and `standard_errors()` for the estimates.
     """
 
+    @never_compiled
     def __init__(
         self,
         residuals: Callable[..., Any],
@@ -39,17 +41,8 @@ class LeastSquares(Problem):
         scale: Any = None,
         objective_scale: float | None = None,
     ) -> None:
+        cost = read_loss(loss, loss_scale)
         definition = Definition(
-            residuals,
-            x0,
-            lower,
-            upper,
-            constraints,
-            params,
-            False,
-            engine,
-            scale,
-            objective_scale,
-            read_loss(loss, loss_scale),
+            residuals, x0, lower, upper, constraints, params, engine, scale, objective_scale, loss=cost
         )
         self._define(definition, params)

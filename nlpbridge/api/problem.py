@@ -75,7 +75,7 @@ class Problem:
         objective_scale: float | None = None,
     ) -> None:
         definition = Definition(
-            objective, x0, lower, upper, constraints, params, maximize, engine, scale, objective_scale
+            objective, x0, lower, upper, constraints, params, engine, scale, objective_scale, maximize=maximize
         )
         self._define(definition, params)
 

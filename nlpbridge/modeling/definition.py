@@ -40,10 +40,11 @@ class Definition:
         upper: Any,
         constraints: Any,
         params: Mapping[str, Any] | None,
-        maximize: bool,
         engine: str,
-        scale: Any = None,
-        objective_scale: Any = None,
+        scale: Any,
+        objective_scale: Any,
+        *,
+        maximize: bool = False,
         loss: Loss | None = None,
     ) -> None:
         """With a `loss`, `objective` returns residuals."""

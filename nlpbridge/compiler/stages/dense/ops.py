@@ -240,7 +240,7 @@ class MatrixProduct(DenseOp):
 
 def batched_matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for a batch `b`; a batch of one becomes a single, faster, matrix product."""
-    return a @ (b[0] if len(b) == 1 else b)
+    return a @ b.squeeze(0)  # unlike that of b[0], its backward pass copies nothing
 
 
 class OpaqueCall(DenseOp):

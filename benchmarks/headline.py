@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import closed_loop, race, report, solves
 from benchmarks.measure import Scoreboard
-from benchmarks.peer import Casadi
+from benchmarks.peer import in_each_mode
 from benchmarks.plants import PLANTS
 from benchmarks.workloads import WORKLOADS, warm_up
 
@@ -32,7 +32,7 @@ def main() -> None:
     for name in (name for name in names if name in solves.CASES):
         # Building CasADi's functions takes longer than all else, so both measurements share them.
         workload = solves.CASES[name]()
-        peers = [Casadi(workload, mode) for mode in workload.casadi_modes]
+        peers = in_each_mode(workload)
         results.solves.append(solves.measure(name, workload, peers, board))
         if name in WORKLOADS:
             results.rounds.append(race.measure(name, workload, peers, board))

@@ -65,3 +65,7 @@ class Casadi:
         start = time.perf_counter()
         found = self.solver(**dict(zip(("x0", "lbx", "ubx", "lbg", "ubg"), self.limits, strict=True)))
         return float(found["f"]), time.perf_counter() - start, self.solver.stats()
+
+
+def in_each_mode(w: Workload) -> list[Casadi]:
+    return [Casadi(w, mode) for mode in w.casadi_modes]

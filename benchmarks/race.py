@@ -14,7 +14,7 @@ from scipy.sparse import coo_array, issparse
 from benchmarks import report
 from benchmarks.by_hand import MOST_VARIABLES, DenseAutograd
 from benchmarks.measure import Scoreboard, best_seconds, chosen, timed
-from benchmarks.peer import Casadi
+from benchmarks.peer import Casadi, in_each_mode
 from benchmarks.workloads import WORKLOADS, Workload, as_problem, warm_up
 
 # name: (least speed-up of a round over CasADi, most set-up time as a multiple of CasADi's in its first mode)
@@ -102,7 +102,7 @@ def main() -> None:
     warm_up()
     for name in names:
         workload = WORKLOADS[name]()
-        rows.append(measure(name, workload, [Casadi(workload, mode) for mode in workload.casadi_modes], board))
+        rows.append(measure(name, workload, in_each_mode(workload), board))
     print(f"\n{report.rounds_table(rows)}")
     board.finish()
 

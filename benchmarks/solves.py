@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from benchmarks import report
 from benchmarks.measure import Scoreboard, chosen, timed
-from benchmarks.peer import Casadi
+from benchmarks.peer import Casadi, in_each_mode
 from benchmarks.workloads import WORKLOADS, Workload, acopf, as_problem, warm_up
 
 CASES = {"acopf": acopf, "pegase": lambda: acopf("case1354_pegase")} | WORKLOADS
@@ -54,7 +54,7 @@ def main() -> None:
     warm_up()
     for name in names:
         workload = CASES[name]()
-        rows.append(measure(name, workload, [Casadi(workload, mode) for mode in workload.casadi_modes], board))
+        rows.append(measure(name, workload, in_each_mode(workload), board))
     print(f"\n{report.solves_table(rows)}")
     board.finish()
 

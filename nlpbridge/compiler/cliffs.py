@@ -15,7 +15,7 @@ import numpy as np
 
 from nlpbridge.compiler.capture.faults import quote_line
 from nlpbridge.compiler.capture.rules.opaque import COUPLING, INDEXING, ORDERING
-from nlpbridge.compiler.ir.graph import Kind, Line, Node, Opaque, toposort
+from nlpbridge.compiler.ir.graph import FACTORED, Kind, Line, Node, Opaque, toposort
 from nlpbridge.compiler.lowering.partition import is_curved, pass_cost, rank_bounds
 from nlpbridge.errors import counted
 
@@ -125,6 +125,8 @@ def _fan_in(nodes: Sequence[Node], ranks: dict[Node, int]) -> dict[Node, int]:
     for node in filter(ranks.__contains__, nodes):
         if node.kind is Kind.SUM:
             terms = node.args[0].size // node.size
+        elif node.kind in FACTORED:
+            terms = node.args[0].size // node.shape[0]
         elif node.kind in (Kind.CUMSUM, Kind.MATMUL, Kind.OPAQUE):
             terms = node.args[0].shape[-1]
         else:

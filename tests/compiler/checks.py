@@ -9,19 +9,36 @@ import scipy.sparse as sp
 import torch
 
 import nlpbridge as nb
+from nlpbridge.compiler.capture.rules import linear_algebra
 from nlpbridge.compiler.codegen import kernels
 from nlpbridge.compiler.lowering import batching, partition, splitting
 from nlpbridge.compiler.stages import transfer
-from nlpbridge.compiler.stages.dense import stage
+from nlpbridge.compiler.stages.dense import matrix_rules, stage
 
 # Small problems take the routes meant for large ones when the thresholds are lowered.
+WHOLE_MATRICES = [
+    (linear_algebra, "MODEST", 0),
+    (linear_algebra, "SPARSE_SHARE", 0),
+    (matrix_rules, "LARGEST_UNSPLIT", 3),
+]
 ROUTES = {
     "native": [],
     "unoptimised": [(kernels, "LONG", 0)],
     "split": [(splitting, "COST_IN_ALL", 0)],
-    "staged": [(partition, "LARGEST_INLINED_PRODUCT", 0), (partition, "WIDE", 4), (batching, "SMALLEST_PRODUCT", 0)],
+    "staged": [
+        (partition, "LARGEST_INLINED_PRODUCT", 0),
+        (partition, "WIDE", 4),
+        (batching, "SMALLEST_PRODUCT", 0),
+        *WHOLE_MATRICES,
+    ],
     "device": [(transfer, "is_remote", lambda device: True)],
-    "swept": [(transfer, "is_remote", lambda device: True), (stage, "MAX_TANGENTS", 0), (stage, "FEW_TANGENTS", 0)],
+    "swept": [
+        (transfer, "is_remote", lambda device: True),
+        (stage, "MAX_TANGENTS", 0),
+        (stage, "FEW_TANGENTS", 0),
+        (stage, "LARGE", 0),
+        *WHOLE_MATRICES,
+    ],
 }
 
 

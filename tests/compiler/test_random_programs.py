@@ -127,6 +127,9 @@ STRUCTURE = {
     "cholesky solve": lambda a, b: torch.cholesky_solve(b.repeat(2)[:9, None], torch.linalg.cholesky(regular(a, 9)))[
         3:, 0
     ],
+    "density": lambda a, b: (
+        torch.distributions.MultivariateNormal(b.repeat(2)[:9], regular(a, 9)).log_prob(torch.ones(9)) * b
+    ),
     "triangular solve": lambda a, b: torch.linalg.solve_triangular(regular(a, 3), b.view(3, 2), upper=True).reshape(-1),
     "exponential": lambda a, b: torch.linalg.matrix_exp(within_one(a[:4]).view(2, 2) * b[0].sin()).view(4)[INDEX % 4],
     "few lanes": lambda a, b: torch.linalg.cholesky(torch.eye(SIZE) + positive(a[0]) * MATRIX @ MATRIX.T) @ b,

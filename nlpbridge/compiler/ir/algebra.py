@@ -114,8 +114,7 @@ def _product_by_solving(a: Node, b: Node) -> Node | None:
     for inverse, other, is_last in ((a, b, False), (b, a, True)):
         if solve := a.graph.facts.get(("inverse", inverse)):
             other, axes = views.reshape(other, (1, *other.shape)[-3:]), (0, 2, 1) if is_last else (0, 1, 2)
-            found = solve(views.permute(other, axes), transposed=is_last)
-            return found and views.permute(found, axes)
+            return views.permute(solve(views.permute(other, axes), transposed=is_last), axes)
     return None
 
 

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +36,22 @@ class Kind(IntEnum):
     SPARSE = auto()  # a CSR matrix that multiplies the two-dimensional argument from the left
     MATMUL = auto()  # nothing; (batch, m, k) times (batch, k, n)
     OPAQUE = auto()  # an Opaque
+    # These have a Factoring. Their first argument is the batch of matrices to factorise, without its derivative, and
+    # the second is the same with it. Each result has three axes. See matrices/whole.py.
+    SOLVE = auto()  # the third argument holds the right sides
+    CHOLESKY = auto()
+    DET = auto()
+    LOGDET = auto()  # of the determinant's size
+    SIGN = auto()  # the determinant's; no second argument
+    INFO = auto()  # 0 unless the factorisation fails; no second argument
+
+
+FACTORED = frozenset({Kind.SOLVE, Kind.CHOLESKY, Kind.DET, Kind.LOGDET, Kind.SIGN, Kind.INFO})
+
+
+class Factoring(NamedTuple):
+    method: Literal["lu", "cholesky", "lower", "upper"]  # a triangle is its own factor
+    transposed: bool = False  # the node's second argument is the transpose of its first
 
 
 class Strides(NamedTuple):

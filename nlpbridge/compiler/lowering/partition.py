@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nlpbridge.compiler.ir.graph import Kind, Node, toposort
+from nlpbridge.compiler.ir.graph import FACTORED, Kind, Node, toposort
 from nlpbridge.compiler.ir.reporting import shortened
 from nlpbridge.errors import counted
 
@@ -45,6 +45,8 @@ NODE_COST, STAGE_COST = 2000, 20_000
 BLAS_GAIN = 16  # how many of a large product's operations take the time of one other
 # A dense Hessian in more variables than this is never built.
 MOST_FOR_A_DENSE_HESSIAN = 9000
+_BY_BLAS = FACTORED | {Kind.MATMUL}
+_IN_BLOCKS = FACTORED | {Kind.OPAQUE}
 _PIECEWISE_LINEAR = frozenset({"add", "sub", "relu", "maximum", "minimum", "where", "mask", "abs"})
 
 Users = dict[Node, list[Node | None]]  # None stands for whoever takes the results
@@ -73,6 +75,10 @@ def scalar_cost(node: Node) -> int:
     """About how many scalar operations the node is."""
     if node.kind is Kind.MATMUL:
         return 2 * node.size * node.args[0].shape[-1]
+    if node.kind is Kind.SOLVE:
+        return 2 * node.size * node.shape[1]
+    if node.kind in (Kind.CHOLESKY, Kind.DET, Kind.LOGDET):
+        return 2 * node.args[0].size * node.args[0].shape[-1]
     if node.kind is Kind.SPARSE:
         return 2 * node.data.nnz * node.shape[1]
     if node.kind is Kind.SUM:
@@ -103,7 +109,7 @@ def partition(results: Sequence[Node], given: Sequence[Region]) -> list[Node | R
 
 def pass_cost(nodes: Iterable[Node]) -> int:
     """The cost of one forward or backward pass over these nodes of a stage, in scalar operations."""
-    return sum(scalar_cost(node) // (BLAS_GAIN if node.kind is Kind.MATMUL else 1) for node in nodes)
+    return sum(scalar_cost(node) // (BLAS_GAIN if node.kind in _BY_BLAS else 1) for node in nodes)
 
 
 def _heavy(nodes: list[Node]) -> set[Node]:
@@ -118,7 +124,9 @@ def _heavy(nodes: list[Node]) -> set[Node]:
         heavy.update(found)
 
     add({node for node in nodes if node.kind is Kind.OPAQUE}, "the operation has no rule")
-    add(_fanning_out(nodes, heavy), "a few numbers are spread into the wide input of an operation without a rule")
+    factored = {node for node in nodes if node.kind in FACTORED}
+    add(factored | {node.args[0] for node in factored if node.args[0].args}, "a whole matrix is factorised")
+    add(_fanning_out(nodes), "a few numbers are spread into the wide input of such an operation")
     large = {node for node in nodes if node.kind is Kind.MATMUL and scalar_cost(node) > 2 * LARGEST_INLINED_PRODUCT}
     add(large, "the matrix product is too large to expand into scalars")
     costs = np.sort([scalar_cost(node) for node in nodes if node.shape and node not in heavy])
@@ -142,13 +150,14 @@ def rank_bounds(nodes: Sequence[Node]) -> dict[Node, int]:
     return found
 
 
-def _fanning_out(nodes: list[Node], opaque: set[Node]) -> set[Node]:
-    """The nodes that spread a few numbers into the wide input of an opaque node.
+def _fanning_out(nodes: list[Node]) -> set[Node]:
+    """The nodes that spread a few numbers into the wide input of an opaque node or a factorisation.
 
     An example is the covariance matrix that three hyperparameters determine, on its way to a Cholesky factorisation.
     A stage's Hessian is dense in its inputs, so the stage must start from the three numbers and not from the matrix.
     """
-    blocks = [node.args[0] for node in opaque if node.active and node.args[0].shape[1] >= WIDE]
+    blocks = [node.args[node.kind in FACTORED] for node in nodes if node.active and node.kind in _IN_BLOCKS]
+    blocks = [block for block in blocks if block.active and block.size >= WIDE * block.shape[0]]
     if not blocks:
         return set()
     rank_bound = rank_bounds(nodes)
@@ -156,7 +165,7 @@ def _fanning_out(nodes: list[Node], opaque: set[Node]) -> set[Node]:
     def is_redundant(node: Node) -> bool:
         return node.active and node.size >= WIDE and rank_bound[node] < node.size
 
-    roots = [block for block in blocks if rank_bound[block] < block.shape[1]]
+    roots = [block for block in blocks if rank_bound[block] * block.shape[0] < block.size]
     return {node for node in toposort(roots, is_redundant) if is_redundant(node)}
 
 
@@ -257,6 +266,8 @@ def _add_wide_arguments(nodes: list[Node], dense: set[Node], users: Users) -> No
 
 def is_curved(node: Node) -> bool:
     """Whether it may have a second derivative."""
+    if node.active and node.kind in FACTORED:
+        return node.args[1].active
     if not node.active or node.kind not in (Kind.ELEMENTWISE, Kind.MATMUL, Kind.OPAQUE):
         return False
     if node.kind is Kind.OPAQUE:

@@ -48,6 +48,11 @@ CASES = {
         linalg.solve(general(x, n, 2, 1), spread(x, 2, 2, n), left=False),
     ),
     "constant matrix": lambda x, n: few(linalg.solve(general(random(4), n), spread(x, n, 2))),
+    "lu": lambda x, n: few(
+        linalg.lu_solve(*linalg.lu_factor(general(x, n, 2)), spread(x, 2, n, 2), adjoint=True),
+        linalg.lu_solve(*linalg.lu_factor(general(x, n)), spread(x, 1, n), left=False),
+        linalg.lu_solve(*linalg.lu_factor(general(random(4), n)), spread(x, n, 1)),
+    ),
     "inverse": lambda x, n: few(linalg.inv(general(x, n, 2))),
     "determinants": lambda x, n: few(*linalg.slogdet(general(x, n, 2)), linalg.det(general(x, n) / 2)),
     "cholesky": lambda x, n: few(
@@ -159,6 +164,14 @@ def test_only_the_assembled_entries_reach_one_factorisation(name, monkeypatch):
     assert len(calls) == 1
 
 
+def test_a_long_batch_of_small_matrices_goes_to_lapack():
+    def rows(x):
+        return few(linalg.solve(general(x, 7, 90), spread(x, 90, 7)), linalg.det(general(x, 7, 90) / 2))
+
+    stages = check(rows, random(4))._model.engine.program.stages
+    assert {"opaque solve", "det"} <= {node.operation for stage in stages for node in stage.region.nodes}
+
+
 def test_independent_systems_keep_their_pattern_in_blocks():
     def batched(x):
         return linalg.solve(torch.stack([general(row, 9) for row in x]), random(3, 9))
@@ -192,11 +205,12 @@ def test_a_failed_factorisation_gives_nan_and_pytorchs_info(n):
         assert np.isnan(as_constraint(rows, [1.0, 1.0, 1.0]).constraints([1.0, 1.0, 0.0])).all()
 
 
-@pytest.mark.parametrize("n", [5, 9])
-@pytest.mark.parametrize("missing", [1, 2, 3])
+@pytest.mark.parametrize("n", [5, 9, 90])
+@pytest.mark.parametrize("missing", [0, 1, 2, 3])
 def test_a_determinant_at_a_singular_matrix(n, missing):
     """That of M (diag(d) + t₀ T₀ + t₁ T₁) is det M times a polynomial, here with T₁ off the diagonal."""
     mixing = random(n, n) * torch.logspace(-6, 6, n, dtype=torch.float64)[:, None]
+    mixing /= linalg.det(mixing).abs() ** (1 / n)
     diagonal, across = (torch.arange(n) >= missing).double(), torch.zeros(n, n, dtype=torch.float64)
     across[0, 1] = across[1, 0] = 1
 
@@ -209,9 +223,9 @@ def test_a_determinant_at_a_singular_matrix(n, missing):
         torch.zeros(2).double(),
     )
     assert_close(problem.gradient(at.numpy()), torch.autograd.functional.jacobian(polynomial, at))
-    assert_close(
-        problem.hessian_matrix(at.numpy(), np.zeros(0)).toarray(), torch.autograd.functional.hessian(polynomial, at)
-    )
+    hessian = torch.autograd.functional.hessian(polynomial, at)
+    assert_close(problem.hessian_matrix(at.numpy(), np.zeros(0)).toarray(), hessian)
+    assert_close(problem.hessian_vector(at.numpy(), np.ones(2), np.zeros(0)), hessian.sum(1))
 
 
 def test_the_stiffest_bar_for_its_volume():

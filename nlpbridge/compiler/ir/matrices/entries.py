@@ -52,6 +52,16 @@ class Entries:
         """Of a batch of matrices, where any can be other than zero."""
         return self.addresses.any(0)
 
+    def source_of(self, read: Mask) -> Node | None:
+        """A source, or its transpose, that has these matrices' entries wherever the (n, n) mask `read` holds."""
+        used = self.addresses[:, read]
+        number, shape = int(used[0, 0]) >> views.SOURCE_SHIFT, self.addresses.shape
+        if self.sources[number].size == self.addresses.size:
+            for axes in ((0, 1, 2), (0, 2, 1)):
+                if np.array_equal(views.addresses(number, shape).transpose(axes)[:, read], used):
+                    return views.permute(views.reshape(self.sources[number], shape), axes)
+        return None
+
     def are_active(self, index: Any) -> Mask:
         return np.array([source.active for source in self.sources])[self.addresses[index] >> views.SOURCE_SHIFT]
 
@@ -101,6 +111,8 @@ def _through(node: Node, args: list[Indices], sources: list[Node]) -> Indices:
     args = list(np.broadcast_arrays(*args))
     if node.data == "where" and node.args[0].is_constant:
         return np.where(args[0] != 0, args[1], args[2])
+    if node.data == "add" and not np.logical_and(*args).any():  # such as a triangle and its mirror image
+        return args[0] + args[1]
     support = _SUPPORT[node.data](*(arg != 0 for arg in args))
     if support.all():
         return _added(sources, node)

@@ -29,12 +29,11 @@ from nlpbridge.nlp import Indices
 
 # With several right sides, the most entries in the Jacobian of G's products, and the most scalars in those with E.
 MOST_FOR_MANY_SIDES = 2_000_000
-MOST_FOR_A_DETERMINANT = 600_000  # multiplications in each of its two products
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Factorised(Opaque):
-    """What a system's factorisation gives: a `Solve`, or by its name "info", "slogdet" or "det".
+    """What a system's factorisation gives: a `Solve`, or by its name "info" or "slogdet".
 
     The node's last argument is the system's entries. `function` serves on a device, and to trace a NaN.
     """
@@ -68,29 +67,6 @@ def _product(a: Node, b: Node) -> Node:
     return views.reshape(algebra.sum_over(terms, [2]), (*a.shape[:2], b.shape[2]))
 
 
-def _determinant_coefficients(matrices: Tensor) -> Tensor:
-    """One above another: P, Q, cᵢⱼ / 2, cᵢ and the determinant. P and Q, from an SVD, make P A Q diagonal.
-
-    With F = P E Q, the determinant changes by Σ cᵢ Fᵢᵢ + Σ cᵢⱼ (Fᵢᵢ Fⱼⱼ - Fᵢⱼ Fⱼᵢ) / 2, where each c is proportional
-    to the product of the other singular values. Rows and columns are scaled first, so that their units do not matter.
-    """
-    scaled, sizes = matrices.nan_to_num(0, 0, 0), []
-    for axis in (2, 1):
-        largest = scaled.abs().amax(axis, keepdim=True)
-        sizes.append(largest.masked_fill(largest == 0, 1.0))
-        scaled = scaled / sizes[-1]
-    left, values, right = torch.linalg.svd(scaled)
-    factor = torch.linalg.det(left @ right)[:, None, None] * (sizes[0] * sizes[1].mT).prod(1, keepdim=True)
-    is_own = torch.eye(values.shape[1], dtype=torch.bool, device=values.device)
-    others = torch.where(is_own, 1.0, values[:, None])
-    singles, pairs = (
-        others.prod(2)[:, None],
-        torch.where(is_own, 1.0, others[:, :, None]).prod(3).masked_fill(is_own, 0),
-    )
-    value = torch.linalg.det(matrices)[:, None, None].expand_as(singles)
-    return torch.cat([(left / sizes[0]).mT, (right / sizes[1]).mT, factor * pairs / 2, factor * singles, value], 1)
-
-
 class System:
     """A batch of (n, n) matrices. If `is_definite`, they are symmetric, and fail unless positive definite."""
 
@@ -108,11 +84,13 @@ class System:
         """Per matrix, as in PyTorch, 0 unless the factorisation fails."""
         return self._fact("info", 1)
 
-    def solve(self, right: Node, transposed: bool = False) -> Node | None:
-        """For a (batch, n, k) right side; None if that is too wide."""
+    def can_solve(self, width: int) -> bool:
+        """Whether a right side with that many columns is narrow enough."""
+        return width == 1 or self.batch * self.size**2 * width <= MOST_FOR_MANY_SIDES
+
+    def solve(self, right: Node, transposed: bool = False) -> Node:
+        """For a (batch, n, k) right side."""
         (rows, cols), width = self._active[:: -1 if transposed else 1], right.shape[-1]
-        if width > 1 and self.batch * self.size**2 * width > MOST_FOR_MANY_SIDES:
-            return None
 
         def times_inverse(values: Node, rows: Indices, is_stationary: bool = False) -> Node:
             places = (rows[:, None] * width + np.arange(width)).reshape(-1)
@@ -159,23 +137,6 @@ class System:
         total = algebra.sum_over(diagonal - 0.5 * (diagonal * diagonal), [1]) - algebra.sum_over(pairs, [1])
         return sign, value + call("mask", sign, views.reshape(total, (self.batch,)))
 
-    def determinant(self) -> Node | None:
-        """By an expansion that never divides, so that it holds at singular matrices; None if that is too long."""
-        (rows, cols), batch, size = self._active, self.batch, self.size
-        if batch * size**3 > MOST_FOR_A_DETERMINANT:
-            return None
-        found = views.reshape(self._fact("det", (3 * size + 2) * size), (batch, 3 * size + 2, size))
-        left, right, pairs = (views.narrow(found, 1, k * size, size) for k in range(3))
-        singles, value = views.select(found, 1, 3 * size), views.select(views.select(found, 1, 3 * size + 1), 1, 0)
-        if not len(rows):
-            return value
-        change = _placed(self._change, rows * size + cols, (batch, size, size))
-        turned = _product(left, _product(change, right))
-        diagonal = views.view(turned, (batch, size, 1), (size**2, size + 1, 0), 0)
-        minors = diagonal * views.permute(diagonal, (0, 2, 1)) - turned * views.permute(turned, (0, 2, 1))
-        total = algebra.sum_over(pairs * minors, [2]) + views.reshape(singles, diagonal.shape) * diagonal
-        return value + views.reshape(algebra.sum_over(total, [1]), (batch,))
-
     def dense(self, entries: Tensor) -> Tensor:
         matrices = entries.new_zeros(self.batch, self.size, self.size)
         matrices[:, self.rows, self.cols] = entries
@@ -184,8 +145,6 @@ class System:
     def _fact(self, name: str, count: int) -> Node:
         def function(entries: Tensor) -> Tensor:
             matrices = self.dense(entries)
-            if name == "det":
-                return _determinant_coefficients(matrices)
             if name == "slogdet":
                 return torch.stack(torch.linalg.slogdet(matrices), 1)
             factorise = torch.linalg.cholesky_ex if self.is_definite else torch.linalg.lu_factor_ex

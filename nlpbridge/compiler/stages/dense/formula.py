@@ -108,3 +108,13 @@ class Formula:
         factor = self.evaluate(partial, point)
         product = point.masked(tensor, tensor * factor)
         return point.masked(factor, product) if self.strong_zeros or self.has_fixed_factor else product
+
+    def adjoint(self, adjoint: Tensor, operand: Node, point: PointCache) -> Tensor:
+        """The operand's, from the result's."""
+        if operand.shape == self.node.shape:
+            return self.scale(adjoint, operand, point)
+        if not operand.shape and not point.strong_zeros:  # a dot product needs no temporary
+            factor = self.evaluate(self.partials[operand], point)
+            if factor.shape == adjoint.shape and factor.is_contiguous() and adjoint.is_contiguous():
+                return adjoint.view(-1).dot(factor.view(-1))
+        return self.scale(adjoint, operand, point).sum_to_size(operand.shape)

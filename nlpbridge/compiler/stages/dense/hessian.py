@@ -34,12 +34,15 @@ from nlpbridge.compiler.stages.dense.tangents import (
     aligned_tangent,
     few_directions,
     row_jacobians,
+    spread_over,
 )
 from nlpbridge.compiler.stages.dense.tape import last_reads
 from nlpbridge.jit.subset import Ints
 from nlpbridge.nlp import Indices, Structure
 
 ENTRIES_AT_ONCE = 4_000_000  # of a pattern that is found piece by piece
+
+Sides = Callable[[PointCache, Tensor], tuple[Tensor, Tensor]]  # given an operation's adjoint: two tangents to pair
 
 
 class HessianBlocks(NamedTuple):
@@ -60,7 +63,7 @@ class HessianBlocks(NamedTuple):
 
 
 class Sweep:
-    """The order of a Hessian's work: at each operation its blocks, then its tangent, then dropping used-up tangents.
+    """The order of a Hessian's work: at each operation its tangent, then its blocks, then dropping used-up tangents.
 
     `carried` are the operations whose tangents the blocks need.
     """
@@ -73,7 +76,7 @@ class Sweep:
     ) -> None:
         self.carried, self._terms = set(carried), terms
         self.ops = [op for op in every if op in self.carried or op in terms]
-        self.dropped = last_reads([op.active for op in self.ops])
+        self.dropped = last_reads([[*op.active, op.node] for op in self.ops])
 
     def peak(self, plans: Mapping[Node, TangentPlan]) -> int:
         """The most entries of tangents and temporaries at one time."""
@@ -131,17 +134,17 @@ def triangle_of(terms: Sequence[HessianBlocks], width: int) -> Structure:
 
 
 def curved_operands(op: ops.DenseOp) -> list[Node]:
-    """The operands whose tangents the operation's blocks need."""
+    """The nodes whose tangents the operation's blocks need: operands, and perhaps its result."""
     if not op.active or not op.is_curved:
         return []
     if isinstance(op, ops.Elementwise):
         return [operand for pair in op.formula.second_partials for operand in pair]
-    return op.active
+    if isinstance(op, ops.Solve):
+        return [op.operands[1], op.node]
+    return [op.node] if isinstance(op, ops.CholeskyFactor) else op.active
 
 
-def _paired(
-    a: Ints, b: Ints, shape: Shape, sides: Callable[[PointCache, Tensor], tuple[Tensor, Tensor]]
-) -> HessianBlocks:
+def _paired(a: Ints, b: Ints, shape: Shape, sides: Sides) -> HessianBlocks:
     """Blocks that sum the products of two tangents, whose columns are `a` and `b`, over a tensor's entries."""
     a, b = sparsity.aligned_columns(a, len(shape)), sparsity.aligned_columns(b, len(shape))
     axes = sparsity.varying_axes(a, b)
@@ -213,6 +216,61 @@ def _matrix_product_blocks(op: ops.MatrixProduct, columns: Columns) -> Iterator[
     scratch = math.prod(shape["bmkn".index(axis)] for axis in between) * (left if starts_left else right).shape[-1]
     rows, cols = sparsity.per_block(left, shape, axes), sparsity.per_block(right, shape, axes)
     yield HessianBlocks(rows, cols, compute, scratch, scratch * (right if starts_left else left).shape[-1])
+
+
+@blocks_of.register
+def _solve_blocks(op: ops.Solve, columns: Columns) -> Iterator[HessianBlocks]:
+    """matrix_rules.py has the formulas for this and the next two."""
+    matrix = op.operands[1]
+    if matrix not in columns:
+        return
+    times = TangentProduct(columns[matrix].swapaxes(1, 2), matrix.shape, op.node.shape[-1], op.device)
+
+    def sides(point: PointCache, adjoint: Tensor) -> tuple[Tensor, Tensor]:
+        return times(point.tangents[matrix].mT, -op.adjoints(point, adjoint)[1]), point.tangents[op.node]
+
+    blocks = _paired(times.columns, columns[op.node], op.node.shape, _where_used(sides))
+    products = matrix.size * op.node.shape[-1] * times.columns.shape[-1]
+    yield blocks._replace(scratch=max(blocks.scratch, times.scratch), products=blocks.products + products)
+
+
+@blocks_of.register
+def _cholesky_blocks(op: ops.CholeskyFactor, columns: Columns) -> Iterator[HessianBlocks]:
+    def sides(point: PointCache, adjoint: Tensor) -> tuple[Tensor, Tensor]:
+        (triangle,), tangent = op.adjoints(point, adjoint), point.tangents[op.node]
+        return (triangle + triangle.mT).mul_(-0.5) @ tangent, tangent
+
+    if op.node in columns:
+        yield _of_whole_matrices(columns[op.node], op.node.shape, sides)
+
+
+@blocks_of.register
+def _determinant_blocks(op: ops.Determinant, columns: Columns) -> Iterator[HessianBlocks]:
+    matrix = op.operands[1]
+    if matrix not in columns:
+        return
+    merged, spread = spread_over(columns[matrix], [1, 2], op.device)
+
+    def sides(point: PointCache, adjoint: Tensor) -> tuple[Tensor, Tensor]:
+        expansion = op.rule(point).expansion
+        turned = expansion.turned(spread(point.tangents[matrix]))
+        return turned, expansion.hessian_times(turned).mul_(0.5 * adjoint)
+
+    yield _of_whole_matrices(merged, matrix.shape, sides)
+
+
+def _of_whole_matrices(columns: Ints, shape: Shape, sides: Sides) -> HessianBlocks:
+    """One block for each matrix, whose sides take a matrix product for each direction."""
+    blocks = _paired(columns, columns, shape, _where_used(sides))
+    return blocks._replace(scratch=4 * blocks.scratch, products=blocks.products + blocks.scratch * shape[-1])
+
+
+def _where_used(sides: Sides) -> Sides:
+    def masked(point: PointCache, adjoint: Tensor) -> tuple[Tensor, Tensor]:
+        left, right = sides(point, adjoint)
+        return point.where_used(adjoint, left), point.where_used(adjoint, right)
+
+    return masked
 
 
 @blocks_of.register

@@ -8,8 +8,9 @@ tangents.py adds forward mode to the same operations, and hessian.py their secon
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,16 @@ from nlpbridge.compiler.capture.faults import is_failed_evaluation
 from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Kind, Node
 from nlpbridge.compiler.stages.dense.formula import Formula
+from nlpbridge.compiler.stages.dense.matrix_rules import (
+    CholeskyRule,
+    DeterminantRule,
+    InverseRule,
+    LogDeterminantRule,
+    MatrixRule,
+    SolveRule,
+)
 from nlpbridge.compiler.stages.dense.point import PointCache
+from nlpbridge.compiler.stages.factors import LU, Cholesky, Triangle, identities_like
 
 Adjoints = Iterator[tuple[Node, Tensor]]
 
@@ -31,7 +41,7 @@ class DenseOp(ABC):
     def __init__(self, node: Node, device: torch.device) -> None:
         self.node, self.device, self.operands = node, device, list(node.args)
 
-    @property
+    @cached_property
     def active(self) -> list[Node]:
         """The operands that the result has a derivative by."""
         return [operand for operand in self.operands if operand.active] if self.node.active else []
@@ -62,7 +72,7 @@ class Elementwise(DenseOp):
         self.formula = Formula(node, fused, device)
         self.operands = self.formula.operands
 
-    @property
+    @cached_property
     def active(self) -> list[Node]:
         return list(self.formula.partials) if self.node.active else []
 
@@ -79,7 +89,7 @@ class Elementwise(DenseOp):
 
     def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
         for operand in self.active:
-            yield operand, self.formula.scale(adjoint, operand, point).sum_to_size(operand.shape)
+            yield operand, self.formula.adjoint(adjoint, operand, point)
 
 
 class View(DenseOp):
@@ -146,7 +156,11 @@ class View(DenseOp):
         return self.read(point.values[self.operands[0]])
 
     def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
-        base, (shape, order, positions) = self.operands[0], self._scatter_plan
+        base = self.operands[0]
+        if self._is_reshape:
+            yield base, adjoint.reshape(base.shape)
+            return
+        shape, order, positions = self._scatter_plan
         adjoint = adjoint.sum_to_size(shape)
         if order is not None:
             yield base, adjoint.permute(order).reshape(base.shape)
@@ -243,6 +257,84 @@ def batched_matmul(a: Tensor, b: Tensor) -> Tensor:
     return a @ b.squeeze(0)  # unlike that of b[0], its backward pass copies nothing
 
 
+class Factored(DenseOp):
+    """An operation on a factorised matrix. The first that needs the factors at a point computes them."""
+
+    @property
+    def has_constant_jacobian(self) -> bool:
+        return False
+
+    @property
+    def is_curved(self) -> bool:
+        return self.operands[1].active
+
+    def factors(self, point: PointCache) -> Any:
+        key = matrices, method = self.operands[0], self.node.data.method
+        if key not in point.factors:
+            point.factors[key] = _FACTORS_OF_METHOD[method](point.values[matrices])
+        return point.factors[key]
+
+    def rule(self, point: PointCache) -> Any:
+        if self not in point.scratch:
+            point.scratch[self] = self._make_rule(point)
+        return point.scratch[self]
+
+    def _make_rule(self, point: PointCache) -> MatrixRule:
+        raise NotImplementedError
+
+    def forward(self, point: PointCache) -> Tensor:
+        return self.rule(point)(*(point.values[operand] for operand in self.operands[1:]))
+
+    def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
+        for operand, part in zip(self.operands[1:], self.adjoints(point, adjoint), strict=True):
+            if operand.active:
+                yield operand, point.where_used(adjoint, part)
+
+    def adjoints(self, point: PointCache, adjoint: Tensor) -> Sequence[Tensor]:
+        """Those of the matrix and any right sides. The latest are kept, since the Hessian needs them again."""
+        matrix, latest = self.operands[1], point.scratch.get((self, "adjoints"))
+        if latest is None or latest[0] is not adjoint:
+            found = self.rule(point).vjp(adjoint, point.values[self.node], point.values[matrix], matrix.active)
+            latest = point.scratch[self, "adjoints"] = adjoint, found
+        return latest[1]
+
+
+class Solve(Factored):
+    @property
+    def has_constant_jacobian(self) -> bool:
+        return self.operands[1].is_constant
+
+    def _make_rule(self, point: PointCache) -> MatrixRule:
+        return (InverseRule if self._inverts else SolveRule)(self.factors(point), self.node.data.transposed)
+
+    @cached_property
+    def _inverts(self) -> bool:
+        _, matrix, right = self.operands
+        if self.node.data.method != "lu" or not right.is_constant or right.shape != matrix.shape:
+            return False
+        return torch.equal(right.data, identities_like(right.data))
+
+
+class CholeskyFactor(Factored):
+    def _make_rule(self, point: PointCache) -> MatrixRule:
+        return CholeskyRule(self.factors(point))
+
+
+class Determinant(Factored):
+    """Or its logarithm."""
+
+    def _make_rule(self, point: PointCache) -> MatrixRule:
+        if self.node.kind is Kind.LOGDET:
+            return LogDeterminantRule(self.factors(point))
+        return DeterminantRule(self.factors(point), point.values[self.operands[0]])
+
+
+class SignOrInfo(Factored):
+    def forward(self, point: PointCache) -> Tensor:
+        factors = self.factors(point)
+        return (factors.sign if self.node.kind is Kind.SIGN else factors.info.double()).view(self.node.shape)
+
+
 class OpaqueCall(DenseOp):
     """An operation without a rule, which autograd differentiates. It acts on each row of its first operand alone."""
 
@@ -280,10 +372,7 @@ class OpaqueCall(DenseOp):
 
     def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
         whole = adjoint.clone() if adjoint.storage_offset() % 2 else adjoint  # pairs may be viewed as complex numbers
-        yield (
-            self.operands[0],
-            point.masked(adjoint.abs().sum(1, keepdim=True), self.linearization(point).vjp(whole)[0]),
-        )
+        yield self.operands[0], point.where_used(adjoint, self.linearization(point).vjp(whole)[0])
 
 
 _OP_OF_KIND: dict[Kind, type[DenseOp]] = {
@@ -294,6 +383,18 @@ _OP_OF_KIND: dict[Kind, type[DenseOp]] = {
     Kind.SPARSE: SparseProduct,
     Kind.MATMUL: MatrixProduct,
     Kind.OPAQUE: OpaqueCall,
+    Kind.SOLVE: Solve,
+    Kind.CHOLESKY: CholeskyFactor,
+    Kind.DET: Determinant,
+    Kind.LOGDET: Determinant,
+    Kind.SIGN: SignOrInfo,
+    Kind.INFO: SignOrInfo,
+}
+_FACTORS_OF_METHOD: dict[str, Callable[[Tensor], Any]] = {
+    "lu": LU,
+    "cholesky": Cholesky,
+    "lower": partial(Triangle, upper=False),
+    "upper": partial(Triangle, upper=True),
 }
 
 

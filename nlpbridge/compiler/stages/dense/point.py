@@ -9,6 +9,8 @@ from torch import Tensor
 
 from nlpbridge.compiler.ir.graph import Node
 
+Factors = dict[tuple[Node, str], Any]  # of each matrix, by each method
+
 
 class PointCache:
     """The values and tangents of a stage's nodes, and in `scratch` whatever its operations keep.
@@ -17,8 +19,9 @@ class PointCache:
     That costs an extra pass over each product, so a stage turns it on only after it has met a NaN.
     """
 
-    def __init__(self, values: dict[Node, Tensor], strong_zeros: bool = False) -> None:
+    def __init__(self, values: dict[Node, Tensor], strong_zeros: bool = False, factors: Factors | None = None) -> None:
         self.values = values
+        self.factors = {} if factors is None else factors
         self.scratch: dict[Any, Any] = {}
         self.tangents: dict[Node, Tensor] = {}
         self.strong_zeros = strong_zeros
@@ -29,3 +32,9 @@ class PointCache:
     def masked(self, factor: Tensor, values: Tensor) -> Tensor:
         """`values`, which are or will be multiplied by `factor`; with strong zeros, zero wherever that is."""
         return torch.where(factor == 0, 0.0, values) if self.strong_zeros else values
+
+    def where_used(self, adjoint: Tensor, values: Tensor) -> Tensor:
+        """Like `masked`, for each item of a batch whose adjoint is all zero. The two align at their last axes."""
+        if not self.strong_zeros:
+            return values
+        return self.masked(adjoint.abs().sum(list(range(1, adjoint.ndim)), keepdim=True), values)

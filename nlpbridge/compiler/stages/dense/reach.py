@@ -86,10 +86,11 @@ def _of_operands(op: DenseOp, words: Words) -> Iterator[tuple[Node, Words]]:
             yield from ((x, _merged(words, [axis])) for x, axis in zip(op.operands, (2, 1), strict=True) if x.active)
         case Kind.OPAQUE:
             yield first, _merged(words, [1])
-        case _:
-            yield from (
-                (operand, _merged(words, range(node.ndim)).reshape((1,) * operand.ndim)) for operand in op.active
-            )
+        case Kind.CHOLESKY:
+            yield op.operands[1], _merged(words, [1, 2]) * np.tri(node.shape[1], dtype=bool)
+        case _:  # a determinant, or a solve, whose right sides are independent
+            pairs = zip(op.operands[1:], ([1, 2], [1]), strict=False)
+            yield from ((operand, _merged(words, axes)) for operand, axes in pairs if operand.active)
 
 
 def _mark(window: Words, words: Words) -> None:

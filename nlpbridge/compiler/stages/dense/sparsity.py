@@ -94,15 +94,18 @@ def varying_axes(*operands: Ints) -> list[int]:
 
 def contract(columns: Ints, axes: Sequence[int]) -> Merged:
     """The columns of a sum over `axes`. Its places are ordered by old direction, then along those axes."""
-    rest = [axis for axis in range(columns.ndim - 1) if axis not in axes]
     kept = [1 if axis in axes else length for axis, length in enumerate(columns.shape[:-1])]
-    return _merge(columns.transpose(*rest, columns.ndim - 1, *axes).reshape(*kept, -1))
+    return _merge(columns.transpose(_contraction_order(columns, axes)).reshape(*kept, -1))
 
 
-def spread_places(merged: Merged, columns: Ints, axis: int) -> Ints:
-    """For `merged = contract(columns, [axis])`, where each direction of each entry goes."""
-    places = merged.places.reshape(*merged.places.shape[:-1], columns.shape[-1], columns.shape[axis])
-    return np.swapaxes(places, axis, -1)[..., 0]
+def spread_places(merged: Merged, columns: Ints, axes: Sequence[int]) -> Ints:
+    """For `merged = contract(columns, axes)`, where each direction of each entry goes."""
+    order = _contraction_order(columns, axes)
+    return merged.places.reshape([columns.shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
+def _contraction_order(columns: Ints, axes: Sequence[int]) -> list[int]:
+    return [*(axis for axis in range(columns.ndim) if axis not in axes), *axes]
 
 
 def rearranged(operands: Sequence[Ints | None], shapes: Sequence[Shape], move: Callable[..., Any]) -> Ints:

@@ -34,7 +34,7 @@ from nlpbridge.compiler.stages.colouring import Colouring
 from nlpbridge.compiler.stages.dense import hessian, reach, sparsity
 from nlpbridge.compiler.stages.dense.formula import fused_nodes, magnitudes
 from nlpbridge.compiler.stages.dense.ops import DenseOp, Elementwise, OpaqueCall, make_op
-from nlpbridge.compiler.stages.dense.point import PointCache
+from nlpbridge.compiler.stages.dense.point import Factors, PointCache
 from nlpbridge.compiler.stages.dense.tangents import TangentPlan, tangent_of
 from nlpbridge.compiler.stages.dense.tape import Tape, gradient, usable_shortcuts
 from nlpbridge.compiler.stages.stage import Params, SparseBlock, Stage, full_triangle
@@ -79,6 +79,7 @@ class DenseStage(Stage):
             zip(self.active, np.cumsum([0] + [n.size for n in self.active]).tolist(), strict=False)
         )
         self._point: PointCache | None = None
+        self._factors: Factors = {}  # at this point, for the sweeps and the tape alike
         self._columns: dict[Node, Ints] = {}
         self._tangent_plans: dict[Node, TangentPlan] = {}
         self._constant_tangents: dict[Node, Tensor] = {}
@@ -95,7 +96,7 @@ class DenseStage(Stage):
 
     def forget(self) -> None:
         super().forget()
-        self._point = None
+        self._point, self._factors = None, {}
 
     def values(self) -> Vector:
         return super().fetch(lambda: [flat(self.outputs())], [self.height])[0]
@@ -111,7 +112,7 @@ class DenseStage(Stage):
         leaves = {node: self.inputs[node].detach().requires_grad_() for node in self.active}
         with torch.enable_grad():
             if not self._has_strong_zeros:
-                return self._tape.linearize(self.inputs, leaves)
+                return self._tape.linearize(self.inputs, leaves, self._factors)
             values = self._forward(self.inputs | leaves, strong_zeros=True).values
             output = flat([values[node] for node in self.region.outputs])
         return Linearization(output, list(leaves.values()), max(node.size for node in self._ops))
@@ -231,10 +232,10 @@ class DenseStage(Stage):
             point, adjoints, sums = self._evaluated(), self._backward(seed, keep=True), seed.new_zeros(size + 1)
             point.tangents.update(self._constant_tangents)
             for op, dropped in zip(sweep.ops, sweep.dropped, strict=True):
-                for blocks, own in zip(terms.get(op, ()), places.get(op, ()), strict=True):
-                    sums.scatter_add_(0, own, blocks.compute(point, adjoints[op.node]).reshape(-1))
                 if op in sweep.carried:
                     self._add_tangent(op, point)
+                for blocks, own in zip(terms.get(op, ()), places.get(op, ()), strict=True):
+                    sums.scatter_add_(0, own, blocks.compute(point, adjoints[op.node]).reshape(-1))
                 for node in dropped:
                     if node not in self._shared_tangents:
                         point.tangents.pop(node, None)
@@ -286,7 +287,7 @@ class DenseStage(Stage):
         return found[::-1]
 
     def _forward(self, inputs: dict[Node, Tensor], strong_zeros: bool = False) -> PointCache:
-        point = PointCache(self._constants | inputs, strong_zeros)
+        point = PointCache(self._constants | inputs, strong_zeros, self._factors)
         for node, op in self._ops.items():
             point.values[node] = op.forward(point)
         return point

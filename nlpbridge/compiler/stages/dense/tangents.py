@@ -101,10 +101,18 @@ def _summing(columns: Ints, axes: Sequence[int], device: torch.device) -> tuple[
     return merged.columns, add_up
 
 
-def _spreading(columns: Ints, merged: sparsity.Merged, axis: int, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """The function that gives a tangent the merged directions all along `axis`."""
-    scatter = Scatter(sparsity.spread_places(merged, columns, axis), merged.columns.shape[-1], device)
+def _spreading(
+    columns: Ints, merged: sparsity.Merged, axes: Sequence[int], device: torch.device
+) -> Callable[[Tensor], Tensor]:
+    """The function that gives a tangent the merged directions all along `axes`."""
+    scatter = Scatter(sparsity.spread_places(merged, columns, axes), merged.columns.shape[-1], device)
     return lambda tangent: collect([(scatter, tangent)], tangent.shape[1:])
+
+
+def spread_over(columns: Ints, axes: Sequence[int], device: torch.device) -> tuple[Ints, Callable[[Tensor], Tensor]]:
+    """One list of columns for all entries along `axes`, and the function that gives a tangent those directions."""
+    merged = sparsity.contract(columns, axes)
+    return merged.columns, _spreading(columns, merged, axes, device)
 
 
 class TangentProduct:
@@ -124,7 +132,7 @@ class TangentProduct:
             self._sum_after = Scatter(merged.places, after, device)
             self.scratch = math.prod(shape) * before * n
         else:
-            self._spread = _spreading(columns, merged, 2, device)
+            self._spread = _spreading(columns, merged, [2], device)
             self.scratch = math.prod(shape) * after
 
     def __call__(self, tangent: Tensor, value: Tensor) -> Tensor:
@@ -198,9 +206,8 @@ def _sum_tangent(op: ops.Sum, columns: Columns) -> TangentPlan:
 @tangent_of.register
 def _cumulative_sum_tangent(op: ops.CumulativeSum, columns: Columns) -> TangentPlan:
     (operand,), axis = op.operands, op.node.ndim - 1
-    merged = sparsity.contract(columns[operand], [axis])
-    spread = _spreading(columns[operand], merged, axis, op.device)
-    return TangentPlan(merged.columns, lambda point: spread(point.tangents[operand]).cumsum(-1))
+    merged, spread = spread_over(columns[operand], [axis], op.device)
+    return TangentPlan(merged, lambda point: spread(point.tangents[operand]).cumsum(-1))
 
 
 @tangent_of.register
@@ -238,12 +245,55 @@ def _matrix_product_tangent(op: ops.MatrixProduct, columns: Columns) -> TangentP
             return right(point.tangents[b].mT, point.values[a].mT).mT
 
         sides.append(TangentPlan(right.columns.swapaxes(1, 2), transposed, right.scratch))
-    merged, scatters = _union([side.columns for side in sides], op.device)
+    return _added(sides, op.node.shape, op.device)
+
+
+def _added(sides: Sequence[TangentPlan], shape: Shape, device: torch.device) -> TangentPlan:
+    merged, scatters = _union([side.columns for side in sides], device)
 
     def compute(point: PointCache) -> Tensor:
-        return collect([(own, side.compute(point)) for own, side in zip(scatters, sides, strict=True)], (batch, m, n))
+        return collect([(own, side.compute(point)) for own, side in zip(scatters, sides, strict=True)], shape)
 
     return TangentPlan(merged, compute, max(side.scratch for side in sides))
+
+
+@tangent_of.register
+def _solve_tangent(op: ops.Solve, columns: Columns) -> TangentPlan:
+    """The product dA x comes first, so dA is never spread over all directions."""
+    (_, matrix, right), shape = op.operands, op.node.shape
+    sides = [TangentPlan(columns[right], lambda point: point.tangents[right])] if right in columns else []
+    if matrix in columns:
+        times = TangentProduct(columns[matrix], matrix.shape, shape[-1], op.device)
+
+        def change_times(point: PointCache) -> Tensor:
+            return times(point.tangents[matrix], -point.values[op.node])
+
+        sides.append(TangentPlan(times.columns, change_times, times.scratch))
+    residual = _added(sides, shape, op.device)
+    merged, spread = spread_over(residual.columns, [1], op.device)
+    return TangentPlan(
+        merged,
+        lambda point: op.rule(point).of_each_direction(spread(residual.compute(point))),
+        max(residual.scratch, 2 * op.node.size * merged.shape[-1]),
+    )
+
+
+@tangent_of.register
+def _cholesky_tangent(op: ops.CholeskyFactor, columns: Columns) -> TangentPlan:
+    matrix, own = op.operands[1], columns[op.operands[1]]
+    if own.shape[1:3] == matrix.shape[1:]:
+        own = np.where(np.tri(matrix.shape[1], dtype=bool)[..., None], own, sparsity.UNUSED)  # the rest is not read
+    merged, spread = spread_over(own, [1, 2], op.device)
+    scratch = 2 * op.node.size * merged.shape[-1]
+    return TangentPlan(merged, lambda point: op.rule(point).tangent(spread(point.tangents[matrix])), scratch)
+
+
+@tangent_of.register
+def _determinant_tangent(op: ops.Determinant, columns: Columns) -> TangentPlan:
+    matrix = op.operands[1]
+    merged, add_up = _summing(columns[matrix], [1, 2], op.device)
+    scratch = matrix.size * columns[matrix].shape[-1]
+    return TangentPlan(merged, lambda point: add_up(point.tangents[matrix] * op.rule(point).gradient), scratch)
 
 
 def row_jacobians(linearization: Linearization, batch: int) -> Tensor:
@@ -263,7 +313,7 @@ def few_directions(op: ops.OpaqueCall, columns: Columns, passes: int) -> Tangent
     merged = sparsity.contract(columns[rows], [1])
     if 2 * merged.columns.shape[-1] >= passes:
         return None
-    spread = _spreading(columns[rows], merged, 1, op.device)
+    spread = _spreading(columns[rows], merged, [1], op.device)
     return TangentPlan(merged.columns, lambda point: spread(point.tangents[rows]), rows.size * merged.columns.shape[-1])
 
 

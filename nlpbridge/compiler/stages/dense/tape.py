@@ -7,7 +7,6 @@ value is dropped after its last use, so that only what autograd saves for the ba
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.shortcuts import Shortcut, shortcuts_of
 from nlpbridge.compiler.stages.dense.ops import DenseOp, make_op
-from nlpbridge.compiler.stages.dense.point import PointCache
+from nlpbridge.compiler.stages.dense.point import Factors, PointCache
 
 # Of backward passes. Fewer do not repay vmap's overhead, and more only take memory.
 SMALLEST_BATCH, LARGEST_BATCH = 4, 128
@@ -47,7 +46,7 @@ class Tape:
 
     def __init__(self, region: Region, device: torch.device, constant: Callable[[Node], Tensor]) -> None:
         shortcuts, self._outputs = usable_shortcuts(region), region.outputs
-        calls: dict[Node, Shortcut] = {}
+        calls: dict[Node, Shortcut | DenseOp] = {}
         self._constants: dict[Node, Tensor] = {}
         waiting, inputs = list(region.outputs), set(region.inputs)
         while waiting:
@@ -55,18 +54,21 @@ class Tape:
             if node.is_constant:
                 self._constants[node] = constant(node)
             elif node not in calls and node not in inputs:
-                calls[node] = shortcuts.get(node) or Shortcut(_function(node, device), node.args)
+                calls[node] = shortcuts.get(node) or _plain_call(node, device)
                 waiting += calls[node].operands
         self._calls = sorted(calls.items(), key=lambda pair: pair[0].order)
         self._dropped = last_reads([*(call.operands for _, call in self._calls), self._outputs])[:-1]
         self._largest_tensor = max(node.size for node in calls)
         self._linearization = Linearization if any(node.kind is Kind.OPAQUE for node in calls) else _Vectorised
 
-    def linearize(self, inputs: dict[Node, Tensor], leaves: dict[Node, Tensor]) -> Linearization:
+    def linearize(self, inputs: dict[Node, Tensor], leaves: dict[Node, Tensor], factors: Factors) -> Linearization:
         """`leaves` stand for the active inputs. Gradients must be on."""
-        values = self._constants | inputs | leaves
-        for (node, (function, operands)), dropped in zip(self._calls, self._dropped, strict=True):
-            value = function(*[values[operand] for operand in operands])
+        point = PointCache(values := self._constants | inputs | leaves, factors=factors)
+        for (node, call), dropped in zip(self._calls, self._dropped, strict=True):
+            if isinstance(call, Shortcut):
+                value = call.function(*[values[operand] for operand in call.operands])
+            else:
+                value = call.forward(point)
             values[node] = value if node.active else value.detach()
             for operand in dropped:
                 del values[operand]
@@ -99,11 +101,7 @@ def gradient(linearization: Linearization, seed: Tensor) -> list[Tensor]:
     return list(torch.autograd.grad(total, linearization.inputs, retain_graph=True, materialize_grads=True))
 
 
-def _function(node: Node, device: torch.device) -> Callable[..., Tensor]:
-    if node.kind is Kind.ELEMENTWISE:
-        return OPERATORS[node.data].evaluate
-    return partial(_forward, make_op(node, device, set()))
-
-
-def _forward(op: DenseOp, *operands: Tensor) -> Tensor:
-    return op.forward(PointCache(dict(zip(op.operands, operands, strict=True))))
+def _plain_call(node: Node, device: torch.device) -> Shortcut | DenseOp:
+    if node.kind is Kind.ELEMENTWISE:  # a formula would keep its value in the point
+        return Shortcut(OPERATORS[node.data].evaluate, node.args)
+    return make_op(node, device, set())

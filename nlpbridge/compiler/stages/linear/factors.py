@@ -13,31 +13,11 @@ from scipy.sparse.linalg import splu
 from torch import Tensor
 
 from nlpbridge.compiler.ir.matrices.systems import System
+from nlpbridge.compiler.stages.factors import LU, Cholesky
 from nlpbridge.nlp import Indices, Mask
 
 # With fewer rows, or a larger share of entries, dense elimination is the faster.
 FEWEST_SPARSE_ROWS, SPARSE_SHARE = 150, 0.1
-
-
-class DenseFactors:
-    def __init__(self, system: System, entries: Tensor) -> None:
-        self._matrices, self._pivots = system.dense(entries), None
-        if system.is_definite:
-            self._factors, self.info = torch.linalg.cholesky_ex(self._matrices)
-            self._factors[self.info != 0] = torch.nan
-        else:
-            self._factors, self._pivots, self.info = torch.linalg.lu_factor_ex(self._matrices)
-
-    def solve(self, right: Tensor, transposed: bool) -> Tensor:
-        if self._pivots is None:
-            return torch.cholesky_solve(right, self._factors)
-        return torch.linalg.lu_solve(self._factors, self._pivots, right, adjoint=transposed)
-
-    def slogdet(self) -> Tensor:
-        assert self._pivots is not None
-        diagonal = self._factors.diagonal(0, 1, 2)
-        swaps = (self._pivots != torch.arange(1, diagonal.shape[1] + 1, device="cpu")).sum(1)
-        return torch.stack([diagonal.sign().prod(1) * (1 - 2 * (swaps % 2)), diagonal.abs().log().sum(1)], 1)
 
 
 class SparseFactors:
@@ -56,11 +36,20 @@ class SparseFactors:
     def solve(self, right: Tensor, transposed: bool) -> Tensor:
         return torch.from_numpy(self._lu.solve(right[0].numpy(), "T" if transposed else "N"))[None]
 
-    def slogdet(self) -> Tensor:
-        diagonal = self._lu.U.diagonal()
-        size = len(diagonal)
+    @property
+    def sign(self) -> Tensor:
+        size = self._lu.shape[0]
         swaps = size - _components(self._lu.perm_r, self._lu.perm_c, size)[0]  # a cycle of k rows takes k - 1
-        return torch.from_numpy(np.array([[np.sign(diagonal).prod() * (-1) ** swaps, np.log(abs(diagonal)).sum()]]))
+        return self._diagonal().sign().prod(1) * (-1) ** swaps
+
+    def log_determinant(self) -> Tensor:
+        return self._diagonal().abs().log().sum(1)
+
+    def _diagonal(self) -> Tensor:
+        return torch.from_numpy(self._lu.U.diagonal())[None]
+
+
+Factors = LU | Cholesky | SparseFactors
 
 
 def _components(rows: Indices, cols: Indices, size: int) -> Any:
@@ -73,21 +62,21 @@ class Factorisation:
     def __init__(self, system: System) -> None:
         self._system, size = system, system.size
         self._is_sparse = system.batch == 1 and size >= FEWEST_SPARSE_ROWS and len(system.rows) < SPARSE_SHARE * size**2
-        self._latest: tuple[Tensor, DenseFactors | SparseFactors] | None = None
+        self._latest: tuple[Tensor, Factors] | None = None
 
-    def at(self, entries: Tensor, is_constant: bool) -> DenseFactors | SparseFactors:
+    def at(self, entries: Tensor, is_constant: bool) -> Factors:
         bits = entries.view(torch.int64)  # so that a NaN equals itself
         if self._latest is None or not (is_constant or torch.equal(self._latest[0], bits)):
             self._latest = bits.clone(), self._factorise(entries)
         return self._latest[1]
 
-    def _factorise(self, entries: Tensor) -> DenseFactors | SparseFactors:
+    def _factorise(self, entries: Tensor) -> Factors:
         if self._is_sparse and entries.isfinite().all():
             try:
                 return SparseFactors(self._system, entries)
             except RuntimeError:  # LAPACK says where it fails, as in the user's own call
                 pass
-        return DenseFactors(self._system, entries)
+        return (Cholesky if self._system.is_definite else LU)(self._system.dense(entries))
 
     def inverse_pattern(self, cols: Indices, transposed: bool) -> Mask:
         """These columns of it. It has the matrix's independent blocks, and is triangular if that is."""

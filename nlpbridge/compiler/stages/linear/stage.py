@@ -17,7 +17,8 @@ from nlpbridge.compiler.autodiff.triplets import check_size
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.ir.matrices.systems import Solve
 from nlpbridge.compiler.lowering.partition import Region
-from nlpbridge.compiler.stages.linear.factors import DenseFactors, Factorisation, SparseFactors
+from nlpbridge.compiler.stages.factors import Cholesky
+from nlpbridge.compiler.stages.linear.factors import Factorisation, Factors
 from nlpbridge.compiler.stages.stage import SparseBlock, Stage
 from nlpbridge.nlp import Mask, Vector
 
@@ -38,9 +39,11 @@ class LinearStage(Stage):
             if self._node.active and not self.is_affine and not right.any() and not self._factors().info.any():
                 return [right.new_zeros(self.height)]  # a term of the expansion, which is there for its derivatives
             return [self._solve(right)]
-        if self._data.name == "det":
-            return [self._data.function(self._value(self._node.args[0]))]
-        return [self._factors().slogdet() if self._data.name == "slogdet" else self._factors().info.double()]
+        factors = self._factors()
+        if self._data.name == "info":
+            return [factors.info.double()]
+        assert not isinstance(factors, Cholesky)
+        return [torch.stack([factors.sign, factors.log_determinant()], 1)]
 
     def backward(self, seed: Tensor) -> list[Tensor]:
         seed = seed.view(self._batch, self._size, -1)
@@ -94,7 +97,7 @@ class LinearStage(Stage):
     def _value(self, node: Node) -> Tensor:
         return node.tensor() if node.is_constant else self.inputs[node].to(self.device, torch.float64)
 
-    def _factors(self) -> DenseFactors | SparseFactors:
+    def _factors(self) -> Factors:
         return self._factorisation.at(self._value(self._node.args[-1]), self.is_affine)
 
     def _solve(self, values: Tensor) -> Tensor:

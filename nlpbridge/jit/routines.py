@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.jit import interpreted
+from nlpbridge.jit.builder import machine_type
 from nlpbridge.jit.llvm import Code, is_cached
 from nlpbridge.jit.subset import ARRAY_TYPES, Longs, Routine, is_record, parameters, words_in
-from nlpbridge.jit.translate import machine_type, symbol, translate
+from nlpbridge.jit.translate import symbol, translate
 
 ENTRY_PARAMETERS = "ptr %table, i64 %begin, i64 %end, ptr %out"
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)

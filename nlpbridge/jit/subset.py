@@ -18,6 +18,7 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
+Flags = NDArray[np.bool_]  # takes only 0 and 1
 Bytes = NDArray[np.uint8]
 Shorts = NDArray[np.uint16]
 Ints = NDArray[np.int32]
@@ -28,7 +29,8 @@ CInt = Annotated[int, "C's int"]  # for a parameter of a routine that C calls
 Routine = Callable[..., Any]
 Record = TypeVar("Record")
 
-ARRAY_TYPES: dict[Any, Any] = {Bytes: np.uint8, Shorts: np.uint16, Ints: np.int32, Longs: np.int64, Floats: np.float64}
+ARRAY_TYPES: dict[Any, Any] = {Flags: np.bool_, Bytes: np.uint8, Shorts: np.uint16, Ints: np.int32, Longs: np.int64}
+ARRAY_TYPES[Floats] = np.float64
 _STATIC_WORDS = np.zeros(8, np.int64)
 
 

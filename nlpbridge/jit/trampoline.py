@@ -19,9 +19,10 @@ import numpy as np
 from nlpbridge.jit.llvm import Code
 from nlpbridge.nlp import Vector
 
-_HEADER = f"[{object.__basicsize__} x i8]"
-_TYPE_OFFSET = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)
-_CONTIGUOUS_AND_ALIGNED, _WRITABLE = 0x101, 0x400
+HEADER_BYTES = object.__basicsize__  # of every Python object; the address of its type ends them
+TYPE_OFFSET = HEADER_BYTES - ctypes.sizeof(ctypes.c_void_p)
+_HEADER = f"[{HEADER_BYTES} x i8]"
+CONTIGUOUS_AND_ALIGNED, _WRITABLE = 0x101, 0x400
 _METH_FASTCALL = 0x80
 _NEW_BOOL = ctypes.cast(ctypes.pythonapi.PyBool_FromLong, ctypes.c_void_p).value
 
@@ -45,7 +46,7 @@ define internal ptr @data(ptr %array) {{
 }}
 
 define internal i1 @fits(ptr %object, i64 %length, i32 %wanted) {{
-  %type_field = getelementptr i8, ptr %object, i64 {_TYPE_OFFSET}
+  %type_field = getelementptr i8, ptr %object, i64 {TYPE_OFFSET}
   %type = load i64, ptr %type_field
   %is_array = icmp eq i64 %type, {id(np.ndarray)}
   br i1 %is_array, label %array, label %no
@@ -111,8 +112,8 @@ define ptr @run_job(ptr %self, ptr %arguments, i64 %argument_count) {{
   %job = load %Job, ptr %job_at
   %length = extractvalue %Job %job, 1
   %size = extractvalue %Job %job, 2
-  %x_fits = call i1 @fits(ptr %x_array, i64 %length, i32 {_CONTIGUOUS_AND_ALIGNED})
-  %out_fits = call i1 @fits(ptr %out_array, i64 %size, i32 {_CONTIGUOUS_AND_ALIGNED | _WRITABLE})
+  %x_fits = call i1 @fits(ptr %x_array, i64 %length, i32 {CONTIGUOUS_AND_ALIGNED})
+  %out_fits = call i1 @fits(ptr %out_array, i64 %size, i32 {CONTIGUOUS_AND_ALIGNED | _WRITABLE})
   %both_fit = and i1 %x_fits, %out_fits
   br i1 %both_fit, label %run, label %answer
 run:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nlpbridge.jit.translate import double
+from nlpbridge.jit.builder import double
 
 Operand = str | float
 

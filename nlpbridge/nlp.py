@@ -105,6 +105,13 @@ class Evaluator(Protocol):
         """The functions as machine code, while no other thread can use them; None if they need Python."""
 
 
+def require_lengths(length: int, *vectors: Vector) -> None:
+    """For vectors on their way into native code, which trusts their lengths."""
+    for vector in vectors:
+        if len(vector) != length:
+            raise ValueError(f"A vector has {len(vector)} entries, where {length} are needed.")
+
+
 def jacobian_matrix(evaluator: Evaluator, x: Vector) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array((evaluator.jacobian(x), evaluator.jacobianstructure()), (evaluator.m, evaluator.n))
 

@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from nlpbridge.nlp import Vector, lagrangian_gradient
+from nlpbridge.nlp import Vector, lagrangian_gradient, require_lengths
 from nlpbridge.solvers.types import Task
 
 
@@ -20,8 +20,9 @@ class Point:
         if evaluator.m:
             self.jacobian = evaluator.jacobian(x)
             self.rows, self.columns = evaluator.jacobianstructure()
+            require_lengths(self.rows.size, self.jacobian)
         else:
-            self.jacobian, self.rows, self.columns = np.zeros(0), *np.zeros((2, 0), dtype=np.intp)
+            self.jacobian, self.rows, self.columns = np.zeros(0), *np.zeros((2, 0), np.int32)
 
     @functools.cached_property
     def fun(self) -> float:

@@ -14,7 +14,7 @@ import numpy as np
 from nlpbridge.nlp import Mask, Vector, both_triangles
 from nlpbridge.solvers.kkt_check import LARGEST_DENSE_FIT, Conditions
 from nlpbridge.solvers.point import probe, probe_values
-from nlpbridge.solvers.sizes import ROUNDING
+from nlpbridge.solvers.scalars import ROUNDING
 from nlpbridge.solvers.types import Tolerances
 
 FLAT = 1e-6  # a variable whose effect is this small, beside the largest or what the solve gained, may be on a plateau
@@ -37,9 +37,8 @@ class Refutation:
 
 def lowest(conditions: Conditions, points: Iterable[Vector], gain: float, reason: str) -> Refutation | None:
     """The best of these points, if it is as feasible as the one judged, and lower by more than `gain`."""
-    point, measures, best = conditions.point, conditions.measures, None
-    bounds, n = point.task.bounds, point.x.size
-    allowed = np.maximum(measures.allowed_violation(Tolerances().feasibility), -measures.margins)[n:]
+    point, bounds, best = conditions.point, conditions.point.task.bounds, None
+    allowed = conditions.measures.allowed_of_rows(Tolerances().feasibility)
     bar = point.fun - gain - ROUNDING * abs(point.fun)
     for x in map(bounds.clip, points):
         fun, rows = probe_values(point.task, x)

@@ -20,6 +20,7 @@ import numpy as np
 from nlpbridge.nlp import NO_LIMIT, Indices, Mask, Vector
 from nlpbridge.solvers.monitor import all_finite
 from nlpbridge.solvers.point import Point, irregular, probe
+from nlpbridge.solvers.scalars import ROUNDING
 from nlpbridge.solvers.types import Task
 
 NEARBY = 0.03  # of each variable's size: how far beside the start the derivatives are taken again
@@ -29,7 +30,6 @@ MOST_ROUNDS = 16
 FASTEST_SHRINKING = 1e-3  # per round: an exponential makes a size that is a little too large look vastly so
 SETTLED = 4.0
 LARGE_BLOCK = 30  # from so many entries on, a few small starts in a tensor are chance, not other units
-ROUNDING = 1e-13
 
 
 @dataclass(frozen=True, slots=True)

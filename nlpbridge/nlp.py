@@ -38,6 +38,12 @@ class Bounds:
         ahead, back = np.minimum(np.maximum(move, down), up), np.minimum(np.maximum(-move, down), up)
         return x + np.where(np.abs(back) > np.abs(ahead), back, ahead)
 
+    def with_infinities(self) -> Bounds:
+        """The same, with an infinity for each limit that is none by NO_LIMIT."""
+        lb, cl = (np.where(lower > -NO_LIMIT, lower, -np.inf) for lower in (self.lb, self.cl))
+        ub, cu = (np.where(upper < NO_LIMIT, upper, np.inf) for upper in (self.ub, self.cu))
+        return Bounds(lb=lb, ub=ub, cl=cl, cu=cu)
+
     @property
     def lower(self) -> Vector:
         """The variables' lower bounds, then the rows' lower limits."""

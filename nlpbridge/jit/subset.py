@@ -79,6 +79,10 @@ def floats_at(address: int) -> Floats:
     return from_word(Floats, address)
 
 
+def ints_at(address: int) -> Ints:
+    return from_word(Ints, address)
+
+
 def record_at(kind: type[Record], address: int) -> Record:
     """The named tuple whose `routines.Table` lies at this address."""
     fields = []

@@ -15,15 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from nlpbridge.jit import subset
 from nlpbridge.jit.builder import DECLARATIONS, Builder, Value, machine_type
-from nlpbridge.jit.subset import (
-    CInt,
-    Floats,
-    Longs,
-    Quad,
-    Routine,
-    annotations_of,
-    parameters,
-)
+from nlpbridge.jit.subset import CInt, Floats, Ints, Longs, Quad, Routine, annotations_of, parameters
 
 
 class TranslationError(TypeError):
@@ -276,7 +268,7 @@ class _Translator:
                 return self._code.arithmetic(operator, self._value(left), self._value(right))
             case ast.Call():
                 return self._code.expect(
-                    self._call(expression), int, float, Quad, Longs, Floats, *self._records_made(expression)
+                    self._call(expression), int, float, Quad, Ints, Longs, Floats, *self._records_made(expression)
                 )
             case ast.BoolOp(operator, [first, *rest]):  # its value is the operand that decided
                 slot = self._temporary(self._value(first))
@@ -307,8 +299,9 @@ class _Translator:
         arguments = [self._value(argument) for argument in call.args]
         if function is subset.static_words:
             return Value("@static_words", Longs)
-        if function is subset.floats_at:
-            return self._code.op(f"inttoptr {self._code.expect(arguments[0], int)} to ptr", Floats)
+        if function in (subset.floats_at, subset.ints_at):
+            kind = annotations_of(function)["return"]
+            return self._code.op(f"inttoptr {self._code.expect(arguments[0], int)} to ptr", kind)
         if function is subset.call_address:
             target = self._code.emit(f"inttoptr {self._code.expect(arguments[0], int)} to ptr")
             return self._code.op(f"call i64 {target}({', '.join(map(str, arguments[1:]))})", int)

@@ -58,7 +58,7 @@ class Callbacks:
     def move_to(
         self, x: Vector, fun: float | None = None, constraints: Vector | None = None, violation: float | None = None
     ) -> None:
-        """Take over IPOPT's new point, with whatever is known there."""
+        """Take over the solver's new point, with whatever is known there."""
         self.x, self._fun, self._constraints, self._violation = x, fun, constraints, violation
 
     def guarded(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -74,6 +74,16 @@ class Callbacks:
             self.error = error
             return None
         return result
+
+    def take_halt(self) -> tuple[Status, str] | None:
+        """Once the solver has ended: the status and the message if it was halted. Any other exception is raised."""
+        if isinstance(self.error, Halt):
+            ending = self.error.status, self.error.message
+            self.error = None  # its traceback would keep the evaluator alive until the next garbage collection
+            return ending
+        if self.error is not None:
+            raise self.error
+        return None
 
     def fill(self, name: str, out: Vector, *weights: Any) -> bool:
         """Write one function's values into `out`; the Hessian's `weights` are the multipliers and obj_factor."""
@@ -99,7 +109,7 @@ class Callbacks:
         self, iteration: int, dual_infeasibility: float, barrier: float, shift: float, age: float = 0.0
     ) -> bool:
         """Record the iterate, which is the last point evaluated: older IPOPTs have no way to ask for it."""
-        self.curves_upward = iteration > 0 and shift == 0  # IPOPT shifts the Hessian wherever it does not
+        self.curves_upward = iteration > 0 and shift == 0  # IPOPT shifts a Hessian that curves down
         # Numbers repeat on the way into and out of the restoration phase.
         if iteration >= self.monitor.recorded:
             self.guarded(self._record, dual_infeasibility, barrier, age)

@@ -66,7 +66,7 @@ class Monitor:
         self.x, self.fun = task.x0, math.nan
         self.fun_at_start: float | None = None
         self._latest: Values = task.x0, math.nan, np.full(task.bounds.cl.size, math.nan)
-        self._lowest: dict[int, tuple[float, Vector]] = {}
+        self._lowest: dict[float, tuple[float, Vector]] = {}
         self._rows: list[dict[str, float]] = []
         self._note = ""
         self._progress: Progress | None = None
@@ -141,7 +141,7 @@ class Monitor:
         seconds = max(perf_counter() - age - self._started, self._rows[-1]["seconds"] if iteration else 0.0)
         if not iteration:
             self.fun_at_start = fun
-        magnitude = math.frexp(violation)[1] >> 2 if violation else -1000
+        magnitude = math.frexp(violation)[1] // 4 if violation else -math.inf  # in powers of 16
         if fun < self._lowest.get(magnitude, _NONE_YET)[0] and violation < math.inf:
             self._lowest[magnitude] = fun, x
         fun = self._sign.restore_values(x, fun, constraints)[1]
@@ -160,6 +160,12 @@ class Monitor:
         place = f"after iteration {self.iterations}" if self._rows else "at the start"
         return f"There is a NaN or an infinity in the {name} {place}."
 
+    def check_iterations(self) -> None:
+        """Raise Halt if one more iterate would pass `max_iter`. A method may still converge on its last one."""
+        most = self.task.settings.max_iter
+        if most is not None and self.recorded > most:
+            raise Halt(Status.ITERATION_LIMIT, "The iteration limit was reached.")
+
     def check_clock(self) -> None:
         """Raise Halt once `max_time` has passed."""
         if perf_counter() >= self._deadline:
@@ -171,7 +177,7 @@ class Monitor:
         """Close the books, and join them to what was found at the final point."""
         self.begin("verdict")
         rows = self._rows
-        names = {**rows[0], **rows[-1]} if rows else ("fun", "violation", "seconds")
+        names = {**rows[0], **rows[-1]} if rows else ("fun", "violation", "seconds")  # solvers have different columns
         outcome = Outcome(
             x=x,
             fun=self._sign.restore_values(x, fun, constraints)[1],

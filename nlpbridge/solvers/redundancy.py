@@ -20,7 +20,8 @@ TIGHT = {"ftol": 1e-13, "xtol": 1e-15, "gtol": None, "max_nfev": 400}
 
 def is_overdetermined(task: Task) -> bool:
     bounds = task.bounds
-    return bool(0 < np.count_nonzero(bounds.lb < bounds.ub) < np.count_nonzero(bounds.cl == bounds.cu))
+    free = np.count_nonzero(bounds.lb < bounds.ub)
+    return bool(0 < free < bounds.cl.size and free < np.count_nonzero(bounds.cl == bounds.cu))
 
 
 def dependent_equalities(task: Task, sizes: Sizes, x: Vector) -> Indices:
@@ -46,9 +47,10 @@ def dependent_equalities(task: Task, sizes: Sizes, x: Vector) -> Indices:
     return equalities[np.abs(factors.inverse_pivots()[n:]) > 1 / DEPENDENT_PIVOT]
 
 
-def has_full_rank(matrix: Vector) -> bool:
+def has_full_rank(matrix: Vector, tolerance: float | None = None) -> bool:
+    """Whether the columns are independent, in any units."""
     lengths = np.linalg.norm(matrix, axis=0)
-    return bool(lengths.all() and np.linalg.matrix_rank(matrix / lengths) == lengths.size)
+    return bool(lengths.all() and np.linalg.matrix_rank(matrix / lengths, rtol=tolerance) == lengths.size)
 
 
 def least_violation(monitor: Monitor) -> Claim:
@@ -73,8 +75,7 @@ def least_violation(monitor: Monitor) -> Claim:
         x = whole(z)
         rows = evaluator.constraints(x)
         if not (monitor.recorded and np.array_equal(x, monitor.x)):
-            if task.settings.max_iter is not None and monitor.recorded > task.settings.max_iter:
-                raise Halt(Status.ITERATION_LIMIT, "The iteration limit was reached.")
+            monitor.check_iterations()
             monitor.record(x, evaluator.objective(x), rows, violation_of(x, rows, bounds))
         entries = (
             monitor.call("jacobian", evaluator.jacobian, x) * ((rows <= bounds.cl) | (rows >= bounds.cu))[structure[0]]

@@ -48,8 +48,7 @@ class WithoutRows(Transform):
     def __init__(self, task: Task, rows: Indices) -> None:
         cl, cu = task.bounds.cl.copy(), task.bounds.cu.copy()
         cl[rows], cu[rows] = -np.inf, np.inf
-        multipliers = None if task.multipliers is None else np.where(cl < cu, 0.0, task.multipliers)
-        super().__init__(replace(task, bounds=replace(task.bounds, cl=cl, cu=cu), multipliers=multipliers))
+        super().__init__(replace(task, bounds=replace(task.bounds, cl=cl, cu=cu)))
 
 
 class Scaling(Transform):

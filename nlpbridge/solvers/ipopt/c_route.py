@@ -1,13 +1,14 @@
 """A solve through IPOPT's C interface.
 
 cyipopt boxes every Jacobian and Hessian entry; here the evaluator writes into IPOPT's own buffers, and a compiled one
-does so without Python. `native_callbacks.py` is the other half.
+does so without Python. `native_callbacks.py` and `native_ma27.py` are the other half.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import time
 import traceback
 import weakref
@@ -20,11 +21,14 @@ import numpy as np
 
 from nlpbridge.errors import SolverError
 from nlpbridge.jit.routines import Table, c_functions
-from nlpbridge.nlp import FUNCTIONS, NativeFunctions, Structure, Vector
+from nlpbridge.linalg.ldl import native_routines
+from nlpbridge.nlp import FUNCTIONS, Indices, NativeFunctions, Vector
 from nlpbridge.solvers.callbacks import STALL, Callbacks
 from nlpbridge.solvers.ipopt import native_callbacks as native
-from nlpbridge.solvers.ipopt.factorisations import Factorisations, hook_table
-from nlpbridge.solvers.ipopt.library import address_of, ma27_hook
+from nlpbridge.solvers.ipopt import native_ma27
+from nlpbridge.solvers.ipopt import session as layout
+from nlpbridge.solvers.ipopt.factorisations import Factorisations
+from nlpbridge.solvers.ipopt.library import add_option, address_of, ma27_hook
 from nlpbridge.solvers.ipopt.request import Request
 
 # Creating an IPOPT object takes as long as a few iterations on a small problem. Its limits cannot be changed, nor its
@@ -34,7 +38,7 @@ LARGEST_KEPT = 200_000  # entries; beyond that, creating one is nothing beside s
 LARGEST_LOGGED = 5_000  # variables and rows; beyond that an iteration dwarfs a call of Python
 FILE_OPTIONS = ("output_file", "option_file_name")
 _FUNCTIONS = native.objective, native.constraints, native.gradient, native.jacobian, native.hessian
-_MA27 = native.analyse, native.factorise, native.substitute, native.set_defaults
+_MA27 = native_ma27.analyse, native_ma27.factorise, native_ma27.substitute, native_ma27.set_defaults
 
 
 @functools.cache
@@ -47,14 +51,20 @@ def _run_ipopt() -> Callable[..., int]:
     return PYFUNCTYPE(c_int, *[c_void_p] * 7)(_addresses()[native.run_ipopt])
 
 
+@functools.cache
+def _hook(library: ctypes.PyDLL) -> Table:
+    ours = [_addresses()[routine] for routine in _MA27]
+    return Table(layout.Hook(ma27_hook(library), *ours, *native_routines().values()))
+
+
 class Workspace:
     """What a problem keeps between solves. One solve at a time has it."""
 
     def __init__(self, library: ctypes.PyDLL, n: int, m: int) -> None:
         self.library, self.factorisations = library, Factorisations()
         log_rows = STALL - 1 if n + m <= LARGEST_LOGGED else 0
-        self.log = np.empty((log_rows, native.FIGURES + n + m))
-        self.session = native.Session(
+        self.log = np.empty((log_rows, layout.FIGURES + n + m))
+        self.session = layout.Session(
             python=address_of(_answer),
             clock=address_of(ctypes.CDLL(None).timespec_get),
             n=n,
@@ -66,15 +76,25 @@ class Workspace:
             x=np.empty(n),
             unscaled_x=np.empty(n),
             constraints=np.empty(m + 1),
-            words=np.zeros(native.WORDS, np.int64),
-            numbers=np.zeros(native.NUMBERS),
+            words=np.zeros(layout.WORDS, np.int64),
+            numbers=np.zeros(layout.NUMBERS),
             time=np.zeros(2, np.int64),
             log=self.log.reshape(-1),
             log_rows=log_rows,
         )
         self.table = Table(self.session)
+        self.ipopt_solve = address_of(library.IpoptSolve)
         self._problems: list[tuple[object, int]] = []
+        self._patterns: list[Indices] = []
         weakref.finalize(self, _free_all, library, self._problems).atexit = False
+
+    def pattern_addresses(self, patterns: list[Indices]) -> list[int]:
+        """Of the same indices as C's ints. They stay valid until it is asked for others."""
+        if not (self._patterns and all(map(operator.is_, patterns, self._patterns))):
+            as_ints = [np.ascontiguousarray(indices, np.intc) for indices in patterns]
+            addresses = [indices.ctypes.data for indices in as_ints]
+            self._as_ints, self._addresses, self._patterns = as_ints, addresses, patterns
+        return self._addresses
 
     def take_problem(self, key: object) -> int | None:
         for position, (kept_key, _) in enumerate(self._problems):
@@ -114,18 +134,19 @@ class _Run:
         session.lb[:], session.ub[:] = task.bounds.lb, task.bounds.ub
         session.cl[:], session.cu[:] = task.bounds.cl, task.bounds.cu
         session.x[:] = session.unscaled_x[:] = self.request.x
-        words = [0] * native.WORDS
-        words[native.ADDRESS], words[native.OWNER] = self.workspace.table.address, id(self)
-        words[native.KEEP_INSIDE] = self.callbacks.keep_inside
+        words = [0] * layout.WORDS
+        words[layout.ADDRESS], words[layout.OWNER] = self.workspace.table.address, id(self)
+        words[layout.KEEP_INSIDE] = self.callbacks.keep_inside
+        patterns = [*self.callbacks.jacobian_structure, *self.callbacks.hessian_structure]
+        words[layout.PATTERNS : layout.FACTORS] = self.workspace.pattern_addresses(patterns)
         if self.request.ours:
-            ma27 = tuple(_addresses()[routine] for routine in _MA27)
-            words[native.HOOK] = hook_table(ma27_hook(self.workspace.library), ma27).address
+            words[layout.HOOK] = _hook(self.workspace.library).address
         if functions is not None:
-            words[native.RUN], words[native.WEIGHTS] = functions.run, functions.weights
-            words[native.JOBS : native.JOBS + len(functions.jobs)] = functions.jobs
-            words[native.MAY_LOG] = task.settings.max_time is None and not task.settings.verbose
+            words[layout.RUN], words[layout.WEIGHTS] = functions.run, functions.weights
+            words[layout.JOBS : layout.JOBS + len(functions.jobs)] = functions.jobs
+            words[layout.MAY_LOG] = task.settings.max_time is None and not task.settings.verbose
             if functions.factors:
-                words[native.FACTORS : native.LOGGED] = [factors.ctypes.data for factors in functions.factors]
+                words[layout.FACTORS :] = [factors.ctypes.data for factors in functions.factors]
                 session.unscaled_x[:] *= functions.factors[0]
         self.is_native, session.words[:], session.numbers[:] = functions is not None, words, 0.0
 
@@ -137,51 +158,47 @@ class _Run:
         if self.is_native:
             words, timings = self.session.words.tolist(), self.callbacks.monitor.timings
             for name, calls, seconds in zip(
-                FUNCTIONS, words[native.CALLS :], self.session.numbers.tolist(), strict=False
+                FUNCTIONS, words[layout.CALLS :], self.session.numbers.tolist(), strict=False
             ):
                 timings[name].calls += calls
                 timings[name].seconds += seconds
-            if words[native.NOT_FINITE]:
+            if words[layout.NOT_FINITE]:
                 self.callbacks.x, self.callbacks.not_finite = (
                     self.session.x.copy(),
-                    FUNCTIONS[words[native.NOT_FINITE] - 1],
+                    FUNCTIONS[words[layout.NOT_FINITE] - 1],
                 )
 
     def _read_log(self) -> None:
         session, callbacks = self.session, self.callbacks
-        count, session.words[native.LOGGED] = session.words.item(native.LOGGED), 0
+        count, session.words[layout.LOGGED] = session.words.item(layout.LOGGED), 0
         if not count:
             return
-        rows, now, end = self.workspace.log[:count], time.time(), native.FIGURES + session.n
-        for row in rows:
-            iteration, when, fun, violation, dual, barrier, shift = row[: native.FIGURES].tolist()
-            callbacks.move_to(row[native.FIGURES : end].copy(), fun, row[end:].copy(), violation)
-            callbacks.intermediate(int(iteration), dual, barrier, shift, age=max(now - when, 0.0))
+        rows, now, end = self.workspace.log[:count].copy(), time.time(), layout.FIGURES + session.n
+        columns = rows[:, : layout.FIGURES].tolist(), rows[:, layout.FIGURES : end], rows[:, end:]
+        for (iteration, when, fun, violation, dual, barrier, shift), x, constraints in zip(*columns, strict=False):
+            callbacks.move_to(x, fun, constraints, violation)
+            callbacks.intermediate(int(iteration), dual, barrier, shift, max(now - when, 0.0))
 
     def answer(self, code: int, a: int, b: int, c: int) -> int:
         callbacks, session = self.callbacks, self.session
-        if code == native.ITERATE:
+        if code == layout.ITERATE:
             self._read_log()
-            fun, violation, *figures = session.numbers[native.FUN : native.OBJ_FACTOR].tolist()
+            fun, violation, *figures = session.numbers[layout.FUN : layout.OBJ_FACTOR].tolist()
             if self.is_native:
                 callbacks.move_to(session.x.copy(), fun, session.constraints[:-1].copy(), violation)
             return callbacks.intermediate(a, *figures)
-        if code <= native.HESSIAN:
-            if session.words[native.HAS_MOVED]:
-                session.words[native.HAS_MOVED] = 0
+        if code <= layout.HESSIAN:
+            if session.words[layout.HAS_MOVED]:
+                session.words[layout.HAS_MOVED] = 0
                 callbacks.move_to(session.x.copy())
-            if code < native.HESSIAN:
+            if code < layout.HESSIAN:
                 return callbacks.fill(FUNCTIONS[code], self.buffers[a, b])
-            lagrange, obj_factor = self.buffers[c, session.m].copy(), session.numbers.item(native.OBJ_FACTOR)
+            lagrange, obj_factor = self.buffers[c, session.m].copy(), session.numbers.item(layout.OBJ_FACTOR)
             return callbacks.fill("hessian", self.buffers[a, b], lagrange, obj_factor)
-        if code == native.JACOBIAN_STRUCTURE:
-            return _write_structure(callbacks.jacobian_structure, a, b)
-        if code == native.HESSIAN_STRUCTURE:
-            return _write_structure(callbacks.hessian_structure, a, b)
         factorisations = self.workspace.factorisations
-        if code == native.GROW:
+        if code == layout.GROW:
             return callbacks.guarded(factorisations.grow, a, b) or 0
-        size, count = session.words[native.MATRIX_SIZE : native.JOBS].tolist()
+        size, count = session.words[layout.MATRIX_SIZE : layout.JOBS].tolist()
         return callbacks.guarded(factorisations.analyse, a, size, count, b, c, session.m, self.request.is_forced) or 0
 
 
@@ -192,12 +209,6 @@ def _answer(run: _Run, code: int, a: int, b: int, c: int) -> int:
     except BaseException as error:  # ctypes would print it, and return whatever is in the register
         run.callbacks.error = run.callbacks.error or error
         return 0
-
-
-def _write_structure(structure: Structure, rows: int, columns: int) -> bool:
-    for indices, address in zip(structure, (rows, columns), strict=True):
-        np.frombuffer((c_int * indices.size).from_address(address), dtype=np.intc)[:] = indices
-    return True
 
 
 def run(library: ctypes.PyDLL, request: Request, callbacks: Callbacks) -> int:
@@ -220,7 +231,7 @@ def run(library: ctypes.PyDLL, request: Request, callbacks: Callbacks) -> int:
             this.begin(functions)
             vectors = request.x, request.multipliers, request.lower_multipliers, request.upper_multipliers
             addresses = [vector.ctypes.data for vector in vectors]
-            return _run_ipopt()(workspace.table.address, address_of(library.IpoptSolve), problem, *addresses)
+            return _run_ipopt()(workspace.table.address, workspace.ipopt_solve, problem, *addresses)
     finally:
         this.end()
         workspace.keep_problem(key, problem)
@@ -240,13 +251,7 @@ def _create(library: ctypes.PyDLL, request: Request, jacobian_count: int, hessia
         raise SolverError("IPOPT could not create the problem.")
     library.SetIntermediateCallback(problem, _addresses()[native.intermediate])
     for name, value in request.options.items():
-        if isinstance(value, str):
-            accepted = library.AddIpoptStrOption(problem, name.encode(), value.encode())
-        elif isinstance(value, int):
-            accepted = library.AddIpoptIntOption(problem, name.encode(), value)
-        else:
-            accepted = library.AddIpoptNumOption(problem, name.encode(), value)
-        if not accepted:
+        if not add_option(library, problem, name, value):
             library.FreeIpoptProblem(problem)
             raise SolverError(f"IPOPT refused the option {name}={value!r}.")
     return int(problem)

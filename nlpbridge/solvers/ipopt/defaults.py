@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 
+import numpy as np
+
 from nlpbridge.solvers.ipopt.options import LARGEST_INTEGER, QUIET, has_option
 from nlpbridge.solvers.ipopt.request import Value
 from nlpbridge.solvers.types import Task
@@ -55,9 +57,10 @@ def default_options(task: Task, exact_hessian: bool) -> dict[str, Value]:
     elif evaluator.is_quadratic():
         options["hessian_constant"] = "yes"
     if evaluator.m:
-        curved_equalities = (task.bounds.cl == task.bounds.cu)[~evaluator.linear_rows()]
-        if not curved_equalities.any():
+        is_curved = ~evaluator.linear_rows()
+        curved_equalities = np.count_nonzero(is_curved & (task.bounds.cl == task.bounds.cu))
+        if not curved_equalities:
             options["jac_c_constant"] = "yes"
-        if curved_equalities.all():
+        if curved_equalities == np.count_nonzero(is_curved):
             options["jac_d_constant"] = "yes"
     return options

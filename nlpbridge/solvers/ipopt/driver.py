@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import logging
-from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
 from nlpbridge.errors import SolverError, warn
-from nlpbridge.nlp import Vector
+from nlpbridge.nlp import Bounds, Vector
 from nlpbridge.solvers.callbacks import Callbacks
 from nlpbridge.solvers.ipopt import c_route
 from nlpbridge.solvers.ipopt import library as ipopt_library
@@ -19,7 +18,7 @@ from nlpbridge.solvers.ipopt.factorisations import LargeFronts
 from nlpbridge.solvers.ipopt.linear_solver import FOR_OURS, OURS, wants_ours
 from nlpbridge.solvers.ipopt.options import checked_options, default_linear_solver
 from nlpbridge.solvers.ipopt.request import Request, Value
-from nlpbridge.solvers.monitor import Halt, Monitor
+from nlpbridge.solvers.monitor import Monitor
 from nlpbridge.solvers.settings import has_exact_hessian
 from nlpbridge.solvers.sizes import UNSURE
 from nlpbridge.solvers.types import Claim, Status, Task, Tolerances
@@ -28,6 +27,16 @@ logger = logging.getLogger(__name__)
 
 INVALID_OPTION, INVALID_NUMBER = -12, -13
 RELAXATION = 1e-8
+TOLERANCE_OPTIONS = (
+    "tol",
+    "acceptable_tol",
+    "mu_target",
+    "dual_inf_tol",
+    "compl_inf_tol",
+    "constr_viol_tol",
+    "acceptable_constr_viol_tol",
+    "bound_relax_factor",
+)
 ENDINGS = {
     0: (Status.SOLVED, "A locally optimal point was found."),
     1: (Status.ACCEPTABLE, "A point was found that meets IPOPT's looser, acceptable tolerances."),
@@ -58,39 +67,34 @@ def solve_with_ipopt(monitor: Monitor) -> Claim:
         chosen["nlp_scaling_method"] = "none"  # the task is already in the scales that the user gave
     exact_hessian = _uses_exact_hessian(task, chosen)
     options = default_options(task, exact_hessian) | chosen
-    tolerances = _tolerances(options)
+    tolerances = _tolerances(*map(options.get, TOLERANCE_OPTIONS))
     # IPOPT's own test is on a scaled problem, and alone it lets the true gradient be as large as 1.
     options.setdefault("dual_inf_tol", max(tolerances.optimality, 1e-4))
     keep_inside = options["bound_relax_factor"] == 0
     library = ipopt_library.load()
     if library is None:
         warn("IPOPT's C interface cannot be reached here, so derivatives go through cyipopt.Problem, which is slower.")
-    request = _request(task, options, relax_inequalities="bound_relax_factor" not in chosen)
+    bounds = task.bounds if "bound_relax_factor" in chosen else _with_relaxed_inequalities(task, options)
     callbacks = Callbacks(monitor, exact_hessian, keep_inside)
     monitor.begin("solver")
 
     code, linear_solver = None, OURS
     if wants_ours(task, chosen, library):
-        is_forced = "linear_solver" in chosen
         ours = FOR_OURS | options | {"linear_solver": FOR_OURS["linear_solver"]}
-        code = _run(library, replace(request, options=ours, ours=True, is_forced=is_forced), callbacks)
+        request = Request(bounds, ours, *_start(task), ours=True, is_forced="linear_solver" in chosen)
+        code = _run(library, request, callbacks)
         if isinstance(callbacks.error, LargeFronts):
             logger.debug("IPOPT uses its own linear solver: the matrix has large dense fronts")
             code = callbacks.error = None
-            request = _request(task, options, relax_inequalities="bound_relax_factor" not in chosen)
     if code is None:
-        code, linear_solver = (
-            _run(library, request, callbacks),
-            str(chosen.get("linear_solver") or default_linear_solver()),
-        )
+        request = Request(bounds, options, *_start(task))
+        code = _run(library, request, callbacks)
+        linear_solver = str(chosen.get("linear_solver") or default_linear_solver())
 
     x = task.bounds.clip(request.x) if keep_inside else request.x
     status, message = ENDINGS.get(code, (Status.FAILED, f"IPOPT failed with its status {code}."))
-    if isinstance(callbacks.error, Halt):
-        x, status, message = monitor.x, callbacks.error.status, callbacks.error.message
-        callbacks.error = None  # its traceback would keep the evaluator alive until the next garbage collection
-    elif callbacks.error is not None:
-        raise callbacks.error
+    if halt := callbacks.take_halt():
+        x, (status, message) = monitor.x, halt
     elif code == INVALID_OPTION:
         raise SolverError(
             f"IPOPT cannot run with the options {chosen}; a linear solver that they name may not be installed. "
@@ -138,31 +142,37 @@ def _uses_exact_hessian(task: Task, chosen: dict[str, Value]) -> bool:
     return has_exact_hessian(task.evaluator, hessian, "IPOPT's limited-memory approximation")
 
 
-def _tolerances(options: dict[str, Value]) -> Tolerances:
-    tol = max(float(options.get(name, 0.0)) for name in ("tol", "acceptable_tol", "mu_target"))
-    unscaled = max(float(options.get(name, 0.0)) for name in ("dual_inf_tol", "compl_inf_tol"))
-    violation = max(float(options.get(name, 0.0)) for name in ("constr_viol_tol", "acceptable_constr_viol_tol"))
-    relaxed = max(violation, min(tol, 1e-4), 10 * float(options["bound_relax_factor"]))
-    return Tolerances().at_least(feasibility=relaxed, optimality=max(10 * tol, unscaled))
+@lru_cache(maxsize=16)
+def _tolerances(*values: Value | None) -> Tolerances:
+    given = {name: float(value or 0.0) for name, value in zip(TOLERANCE_OPTIONS, values, strict=True)}
+    tol = max(given["tol"], given["acceptable_tol"], given["mu_target"])
+    violation = max(given["constr_viol_tol"], given["acceptable_constr_viol_tol"])
+    return Tolerances().at_least(
+        feasibility=max(violation, min(tol, 1e-4), 10 * given["bound_relax_factor"]),
+        optimality=max(10 * tol, given["dual_inf_tol"], given["compl_inf_tol"]),
+    )
 
 
-def _request(task: Task, options: dict[str, Value], relax_inequalities: bool) -> Request:
+def _start(task: Task) -> tuple[Vector, Vector, Vector, Vector]:
+    """Fresh vectors: x, the rows' multipliers, and those of the lower and of the upper bounds."""
+    x = task.bounds.clip(task.x0)  # IPOPT scales by the derivatives at the start as given, even outside the bounds
+    multipliers = np.zeros(task.bounds.cl.size) if task.multipliers is None else np.array(task.multipliers, np.float64)
+    if task.bound_multipliers is None:
+        return x, multipliers, np.zeros(x.size), np.zeros(x.size)
+    return x, multipliers, np.maximum(-task.bound_multipliers, 0.0), np.maximum(task.bound_multipliers, 0.0)
+
+
+def _with_relaxed_inequalities(task: Task, options: dict[str, Value]) -> Bounds:
+    """`bound_relax_factor` is off for the bounds' sake, but inequalities that leave no interior need it.
+
+    IPOPT's own relaxation is at least 1e-8, which would double a limit of that size, so ours is relative.
+    """
     bounds = task.bounds
-    cl, cu = bounds.cl, bounds.cu
-    if relax_inequalities and (cl < cu).any():
-        # Turning off `bound_relax_factor` for the bounds' sake also turns it off for inequalities,
-        # where it gives an interior to sets that have none.
-        most = float(options.get("constr_viol_tol", 1e-4)) / 2
-        bounds = replace(bounds, cl=cl - _relaxation(cl, task, most), cu=cu + _relaxation(cu, task, most))
-    # IPOPT scales the problem by the derivatives at the start as given, even outside the bounds.
-    x = task.bounds.clip(task.x0)
-    multipliers = np.zeros(cl.size) if task.multipliers is None else np.array(task.multipliers, dtype=np.float64)
-    signed = np.zeros(x.size) if task.bound_multipliers is None else task.bound_multipliers
-    return Request(bounds, options, x, multipliers, np.maximum(-signed, 0), np.maximum(signed, 0))
-
-
-def _relaxation(limits: Vector, task: Task, most: float) -> Vector:
-    """IPOPT's own is at least 1e-8, which would double a limit of that size."""
-    sizes = np.ones(limits.size) if task.row_sizes is None else task.row_sizes
-    magnitudes = np.where(limits == 0, np.minimum(UNSURE * sizes, 1.0), np.abs(limits))
-    return np.minimum(RELAXATION * magnitudes, most) * (task.bounds.cl < task.bounds.cu)
+    is_inequality = bounds.cl < bounds.cu
+    if not np.count_nonzero(is_inequality):
+        return bounds
+    magnitudes = np.abs([bounds.cl, bounds.cu])
+    at_zero = UNSURE if task.row_sizes is None else np.minimum(UNSURE * task.row_sizes, 1.0)
+    most = float(options.get("constr_viol_tol", 1e-4)) / 2
+    down, up = np.minimum(RELAXATION * np.where(magnitudes, magnitudes, at_zero), most) * is_inequality
+    return Bounds(lb=bounds.lb, ub=bounds.ub, cl=bounds.cl - down, cu=bounds.cu + up)

@@ -9,8 +9,8 @@ import numpy as np
 
 from nlpbridge.jit.routines import Table
 from nlpbridge.linalg import front
-from nlpbridge.linalg.ldl import Ldl, native_routines
-from nlpbridge.solvers.ipopt import native_callbacks as native
+from nlpbridge.linalg.ldl import Ldl
+from nlpbridge.solvers.ipopt.native_ma27 import Handle
 
 MOST_KEPT = 2
 # Ours has no threads and only a minimum-degree ordering. On one thread, MUMPS caught up with it at a front of about
@@ -33,7 +33,7 @@ class Matrix:
     @functools.cached_property
     def handle(self) -> Table:
         tallies = self.ldl.system.factors.tallies
-        return Table(native.Handle(self.ldl.table.address, tallies[front.NEGATIVE :], tallies[front.ZERO :]))
+        return Table(Handle(self.ldl.table.address, tallies[front.NEGATIVE :], tallies[front.ZERO :]))
 
 
 class Factorisations:
@@ -70,8 +70,3 @@ class Factorisations:
     def release(self) -> None:
         self._spare = [*self._in_use.values(), *self._spare][:MOST_KEPT]
         self._in_use = {}
-
-
-@functools.cache
-def hook_table(set_functions: int, ours: tuple[int, int, int, int]) -> Table:
-    return Table(native.Hook(set_functions, *ours, *native_routines().values()))

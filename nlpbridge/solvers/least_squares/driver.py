@@ -10,11 +10,12 @@ import numpy as np
 from scipy import optimize
 
 from nlpbridge.errors import HessianUnavailableError, SolverError
-from nlpbridge.nlp import NO_LIMIT, Vector, pushed_inside
+from nlpbridge.nlp import Vector, pushed_inside
 from nlpbridge.solvers.least_squares.methods import options_for, tolerances_for
 from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, violation_of
+from nlpbridge.solvers.redundancy import has_full_rank
 from nlpbridge.solvers.residuals import LOSSES
-from nlpbridge.solvers.scipy.timed_evaluator import Escape
+from nlpbridge.solvers.scipy.timed_evaluator import Escape, past_scipy, run_users_code
 from nlpbridge.solvers.types import Claim, Status
 
 HALTED = -2  # SciPy's own status for a run that its callback stopped
@@ -27,13 +28,7 @@ NEARLY_SINGULAR = 1e-6
 def solve_least_squares(method: str, monitor: Monitor) -> Claim:
     """Run "trf", "dogbox" or "lm" on the monitor's task, which has residuals and no constraints."""
     run = _Run(method, monitor)
-    try:
-        return run.solve()
-    except Escape as escape:
-        error = escape.error
-    finally:
-        vars(run).clear()  # SciPy's objects form cycles, which would keep the evaluators alive
-    raise error  # outside the handler, so that Escape does not become its context
+    return past_scipy(run.solve, vars(run).clear)
 
 
 class _Run:
@@ -43,8 +38,8 @@ class _Run:
         task = monitor.task
         assert task.residuals is not None
         self._method, self._monitor, self._task, self._residuals = method, monitor, task, task.residuals
-        self._lb = np.where(task.bounds.lb > -NO_LIMIT, task.bounds.lb, -np.inf)
-        self._ub = np.where(task.bounds.ub < NO_LIMIT, task.bounds.ub, np.inf)
+        bounds = task.bounds.with_infinities()
+        self._lb, self._ub = bounds.lb, bounds.ub
         self._free = np.flatnonzero(self._lb < self._ub)
         self._options = options_for(method, task)
         self._start = task.bounds.clip(task.x0)
@@ -75,10 +70,7 @@ class _Run:
             if task.settings.hessian != "auto" or self._options["tr_solver"] != "exact" or not self._free.size:
                 return False
             jacobian = self._free_jacobian(x).toarray()
-            lengths = np.linalg.norm(jacobian, axis=0)
-            if not all_finite(lengths):
-                return False
-            if lengths.all() and np.linalg.matrix_rank(jacobian / lengths, rtol=NEARLY_SINGULAR) == lengths.size:
+            if not all_finite(np.linalg.norm(jacobian, axis=0)) or has_full_rank(jacobian, NEARLY_SINGULAR):
                 return False
         try:
             task.evaluator.hessianstructure()
@@ -173,9 +165,7 @@ class _Run:
         monitor, task = self._monitor, self._task
         if monitor.recorded and np.array_equal(x, monitor.x):
             return
-        # Halting only on the iterate after the last lets a method converge on its last one.
-        if task.settings.max_iter is not None and monitor.recorded > task.settings.max_iter:
-            raise Halt(Status.ITERATION_LIMIT, "The iteration limit was reached.")
+        monitor.check_iterations()
         fun = self._call("objective", task.evaluator.objective, x)
         constraints = self._call("constraints", task.evaluator.constraints, x) if task.evaluator.m else np.zeros(0)
         is_slow = monitor.recorded and monitor.fun - fun < SLOW * fun
@@ -188,7 +178,4 @@ class _Run:
             raise Halt(Status.SOLVED, "The cost has all but stopped falling.")
 
     def _call(self, part: str, function: Callable[[Vector], Any], x: Vector) -> Any:
-        try:
-            return self._monitor.call(part, function, x)
-        except Exception as error:
-            raise Escape(error) from None
+        return run_users_code(self._monitor, part, function, x)

@@ -10,7 +10,7 @@ from scipy import optimize
 from scipy.sparse.linalg import LinearOperator
 
 from nlpbridge.errors import HessianUnavailableError, SolverError
-from nlpbridge.nlp import NO_LIMIT, Evaluator, Indices, Vector
+from nlpbridge.nlp import Evaluator, Indices, Vector
 from nlpbridge.solvers.scipy.functions import Functions
 from nlpbridge.solvers.scipy.methods import Method
 from nlpbridge.solvers.settings import announce_approximation, has_exact_hessian
@@ -25,8 +25,8 @@ class Arguments:
     def __init__(self, method: Method, task: Task, evaluator: Evaluator) -> None:
         self._method = method
         self._task = task
-        self._lb, self._ub = _with_infinities(task.bounds.lb, task.bounds.ub)
-        self._cl, self._cu = _with_infinities(task.bounds.cl, task.bounds.cu)
+        bounds = task.bounds.with_infinities()
+        self._lb, self._ub, self._cl, self._cu = bounds.lb, bounds.ub, bounds.cl, bounds.cu
         # SciPy raises on a row without limits.
         self._rows = np.flatnonzero(np.isfinite(self._cl) | np.isfinite(self._cu))
         self._has_bounds = bool(np.isfinite(self._lb).any() or np.isfinite(self._ub).any())
@@ -144,10 +144,6 @@ class Arguments:
             "fun": lambda x: sign * (self.functions.constraints(x)[rows] - limits[rows]),
             "jac": lambda x: sign * self.functions.jacobian(x).toarray()[rows],
         }
-
-
-def _with_infinities(lower: Vector, upper: Vector) -> tuple[Vector, Vector]:
-    return np.where(lower <= -NO_LIMIT, -np.inf, lower), np.where(upper >= NO_LIMIT, np.inf, upper)
 
 
 def _differences(gradient: Callable[[Vector], Vector], x: Vector) -> LinearOperator:

@@ -15,7 +15,7 @@ from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.scipy.methods import Method
 from nlpbridge.solvers.scipy.options import options_for, tolerances_for
 from nlpbridge.solvers.scipy.run import Run
-from nlpbridge.solvers.scipy.timed_evaluator import Escape, run_users_code
+from nlpbridge.solvers.scipy.timed_evaluator import Escape, past_scipy, run_users_code
 from nlpbridge.solvers.scipy.units import restore_report
 from nlpbridge.solvers.transforms import Scaling
 from nlpbridge.solvers.types import Claim, Status, Units
@@ -106,13 +106,7 @@ def solve_with_scipy(method: Method, monitor: Monitor) -> Claim:
 
 def _run(method: Method, monitor: Monitor) -> Claim:
     run = RUNS.get(method.name, Run)(method, monitor)
-    try:
-        return run.solve()
-    except Escape as escape:
-        error = escape.error
-    finally:
-        run.let_go()
-    raise error  # outside the handler, so that Escape does not become its context
+    return past_scipy(run.solve, run.let_go)
 
 
 def _with_a_gentle_objective(method: Method, monitor: Monitor) -> Claim:

@@ -60,7 +60,6 @@ class Run:
         )
 
     def let_go(self) -> None:
-        """Drop the evaluator: SciPy's objects form cycles, which would keep it alive until a garbage collection."""
         for part in (self._functions, self._arguments, self):
             vars(part).clear()
 
@@ -115,9 +114,7 @@ class Run:
 
     def _record(self, x: Vector, fun: float | None = None) -> None:
         task, x = self._task, self._arguments.whole(x)
-        # Halting only on the iterate after the last lets a method converge on its last one.
-        if task.settings.max_iter is not None and self._monitor.recorded > task.settings.max_iter:
-            raise Halt(Status.ITERATION_LIMIT, "The iteration limit was reached.")
+        self._monitor.check_iterations()
         if not all_finite(x):
             raise Halt(Status.FAILED, f"{self._method.name} broke down: its next iterate is not finite.")
         if fun is None or not math.isfinite(fun):

@@ -8,6 +8,7 @@ from typing import Any
 
 from nlpbridge.nlp import Bounds, Vector
 from nlpbridge.solvers.monitor import Monitor
+from nlpbridge.solvers.types import Claim
 
 TIMED_AS = {
     "objective": "objective",
@@ -24,6 +25,20 @@ class Escape(BaseException):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
+
+
+def past_scipy(solve: Callable[[], Claim], let_go: Callable[[], None]) -> Claim:
+    """Solve, and raise the user's own exception in place of an Escape.
+
+    `let_go` drops the evaluator: SciPy's objects form cycles, which would keep it alive until a garbage collection.
+    """
+    try:
+        return solve()
+    except Escape as escape:
+        error = escape.error
+    finally:
+        let_go()
+    raise error  # outside the handler, so that Escape does not become its context
 
 
 class TimedEvaluator:

@@ -90,8 +90,7 @@ class UnoCallbacks(Callbacks):
 
     def _record_values(self, fun: Vector | None, constraints: Vector | None) -> None:
         task = self.monitor.task
-        if task.settings.max_iter is not None and self.monitor.recorded > task.settings.max_iter:
-            raise Halt(Status.ITERATION_LIMIT, "The iteration limit was reached.")
+        self.monitor.check_iterations()
         is_still = self.monitor.recorded and np.array_equal(self.x, self.monitor.x)
         self._stalled = self._stalled + 1 if is_still else 0
         if self._stalled > MOST_STALLED_ITERATIONS:

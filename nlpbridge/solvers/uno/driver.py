@@ -10,7 +10,7 @@ import numpy as np
 import unopy
 
 from nlpbridge.errors import SolverError
-from nlpbridge.nlp import NO_LIMIT, Vector, pushed_inside
+from nlpbridge.nlp import Vector, pushed_inside
 from nlpbridge.process import holding
 from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.settings import has_exact_hessian
@@ -69,12 +69,8 @@ def solve_with_uno(preset: str, monitor: Monitor) -> Claim:
 
 def _ending(raw: dict[str, Any], callbacks: UnoCallbacks) -> tuple[Vector, Status, str]:
     monitor = callbacks.monitor
-    if isinstance(callbacks.error, Halt):
-        status, message = callbacks.error.status, callbacks.error.message
-        callbacks.error = None  # its traceback would keep the evaluator alive until the next garbage collection
-        return monitor.x, status, message
-    if callbacks.error is not None:
-        raise callbacks.error
+    if halt := callbacks.take_halt():
+        return monitor.x, *halt
     ending = raw.get("optimization_status", "EVALUATION_ERROR")
     # Uno backs off from a derivative that is not finite, and calls a fault in its own set-up an evaluation error.
     is_stuck = ending == "ALGORITHMIC_ERROR" and callbacks.not_finite in DERIVATIVES
@@ -123,25 +119,21 @@ def _blame_options(task: Task, reason: str) -> None:
 
 
 def _model(task: Task, start: Vector, callbacks: UnoCallbacks, exact_hessian: bool) -> Any:
-    bounds, m = task.bounds, task.evaluator.m
-    model = unopy.Model(unopy.PROBLEM_NONLINEAR, start.size, *_limits(bounds.lb, bounds.ub), unopy.ZERO_BASED_INDEXING)
+    bounds, m = task.bounds.with_infinities(), task.evaluator.m
+    lb, ub, cl, cu = (limits.tolist() for limits in (bounds.lb, bounds.ub, bounds.cl, bounds.cu))
+    model = unopy.Model(unopy.PROBLEM_NONLINEAR, start.size, lb, ub, unopy.ZERO_BASED_INDEXING)
     model.set_lagrangian_sign_convention(unopy.MULTIPLIER_POSITIVE)
     model.set_objective(unopy.MINIMIZE, callbacks.objective, callbacks.gradient)
     model.set_initial_primal_iterate(start.tolist())
     if m:
         rows, columns = (indices.tolist() for indices in callbacks.jacobian_structure)
-        limits = _limits(bounds.cl, bounds.cu)
-        model.set_constraints(m, callbacks.constraints, *limits, len(rows), rows, columns, callbacks.jacobian)
+        model.set_constraints(m, callbacks.constraints, cl, cu, len(rows), rows, columns, callbacks.jacobian)
         if task.multipliers is not None:
             model.set_initial_dual_iterate(task.multipliers.tolist())
     if exact_hessian:
         rows, columns = (indices.tolist() for indices in callbacks.hessian_structure)
         model.set_lagrangian_hessian(len(rows), unopy.LOWER_TRIANGLE, rows, columns, callbacks.hessian)
     return model
-
-
-def _limits(lower: Vector, upper: Vector) -> tuple[list[float], list[float]]:
-    return np.where(lower <= -NO_LIMIT, -np.inf, lower).tolist(), np.where(upper >= NO_LIMIT, np.inf, upper).tolist()
 
 
 def _report(found: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +16,7 @@ Indices = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
 Structure = tuple[Indices, Indices]
 
+NO_ENTRIES: Structure = (np.zeros(0, np.int32), np.zeros(0, np.int32))
 NO_LIMIT = 1e19  # a limit of this magnitude is none: IPOPT's convention, kept so that every solver sees one problem
 PUSH = 0.01  # how far inside a bound a start is moved, relative to the bound or the gap; IPOPT does the same
 
@@ -32,11 +34,9 @@ class Bounds:
         """The point nearest to `x` inside the variables' bounds."""
         return np.minimum(np.maximum(x, self.lb), self.ub)
 
-    def reflect(self, x: Vector, move: Vector) -> Vector:
-        """`x + move`, each entry going the other way if it has more room there, and at most half way to a bound."""
-        down, up = (self.lb - x) / 2, (self.ub - x) / 2
-        ahead, back = np.minimum(np.maximum(move, down), up), np.minimum(np.maximum(-move, down), up)
-        return x + np.where(np.abs(back) > np.abs(ahead), back, ahead)
+    def violation(self, x: Vector, constraints: Vector) -> float:
+        """How far the worst variable or row lies outside its limits."""
+        return float(np.maximum(excess(constraints, self.cl, self.cu), excess(x, self.lb, self.ub)))
 
     def with_infinities(self) -> Bounds:
         """The same, with an infinity for each limit that is none by NO_LIMIT."""
@@ -111,7 +111,22 @@ class Evaluator(Protocol):
         """The functions as machine code, while no other thread can use them; None if they need Python."""
 
 
-def require_lengths(length: int, *vectors: Vector) -> None:
+def all_finite(values: Vector) -> bool:
+    """`np.isfinite(values).all()`, at a third of its cost on short vectors."""
+    return 0 not in np.isfinite(values).tobytes()
+
+
+def excess(values: Vector, lower: Vector, upper: Vector) -> float:
+    """How far the worst value lies outside its limits; NaN if a value is not finite."""
+    if not values.size:
+        return 0.0
+    if not all_finite(values):
+        return math.nan
+    gaps = np.maximum(lower - values, values - upper)
+    return max(gaps.item(gaps.argmax()), 0.0)
+
+
+def require_lengths(length: int, *vectors: NDArray[Any]) -> None:
     """For vectors on their way into native code, which trusts their lengths."""
     for vector in vectors:
         if len(vector) != length:
@@ -134,12 +149,6 @@ def hessian_matrix(evaluator: Evaluator, x: Vector, lagrange: Vector, obj_factor
     """The Lagrangian Hessian, with both triangles."""
     full, sources = both_triangles(evaluator.hessianstructure())
     return scipy.sparse.csr_array((evaluator.hessian(x, lagrange, obj_factor)[sources], full), (evaluator.n,) * 2)
-
-
-def lagrangian_gradient(gradient: Vector, jacobian: Vector, structure: Structure, multipliers: Vector) -> Vector:
-    """`∇f + Jᵀ multipliers`, from the Jacobian's entries."""
-    rows, columns = structure
-    return gradient + np.bincount(columns, jacobian * multipliers[rows], gradient.size)
 
 
 def pushed_inside(x: Vector, lb: Vector, ub: Vector) -> Vector:

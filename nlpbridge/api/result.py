@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,6 +20,7 @@ from nlpbridge.modeling.coercion import as_array, unknown_name
 from nlpbridge.modeling.pytree import join
 from nlpbridge.modeling.selection import Selection
 from nlpbridge.modeling.solution import Solution
+from nlpbridge.nlp import Indices
 from nlpbridge.solvers import Attempt, Status, Timing
 
 if TYPE_CHECKING:
@@ -183,15 +185,15 @@ def _moved(value: Any, path: str, names: Container[str], steps: int) -> Any:
     if type(value) is not Tensor and isinstance(value, Mapping):
         return {key: _moved(item, join(path, key), names, steps) for key, item in value.items()}
     array = as_array(value, path or "x")  # NumPy is several times quicker than PyTorch on so few numbers
-    if path not in names:
-        array = array.copy()
-    elif array.ndim:
-        original, array, kept = array, np.empty(array.shape), max(len(array) - steps, 0)
-        array[:kept], array[kept:] = original[steps:], original[-1:]
-    else:
+    if path in names and not array.ndim:
         raise ModelError(f"{path or 'x'!r} is a single number, and has no dimension to be shifted along.")
-    tensor = torch.from_numpy(array)
+    tensor = torch.from_numpy(array.take(_later(len(array), steps), 0) if path in names else array.copy())
     return tensor.to(value.device) if isinstance(value, Tensor) and not value.is_cpu else tensor
+
+
+@lru_cache(maxsize=16)
+def _later(length: int, steps: int) -> Indices:
+    return np.minimum(np.arange(length) + min(steps, length), length - 1)
 
 
 def _dicts_of_tensors(value: Any, path: str) -> Iterator[tuple[str, Mapping[str, Tensor]]]:

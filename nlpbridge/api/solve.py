@@ -21,14 +21,12 @@ from nlpbridge.errors import ModelError, warn
 from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.modeling.warm_start import KEYS, read_multipliers, require_state
-from nlpbridge.nlp import Vector
+from nlpbridge.nlp import Vector, all_finite
 from nlpbridge.solvers import Iterate, Outcome, Settings, Status, Task
 from nlpbridge.solvers.residuals import Residuals
 
 # The user asked for these endings, so they are never answered with a second solve.
 _CUT_SHORT = (Status.ITERATION_LIMIT, Status.TIME_LIMIT, Status.STOPPED)
-
-
 # Rechecking is worth a warning once it has been most of this many solves in a row, and has cost this many seconds.
 _SOLVES_BEFORE_WARNING, _SECONDS_BEFORE_WARNING = 5, 0.1
 
@@ -45,7 +43,7 @@ class History:
     def note_check(self, checking_seconds: float, seconds: float, has_changed: bool) -> None:
         """A solve has been checked against the Python functions."""
         self.has_solved = True
-        if self._has_warned or has_changed or checking_seconds < seconds / 2:
+        if self._has_warned or has_changed or checking_seconds <= seconds / 2:
             self._costly_checks = []
             return
         self._costly_checks.append(checking_seconds)
@@ -80,7 +78,7 @@ class Solve:
             self._x0 = variables.pack(self._warm["x"], "warm_start['x']", base=self._x0)
         if x0 is not None:
             self._x0 = variables.pack(x0, "x0", base=self._x0)
-        if self._x0 is not variables.start:
+        if not all_finite(self._x0):
             variables.require_finite(self._x0, "warm_start" if x0 is None else "x0")
 
     def _warm_state(self, warm_start: Result | Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -99,12 +97,11 @@ class Solve:
         if torch.is_inference_mode_enabled():
             with outside_inference():
                 return self.run()
-        settings, checking_since = self._arguments.settings, time.perf_counter()
+        settings, before = self._arguments.settings, self._model.capture
         self._recheck = self._arguments.recheck or not self._history.has_solved
-        before = self._model.capture
+        checking_since = self._own_seconds()
         capture = self._model.refresh(self._params) if self._recheck else self._model.for_params(self._params)
-        started = time.perf_counter()
-        self._checking_seconds = started - checking_since
+        self._checking_seconds, started = self._own_seconds() - checking_since, time.perf_counter()
         outcome, difference = self._solve(capture, self._arguments.solver, settings)
         if difference is not None and outcome.status not in _CUT_SHORT:
             self._finish(_unverified(outcome, difference))
@@ -114,10 +111,13 @@ class Solve:
             outcome, difference = self._solve(capture, self._arguments.solver and outcome.solver, settings)
         result = self._finish(outcome if difference is None else _unverified(outcome, difference))
         if self._recheck and difference is None:
-            self._history.note_check(
-                self._checking_seconds, time.perf_counter() - checking_since, capture is not before
-            )
+            seconds = self._own_seconds() - checking_since
+            self._history.note_check(self._checking_seconds, seconds, capture is not before)
         return result
+
+    def _own_seconds(self) -> float:
+        """The clock for what rechecking costs. Time spent waiting for other threads or processes is no part of that."""
+        return time.thread_time() if self._recheck else 0.0
 
     def _solve(self, capture: Capture, solver: str | None, settings: Settings) -> tuple[Outcome, str | None]:
         """The outcome, and in words any difference between the capture and the functions at its point."""
@@ -143,7 +143,7 @@ class Solve:
         task.evaluator.jacobianstructure()  # builds all of first order now, so that no callback's time includes it
         self._setup_seconds += self._model.claim_setup_seconds()
         outcome = solvers.solve(solver, task)
-        started = time.perf_counter()
+        started, checking_since = time.perf_counter(), self._own_seconds()
         try:
             if residuals is not None and self._residuals is not None:
                 self._residuals = residuals.values(outcome.x).reshape(self._residuals.shape)
@@ -156,9 +156,8 @@ class Solve:
         except BaseException:
             self._finish(replace(outcome, status=Status.STOPPED, message="Stopped before the point could be checked."))
             raise
-        seconds = time.perf_counter() - started
-        outcome.timings["verdict"].seconds += seconds
-        self._checking_seconds += seconds
+        outcome.timings["verdict"].seconds += time.perf_counter() - started
+        self._checking_seconds += self._own_seconds() - checking_since
         return outcome, difference
 
     def _fit_residuals(self) -> Residuals | None:

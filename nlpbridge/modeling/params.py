@@ -18,6 +18,7 @@ from nlpbridge.modeling.pytree import PyTree, entries, join, label
 # The user's own objects, by dotted name, in the order in which they were given. They are read afresh
 # at each solve, so a tensor changed in place or a module trained in between is noticed.
 Sources = Mapping[str, Any]
+_CPU = torch.device("cpu")
 
 
 def _is_leaf(tensor: Tensor) -> bool:
@@ -119,11 +120,12 @@ def _as_tensor(value: Any, what: str, device: torch.device) -> Tensor:
         dtype = torch.float64 if value.is_floating_point() else value.dtype
         return value.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
     array: Any = as_array(value, what)
-    if hasattr(value, "dtype") and np.asarray(value).dtype.kind in "iu" and array.ndim:
+    if array is not value and hasattr(value, "dtype") and np.asarray(value).dtype.kind in "iu" and array.ndim:
         array = np.asarray(value, dtype=np.int64)
-    elif _is_boolean(value):
+    elif array is not value and _is_boolean(value):
         array = array.astype(bool)
-    return torch.from_numpy(array.copy()).to(device)
+    tensor = torch.from_numpy(array.copy())
+    return tensor if device == _CPU else tensor.to(device)
 
 
 def _is_boolean(value: Any) -> bool:

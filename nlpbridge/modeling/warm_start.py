@@ -11,7 +11,7 @@ from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array, unknown_name
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.modeling.variables import Variables
-from nlpbridge.nlp import Vector
+from nlpbridge.nlp import Vector, all_finite
 
 KEYS = ("x", "multipliers", "bound_multipliers")
 
@@ -51,5 +51,4 @@ def read_multipliers(
 
 
 def _finite(values: Vector) -> Vector:
-    finite = np.isfinite(values)
-    return values if finite.all() else np.where(finite, values, 0.0)
+    return values if all_finite(values) else np.where(np.isfinite(values), values, 0.0)

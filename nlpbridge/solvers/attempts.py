@@ -3,58 +3,32 @@
 from __future__ import annotations
 
 import logging
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from nlpbridge.nlp import Indices, Vector
+from nlpbridge.nlp import Vector
 from nlpbridge.solvers import redundancy
-from nlpbridge.solvers.kkt_check import Measures
+from nlpbridge.solvers.budget import Budget
+from nlpbridge.solvers.conclusion import conclude
 from nlpbridge.solvers.monitor import Monitor
-from nlpbridge.solvers.point import probe
+from nlpbridge.solvers.plans import Plan, Tried
 from nlpbridge.solvers.rescaling import GRADIENT, first_units, own_units
-from nlpbridge.solvers.settings import Settings
 from nlpbridge.solvers.sizes import Sizes, infer_sizes
 from nlpbridge.solvers.table import SOLVERS, Solver
 from nlpbridge.solvers.transforms import Scaling, Transform, WithoutRows
-from nlpbridge.solvers.types import SUCCESSES, Attempt, Claim, Outcome, Status, Task, Tolerances, Units
+from nlpbridge.solvers.types import SUCCESSES, Attempt, Outcome, Status, Task, Units
 from nlpbridge.solvers.verdict import Verdict, judge
 
 logger = logging.getLogger(__name__)
 
 MOST_CONTINUATIONS = 4
-# While no feasible point has been seen, further attempts together take at most twice the first one's iterations.
-MOST_INFEASIBLE_ATTEMPTS, LEAST_INFEASIBLE_BUDGET = 3, 40
-WORTH_RESCALING = 100.0  # the spread of sizes from which on own units make another problem
+WORTH_RESCALING = 100.0  # sizes that lie closer together than this are not worth another attempt, rescaled
 STEEPEST_FOR_IPOPT = 1e8  # it scales such a gradient down itself, and still holds it to an absolute tolerance
-WORTH_SHARPENING = 1e8
-NEARLY_FEASIBLE = 1e-3
+WORTH_SHARPENING = 1e8  # how far the objective's unit must fall for a solution to be solved again
 LARGEST_FOR_SLSQP = 500  # variables and rows: it is dense
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What one attempt does."""
-
-    solver: Solver
-    note: str
-    task: Task
-    units: Units | None
-    options: Mapping[str, Any] = field(default_factory=dict)
-    dropped: Indices | None = None
-    only_feasibility: bool = False
-
-
-@dataclass(frozen=True)
-class Tried:
-    plan: Plan
-    claim: Claim
-    verdict: Verdict
-    nit: int
 
 
 class Attempts:
@@ -74,22 +48,23 @@ class Attempts:
         note = "as given" if units is None else "with the variables and functions rescaled to their sizes"
         for plan in self._plans(Plan(self._solver, note, task, units)):
             status = self._try(plan).status
-            if status in SUCCESSES or not self._may_go_on():
+            if status in SUCCESSES or not self._budget.may_go_on():
                 break
         self._sharpen()
-        return self._outcome()
+        return conclude(self._monitor, self._tried)
 
-    def _may_go_on(self) -> bool:
-        return self._tried[-1].verdict.status not in (Status.STOPPED, Status.TIME_LIMIT) and self._iterations_left() > 0
+    @property
+    def _budget(self) -> Budget:
+        return Budget(self._monitor, self._tried)
 
     def _sharpen(self) -> None:
         """An objective that was scaled down for a steep start seems flat too soon. So go on in smaller units."""
         for _ in range(MOST_CONTINUATIONS):
             plan, verdict = self._tried[-1].plan, self._tried[-1].verdict
-            is_scaled_down = plan.units is not None and plan.units.objective > 1 and not self._task.scales.objective
-            if not (is_scaled_down and verdict.status in SUCCESSES and self._may_rescale and self._may_go_on()):
+            if plan.units is None or plan.units.objective <= 1 or self._task.scales.objective:
                 return
-            assert plan.units is not None
+            if not (verdict.status in SUCCESSES and self._may_rescale and self._budget.may_go_on()):
+                return
             units = self._units_at(verdict.point.x, plan)
             if units.objective * WORTH_SHARPENING > plan.units.objective or plan.only_feasibility:
                 return
@@ -108,7 +83,7 @@ class Attempts:
         if task.multipliers is not None and kept is not None and kept[0] == key:
             return kept[1]
         magnitudes = np.abs(task.bounds.clip(task.x0))
-        if task.scales.declared_start is not None:
+        if task.scales.declared_start is not None and task.scales.declared_start is not task.x0:
             magnitudes = np.maximum(magnitudes, np.abs(task.bounds.clip(task.scales.declared_start)))
         sizes = infer_sizes(task, task.x0, magnitudes)
         found = sizes, first_units(task, sizes, self._steepest, self._may_rescale)
@@ -125,8 +100,7 @@ class Attempts:
         if not self._monitor.iterates:  # the start itself is at fault
             return
         for plan in self._remedies(first, self._tried[0]):
-            is_spent = len(self._tried) >= MOST_INFEASIBLE_ATTEMPTS or self._infeasible_budget() <= 0
-            if is_spent and self._seems_infeasible():
+            if self._budget.has_given_up():
                 return
             if plan.only_feasibility:
                 yield from self._with_independent_rows(first, plan.note)
@@ -174,7 +148,7 @@ class Attempts:
             return
         if redundancy.dependent_equalities(self._task, sizes, self._task.bounds.clip(self._task.x0)).size:
             yield replace(first, only_feasibility=True, note="the equalities are linearly dependent")
-        elif status is Status.FAILED and self._seems_infeasible():
+        elif status is Status.FAILED and self._budget.seems_infeasible():
             yield replace(first, only_feasibility=True, note="no feasible point had been found")
         settings = [
             replace(first, options=options, note=note)
@@ -188,13 +162,14 @@ class Attempts:
             fit = (SOLVERS[name] for name in names if name != first.solver.name)
             usable = (solver for solver in fit if solver.why_unfit(self._task) is None and not solver.why_missing())
             others = [replace(first, solver=solver, note="with another method") for solver in usable][:1]
-        is_urgent = bool(settings) and "linear_solver" in settings[0].options
-        yield from (*settings[:is_urgent], *others, *settings[is_urgent:])
+        yield from (plan for plan in settings if "linear_solver" in plan.options)
+        yield from others
+        yield from (plan for plan in settings if "linear_solver" not in plan.options)
 
     def _with_independent_rows(self, plan: Plan, reason: str) -> Iterator[Plan]:
         yield replace(plan, only_feasibility=True, note=f"minimised the violation alone, since {reason}")
         verdict = self._tried[-1].verdict
-        if verdict.status is Status.EVALUATION_ERROR or not verdict.conditions.measures.is_feasible(NEARLY_FEASIBLE):
+        if verdict.status is Status.EVALUATION_ERROR or not self._tried[-1].is_nearly_feasible:
             return
         dropped = redundancy.dependent_equalities(self._task, self._sizes, verdict.point.x)
         note = "from that point" + ", without the equalities that follow from the others" * bool(dropped.size)
@@ -212,7 +187,7 @@ class Attempts:
         monitor, task, before = self._monitor, plan.task, self._monitor.iterations
         if self._tried:
             logger.debug("attempt %d by %s: %s", len(self._tried) + 1, plan.solver.name, plan.note)
-            task = replace(task, settings=self._remaining_settings(plan))
+            task = replace(task, settings=self._budget.settings_for(plan))
         run = redundancy.least_violation if plan.only_feasibility else plan.solver.run
         outer = Transform(task) if plan.dropped is None else WithoutRows(task, plan.dropped)
         if plan.units is not None:
@@ -230,95 +205,4 @@ class Attempts:
             verdict = replace(verdict, message=claim.message)
         self._tried.append(Tried(plan, claim, verdict, monitor.iterations - before))
         monitor.attempts.append(Attempt(plan.solver.name, plan.note, verdict.status, self._tried[-1].nit))
-        return verdict
-
-    def _limit_in_options(self) -> str | None:
-        return next((name for name in self._options if str(name).lower() in self._solver.limit_options), None)
-
-    def _iterations_left(self) -> float:
-        """Of those that the user allows."""
-        name = self._limit_in_options()
-        if name is not None and self._tried[-1].claim.status is Status.ITERATION_LIMIT:
-            return 0
-        most = self._options[name] if name in ("max_iter", "maxiter") else self._task.settings.max_iter
-        return math.inf if most is None else max(most - self._monitor.iterations, 0)
-
-    def _remaining_settings(self, plan: Plan) -> Settings:
-        left, options = self._iterations_left(), {**self._options, **plan.options}
-        if self._seems_infeasible():
-            left = min(left, max(self._infeasible_budget(), 1))
-        if (name := self._limit_in_options()) in ("max_iter", "maxiter") and options[name] is not None:
-            options[name] = int(min(left, options[name]))
-        return replace(self._task.settings, max_iter=None if left == math.inf else int(left), options=options or None)
-
-    def _infeasible_budget(self) -> int:
-        first = self._tried[0].nit
-        return first + max(2 * first, LEAST_INFEASIBLE_BUDGET) - self._monitor.iterations
-
-    def _seems_infeasible(self) -> bool:
-        """Whether the first attempt ended far from feasible, and none has come near since."""
-        is_limit = self._tried[0].verdict.status in (Status.ITERATION_LIMIT, Status.DIVERGED, Status.EVALUATION_ERROR)
-        near = (each.verdict.conditions.measures.is_feasible(NEARLY_FEASIBLE) for each in self._tried)
-        return not is_limit and not any(near)
-
-    # What to report.
-
-    def _outcome(self) -> Outcome:
-        successes = [each for each in self._tried if each.verdict.status in SUCCESSES]
-        is_stopped = self._tried[-1].verdict.status is Status.STOPPED
-        chosen = self._tried[-1] if is_stopped or not successes else successes[-1]
-        verdict, trouble = chosen.verdict, None
-        if verdict.status not in SUCCESSES:
-            chosen = self._most_telling_failure()
-            verdict, trouble = chosen.verdict, chosen.verdict.point.x
-            if verdict.status not in (Status.ITERATION_LIMIT, Status.TIME_LIMIT, Status.STOPPED, Status.DIVERGED):
-                verdict = self._at_the_best_feasible_point(verdict)
-        point, conditions = verdict.point, verdict.conditions
-        return self._monitor.outcome(
-            x=point.x,
-            fun=point.fun,
-            constraints=point.constraints,
-            multipliers=conditions.multipliers,
-            bound_multipliers=conditions.bound_multipliers,
-            status=verdict.status,
-            message=verdict.message,
-            solver=chosen.plan.solver.name,
-            violation=verdict.violation,
-            optimality=conditions.optimality,
-            raw=chosen.claim.raw,
-            sizes=conditions.measures.of_values,
-            units=chosen.plan.units,
-            dropped=chosen.plan.dropped,
-            ended_at=trouble,
-        )
-
-    def _most_telling_failure(self) -> Tried:
-        first, last = self._tried[0], self._tried[-1]
-        is_cut_short = last.verdict.status is Status.TIME_LIMIT or not self._iterations_left()
-        has_concluded = first.verdict.status in (Status.INFEASIBLE, Status.DIVERGED, Status.EVALUATION_ERROR)
-        if last.verdict.status is Status.STOPPED or (is_cut_short and not has_concluded):
-            return last
-        for each in self._tried:
-            if each.plan.only_feasibility and each.verdict.status is Status.INFEASIBLE:
-                return each
-            if each.verdict.status is Status.DIVERGED and each.verdict.is_feasible:
-                return each
-        return self._tried[1] if first.plan.only_feasibility and len(self._tried) > 1 else first
-
-    def _at_the_best_feasible_point(self, verdict: Verdict) -> Verdict:
-        """The failure, moved to the lowest feasible point that any attempt has seen."""
-        seen = self._monitor.lowest_iterates()
-        seen += [
-            (each.verdict.refutation.fun, each.verdict.refutation.x) for each in self._tried if each.verdict.refutation
-        ]
-        bar = verdict.point.fun if verdict.is_feasible else math.inf
-        for _, x in sorted((pair for pair in seen if pair[0] < bar), key=lambda pair: pair[0]):
-            point = probe(self._task, self._task.bounds.clip(x), with_constraints=True)
-            with np.errstate(all="ignore"):
-                if point is None or not Measures(point, self._sizes).is_feasible(Tolerances().feasibility):
-                    continue
-            status = Status.FAILED if verdict.status is Status.INFEASIBLE else verdict.status
-            message = f"{verdict.message} The point returned is the best feasible one that was seen."
-            at_best = judge(self._task, self._sizes, Claim(point.x, Status.STOPPED, message, None, Tolerances()))
-            return replace(at_best, status=status)
         return verdict

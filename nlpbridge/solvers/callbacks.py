@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.errors import SolverError
-from nlpbridge.nlp import Structure, Vector
+from nlpbridge.nlp import NO_ENTRIES, Structure, Vector, all_finite, excess
 from nlpbridge.process import followed_by
-from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, excess
+from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.types import Status
 
 LARGEST_INDEX = 2**31 - 1
-NO_ENTRIES: Structure = (np.zeros(0, dtype=np.int32), np.zeros(0, dtype=np.int32))
 ONE_ENTRY: Structure = (np.zeros(1, dtype=np.int32), np.zeros(1, dtype=np.int32))
 # Where rounding keeps the gradient above IPOPT's tolerance, it would jitter on the spot up to its iteration limit.
 STALL, NO_MOVE = 20, 1e-9  # iterations, and the relative move over them

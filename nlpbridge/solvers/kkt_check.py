@@ -15,11 +15,10 @@ import numpy as np
 from scipy import sparse
 
 from nlpbridge.jit.direct import direct
-from nlpbridge.nlp import Mask, Vector, require_lengths
+from nlpbridge.nlp import Mask, Vector, all_finite, require_lengths
 from nlpbridge.solvers import kkt_loops
 from nlpbridge.solvers.kkt_loops import ACTIVE, Balance, FirstOrder, Measured
-from nlpbridge.solvers.monitor import all_finite
-from nlpbridge.solvers.point import Point, irregular, probe
+from nlpbridge.solvers.point import Point, irregular, probe, reflected
 from nlpbridge.solvers.scalars import ROUNDING
 from nlpbridge.solvers.sizes import Sizes
 from nlpbridge.solvers.types import Tolerances
@@ -40,16 +39,11 @@ class Measures:
 
     def __init__(self, point: Point, sizes: Sizes) -> None:
         self.point, self.sizes = point, sizes
-        bounds, given, n, m = point.task.bounds, point.task.scales.rows, point.x.size, point.constraints.size
+        bounds, given, n, m = point.task.bounds, point.task.scales.rows, point.x.size, point.task.evaluator.m
         given = np.zeros(m) if given is None else given
-        require_lengths(n, point.gradient, bounds.lb, bounds.ub, sizes.least, sizes.variables)
-        require_lengths(m, bounds.cl, bounds.cu, sizes.rows, given)
-        derivatives = (
-            point.gradient,
-            point.jacobian,
-            np.asarray(point.rows, np.int32),
-            np.asarray(point.columns, np.int32),
-        )
+        require_lengths(n, bounds.lb, bounds.ub, sizes.least, sizes.variables)
+        require_lengths(m, point.constraints, bounds.cl, bounds.cu, sizes.rows, given)
+        derivatives = point.gradient, point.jacobian, point.rows, point.columns
         self.first_order = FirstOrder(n, m, point.jacobian.size, point.x, point.constraints, *derivatives)
         self.of_values, self.of_moves, self.coarse = np.empty(n + m), np.empty(n + m), np.empty(n)
         self.above_lower, self.below_upper, self.is_equality = np.empty(n + m), np.empty(n + m), np.empty(n + m, bool)
@@ -175,7 +169,7 @@ class Conditions:
             point, changes = self.point, []
             move = distance * self.measures.fine * irregular(point.x.size, variant)
             for side in (move, -move):
-                beside = probe(point.task, point.task.bounds.reflect(point.x, side))
+                beside = probe(point.task, reflected(point.task.bounds, point.x, side))
                 gradient = np.nan if beside is None else beside.lagrangian_gradient(self.multipliers)
                 changes.append(np.abs(gradient - self.gradient) / distance)
             self._secants[distance, variant] = np.fmin(*changes)

@@ -8,9 +8,8 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nlpbridge.nlp import Bounds, Vector
+from nlpbridge.nlp import Vector
 from nlpbridge.solvers.progress import Progress
 from nlpbridge.solvers.threads import Threads
 from nlpbridge.solvers.transforms import Maximization, Transform, Values
@@ -26,26 +25,6 @@ class Halt(BaseException):
     def __init__(self, status: Status, message: str) -> None:
         self.status = status
         self.message = message
-
-
-def excess(values: Vector, lower: Vector, upper: Vector) -> float:
-    """How far the worst value lies outside its limits; NaN if a value is not finite."""
-    if not values.size:
-        return 0.0
-    if not all_finite(values):
-        return math.nan
-    gaps = np.maximum(lower - values, values - upper)
-    return max(gaps.item(gaps.argmax()), 0.0)
-
-
-def violation_of(x: Vector, constraints: Vector, bounds: Bounds) -> float:
-    """How far the worst variable or row lies outside its limits."""
-    return float(np.maximum(excess(constraints, bounds.cl, bounds.cu), excess(x, bounds.lb, bounds.ub)))
-
-
-def all_finite(values: NDArray[np.float64]) -> bool:
-    """`np.isfinite(values).all()`, at a third of its cost on short vectors."""
-    return 0 not in np.isfinite(values).tobytes()
 
 
 class Monitor:
@@ -136,7 +115,7 @@ class Monitor:
             x, fun, constraints = transform.restore_values(x, fun, constraints)
             is_changed |= not transform.keeps_violation
         if is_changed:
-            violation = violation_of(x, constraints, self._bounds)
+            violation = self._bounds.violation(x, constraints)
         iteration, self._latest = len(self._rows), (x, fun, constraints)
         seconds = max(perf_counter() - age - self._started, self._rows[-1]["seconds"] if iteration else 0.0)
         if not iteration:

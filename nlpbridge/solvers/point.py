@@ -6,7 +6,9 @@ import functools
 
 import numpy as np
 
-from nlpbridge.nlp import Vector, lagrangian_gradient, require_lengths
+from nlpbridge.jit.direct import direct
+from nlpbridge.jit.subset import Floats, Ints
+from nlpbridge.nlp import NO_ENTRIES, Bounds, Structure, Vector, require_lengths
 from nlpbridge.solvers.types import Task
 
 
@@ -18,11 +20,12 @@ class Point:
         self.task, self.x = task, x
         self.gradient = evaluator.gradient(x)
         if evaluator.m:
-            self.jacobian = evaluator.jacobian(x)
-            self.rows, self.columns = evaluator.jacobianstructure()
-            require_lengths(self.rows.size, self.jacobian)
+            self.jacobian, (rows, columns) = evaluator.jacobian(x), evaluator.jacobianstructure()
         else:
-            self.jacobian, self.rows, self.columns = np.zeros(0), *np.zeros((2, 0), np.int32)
+            self.jacobian, (rows, columns) = np.zeros(0), NO_ENTRIES
+        self.rows, self.columns = np.asarray(rows, np.int32), np.asarray(columns, np.int32)
+        require_lengths(evaluator.n, x, self.gradient)
+        require_lengths(rows.size, self.jacobian, columns)
 
     @functools.cached_property
     def fun(self) -> float:
@@ -34,6 +37,36 @@ class Point:
 
     def lagrangian_gradient(self, multipliers: Vector) -> Vector:
         return lagrangian_gradient(self.gradient, self.jacobian, (self.rows, self.columns), multipliers)
+
+
+def lagrangian_gradient(gradient: Vector, jacobian: Vector, structure: Structure, multipliers: Vector) -> Vector:
+    """`∇f + Jᵀ multipliers`, from an evaluator's gradient, and its Jacobian's entries and pattern."""
+    (rows, columns), out = structure, np.array(gradient, np.float64)
+    require_lengths(len(jacobian), rows, columns)
+    if len(rows) and rows[-1] >= len(multipliers):
+        raise ValueError(f"There are only {len(multipliers)} multipliers.")
+    direct(_add_rows)(len(rows), jacobian, rows, columns, multipliers, out)  # type: ignore[arg-type]
+    return out
+
+
+def _add_rows(entries: int, jacobian: Floats, rows: Ints, columns: Ints, multipliers: Floats, out: Floats) -> None:
+    for at in range(entries):
+        out[columns[at]] += jacobian[at] * multipliers[rows[at]]
+
+
+def reflected(bounds: Bounds, x: Vector, move: Vector) -> Vector:
+    """`x + move`, each entry going the other way if it has more room there, and at most half way to a bound."""
+    require_lengths(x.size, move, bounds.lb, bounds.ub)
+    out = np.empty(x.size)
+    direct(_reflect)(x.size, x, move, bounds.lb, bounds.ub, out)
+    return out
+
+
+def _reflect(n: int, x: Floats, move: Floats, lb: Floats, ub: Floats, out: Floats) -> None:
+    for k in range(n):
+        down, up = (lb[k] - x[k]) / 2.0, (ub[k] - x[k]) / 2.0
+        ahead, back = min(max(move[k], down), up), min(max(-move[k], down), up)
+        out[k] = x[k] + (back if abs(back) > abs(ahead) else ahead)
 
 
 def probe(task: Task, x: Vector, with_constraints: bool = False) -> Point | None:

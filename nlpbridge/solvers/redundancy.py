@@ -6,9 +6,9 @@ import numpy as np
 from scipy import sparse
 
 from nlpbridge.linalg.ldl import Ldl
-from nlpbridge.nlp import Indices, Vector, pushed_inside
-from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, violation_of
-from nlpbridge.solvers.point import irregular, probe
+from nlpbridge.nlp import Indices, Vector, all_finite, pushed_inside
+from nlpbridge.solvers.monitor import Halt, Monitor
+from nlpbridge.solvers.point import irregular, probe, reflected
 from nlpbridge.solvers.sizes import Sizes
 from nlpbridge.solvers.types import Claim, Status, Task, Tolerances
 
@@ -28,7 +28,7 @@ def dependent_equalities(task: Task, sizes: Sizes, x: Vector) -> Indices:
     """Rows whose gradients, beside `x`, are combinations of the other equalities'."""
     bounds = task.bounds
     equalities, is_free = np.flatnonzero(bounds.cl == bounds.cu), bounds.lb < bounds.ub
-    point = probe(task, bounds.reflect(x, 1e-3 * sizes.variables * irregular(x.size))) if equalities.size else None
+    point = probe(task, reflected(bounds, x, 1e-3 * sizes.variables * irregular(x.size))) if equalities.size else None
     if point is None or not all_finite(point.jacobian):
         return equalities[:0]
     entries = point.jacobian * (sizes.variables * is_free)[point.columns]
@@ -76,7 +76,7 @@ def least_violation(monitor: Monitor) -> Claim:
         rows = evaluator.constraints(x)
         if not (monitor.recorded and np.array_equal(x, monitor.x)):
             monitor.check_iterations()
-            monitor.record(x, evaluator.objective(x), rows, violation_of(x, rows, bounds))
+            monitor.record(x, evaluator.objective(x), rows, bounds.violation(x, rows))
         entries = (
             monitor.call("jacobian", evaluator.jacobian, x) * ((rows <= bounds.cl) | (rows >= bounds.cu))[structure[0]]
         )

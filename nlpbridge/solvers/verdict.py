@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nlpbridge.nlp import Vector
+from nlpbridge.nlp import Vector, all_finite
 from nlpbridge.solvers.kkt_check import Conditions, Measures
-from nlpbridge.solvers.monitor import all_finite
+from nlpbridge.solvers.kkt_loops import ACTIVE
 from nlpbridge.solvers.point import Point, probe_values
 from nlpbridge.solvers.refutation import FLAT, Refutation, along_a_valley, at_a_kink, by_a_newton_step, off_a_plateau
 from nlpbridge.solvers.sizes import Sizes
@@ -95,7 +95,7 @@ class _Trial:
         if self.conditions.hold(strict):
             return self._unless_refuted(best, self.conditions, strict)
         # The point may be right, and only the multipliers poor.
-        for reach in (strict.optimality,) if claim.multipliers is None else (1e-3, strict.optimality):
+        for reach in (strict.optimality,) if claim.multipliers is None else (ACTIVE, strict.optimality):
             candidates.append(Conditions(measures, measures.fit_multipliers(reach), None, self.conditions.has_hessian))
             if candidates[-1].hold(strict):
                 return self._unless_refuted(best, candidates[-1], strict)
@@ -121,7 +121,7 @@ class _Trial:
             if found := search(conditions):
                 return found
         is_uncoupled = conditions.is_uncoupled
-        if not is_uncoupled.any():
+        if not np.count_nonzero(is_uncoupled):
             return None
 
         point, n, fine = conditions.point, is_uncoupled.size, conditions.measures.fine

@@ -189,3 +189,24 @@ def test_a_stall_after_a_steep_start_is_no_success():
 
     result = nb.Problem(cyclic, [1000.0] * 12).solve()
     assert not result.success or result.fun < 1e-6
+
+
+def test_an_infinite_limit_in_the_options_allows_further_attempts():
+    result = nb.Problem(lambda x: -(-((x - 3) ** 2)).exp(), 60.0).solve("BFGS", options={"maxiter": np.inf})
+    assert len(result.attempts) > 1 and result.success and result.x == pytest.approx(3, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("solver", "name"),
+    [
+        pytest.param("ipopt", "max_iter", marks=pytest.mark.ipopt),
+        pytest.param("uno", "max_iterations", marks=pytest.mark.uno),
+    ],
+)
+def test_a_limit_in_the_options_covers_all_attempts(solver, name):
+    def run(**arguments):
+        return nb.Problem(lambda x: (x[0] ** 2 - 4) ** 2 + 20 * x[1] ** 2, [0.0, 1.0]).solve(solver, **arguments)
+
+    free = run()
+    assert len(free.attempts) > 1 and free.attempts[0].nit > 0
+    assert run(options={name: free.nit - 1}).nit == free.nit - 1

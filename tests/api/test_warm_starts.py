@@ -1,6 +1,7 @@
 """State dicts, shifting, and solving again without running the Python."""
 
 import io
+import time
 
 import pytest
 import torch
@@ -133,3 +134,10 @@ def test_one_warning_when_rechecking_is_most_of_each_solve(monkeypatch):
         history.note_check(0.9, 1.0, False)
     for _ in range(10):
         history.note_check(0.9, 1.0, False)
+
+
+def test_waiting_is_not_counted_as_rechecking(monkeypatch):
+    """Threads that share a problem wait for each other, and so does everything on a busy machine."""
+    monkeypatch.setattr(solve, "_SECONDS_BEFORE_WARNING", 0.05)
+    problem = nb.Problem(lambda x: time.sleep(0.02) or squares(x - 1), [0.0, 0.0])
+    assert all(problem.solve("BFGS").success for _ in range(7))  # a warning would be an error

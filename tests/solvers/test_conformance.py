@@ -1,6 +1,8 @@
 """What every solver must do alike."""
 
 import gc
+import os
+import signal
 import time
 import warnings
 import weakref
@@ -13,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from nlpbridge import solvers
 from nlpbridge.errors import HessianUnavailableError, PerformanceWarning, SolverError
 from nlpbridge.solvers import Status
+from nlpbridge.solvers.callbacks import Callbacks
 from tests.solvers import problems
 from tests.solvers.conftest import (
     BOUNDED,
@@ -401,3 +404,31 @@ def test_nothing_keeps_the_evaluator_alive(solve, settings):
         assert outcome.x.size and evaluator() is None
     finally:
         gc.enable()
+
+
+@over([*IPOPT_ROUTES, *UNO])
+def test_a_linear_program_has_an_empty_hessian(solve):
+    task = separable(lambda x: x, np.ones_like, np.zeros_like, [3.0, 4.0], lb=1)
+    task.evaluator.hessianstructure = lambda: (np.zeros(0, int), np.zeros(0, int))
+    assert_allclose(solve(task).x, [1, 1], atol=1e-7)
+
+
+@over([*IPOPT_ROUTES, *UNO])
+def test_ctrl_c_while_the_solver_itself_is_working(solve, monkeypatch):
+    """The handler then runs in the next callback, but outside any call to the user's code."""
+    fill, kept = Callbacks.fill, []
+
+    def interrupted_fill(self, name, *arguments):
+        if name == "hessian" and self.monitor.recorded == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+        return fill(self, name, *arguments)
+
+    monkeypatch.setattr(Callbacks, "fill", interrupted_fill)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            solve(rosenbrock(on_interrupt=kept.append))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (kept[0].status, kept[0].nit) == (Status.STOPPED, 2)

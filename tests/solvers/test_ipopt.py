@@ -1,7 +1,5 @@
 """IPOPT's own traps, by both routes."""
 
-import os
-import signal
 import sys
 
 import numpy as np
@@ -12,11 +10,10 @@ import nlpbridge as nb
 from nlpbridge import solvers
 from nlpbridge.errors import PerformanceWarning, SolverError
 from nlpbridge.solvers import Status
-from nlpbridge.solvers.callbacks import Callbacks
 from nlpbridge.solvers.ipopt import c_route, library
 from tests.solvers import problems
 from tests.solvers.conftest import IPOPT_ROUTES, over
-from tests.solvers.problems import INF, Dense, bowl, hs071, nearest, rosenbrock, separable, warm
+from tests.solvers.problems import INF, Dense, bowl, hs071, nearest, separable, warm
 
 pytestmark = pytest.mark.ipopt
 both_routes = over(IPOPT_ROUTES)
@@ -127,13 +124,6 @@ def test_only_the_linear_kind_of_row_is_called_constant(solve, limits, constant)
 
 
 @both_routes
-def test_a_linear_program_has_an_empty_hessian(solve):
-    task = separable(lambda x: x, np.ones_like, np.zeros_like, [3.0, 4.0], lb=1)
-    task.evaluator.hessianstructure = lambda: (np.zeros(0, int), np.zeros(0, int))
-    assert_allclose(solve(task).x, [1, 1], atol=1e-7)
-
-
-@both_routes
 def test_the_hessian_option_wins_over_the_argument(solve):
     task = hs071(options={"hessian_approximation": "limited-memory"})
     assert solve(task).success and not task.evaluator.calls["hessianstructure"]
@@ -187,27 +177,6 @@ def test_iterates_stay_true_through_the_restoration_phase(solve):
     for state in seen:
         assert state.fun == state.x.sum()
         assert state.violation == pytest.approx(max(state.x @ state.x - 1, 2 - state.x.prod()))
-
-
-@both_routes
-def test_ctrl_c_while_ipopt_itself_is_working(solve, monkeypatch):
-    """The handler then runs in the next callback, but outside any call to the user's code."""
-    fill, kept = Callbacks.fill, []
-
-    def interrupted_fill(self, name, *arguments):
-        if name == "hessian" and self.monitor.recorded == 3:
-            os.kill(os.getpid(), signal.SIGINT)
-        return fill(self, name, *arguments)
-
-    monkeypatch.setattr(Callbacks, "fill", interrupted_fill)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            solve(rosenbrock(on_interrupt=kept.append))
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)
-    assert kept[0].nit == 2
 
 
 @both_routes

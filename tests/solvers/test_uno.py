@@ -1,7 +1,6 @@
 """Uno's own traps."""
 
 import ctypes
-import os
 import pickle
 import signal
 import subprocess
@@ -17,11 +16,10 @@ from numpy.testing import assert_allclose
 
 import nlpbridge as nb
 from nlpbridge.errors import SolverError
-from nlpbridge.solvers import Status
 from nlpbridge.solvers.types import Scales
 from tests.solvers import problems
 from tests.solvers.conftest import UNO, over
-from tests.solvers.problems import INF, hs071, nearest, rosenbrock, separable
+from tests.solvers.problems import INF, hs071, nearest, rosenbrock
 
 both = over(UNO)
 
@@ -64,13 +62,6 @@ def test_the_hessian_option_wins_over_the_argument(solve):
 
 
 @both
-def test_a_linear_program_has_an_empty_hessian(solve):
-    task = separable(lambda x: x, np.ones_like, np.zeros_like, [3.0, 4.0], lb=1)
-    task.evaluator.hessianstructure = lambda: (np.zeros(0, int), np.zeros(0, int))
-    assert_allclose(solve(task).x, [1, 1], atol=1e-7)
-
-
-@both
 def test_limits_that_leave_no_interior(solve):
     by_rows = solve(nearest([1, 2], [[1, 1], [1, 1]], cl=[1, -INF], cu=[INF, 1]))
     task = nearest([1, 2], [[1, 0]], cl=0, cu=0, lb=0, x0=[1, 1])
@@ -102,29 +93,6 @@ def test_a_constrained_fit(name, hessian):
     result = fit.solve(name, hessian=hessian)
     assert result.success
     assert_allclose(result.x, [3, 0.5], atol=1e-6)
-
-
-@both
-def test_ctrl_c_while_uno_itself_is_working(solve, monkeypatch):
-    """The handler then runs in the next callback, but outside any call to the user's code."""
-    from nlpbridge.solvers.uno.callbacks import UnoCallbacks
-
-    hessian, kept = UnoCallbacks.hessian, []
-
-    def interrupted(self, *arguments):
-        if self.monitor.recorded == 3:
-            os.kill(os.getpid(), signal.SIGINT)
-        return hessian(self, *arguments)
-
-    monkeypatch.setattr(UnoCallbacks, "hessian", interrupted)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            solve(rosenbrock(on_interrupt=kept.append))
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)
-    assert (kept[0].status, kept[0].nit) == (Status.STOPPED, 2)
 
 
 @both

@@ -9,7 +9,9 @@ from functools import lru_cache, partial
 import numpy as np
 
 from nlpbridge.errors import SolverError, warn
-from nlpbridge.nlp import Bounds, Vector
+from nlpbridge.jit.direct import direct
+from nlpbridge.jit.subset import Floats
+from nlpbridge.nlp import Bounds, Vector, require_lengths
 from nlpbridge.solvers.callbacks import Callbacks
 from nlpbridge.solvers.ipopt import c_route
 from nlpbridge.solvers.ipopt import library as ipopt_library
@@ -20,7 +22,7 @@ from nlpbridge.solvers.ipopt.options import checked_options, default_linear_solv
 from nlpbridge.solvers.ipopt.request import Request, Value
 from nlpbridge.solvers.monitor import Monitor
 from nlpbridge.solvers.settings import has_exact_hessian
-from nlpbridge.solvers.sizes import UNSURE
+from nlpbridge.solvers.size_loops import UNSURE
 from nlpbridge.solvers.types import Claim, Status, Task, Tolerances
 
 logger = logging.getLogger(__name__)
@@ -167,12 +169,17 @@ def _with_relaxed_inequalities(task: Task, options: dict[str, Value]) -> Bounds:
 
     IPOPT's own relaxation is at least 1e-8, which would double a limit of that size, so ours is relative.
     """
-    bounds = task.bounds
-    is_inequality = bounds.cl < bounds.cu
-    if not np.count_nonzero(is_inequality):
-        return bounds
-    magnitudes = np.abs([bounds.cl, bounds.cu])
-    at_zero = UNSURE if task.row_sizes is None else np.minimum(UNSURE * task.row_sizes, 1.0)
-    most = float(options.get("constr_viol_tol", 1e-4)) / 2
-    down, up = np.minimum(RELAXATION * np.where(magnitudes, magnitudes, at_zero), most) * is_inequality
-    return Bounds(lb=bounds.lb, ub=bounds.ub, cl=bounds.cl - down, cu=bounds.cu + up)
+    bounds, m = task.bounds, task.bounds.cl.size
+    sizes = np.ones(m) if task.row_sizes is None else task.row_sizes
+    require_lengths(m, bounds.cu, sizes)
+    cl, cu = np.array(bounds.cl, np.float64), np.array(bounds.cu, np.float64)
+    direct(_relax)(m, sizes, float(options.get("constr_viol_tol", 1e-4)) / 2, cl, cu)
+    return Bounds(lb=bounds.lb, ub=bounds.ub, cl=cl, cu=cu)
+
+
+def _relax(m: int, sizes: Floats, most: float, cl: Floats, cu: Floats) -> None:
+    for row in range(m):
+        if cl[row] < cu[row]:
+            at_zero = min(UNSURE * sizes[row], 1.0)
+            cl[row] -= min(RELAXATION * (abs(cl[row]) or at_zero), most)
+            cu[row] += min(RELAXATION * (abs(cu[row]) or at_zero), most)

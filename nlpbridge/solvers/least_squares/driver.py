@@ -10,9 +10,9 @@ import numpy as np
 from scipy import optimize
 
 from nlpbridge.errors import HessianUnavailableError, SolverError
-from nlpbridge.nlp import Vector, pushed_inside
+from nlpbridge.nlp import Vector, all_finite, pushed_inside
 from nlpbridge.solvers.least_squares.methods import options_for, tolerances_for
-from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, violation_of
+from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.redundancy import has_full_rank
 from nlpbridge.solvers.residuals import LOSSES
 from nlpbridge.solvers.scipy.timed_evaluator import Escape, past_scipy, run_users_code
@@ -171,7 +171,7 @@ class _Run:
         is_slow = monitor.recorded and monitor.fun - fun < SLOW * fun
         self._slow_iterations = self._slow_iterations + 1 if is_slow else 0
         try:
-            monitor.record(x, fun, constraints, violation_of(x, constraints, task.bounds))
+            monitor.record(x, fun, constraints, task.bounds.violation(x, constraints))
         except Exception as error:
             raise Escape(error) from None
         if self._slow_iterations >= MOST_SLOW_ITERATIONS:

@@ -15,8 +15,7 @@ import numpy as np
 from scipy import sparse
 
 from nlpbridge.errors import ModelError
-from nlpbridge.nlp import Evaluator, Indices, Vector, both_triangles
-from nlpbridge.solvers.monitor import all_finite
+from nlpbridge.nlp import Evaluator, Indices, Vector, all_finite, both_triangles
 
 FAR_OUTSIDE = 1e10
 

@@ -11,9 +11,9 @@ import numpy as np
 from scipy import optimize
 
 from nlpbridge.errors import SolverError
-from nlpbridge.nlp import Vector, pushed_inside
+from nlpbridge.nlp import Vector, all_finite, pushed_inside
 from nlpbridge.process import holding, ignoring_warnings
-from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, violation_of
+from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.scipy.arguments import Arguments
 from nlpbridge.solvers.scipy.functions import NotFiniteError
 from nlpbridge.solvers.scipy.methods import Method
@@ -120,7 +120,7 @@ class Run:
         if fun is None or not math.isfinite(fun):
             fun = self._functions.exact("objective", x)
         constraints = self._functions.exact("constraints", x).copy() if task.evaluator.m else np.zeros(0)
-        violation = violation_of(x, constraints, task.bounds)
+        violation = task.bounds.violation(x, constraints)
         try:
             self._monitor.record(x, float(fun), constraints, violation)
         except Exception as error:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from nlpbridge.nlp import Vector
+from nlpbridge.nlp import Vector, all_finite
 from nlpbridge.solvers.callbacks import Callbacks
-from nlpbridge.solvers.monitor import Halt, Monitor, all_finite, violation_of
+from nlpbridge.solvers.monitor import Halt, Monitor
 from nlpbridge.solvers.types import Status
 from nlpbridge.solvers.uno import interrupts
 
@@ -98,7 +98,7 @@ class UnoCallbacks(Callbacks):
         if constraints is None:
             constraints = np.full(self._m, np.nan)
         value = np.nan if fun is None else float(fun[0])  # restoring feasibility does without the objective
-        self.monitor.record(self.x, value, constraints, violation_of(self.x, constraints, task.bounds))
+        self.monitor.record(self.x, value, constraints, task.bounds.violation(self.x, constraints))
 
     def should_stop(self, *iterate: Any) -> bool:
         return self.error is not None

@@ -10,8 +10,7 @@ The eager engine runs the user's functions this way, under a function mode that 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,54 +19,40 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.custom import Check, CustomCall, is_our_own, is_reentrant_checkpoint
+from nlpbridge.compiler.capture.fast_path import EMPTY_TABLE, PLAIN_TABLE, CallTable, FastMode
 from nlpbridge.compiler.capture.function_mode import (
     EXPORTS,
     Function,
     FunctionMode,
     Needs,
     describe,
-    is_lasting,
-    is_only_rewritten,
     run_plainly,
     writes,
 )
-from nlpbridge.compiler.capture.precision import ATOMS, WIDER, is_wide, tensors_in
-from nlpbridge.compiler.capture.rewrites import REWRITES
+from nlpbridge.compiler.capture.precision import ATOMS, is_wide, tensors_in
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.errors import ModelError
 
-_ESCAPES = EXPORTS | {"item", "__float__", "__complex__"}
+# These cut the graph, or change how it is made.
+_ABOUT_THE_GRAPH = EXPORTS | names("item __float__ __complex__ detach detach_ data grad register_hook requires_grad_")
+_ABOUT_THE_GRAPH |= {"__set__", torch_internals.SETS_GRAD_MODE}
 # These read no value of their tensor argument, or give one that has no derivative.
 _NO_DERIVATIVE = names(
     "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor new "
     "new_empty_strided grad type_as to expand_as view_as reshape_as"
 )
-_ABOUT_THE_FORM = names("shape size dim ndim numel __len__ device is_cuda layout is_sparse requires_grad __hash__")
-_FLOAT64, _is_grad_enabled = torch.float64, torch.is_grad_enabled
-
-# For each function met so far, what to call on arguments in double precision; None if it needs more thought.
-_SHORTCUTS: dict[Any, Any] = {}
-_AS_IT_IS = object()  # whatever its arguments
+_TABLE = CallTable(watched=_ABOUT_THE_GRAPH)
 
 
-def _shortcut(name: str, is_ordinary: bool, func: Any) -> Any:
-    if name in _ABOUT_THE_FORM:
-        return _AS_IT_IS
-    if name in _SPECIAL or name in ("__format__", "__repr__", "type") or writes(name):
-        return None
-    return func if is_ordinary else partial(REWRITES[name], func) if is_only_rewritten(name) else None
-
-
-class AutogradMode(FunctionMode):
+class AutogradMode(FastMode):
     """Differentiates through `detach` and `no_grad`, and refuses whatever else drops a derivative."""
 
-    differentiates = True
+    differentiates = watches_forward = follows_graph = True
 
     def __init__(self, name: str, needs: Needs, inputs: Sequence[Tensor], gradchecks: dict[type, Check]) -> None:
         super().__init__(name, needs)
         self._input_ids = {id(tensor) for tensor in inputs}
         self._gradchecks = gradchecks
-        self._in_custom = False
         # The grad mode that the user's code last set. Inside a custom Function's forward pass, PyTorch's is always off.
         self._wants_gradients = True
         self._depends: dict[Any, bool] = {tensor.grad_fn: True for tensor in inputs if tensor.grad_fn is not None}
@@ -75,63 +60,29 @@ class AutogradMode(FunctionMode):
         self.largest_tensor = 0  # the entries of the largest tensor that needs a gradient
         self.watched: type | None = None  # a custom Function whose results are to be kept
         self.watched_results: list[Tensor] = []
-        self._shortcuts: dict[Any, Any] = {}
 
-    def take_shortcuts(self) -> None:
-        """For one of many runs. Then `observe` and `largest_tensor` miss most calls, and float32 weights the graph."""
-        self._shortcuts, self.precision.lasting = _SHORTCUTS, self.needs.wide_weights
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        """The eager engine pays for this once per operation, so the usual call is written out here."""
-        call = self._shortcuts.get(func)
-        if call is _AS_IT_IS:
-            return func(*args, **kwargs) if kwargs else func(*args)
-        if call is None or self.operations >= self.most_operations or not (_is_grad_enabled() or self._in_custom):
-            return self._any_call(func, args, kwargs)
-        for value in args:
-            if not (value.dtype is _FLOAT64 if type(value) is Tensor else type(value) in ATOMS or is_wide((value,))):
-                return self._any_call(func, args, kwargs)
-        if kwargs and not is_wide(kwargs.values()):
-            return self._any_call(func, args, kwargs)
-        self.operations += 1
-        try:
-            result = call(*args, **kwargs) if kwargs else call(*args)
-        except RuntimeError:
-            if is_wide(args):
-                raise
-            return self._any_call(func, args, kwargs)  # autograd cannot save a tensor made in inference mode
-        if not isinstance(result, Tensor) or result.requires_grad:
-            return result
-        name, kwargs = describe(func)[0], kwargs or {}
-        if not self._in_custom:
-            self._inspect(name, args, kwargs, result)
-        if result.dtype in WIDER:
-            return self.widened_result(name, call, args, kwargs, result)
-        if self.precision.narrow and name not in ("double", "cdouble"):
-            self.precision.note_narrow(result, self.precision.narrow_dtype([*args, *kwargs.values()]))
-        return result
-
-    def _any_call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        name, _, is_ordinary = describe(func)
-        if func not in self._shortcuts and self._shortcuts is _SHORTCUTS and is_lasting(func):
-            _SHORTCUTS[func] = _shortcut(name, is_ordinary, func)
-        return self.handle(name, is_ordinary, func, args, kwargs)
+    def take_fast_path(self) -> None:
+        """For one of many runs. Then `largest_tensor` misses most calls, and float32 weights are not in the graph."""
+        self.precision.lasting = self.needs.wide_weights
+        if not self.needs.draws:  # they are made in the dtype that plain PyTorch would use
+            self.use(_TABLE)
 
     def depends(self, value: Any) -> bool:
         """Whether a tensor, or one in a list, was computed from the inputs."""
-        if isinstance(value, list | tuple):
-            return any(map(self.depends, value))
-        if not isinstance(value, Tensor):
+        if type(value) in ATOMS:
             return False
+        if not isinstance(value, Tensor):
+            return isinstance(value, list | tuple) and any(map(self.depends, value))
         if torch_internals.under_func_transform():
             value = torch.func.debug_unwrap(value)
-        if value.grad_fn is None:
+        last = value.grad_fn
+        if last is None:
             return id(value) in self._input_ids
-        seen, stack = set(), [value.grad_fn]
+        seen, stack = set(), [last]
         while stack:
             grad_fn = stack.pop()
             if self._depends.get(grad_fn) or id(getattr(grad_fn, "variable", None)) in self._input_ids:
-                self._depends[value.grad_fn] = True
+                self._depends[last] = True
                 return True
             if grad_fn not in seen and grad_fn not in self._depends:
                 seen.add(grad_fn)
@@ -140,75 +91,87 @@ class AutogradMode(FunctionMode):
         return False
 
     def apply_custom(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._in_custom:
+        if not self.follows_graph:
             return torch_internals.apply_function(function, args, kwargs)
-        with (
-            self._inside_custom(function, args, kwargs) as (args, varies),
-            torch.set_grad_enabled(varies or torch.is_grad_enabled()),
-        ):
-            return self._watching(function, torch_internals.apply_function(function, args, kwargs))
+        with torch_internals.no_function_modes():
+            args = self._custom_arguments(function, args, kwargs)
+            needs_gradients = not torch.is_grad_enabled() and self.depends(args)
+        apply = partial(torch_internals.apply_function, function, args, kwargs)
+        return self._run_custom(function, partial(_with_gradients, apply) if needs_gradients else apply)
 
-    def _watching(self, function: type, results: Any) -> Any:
+    def forward_custom(self, function: type, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.follows_graph:
+            return forward(*args, **kwargs)
+        with torch_internals.no_function_modes():
+            args = self._custom_arguments(function, args, kwargs)
+            if not self._wants_gradients and self.depends(args):
+                name = function.__name__
+                raise faults.model_error(self.name, f"`{name}` runs under no_grad", f"Call it as {name}.apply(...).")
+        return self._run_custom(function, partial(forward, *args, **kwargs))
+
+    def _custom_arguments(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The arguments, widened. The first call of a Function on varying ones is noted for its gradcheck."""
+        args = args if is_wide(args) else self.precision.widen(args)
+        if function in self._gradchecks:
+            return args
+        if is_reentrant_checkpoint(function):
+            raise faults.model_error(
+                self.name, "a reentrant checkpoint hides its graph", "Pass use_reentrant=False to checkpoint."
+            )
+        varying_at = [k for k, arg in enumerate(args) if isinstance(arg, Tensor) and self.depends(arg)]
+        if varying_at and not is_our_own(function):
+            call = CustomCall(self.name, function, args, kwargs, varying_at)
+            self._gradchecks[function] = call.gradcheck_at([args[k] for k in varying_at], self.needs)
+        return args
+
+    def _run_custom(self, function: type, call: Callable[[], Any]) -> Any:
+        """The Function's own backward pass answers for its derivative, so its forward pass may cut the graph."""
+        table = self.table
+        try:
+            self.follows_graph = self.watches_forward = False
+            self.use(table if table is EMPTY_TABLE else PLAIN_TABLE)
+            results = call()
+        finally:
+            self.follows_graph = self.watches_forward = True
+            self.use(table)
         if function is self.watched:
             self.watched_results += tensors_in([results])
         return results
 
-    def forward_custom(self, function: type, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._in_custom:
-            return forward(*args, **kwargs)
-        with self._inside_custom(function, args, kwargs) as (args, varies):
-            if varies and not self._wants_gradients:
-                name = function.__name__
-                raise faults.model_error(self.name, f"`{name}` runs under no_grad", f"Call it as {name}.apply(...).")
-            return self._watching(function, forward(*args, **kwargs))
-
-    @contextmanager
-    def _inside_custom(
-        self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Iterator[tuple[tuple[Any, ...], bool]]:
-        """Gives the widened arguments, and whether any of them varies."""
-        with torch_internals.no_function_modes():
-            args = self.precision.widen(args)
-            if is_reentrant_checkpoint(function):
-                raise faults.model_error(
-                    self.name, "a reentrant checkpoint hides its graph", "Pass use_reentrant=False to checkpoint."
-                )
-            varying_at = [k for k, arg in enumerate(args) if isinstance(arg, Tensor) and self.depends(arg)]
-            if varying_at and function not in self._gradchecks and not is_our_own(function):
-                call = CustomCall(self.name, function, args, kwargs, varying_at)
-                self._gradchecks[function] = call.gradcheck_at([args[k] for k in varying_at], self.needs)
-        self._in_custom = True
-        try:
-            yield args, bool(varying_at)
-        finally:
-            self._in_custom = False
-
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._in_custom or name in ("__format__", "__repr__"):
+        if not self.follows_graph or name in ("__format__", "__repr__"):
             return func(*args, **kwargs)
-        if name in _SPECIAL or torch_internals.is_higher_order(func):
+        if name in _ABOUT_THE_GRAPH or torch_internals.is_higher_order(func):
             return self._observe_special(name, func, args, kwargs)
-        if not torch.is_grad_enabled() and self.depends([args, list(kwargs.values())]):
+        if not torch.is_grad_enabled() and self.depends((*args, *kwargs.values())):
             with torch.enable_grad():
                 return self.observe(name, func, args, kwargs)
-        if writes(name) and self._is_foreign(args[0]) and self.depends([args[1:], list(kwargs.values())]):
+        if writes(name) and self._is_foreign(args[0]) and self.depends((*args[1:], *kwargs.values())):
             raise writes_outside(self.name)
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
-            self._inspect(name, args, kwargs, result)
+            if result.requires_grad:
+                self.largest_tensor = max(self.largest_tensor, result.numel())
+            else:
+                self.inspect_constant(func, args, kwargs, result)
         return result
 
-    def _inspect(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
-        if result.requires_grad:
-            self.largest_tensor = max(self.largest_tensor, result.numel())
-        elif (
-            result.is_floating_point()
-            and name not in _NO_DERIVATIVE
-            and not torch_internals.under_func_transform()
-            and self.depends([args, list(kwargs.values())])
-        ):
-            raise faults.leaves_the_graph(self.name, f"`{name}`")
-        if not result.requires_grad and not _shares_storage(result, args):
+    def inspect_constant(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
+        """Refuse numbers that were computed from the inputs and have no graph. Otherwise, note who made them."""
+        if result.dtype is torch.bool or torch_internals.under_func_transform():
+            return
+        needs_gradient, is_new = bool(kwargs), True
+        for value in args:
+            if isinstance(value, Tensor):
+                needs_gradient = needs_gradient or value.requires_grad
+                is_new = is_new and not torch_internals.is_alias(result, value)
+            elif type(value) not in ATOMS:
+                needs_gradient = True
+        if needs_gradient and result.is_floating_point():
+            name = describe(func)[0]
+            if name not in _NO_DERIVATIVE and self.depends((*args, *kwargs.values())):
+                raise faults.leaves_the_graph(self.name, f"`{name}`")
+        if is_new:
             self.adopt(result)
 
     def adopt(self, tensor: Tensor) -> None:
@@ -222,6 +185,8 @@ class AutogradMode(FunctionMode):
         One that shares a NumPy array's memory, and so cannot be resized, is of unknown age and is let through.
         """
         if not isinstance(tensor, Tensor) or tensor.grad_fn is not None or torch_internals.under_func_transform():
+            return False
+        if tensor.dtype is torch.bool:  # it can hold no derivative
             return False
         storage, widened = tensor.untyped_storage(), self.precision.copies()
         is_own = getattr(storage, "nlpbridge_run", None) is self._run_marker or _shares_storage(tensor, widened)
@@ -249,16 +214,9 @@ class AutogradMode(FunctionMode):
         raise faults.leaves_the_graph(self.name, f"`{name}`")
 
 
-_SPECIAL = _ESCAPES | {
-    "detach",
-    "data",
-    "detach_",
-    "grad",
-    "register_hook",
-    "requires_grad_",
-    "__set__",
-    torch_internals.SETS_GRAD_MODE,
-}
+def _with_gradients(call: Callable[[], Any]) -> Any:
+    with torch.enable_grad():
+        return call()
 
 
 def _shares_storage(tensor: Tensor, others: Sequence[Any]) -> bool:

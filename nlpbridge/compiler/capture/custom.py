@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from nlpbridge.compiler.capture import torch_internals
-from nlpbridge.compiler.capture.function_mode import FunctionMode, Needs
+from nlpbridge.compiler.capture.fast_path import PLAIN_TABLE, FastMode
+from nlpbridge.compiler.capture.function_mode import Needs
 from nlpbridge.compiler.capture.gradcheck import Gradcheck, describe_call
 
 Check = Callable[[int], None]  # raises unless the derivative of that order is right
@@ -50,8 +51,13 @@ class CustomCall:
     def __call__(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         call = partial(torch_internals.apply_function, self._function, self.arguments(tensors), self._kwargs)
         # A first run shows whether it follows the conventions by itself.
-        is_plain = self._has_run and not self._needs.function_mode
-        results = call() if is_plain else FunctionMode(self._name, self._needs).run(call)
+        if self._has_run and not self._needs.function_mode:
+            results = call()
+        else:
+            mode = FastMode(self._name, self._needs)
+            if self._has_run and not self._needs.draws:
+                mode.use(PLAIN_TABLE)
+            results = mode.run(call)
         self._has_run = True
         return results if isinstance(results, tuple) else (results,)
 

@@ -92,7 +92,7 @@ class BlockedLoop:
     def _constants_at(self, point: Tensor, operands: Sequence[Tensor]) -> Tensor:
         leaf = point.detach().requires_grad_()
         mode = AutogradMode(self._name, Needs(function_mode=True), [leaf], {})
-        mode.take_shortcuts()
+        mode.take_fast_path()
         stepped = run_with_autograd(mode, partial(_step, self._call), [leaf], operands)
         # One backward pass gives the same row of every block.
         seeds = point.new_zeros(self._groups[-1].shape[1], len(point))

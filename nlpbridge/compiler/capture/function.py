@@ -72,7 +72,7 @@ class _RunsLong(BaseException):
 class _CaptureMode(FunctionMode):
     """Handles the calls that PyTorch never dispatches to the recorder, such as `tolist` and custom Functions."""
 
-    differentiates = True
+    differentiates = watches_forward = True
 
     def __init__(self, name: str, needs: Needs, recorder: Recorder) -> None:
         super().__init__(name, needs)

@@ -127,7 +127,7 @@ def describe(func: Any) -> tuple[str, str, bool]:
     return name, label, not is_special and name not in ABOUT_THE_OBJECT
 
 
-def is_lasting(func: Any) -> bool:
+def is_permanent(func: Any) -> bool:
     """Whether it is one of PyTorch's own functions, so that a table of those that have been met stays small."""
     if isinstance(func, _BUILT_IN):
         return True
@@ -148,6 +148,7 @@ class FunctionMode(TorchFunctionMode):
     """Runs one evaluation of a function. Subclasses look at each call in `observe`."""
 
     differentiates = False  # whether derivatives will be taken of this run
+    watches_forward = False  # whether `forward_custom` has work to do
     dispatch_mode: Any = None  # runs beneath this mode
 
     def __init__(self, name: str, needs: Needs) -> None:
@@ -194,8 +195,17 @@ class FunctionMode(TorchFunctionMode):
             "Look for a loop that never ends, or replace a long loop by operations on whole tensors.",
         )
 
-    def apply_custom(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def intercept_apply(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Stands in for `function.apply` of a custom autograd.Function."""
+        with torch_internals.no_function_modes():
+            narrow = self.precision.narrow_dtype(list(args))
+        results = self.apply_custom(function, args, kwargs)
+        if narrow is not None:
+            with torch_internals.no_function_modes():
+                self.precision.note_narrow(results, narrow)
+        return results
+
+    def apply_custom(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch_internals.no_function_modes():
             args = self.precision.widen(args)
         return torch_internals.apply_function(function, args, kwargs)

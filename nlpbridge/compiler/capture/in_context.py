@@ -71,6 +71,7 @@ class Context:
         """The function's value, and the results of its calls of `custom`."""
         mode = AutogradMode(self._name, self._needs, leaves, {})
         mode.watched = custom
+        mode.take_fast_path()
         value = run_with_autograd(mode, self._function, leaves, self._params).double()
         return value, [result for result in mode.watched_results if result.requires_grad]
 

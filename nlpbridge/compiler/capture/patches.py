@@ -60,14 +60,7 @@ def _patch(
 def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
     if _running.mode is None or torch_internals.under_func_transform():
         return torch_internals.apply_function(function, args, kwargs)
-    precision = _running.mode.precision
-    with torch_internals.no_function_modes():
-        narrow = precision.narrow_dtype(list(args))
-    results = _running.mode.apply_custom(function, args, kwargs)
-    if narrow is not None:
-        with torch_internals.no_function_modes():
-            precision.note_narrow(results, narrow)
-    return results
+    return _running.mode.intercept_apply(function, args, kwargs)
 
 
 def _function_attribute(function: type, name: str) -> Any:
@@ -76,7 +69,9 @@ def _function_attribute(function: type, name: str) -> Any:
     After `sine = Sine.apply` at import time, `sine(x)` bypasses the patched `apply`. It still looks up `forward`.
     """
     found = type.__getattribute__(function, name)
-    if name != "forward" or _running.mode is None or torch_internals.under_func_transform():
+    if name != "forward" or _running.mode is None or not _running.mode.watches_forward:
+        return found
+    if torch_internals.under_func_transform():
         return found
 
     @wraps(found)

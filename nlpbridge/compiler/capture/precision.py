@@ -75,6 +75,8 @@ class Precision:
         return [copy for _, _, copy in self._widened.values()]
 
     def widen(self, value: Any) -> Any:
+        if type(value) in ATOMS:
+            return value
         if isinstance(value, Tensor):
             return self._wide_copy(value) if value.dtype in WIDER or value.is_inference() else value
         if type(value) in (tuple, list):
@@ -89,12 +91,12 @@ class Precision:
 
         There is one per evaluation, so that writes to it and gradients with respect to it add up.
         """
-        self._report("uses a tensor of lower precision, or one made in inference mode")
-        known = self._widened.get(id(tensor))
-        if known is None or known[1] != torch_internals.version(tensor):
+        known, version = self._widened.get(id(tensor)), torch_internals.version(tensor)
+        if known is None or known[1] != version:
+            self._report("uses a tensor of lower precision, or one made in inference mode")
             is_lasting = self.lasting is not None and type(tensor) is nn.Parameter and not self._keeps_graph
             copy = self._lasting_copy(tensor) if is_lasting else self._new_copy(tensor)
-            known = self._widened[id(tensor)] = (tensor, torch_internals.version(tensor), copy)
+            known = self._widened[id(tensor)] = (tensor, version, copy)
         return known[2]
 
     def _new_copy(self, tensor: Tensor) -> Tensor:

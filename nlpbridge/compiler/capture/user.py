@@ -72,7 +72,7 @@ class UserFunction:
         """Its value, with a graph. If it `is_repeated`, as in a solve, that does not reach float32 modules' weights."""
         mode = AutogradMode(self.name, self.needs, [*variables, *params], self._custom_gradchecks)
         if is_repeated and self._has_run_with_autograd:
-            mode.take_shortcuts()
+            mode.take_fast_path()
         result = run_with_autograd(mode, self.function, variables, params, not self._has_run_with_autograd)
         self._has_run_with_autograd, self.largest_tensor = True, max(self.largest_tensor, mode.largest_tensor)
         check_result(self.name, result)

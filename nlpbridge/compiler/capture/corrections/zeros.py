@@ -57,7 +57,7 @@ def _with_curvature(root: Tensor, square: Tensor, zero: Tensor, identity: Any, i
 
 
 def _has_zeros(result: Any) -> bool:
-    return is_left_to_autograd(result) and not result.all()
+    return is_left_to_autograd(result) and result.count_nonzero().item() < result.numel()  # `all` takes thrice as long
 
 
 def _squares(x: Tensor) -> Tensor:
@@ -157,9 +157,9 @@ def power(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     if isinstance(exponent, float) and exponent == 0.5:
         return square_root(func, *args)
     result = func(*args)
-    if not (is_left_to_autograd(result) and all(isinstance(arg, Tensor) and arg.requires_grad for arg in args)):
+    if type(exponent) in (int, float) or not all(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
         return result
-    if result.is_complex() or exponent.all():
+    if not is_left_to_autograd(result) or result.is_complex() or exponent.all():
         return result
     special = (exponent == 0) & (base > 0) & base.isfinite()
     return torch.where(special, (exponent * torch.where(special, base, 1.0).log()).exp(), result)

@@ -10,6 +10,7 @@ NAMES = [
     "bundle_adjustment",
     "large_model",
     "repeated_hessians",
+    "eager_engine",
     "first_solve",
     "hoarding",
     "unrolled_loops",

@@ -71,7 +71,7 @@ class Engines:
         with self.built.engine.lock, outside_inference():
             for user in self.plain.users:
                 if user.name in failed and user.name not in self._eager:
-                    user.needs.require_function_mode(user.name, "may take a branch that has not been seen")
+                    user.needs.expect_any_branch(user.name)
                     if not np.isnan(self.plain.values(x, params, [user.name])[user.name]).all():
                         self._on_branch(user)
                         self._fallback = None

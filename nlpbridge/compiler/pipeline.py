@@ -181,7 +181,7 @@ def _record(
         if name in eager or captured[name].branch:
             why = eager[name] or "it was asked for" if name in eager else captured[name].branch
             logger.debug("slower route: %s runs on the eager engine: %s", name, why)
-            function.needs.require_function_mode(name, "may take a branch that has not been seen")
+            function.needs.expect_any_branch(name)
             function.fill_caches(variables, params)
             value = function.with_autograd([leaf.detach().requires_grad_() for leaf in variables], params)
             if name in eager:

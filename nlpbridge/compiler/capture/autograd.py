@@ -34,14 +34,14 @@ from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.errors import ModelError
 
 # These cut the graph, or change how it is made.
-_ABOUT_THE_GRAPH = EXPORTS | names("item __float__ __complex__ detach detach_ data grad register_hook requires_grad_")
-_ABOUT_THE_GRAPH |= {"__set__", torch_internals.SETS_GRAD_MODE}
+ABOUT_THE_GRAPH = EXPORTS | names("item __float__ __complex__ detach detach_ data grad register_hook requires_grad_")
+ABOUT_THE_GRAPH |= {"__set__", torch_internals.SETS_GRAD_MODE}
 # These read no value of their tensor argument, or give one that has no derivative.
 _NO_DERIVATIVE = names(
     "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor new "
     "new_empty_strided grad type_as to expand_as view_as reshape_as"
 )
-_TABLE = CallTable(watched=_ABOUT_THE_GRAPH)
+_TABLE = CallTable(watched=ABOUT_THE_GRAPH)
 
 
 class AutogradMode(FastMode):
@@ -141,7 +141,7 @@ class AutogradMode(FastMode):
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not self.follows_graph or name in ("__format__", "__repr__"):
             return func(*args, **kwargs)
-        if name in _ABOUT_THE_GRAPH or torch_internals.is_higher_order(func):
+        if name in ABOUT_THE_GRAPH or torch_internals.is_higher_order(func):
             return self._observe_special(name, func, args, kwargs)
         if not torch.is_grad_enabled() and self.depends((*args, *kwargs.values())):
             with torch.enable_grad():

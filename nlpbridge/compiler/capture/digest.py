@@ -221,7 +221,9 @@ def _contents(tensor: Tensor) -> Any:
             return form, _contents(entries.indices()), _contents(entries.values())
         if tensor.dtype is torch.bfloat16 or tensor.is_quantized:  # NumPy has neither
             tensor = tensor.dequantize().to(WIDER[torch.bfloat16])
-        array = tensor.numpy(force=True)
+        # `numpy` would forbid the user's tensor to be resized from now on.
+        is_small = tensor.numel() < _LARGE or not tensor.is_cpu
+        array = tensor.clone().numpy(force=True) if is_small else np.from_dlpack(tensor.resolve_conj().resolve_neg())
     return (
         form,
         _hash_bytes(np.ascontiguousarray(array.T if array.flags.f_contiguous else array)),

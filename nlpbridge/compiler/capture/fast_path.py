@@ -6,7 +6,7 @@ look-up and a glance at its arguments' dtypes. Any other goes the whole way thro
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -32,21 +32,22 @@ _is_grad_enabled = torch.is_grad_enabled
 
 
 class CallTable:
-    """What to call for each function. Those whose names are `watched` are left out."""
+    """What to call for each function. None sends it the whole way, as it does those whose names are `watched`."""
 
     def __init__(self, watched: frozenset[str] = frozenset()) -> None:
         self._watched = watched | {"type"}  # which can name a narrow dtype by a string
         self.reading: dict[Any, Any] = {}
-        self.writing: dict[Any, Callable[..., Any]] = {}  # these write to their first argument
+        self.writing: dict[Any, Any] = {}  # these write to their first argument
 
     def add(self, func: Any, name: str, is_ordinary: bool) -> None:
-        if not is_permanent(func):
-            return
+        call = None
         if name in _ABOUT_THE_FORM:
-            self.reading[func] = _AS_IT_IS
+            call = _AS_IT_IS
         elif name not in self._watched and (is_ordinary or is_only_rewritten(name)):
-            table = self.writing if writes(name) else self.reading
-            table[func] = func if is_ordinary else partial(REWRITES[name], func)
+            call = func if is_ordinary else partial(REWRITES[name], func)
+        if writes(name):
+            self.writing[func], call = call, None
+        self.reading[func] = call
 
 
 EMPTY_TABLE, PLAIN_TABLE = CallTable(), CallTable()
@@ -88,7 +89,7 @@ class FastMode(FunctionMode):
                 if kind is Tensor or kind is Parameter
                 else not (kind in ATOMS or is_wide((value,)))
             ):
-                args = self.precision.widen(args)
+                args = self.precision.widen_all(args)
                 break
         if kwargs and ("requires_grad" in kwargs or not is_wide(kwargs.values())):
             return self._any_call(func, args, kwargs)
@@ -113,6 +114,6 @@ class FastMode(FunctionMode):
 
     def _any_call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
         name, _, is_ordinary = describe(func)
-        if self.table is not EMPTY_TABLE and func not in self._reading and func not in self.table.writing:
+        if self.table is not EMPTY_TABLE and func not in self._reading and is_permanent(func):
             self.table.add(func, name, is_ordinary)
         return self.handle(name, is_ordinary, func, args, kwargs)

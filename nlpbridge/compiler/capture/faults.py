@@ -17,6 +17,7 @@ import numpy as np
 import scipy
 import torch
 
+from nlpbridge.compiler.capture import torch_internals
 from nlpbridge.compiler.ir.graph import UNKNOWN_LINE, Line
 from nlpbridge.errors import PACKAGE_FOLDER, ModelError
 
@@ -56,6 +57,15 @@ def user_line() -> Line:
             return Line(file, frame.f_lineno)
         frame = frame.f_back
     return UNKNOWN_LINE
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The frames of the function that is running under a mode, without the libraries'."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename != torch_internals.__file__:
+        if not is_a_library(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
 
 
 def is_called_from(folder: str) -> bool:

@@ -106,6 +106,10 @@ class Needs:
             self.index_check = True
             self.require_function_mode(name, "runs on a device, where its indices must be checked")
 
+    def expect_any_branch(self, name: str) -> None:
+        self.own_arguments = True
+        self.require_function_mode(name, "may take a branch that has not been seen")
+
     def require_function_mode(self, name: str, reason: str) -> None:
         if not self.function_mode:
             self.function_mode = True
@@ -154,7 +158,7 @@ class FunctionMode(TorchFunctionMode):
     def __init__(self, name: str, needs: Needs) -> None:
         super().__init__()
         self.name, self.needs = name, needs
-        self.precision = Precision(partial(needs.require_function_mode, name), needs.autograd)
+        self.precision = Precision(needs.autograd)
         self.most_operations = MAX_OPERATIONS
         self.draws, self.has_new_draws, self.is_drawing = 0, False, False
         self.operations = 0
@@ -177,10 +181,18 @@ class FunctionMode(TorchFunctionMode):
             self.needs.note_devices(self.name, arguments)
         if self.needs.index_check:
             work = partial(IndexCheck().run, work)
-        result = process.holding(settings, patches.intercepted_by, self, work)
+        try:
+            result = process.holding(settings, patches.intercepted_by, self, work)
+        finally:
+            if self.precision.why_widened:
+                self.changes_values(self.precision.why_widened)
         if first_run:
             self.needs.note_devices(self.name, [result])
         return result
+
+    def changes_values(self, reason: str) -> None:
+        """Note that the function's values would differ without the mode."""
+        self.needs.require_function_mode(self.name, reason)
 
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make one call, whose arguments are in double precision already."""
@@ -238,7 +250,7 @@ class FunctionMode(TorchFunctionMode):
         if must_widen:
             args, kwargs = precision.widen(args), {key: precision.widen(value) for key, value in kwargs.items()}
         if not is_ordinary:
-            func = self._special(name, func, args, kwargs)
+            func = self.corrected(name, func, args, kwargs)
         result = self.observe(name, func, args, kwargs)
         if type(result) is Tensor and result.dtype in WIDER:
             return self.widened_result(name, func, args, kwargs, result)
@@ -257,7 +269,7 @@ class FunctionMode(TorchFunctionMode):
 
     def _draw(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Draw the numbers that plain PyTorch would, in its dtype, provided that every run draws the same."""
-        self.needs.require_function_mode(self.name, "draws random numbers")
+        self.changes_values("draws random numbers")
         self._require_same_draw(name, kwargs.get("generator") or torch.default_generator)
         self.draws, self.is_drawing = self.draws + 1, True
         try:
@@ -280,7 +292,7 @@ class FunctionMode(TorchFunctionMode):
         if self.needs.draws.setdefault((line, self._turns[line]), state) != state:
             raise faults.model_error(self.name, f"`{name}` {faults.IS_RANDOM}", faults.FIX_THE_DRAW)
 
-    def _special(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def corrected(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The function to call in place of `func`."""
         if name in _DROPOUTS and kwargs.get("training") and kwargs.get("p", True):
             raise faults.model_error(self.name, f"`{name}` {faults.IS_RANDOM}", faults.FIX_THE_DRAW)
@@ -293,13 +305,13 @@ class FunctionMode(TorchFunctionMode):
         if name in _AMBIGUOUS:
             self.needs.gradcheck = True
         if name in _NARROWING_CASTS:
-            self.needs.require_function_mode(self.name, "casts to a lower precision")
+            self.changes_values("casts to a lower precision")
             return getattr(Tensor, _NARROWING_CASTS[name])
         if name in _FROM_DATA and args and not any(True for _ in tensors_in(args[:1])):
             return func
         if name in REWRITES:
             if name in _REWRITES_SEEN_IN_VALUES:
-                self.needs.require_function_mode(self.name, f"calls `{name}`")
+                self.changes_values(f"calls `{name}`")
             func = partial(REWRITES[name], func)
         if name in _WRITING:
             return self._sparing_the_layer(name, func, args, kwargs)
@@ -310,19 +322,19 @@ class FunctionMode(TorchFunctionMode):
     def _sparing_the_layer(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A call with the same result that leaves the layer's own tensors as they are."""
         if name == "add_" and args[0].dtype == torch.long and faults.is_called_from(_BATCH_NORM_FILE):
-            self.needs.require_function_mode(self.name, "uses batch normalisation in training mode")
+            self.changes_values("uses batch normalisation in training mode")
             return Tensor.add  # it counts its calls
         if name == "normalize" and kwargs.get("out") is not None and faults.is_called_from(faults.TORCH_HOOKS_FOLDER):
-            self.needs.require_function_mode(self.name, "uses spectral normalisation in training mode")
+            self.changes_values("uses spectral normalisation in training mode")
             return lambda *args, **kwargs: func(*args, **kwargs | {"out": None})
         if name.startswith("embedding") and kwargs.get("max_norm") is not None:
-            self.needs.require_function_mode(self.name, "uses an embedding that rescales its weights")
+            self.changes_values("uses an embedding that rescales its weights")
             return lambda indices, weight, *args, **kwargs: func(indices, weight.clone(), *args, **kwargs)
         return func
 
     def _redo_in_double(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> Any:
         """Repeat a call whose result took the default dtype, being made from Python numbers or integer tensors."""
-        self.needs.require_function_mode(self.name, "makes a tensor of the default dtype")
+        self.changes_values("makes a tensor of the default dtype")
         wide = WIDER[result.dtype]
         if any(isinstance(arg, Tensor) for arg in args):
             args = [arg.double() if isinstance(arg, Tensor) and name != "where" else arg for arg in args]

@@ -7,13 +7,11 @@ from __future__ import annotations
 
 import ast
 import linecache
-import sys
 from collections.abc import Sequence
 from functools import lru_cache
-from types import FrameType
 from typing import Any
 
-from nlpbridge.compiler.capture import faults, torch_internals
+from nlpbridge.compiler.capture import faults
 from nlpbridge.compiler.capture.function_mode import MAX_OPERATIONS, FunctionMode, Needs
 
 OPERATIONS_BETWEEN_LOOKS = 10_000
@@ -23,13 +21,10 @@ MAX_OPERATIONS_IN_WHILE = MAX_OPERATIONS // 2
 
 def is_in_a_while_loop() -> bool:
     """Whether the user's function that is running now is in one, or may be, since its source is unknown."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename != torch_internals.__file__:
-        if not faults.is_a_library(frame.f_code.co_filename):
-            loops = _while_loops("".join(linecache.getlines(frame.f_code.co_filename)))
-            if loops is None or any(frame.f_lineno in lines for lines in loops):
-                return True
-        frame = frame.f_back
+    for frame in faults.user_frames():
+        loops = _while_loops("".join(linecache.getlines(frame.f_code.co_filename)))
+        if loops is None or any(frame.f_lineno in lines for lines in loops):
+            return True
     return False
 
 

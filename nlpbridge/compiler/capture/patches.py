@@ -88,6 +88,7 @@ def _cond_as_branch(original: Callable[..., Any]) -> Callable[..., Any]:
     def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
         if _running.mode is None:
             return original(pred, true_fn, false_fn, operands)
+        _running.mode.changes_values("calls `torch.cond`")
         return true_fn(*operands) if pred else false_fn(*operands)
 
     return cond

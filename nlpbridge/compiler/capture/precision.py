@@ -8,7 +8,7 @@ Each result that plain PyTorch would have made narrow is therefore noted, and na
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,8 +24,9 @@ WIDER = {
 }
 _WIDE = (torch.float64, torch.complex128)
 ATOMS = frozenset({int, float, bool, str, slice, type(None), type(...)})
+LARGE_CONSTANT = 10_000  # entries, from which on a copy takes longer than an operation's fixed cost
 
-# By a parameter's `id`: a weak reference to it, the state that it and its wide copy were in, and that copy.
+# By a tensor's `id`: a weak reference to it, the state that it and its wide copy were in, and that copy.
 Lasting = dict[int, tuple[weakref.ref[Tensor], tuple[Any, ...], Tensor]]
 
 
@@ -56,16 +57,27 @@ def is_wide(values: Any) -> bool:
     return True
 
 
+def _is_worth_keeping(tensor: Tensor) -> bool:
+    """Whether it is a weight or a large constant, and its version counts the writes to it, as it does not NumPy's."""
+    if type(tensor) is nn.Parameter:
+        return True
+    is_constant = type(tensor) is Tensor and not tensor.requires_grad and not tensor.is_inference()
+    if not is_constant or tensor.layout is not torch.strided or torch_internals.under_func_transform():
+        return False
+    return tensor.numel() >= LARGE_CONSTANT and tensor.untyped_storage().resizable()
+
+
 def _state(weight: Tensor, copy: Tensor) -> tuple[Any, ...]:
     return torch_internals.version(weight), torch_internals.version(copy), weight.data_ptr(), copy.requires_grad
 
 
 class Precision:
-    """`report` is told why the function needs widening. `keeps_graph` says whether its copies need a graph."""
+    """That of one run. `keeps_graph` says whether its copies need a graph."""
 
-    def __init__(self, report: Callable[[str], None], keeps_graph: bool) -> None:
-        self._report, self._keeps_graph = report, keeps_graph
-        self.lasting: Lasting | None = None  # if given, the copies of parameters serve many runs
+    def __init__(self, keeps_graph: bool) -> None:
+        self._keeps_graph = keeps_graph
+        self.why_widened = ""  # what the function does, if anything has been
+        self.lasting: Lasting | None = None  # if given, the copies of weights and large constants serve many runs
         self.dtype_read: torch.dtype | None = None  # the plain dtype of a tensor whose `dtype` was just asked for
         self._widened: dict[int, tuple[Tensor, int, Tensor]] = {}
         # By `id`, the wide results that plain PyTorch would have made narrow, each with that dtype.
@@ -74,15 +86,24 @@ class Precision:
     def copies(self) -> list[Tensor]:
         return [copy for _, _, copy in self._widened.values()]
 
+    def widen_all(self, values: Sequence[Any]) -> list[Any]:
+        """A float32 layer pays for this at each call, so its weights and its input are dealt with here."""
+        found = list(values)
+        for k, value in enumerate(values):
+            kind = type(value)
+            if kind is not Tensor and kind is not nn.Parameter:
+                found[k] = value if kind in ATOMS else self.widen(value)
+            elif value.dtype in WIDER or value.is_inference():
+                found[k] = self._wide_copy(value)
+        return found
+
     def widen(self, value: Any) -> Any:
-        if type(value) in ATOMS:
-            return value
+        if type(value) in (tuple, list):
+            return type(value)(self.widen_all(value))
         if isinstance(value, Tensor):
             return self._wide_copy(value) if value.dtype in WIDER or value.is_inference() else value
-        if type(value) in (tuple, list):
-            return type(value)([self.widen(item) for item in value])
         if type(value) is torch.dtype and value in WIDER:
-            self._report("asks for a dtype of lower precision")
+            self.why_widened = "asks for a dtype of lower precision"
             return WIDER[value]
         return value
 
@@ -93,8 +114,8 @@ class Precision:
         """
         known, version = self._widened.get(id(tensor)), torch_internals.version(tensor)
         if known is None or known[1] != version:
-            self._report("uses a tensor of lower precision, or one made in inference mode")
-            is_lasting = self.lasting is not None and type(tensor) is nn.Parameter and not self._keeps_graph
+            self.why_widened = "uses a tensor of lower precision, or one made in inference mode"
+            is_lasting = self.lasting is not None and not self._keeps_graph and _is_worth_keeping(tensor)
             copy = self._lasting_copy(tensor) if is_lasting else self._new_copy(tensor)
             known = self._widened[id(tensor)] = (tensor, version, copy)
         return known[2]
@@ -112,6 +133,9 @@ class Precision:
         if torch_internals.under_func_transform() or torch.is_inference_mode_enabled():
             return self._new_copy(weight)
         copy = self._new_copy(weight.detach())
+        if type(weight) is not nn.Parameter:  # it may be made afresh in each run
+            for key in [key for key, entry in self.lasting.items() if entry[0]() is None]:
+                del self.lasting[key]
         self.lasting[id(weight)] = weakref.ref(weight), _state(weight, copy), copy
         return copy
 

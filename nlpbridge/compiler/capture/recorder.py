@@ -125,8 +125,7 @@ class Recorder(torch_internals.DispatchMode):
                 raise self.fail(NotCapturable("uses a varying tensor in an autograd.Function that was not given it"))
             return func(*args, **kwargs)
         self.operations += 1
-        if torch_internals.function_modes() > self._outer_function_modes and torch_internals.function_modes_are_on():
-            self.has_hidden_operations = True
+        self.has_hidden_operations |= torch_internals.bypasses_function_mode(self._outer_function_modes)
         is_tracked = traits.name not in _SHAPE_ONLY and self._any_tracked(args, kwargs)
         if traits.random and torch_internals.draws_numbers(func, args, kwargs) and (is_tracked or not self.may_draw()):
             raise self.fail(faults.model_error(self.name, f"`{traits.name}` {faults.IS_RANDOM}", faults.FIX_THE_DRAW))

@@ -26,9 +26,7 @@ class Widening(torch_internals.DispatchMode):
         self._precision, self._outer_function_modes = precision, torch_internals.function_modes()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        # The function mode is off the stack if it is making this call, and has then seen to the arguments.
-        is_hidden = torch_internals.function_modes() > self._outer_function_modes
-        is_hidden = is_hidden and torch_internals.function_modes_are_on()
+        is_hidden = torch_internals.bypasses_function_mode(self._outer_function_modes)
         with torch_internals.no_function_modes():
             if not is_hidden or func.is_view:
                 return func(*args, **(kwargs or {}))

@@ -54,9 +54,8 @@ no_function_modes = _private("torch._C:DisableTorchFunction")
 is_alias = _private("torch._C:_is_alias_of")
 under_func_transform = _private("torch._C:_are_functorch_transforms_active")
 no_func_transforms = _private("torch._C:_DisableFuncTorch")
-# How many function modes there are. One is off the stack while it handles a call.
 function_modes = _private("torch._C:_len_torch_function_stack")
-function_modes_are_on = _private("torch._C:_is_torch_function_mode_enabled")
+_function_modes_are_on = _private("torch._C:_is_torch_function_mode_enabled")
 # `torch.inference_mode(False)`, which also turns gradients on. Being C, its `with` block cannot be left half done by
 # Ctrl-C, and it ends by putting back the grad mode, whatever the block did to that.
 outside_inference = partial(_private("torch._C:_InferenceMode"), False)
@@ -136,6 +135,14 @@ def function_of(node: Any) -> type:
 def is_tensor_method(func: Any) -> bool:
     """Whether it is one of those that are written in Python."""
     return getattr(func, "__module__", "") == "torch._tensor"
+
+
+def bypasses_function_mode(outer_modes: int) -> bool:
+    """Whether the operation that is being dispatched does, as TorchScript's do. The mode was pushed on `outer_modes`.
+
+    A function mode is off the stack while it makes a call.
+    """
+    return function_modes() > outer_modes and _function_modes_are_on()
 
 
 def version(tensor: Tensor) -> int:

@@ -17,6 +17,7 @@ from nlpbridge.compiler.capture.digest import DigestMode, Known
 from nlpbridge.compiler.capture.function import Captured, capture, check_result
 from nlpbridge.compiler.capture.function_mode import Function, Needs, run_plainly
 from nlpbridge.compiler.capture.in_context import Context
+from nlpbridge.compiler.capture.unwatched import Survey, run_unwatched
 from nlpbridge.compiler.ir.graph import Graph
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,8 @@ class UserFunction:
         self._custom_gradchecks: dict[type, Check] = {}
         self._own_gradcheck: Check | None = None
         self._has_run_with_autograd = False
+        self._is_unwatched: bool | None = None  # None until a survey has told
+        self._digest = b""
 
     def capture(self, graph: Graph, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Captured:
         try:
@@ -38,11 +41,8 @@ class UserFunction:
             logger.debug("%s cannot be captured: %s", faults.function_label(self.name), str(reason))
             raise
 
-    def plainly(self, variables: Sequence[Tensor], params: Sequence[Tensor], under_mode: bool = False) -> Tensor:
-        """Its value, without a graph. Pass `under_mode` if it may take a branch that has not been seen."""
-        if under_mode:
-            self.needs.own_arguments = True
-            self.needs.require_function_mode(self.name, "may take a branch that has not been seen")
+    def plainly(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
+        """Its value, without a graph."""
         return run_plainly(self.name, self.function, self.needs, variables, params)
 
     def fill_caches(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> None:
@@ -62,17 +62,52 @@ class UserFunction:
         self.needs.wide_weights.clear()  # a write through `.data` shows in nothing but the contents
         mode = DigestMode(self.name, self.needs, known)
         try:
-            return run_plainly(self.name, self.function, self.needs, variables, params, mode), mode.digest()
+            value = run_plainly(self.name, self.function, self.needs, variables, params, mode)
         except Exception as error:
             if not faults.is_failed_evaluation(error):
                 raise
-            return torch.tensor(math.nan, dtype=torch.float64), mode.digest()
+            value = torch.tensor(math.nan, dtype=torch.float64)
+        earlier, self._digest = self._digest, mode.digest()
+        if self._is_unwatched and self._digest != earlier:
+            self._is_unwatched = None
+        return value, self._digest
 
-    def with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor], is_repeated: bool = False) -> Tensor:
-        """Its value, with a graph. If it `is_repeated`, as in a solve, that does not reach float32 modules' weights."""
+    def with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
+        """Its value, with a graph."""
+        return self._run(
+            AutogradMode(self.name, self.needs, [*variables, *params], self._custom_gradchecks), variables, params
+        )
+
+    # The eager engine's runs, at any point, for derivatives up to an order. No graph reaches float32 weights.
+
+    def to_zeroth_order(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
+        self.needs.expect_any_branch(self.name)
+        return self.plainly(variables, params)
+
+    def to_first_order(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
+        """Unless it `is_watched`, a derivative may be NaN where `to_second_order` would correct that."""
+        if self._is_unwatched:
+            return run_unwatched(self.function, variables, params).double()
+        if self.is_watched or not self._has_run_with_autograd:
+            return self.to_second_order(variables, params)
+        survey = Survey(self.name, self.needs, [*variables, *params], self._custom_gradchecks)
+        result = self._run(survey, variables, params)
+        self._is_unwatched = not survey.objection
+        if survey.objection:
+            logger.debug("slower route: each call in %s is watched, as %s", self.name, survey.objection)
+        return result
+
+    def to_second_order(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
         mode = AutogradMode(self.name, self.needs, [*variables, *params], self._custom_gradchecks)
-        if is_repeated and self._has_run_with_autograd:
+        if self._has_run_with_autograd:
             mode.take_fast_path()
+        return self._run(mode, variables, params)
+
+    @property
+    def is_watched(self) -> bool:
+        return self._is_unwatched is False
+
+    def _run(self, mode: AutogradMode, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
         result = run_with_autograd(mode, self.function, variables, params, not self._has_run_with_autograd)
         self._has_run_with_autograd, self.largest_tensor = True, max(self.largest_tensor, mode.largest_tensor)
         check_result(self.name, result)

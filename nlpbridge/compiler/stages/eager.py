@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from nlpbridge.autograd_products import Linearization, flat
 from nlpbridge.compiler.capture.faults import function_label, is_failed_evaluation
+from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.compiler.ir.graph import Kind
 from nlpbridge.compiler.lowering.partition import Region
@@ -22,9 +24,9 @@ from nlpbridge.nlp import Mask, Vector
 
 logger = logging.getLogger(__name__)
 
-# Recording an autograd graph with the values saves a second forward pass if derivatives follow, and is wasted if they
-# do not. So recording stops after this many points in a row without derivatives: enough to outlast a short line search.
-VALUE_ONLY_POINTS = 4
+# Each point is run for the highest order of derivative that one of the last few has needed, as a second forward pass
+# is wasted, and so is a graph that nothing uses. This many points are enough to outlast a short line search.
+RECENT_POINTS = 4
 
 
 class EagerStage(Stage):
@@ -33,40 +35,41 @@ class EagerStage(Stage):
     def __init__(self, region: Region, device: torch.device, functions: Sequence[UserFunction]) -> None:
         super().__init__(region, device)
         self._functions = functions
-        self._points_without_derivatives = VALUE_ONLY_POINTS
-        self._has_met_a_nan = False  # at this point
+        self._variables, self._param_nodes = (
+            [node for node in region.inputs if node.kind is kind] for kind in (Kind.VARIABLE, Kind.PARAM)
+        )
+        self._points_since = {1: RECENT_POINTS, 2: RECENT_POINTS}  # each order was last needed
+        self._is_first_order = self._has_met_a_nan = False  # at this point
 
     def forget(self) -> None:
         super().forget()
-        self._points_without_derivatives += 1
-        self._has_met_a_nan = False
+        self._points_since[1] += 1
+        self._points_since[2] += 1
+        self._is_first_order = self._has_met_a_nan = False
 
     def fetch(self, compute: Callable[[], list[Tensor]], sizes: Sequence[int]) -> list[Vector]:
-        """If derivatives hold a NaN that strong zeros might remove, computes them again with those."""
+        """If derivatives hold a NaN that corrections or strong zeros might remove, computes them again with those."""
         found = super().fetch(compute, sizes)
-        if self._has_met_a_nan or self._linearization is None or not any(np.isnan(part.sum()) for part in found):
+        if self._has_met_a_nan or self._linearization is None or not any(math.isnan(part.sum()) for part in found):
             return found
         self._has_met_a_nan, gating = True, Gating()
         try:
-            gated = self.linearize(gating)
+            gated = self._linearize(UserFunction.to_second_order, gating)
         except Exception as error:
             if not is_failed_evaluation(error):
                 raise
             return found
-        if not gating.ignores_entries:
+        if not (gating.ignores_entries or self._is_first_order):
             return found
         logger.debug("the eager engine met a NaN, so it computes this point again with strong zeros")
-        self._linearization, self._gradient_linearization = gated, None
+        self._linearization, self._gradient_linearization, self._is_first_order = gated, None, False
         return super().fetch(compute, sizes)
 
     def values(self) -> Vector:
         return super().fetch(lambda: [flat(self.outputs())], [self.height])[0]
 
     def _arguments(self) -> tuple[list[Tensor], list[Tensor]]:
-        variables, params = (
-            [self.inputs[n] for n in self.region.inputs if n.kind is k] for k in (Kind.VARIABLE, Kind.PARAM)
-        )
-        return variables, params
+        return [self.inputs[node] for node in self._variables], [self.inputs[node] for node in self._param_nodes]
 
     def _checked(self, results: list[Tensor]) -> list[Tensor]:
         for function, node, result in zip(self._functions, self.region.outputs, results, strict=True):
@@ -78,25 +81,37 @@ class EagerStage(Stage):
         return [result.to(self.device) for result in results]
 
     def outputs(self) -> list[Tensor]:
-        if self._linearization is None and self._points_without_derivatives <= VALUE_ONLY_POINTS:
+        if self._linearization is None and self._points_since[1] <= RECENT_POINTS:
             self._linearization = self.linearize()
         if self._linearization is not None:
             return [self._linearization.output]
-        return self._checked([function.plainly(*self._arguments(), under_mode=True) for function in self._functions])
+        return self._checked([function.to_zeroth_order(*self._arguments()) for function in self._functions])
 
-    def linearize(self, gating: Gating | None = None) -> Linearization:
+    def linearization(self, order: int) -> Linearization:
+        self._points_since[order] = 0
+        if order == 2 and self._is_first_order:
+            self._linearization, self._is_first_order = None, False
+        return super().linearization(order)
+
+    def linearize(self) -> Linearization:
+        if self._points_since[2] <= RECENT_POINTS:
+            return self._linearize(UserFunction.to_second_order)
+        self._is_first_order = not all(function.is_watched for function in self._functions)
+        return self._linearize(UserFunction.to_first_order)
+
+    def _linearize(self, run: Callable[..., Tensor], gating: Gating | None = None) -> Linearization:
         variables, params = self._arguments()
         leaves = [leaf.detach().requires_grad_() for leaf in variables]
-        with torch.enable_grad():
+        with outside_inference():  # which turns gradients on
             with gating or nullcontext():
-                results = [function.with_autograd(leaves, params, is_repeated=True) for function in self._functions]
+                results = [run(function, leaves, params) for function in self._functions]
             output = flat(self._checked(results))
         if gating is not None:
             gating.settle(output, leaves)
         return Linearization(output, leaves, max(function.largest_tensor for function in self._functions))
 
     def gradcheck(self, order: int) -> None:
-        self._points_without_derivatives = 0
+        self._points_since[1] = self._points_since[order] = 0
         for function in self._functions:
             function.gradcheck(order)
 

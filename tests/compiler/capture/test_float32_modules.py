@@ -98,3 +98,17 @@ def test_a_cache_ends_with_the_dtype_that_plain_pytorch_gives_it(name, engine):
     cache = functools.cache(lambda: fill(weight))
     nb.Problem(lambda x: (x @ cache()).square().sum(), [1.0, 2.0], engine=engine)
     assert cache().dtype == dtype
+
+
+def test_a_large_float32_constant_is_widened_once_unless_numpy_can_write_to_it():
+    own, array = torch.ones(2000, 6), np.ones((2000, 6), np.float32)
+    shared = torch.from_numpy(array)
+    problem = nb.Problem(
+        lambda x: (own @ x + shared @ x + torch.from_numpy(array).clone() @ x).sum(), START, engine="eager"
+    )
+    for step in range(1, 5):
+        own += 1
+        array += 1
+        assert_allclose(problem.gradient(problem.x0 + step), 3 * 2000 * (1 + step))
+    (kept,) = problem._model.capture.plain.users[0].needs.wide_weights.values()
+    assert kept[0]() is own

@@ -99,3 +99,11 @@ def test_a_constant_may_be_kept_from_inside_a_func_transform(engine):
 
     result = nb.Problem(lambda x: (torch.func.grad(energy)(x) - 6).square().sum(), [0.0, 0.0], engine=engine).solve()
     assert result.x.tolist() == pytest.approx([1, 1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bool])
+@pytest.mark.parametrize("size", [3, 5000])
+def test_a_constant_can_still_be_resized(size, dtype):
+    constant = torch.ones(size, dtype=dtype)
+    nb.Problem(lambda x: (x * constant).square().sum(), 1.0, engine="eager").refresh()
+    assert constant.resize_(2 * size).shape == (2 * size,)

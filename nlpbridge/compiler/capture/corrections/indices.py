@@ -76,11 +76,12 @@ def _reducing_scatter(func: Any, *args: Any, reduce: str, **kwargs: Any) -> Tens
     return method(given["dim"], index, source, {"add": "sum", "multiply": "prod"}.get(reduce, reduce))
 
 
-def _may_repeat(index: Any) -> bool:
+def may_repeat(index: Any) -> bool:
+    """Whether an index of this kind can name an entry twice."""
     if isinstance(index, tuple):
-        return any(map(_may_repeat, index))
+        return any(map(may_repeat, index))
     if isinstance(index, Tensor):
-        return index.numel() > 1 and index.dtype not in (torch.bool, torch.uint8)
+        return index.ndim > 0 and index.dtype not in (torch.bool, torch.uint8)
     return isinstance(index, list | np.ndarray)
 
 
@@ -91,7 +92,7 @@ def assign(func: Any, target: Tensor, index: Any, values: Any) -> None:
         scratch[index] = labels
         return scratch
 
-    if _needs_gradient(values) and _may_repeat(index):
+    if may_repeat(index) and _needs_gradient(values):
         values = lasting(target, _spread(values, target.detach()[index].shape), write)
     func(target, index, values)
 

@@ -25,7 +25,6 @@ from nlpbridge.compiler.capture.function_mode import (
     Function,
     FunctionMode,
     Needs,
-    describe,
     run_plainly,
     writes,
 )
@@ -153,24 +152,23 @@ class AutogradMode(FastMode):
             if result.requires_grad:
                 self.largest_tensor = max(self.largest_tensor, result.numel())
             else:
-                self.inspect_constant(func, args, kwargs, result)
+                self.inspect_constant(name, args, kwargs, result)
         return result
 
-    def inspect_constant(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
+    def inspect_constant(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
         """Refuse numbers that were computed from the inputs and have no graph. Otherwise, note who made them."""
         if result.dtype is torch.bool or torch_internals.under_func_transform():
             return
-        needs_gradient, is_new = bool(kwargs), True
+        may_depend, is_new = bool(kwargs), True
         for value in args:
             if isinstance(value, Tensor):
-                needs_gradient = needs_gradient or value.requires_grad
+                may_depend = may_depend or value.requires_grad
                 is_new = is_new and not torch_internals.is_alias(result, value)
             elif type(value) not in ATOMS:
-                needs_gradient = True
-        if needs_gradient and result.is_floating_point():
-            name = describe(func)[0]
-            if name not in _NO_DERIVATIVE and self.depends((*args, *kwargs.values())):
-                raise faults.leaves_the_graph(self.name, f"`{name}`")
+                may_depend = True
+        has_derivative = may_depend and result.is_floating_point() and name not in _NO_DERIVATIVE
+        if has_derivative and self.depends((*args, *kwargs.values())):
+            raise faults.leaves_the_graph(self.name, f"`{name}`")
         if is_new:
             self.adopt(result)
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from nlpbridge.compiler.capture import torch_internals
+from nlpbridge.compiler.capture.breakdowns import BreakdownWatch, note_breakdown
 from nlpbridge.compiler.capture.fast_path import PLAIN_TABLE, FastMode
-from nlpbridge.compiler.capture.function_mode import Needs
+from nlpbridge.compiler.capture.function_mode import FunctionMode, Needs
 from nlpbridge.compiler.capture.gradcheck import Gradcheck, describe_call
 
 Check = Callable[[int], None]  # raises unless the derivative of that order is right
@@ -49,17 +50,26 @@ class CustomCall:
         return tuple(args)
 
     def __call__(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-        call = partial(torch_internals.apply_function, self._function, self.arguments(tensors), self._kwargs)
-        # A first run shows whether it follows the conventions by itself.
-        if self._has_run and not self._needs.function_mode:
-            results = call()
-        else:
-            mode = FastMode(self._name, self._needs)
-            if self._has_run and not self._needs.draws:
-                mode.use(PLAIN_TABLE)
-            results = mode.run(call)
+        try:
+            results = self._apply(tensors, self._mode())
+        except Exception as error:
+            note_breakdown(error, BreakdownWatch(self._name, self._needs), partial(self._apply, tensors))
+            raise
         self._has_run = True
         return results if isinstance(results, tuple) else (results,)
+
+    def _mode(self) -> FunctionMode | None:
+        """A first run shows whether it follows the conventions by itself."""
+        if self._has_run and not self._needs.function_mode:
+            return None
+        mode = FastMode(self._name, self._needs)
+        if self._has_run and not self._needs.draws:
+            mode.use(PLAIN_TABLE)
+        return mode
+
+    def _apply(self, tensors: Sequence[Tensor], mode: FunctionMode | None) -> Any:
+        call = partial(torch_internals.apply_function, self._function, self.arguments(tensors), self._kwargs)
+        return call() if mode is None else mode.run(call)
 
     def result(self, number: int, shape: torch.Size, *operands: Tensor) -> Tensor:
         """One of its results. A further operand says whether the guards before the call hold; if not, it is NaN."""

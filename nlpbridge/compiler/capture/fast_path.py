@@ -68,7 +68,7 @@ class FastMode(FunctionMode):
     def intercept_apply(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return (super().intercept_apply if self.table is EMPTY_TABLE else self.apply_custom)(function, args, kwargs)
 
-    def inspect_constant(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
+    def inspect_constant(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
         """If it `follows_graph`, this sees each result that needs no gradient."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -91,7 +91,7 @@ class FastMode(FunctionMode):
             ):
                 args = self.precision.widen_all(args)
                 break
-        if kwargs and ("requires_grad" in kwargs or not is_wide(kwargs.values())):
+        if kwargs and (kwargs.get("requires_grad") or not is_wide(kwargs.values())):
             return self._any_call(func, args, kwargs)
         try:
             result = call(*args, **kwargs) if kwargs else call(*args)
@@ -102,7 +102,7 @@ class FastMode(FunctionMode):
         if not isinstance(result, Tensor) or result.requires_grad:
             return result
         if self.follows_graph:
-            self.inspect_constant(func, args, kwargs or {}, result)
+            self.inspect_constant(describe(func)[0], args, kwargs or {}, result)
         if result.dtype in WIDER:
             return self.widened_result(describe(func)[0], call, args, kwargs or {}, result)
         return result

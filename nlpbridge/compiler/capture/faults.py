@@ -133,9 +133,15 @@ def model_error(name: str, cause: str, fix: str, line: Line | None = None) -> Mo
     return ModelError(f"In {function_label(name)}, at {quote_line(line or user_line())}: {cause}. {fix}")
 
 
+def mark_as_failed_evaluation(error: BaseException) -> None:
+    error.nlpbridge_is_failed_evaluation = True  # type: ignore[attr-defined]
+
+
 def is_failed_evaluation(error: BaseException) -> bool:
     """Whether the exception only says that the point lies outside the function's domain."""
     if isinstance(error, AssertionError | torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+        return True
+    if hasattr(error, "nlpbridge_is_failed_evaluation"):
         return True
     if type(error) is not ValueError or error.__traceback__ is None:
         return False

@@ -10,11 +10,12 @@ decomposed or left to autograd like any other.
 from __future__ import annotations
 
 import importlib
+import inspect
 import pkgutil
 import sys
 import weakref
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import cache, lru_cache, partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -65,6 +66,8 @@ GRID_SAMPLE_HAS_HESSIAN = all(
 )
 
 _APPLY = vars(torch.autograd.Function)["apply"]
+_APPLY_BOUND = vars(_private("torch._C:_FunctionBase"))["apply"]
+_unwrap_dead_wrappers = _private("torch._functorch.utils:unwrap_dead_wrappers")
 _TorchDispatchMode: Any = _private("torch.utils._python_dispatch:TorchDispatchMode")
 _push_function_mode = _private("torch._C:_push_on_torch_function_stack")
 _pop_function_mode = _private("torch._C:_pop_torch_function_stack")
@@ -119,7 +122,19 @@ class DispatchMode(_TorchDispatchMode):
 
 def apply_function(function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`function.apply`, past any patch."""
+    if not kwargs and not under_func_transform() and len(args) == _arity(function):
+        # PyTorch would inspect the signature at every call, for defaults. That takes as long as ten operations.
+        return _APPLY_BOUND.__get__(None, function)(*_unwrap_dead_wrappers(args))
     return _APPLY.__get__(None, function)(*args, **kwargs)
+
+
+@lru_cache(maxsize=256)
+def _arity(function: Any) -> int | None:
+    """The number of `forward`'s parameters, if it takes no context and they are all positional."""
+    if forward_takes_context(function):
+        return None
+    kinds = [parameter.kind for parameter in inspect.signature(function.forward).parameters.values()]
+    return len(kinds) if all(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds) else None
 
 
 def forward_takes_context(function: Any) -> bool:

@@ -6,12 +6,14 @@ import logging
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.autograd import AutogradMode, run_with_autograd
+from nlpbridge.compiler.capture.breakdowns import BreakdownWatch, is_raised_by_a_library, note_breakdown
 from nlpbridge.compiler.capture.custom import Check
 from nlpbridge.compiler.capture.digest import DigestMode, Known
 from nlpbridge.compiler.capture.function import Captured, capture, check_result
@@ -43,7 +45,7 @@ class UserFunction:
 
     def plainly(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
         """Its value, without a graph."""
-        return run_plainly(self.name, self.function, self.needs, variables, params)
+        return self._run_plainly(variables, params, None)
 
     def fill_caches(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> None:
         """A run whose graph is dropped, so that the tensors which the function keeps can get their own dtype."""
@@ -62,7 +64,7 @@ class UserFunction:
         self.needs.wide_weights.clear()  # a write through `.data` shows in nothing but the contents
         mode = DigestMode(self.name, self.needs, known)
         try:
-            value = run_plainly(self.name, self.function, self.needs, variables, params, mode)
+            value = self._run_plainly(variables, params, mode)
         except Exception as error:
             if not faults.is_failed_evaluation(error):
                 raise
@@ -108,10 +110,26 @@ class UserFunction:
         return self._is_unwatched is False
 
     def _run(self, mode: AutogradMode, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
-        result = run_with_autograd(mode, self.function, variables, params, not self._has_run_with_autograd)
+        try:
+            result = run_with_autograd(mode, self.function, variables, params, not self._has_run_with_autograd)
+        except Exception as error:
+            self._note_breakdown(error, variables, params)
+            raise
         self._has_run_with_autograd, self.largest_tensor = True, max(self.largest_tensor, mode.largest_tensor)
         check_result(self.name, result)
         return result.double()
+
+    def _run_plainly(self, variables: Sequence[Tensor], params: Sequence[Tensor], mode: DigestMode | None) -> Tensor:
+        try:
+            return run_plainly(self.name, self.function, self.needs, variables, params, mode)
+        except Exception as error:
+            self._note_breakdown(error, variables, params)
+            raise
+
+    def _note_breakdown(self, error: Exception, variables: Sequence[Tensor], params: Sequence[Tensor]) -> None:
+        if is_raised_by_a_library(error):
+            run_again = partial(run_plainly, self.name, self.function, self.needs, variables, params)
+            note_breakdown(error, BreakdownWatch(self.name, self.needs), run_again)
 
     def locate(self, variables: Sequence[Tensor], params: Sequence[Tensor], room: Sequence[Tensor]) -> None:
         """Set the point, clear of kinks, for any check of the whole function. Each entry may move by its `room`."""

@@ -110,6 +110,7 @@ OTHER_CALLS = {
     "a suppressed exception": suppressed,
     "a repeated index": repeated_write,
     "detach": cut,
+    "a rewritten constant": lambda x: torch.full_like(x, 2.0) * cut(x),
     "no_grad": lambda x: x * torch.no_grad()(torch.sin)(x),
     "float32": lambda x: x[0] * torch.full((3,), 0.1) * x[1],
 }

@@ -83,6 +83,13 @@ class Opaque:
     is_stationary: bool = False  # its first argument has no slope at any point, only curvature
 
 
+class Shortcut(NamedTuple):
+    """The PyTorch call that a node was expanded from. See capture/rules/shortcuts.py."""
+
+    function: Callable[..., Tensor]  # of the operands' values; autograd can differentiate it twice
+    operands: tuple[Node, ...]
+
+
 class Line(NamedTuple):
     file: str
     number: int
@@ -161,7 +168,7 @@ class Graph:
         self._known: dict[Any, Node] = {}
         # What rules know of nodes, for later rules. ("inverse", node) gives the solve that stands for a product.
         self.facts: dict[tuple[str, Node], Any] = {}
-        self.shortcuts: dict[Node, Any] = {}  # PyTorch's own kernels for some nodes: see compiler/shortcuts.py
+        self.shortcuts: dict[Node, Shortcut] = {}
 
     def __repr__(self) -> str:
         return listing(f"graph of {counted(self.size, 'node')}", map(repr, self._known.values()), len(self._known))

@@ -15,7 +15,6 @@ from typing import Any
 
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node, toposort
-from nlpbridge.compiler.shortcuts import shortcuts_of
 
 FEWEST_CALLS = 3  # batching two calls saves one, and adds a stack and two selections
 # In multiplications. Smaller products are as fast one by one in native code, so a graph with no larger one is left
@@ -23,6 +22,9 @@ FEWEST_CALLS = 3  # batching two calls saves one, and adds a stack and two selec
 SMALLEST_PRODUCT = 1024
 # In entries. Stacking larger constants, such as the three weights of attention, costs more than the calls it saves.
 LARGEST_STACKED = 4096
+# With this many vectors and multiplications, as in a convolution of an image, BLAS is at full speed already. Batching
+# would only lose the shortcuts to PyTorch's kernels.
+MANY_VECTORS, LARGE_PRODUCT = 64, 200_000
 
 Family = tuple[Node, ...]
 
@@ -31,7 +33,7 @@ def batched(results: Sequence[Node]) -> list[Node]:
     """Nodes with the same values as `results`."""
     nodes = toposort(results)
     products = [node for node in nodes if node.kind is Kind.MATMUL]
-    if all(node.size * node.args[0].shape[-1] < SMALLEST_PRODUCT for node in products):
+    if all(_multiplications(node) < SMALLEST_PRODUCT for node in products):
         return list(results)
     depth: dict[Node, int] = {}
     for node in nodes:
@@ -42,6 +44,10 @@ def batched(results: Sequence[Node]) -> list[Node]:
     return [rewriter.of(node) for node in results]
 
 
+def _multiplications(product: Node) -> int:
+    return product.size * product.args[0].shape[-1]
+
+
 def _product_families(products: Sequence[Node], depth: dict[Node, int]) -> list[Family]:
     """Products with the same shared matrix, shape and depth. The shared operand is the more widely used one."""
     uses = Counter(arg for node in products for arg in node.args)
@@ -49,7 +55,8 @@ def _product_families(products: Sequence[Node], depth: dict[Node, int]) -> list[
     for node in products:
         side = int(uses[node.args[1]] >= uses[node.args[0]])
         own = node.args[1 - side]
-        if not own.is_constant or own.size <= LARGEST_STACKED:
+        is_large = own.shape[2 - side] >= MANY_VECTORS and _multiplications(node) >= LARGE_PRODUCT
+        if not is_large and (not own.is_constant or own.size <= LARGEST_STACKED):
             alike[side, node.args[side], node.shape, node.active, depth[node]].append(node)
     return [tuple(members) for members in alike.values() if len(members) >= FEWEST_CALLS]
 
@@ -101,7 +108,7 @@ class _Rewriter:
         return self._new.get(node, node)
 
     def rewrite(self, node: Node) -> None:
-        self._graph.line, shortcuts = node.line, shortcuts_of(self._graph)
+        self._graph.line, shortcuts = node.line, self._graph.shortcuts
         if node not in shortcuts or node in self._places:
             self._rewrite(node)
             return

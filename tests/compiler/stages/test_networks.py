@@ -79,6 +79,16 @@ SHORTCUTS = {
     "batch norm": lambda x: functional.batch_norm(x, random(4), random(4).exp(), x[1, :, 0, 0]),
     "instance norm": lambda x: functional.instance_norm(x, weight=x[0, :, 0, 0]) * functional.hardswish(3 * x),
     "batch statistics": lambda x: functional.batch_norm(x, None, None, random(4), x[1, :, 0, 0], training=True),
+    "nearest": lambda x: (
+        functional.interpolate(x, (5, 3)) * functional.interpolate(x.sin(), (5, 3), mode="nearest-exact")
+    ),
+    "linear": lambda x: functional.interpolate(x[0], scale_factor=1.7, mode="linear", align_corners=True),
+    "bilinear": lambda x: functional.interpolate(x, scale_factor=(2.2, 1.3), mode="bilinear"),
+    "trilinear": lambda x: functional.interpolate(x[None], (3, 2, 4), mode="trilinear"),
+    "bicubic": lambda x: functional.interpolate(x, scale_factor=(1.5, 0.6), mode="bicubic"),
+    "antialiased": lambda x: functional.interpolate(x, scale_factor=(0.7, 1.3), mode="bilinear", antialias=True),
+    "adaptive": lambda x: functional.adaptive_avg_pool2d(x[0], (2, 3)) * functional.adaptive_avg_pool3d(x, (4, 2, 3)),
+    "prelu": lambda x: functional.prelu(x, x[0, :, 0, 0]),
     "softmax": lambda x: x.softmax(1) * x.log_softmax(-1),
     "activations": lambda x: functional.gelu(x) * functional.silu(x) + functional.mish(x) * functional.elu(x, 0.5),
     "kinks": lambda x: functional.leaky_relu(x, 0.2) * functional.relu6(4 * x) + functional.gelu(x, approximate="tanh"),
@@ -107,6 +117,26 @@ def test_a_margin_of_a_convolutional_network_takes_one_call_of_each_kernel():
     assert_close(value, margin(x + 0.1))
     assert_close(jacobian, torch.func.grad(margin)(x + 0.1).reshape(-1))
     assert len(problem.hessianstructure()[0]) == 0
+
+
+def test_large_moves_and_a_network_in_a_loop_keep_pytorchs_kernels():
+    first, second = fixed(nn.Conv2d(4, 16, 3, 1, 1), nn.Tanh()), fixed(nn.Conv2d(20, 2, 3), nn.Tanh())
+
+    def loss(x):
+        coarse = functional.interpolate(functional.avg_pool2d(first(x), 2), scale_factor=2, mode="bilinear")
+        return second(functional.pad(torch.cat([x, coarse], 1), (1, 1, 1, 1), "reflect")).mean()
+
+    def total(x):
+        return sum(loss(x * k) for k in (1, 2, 3))
+
+    x = random(1, 4, 32, 32)
+    problem = nb.Problem(total, x + 0.1)
+    with torch.profiler.profile(acc_events=True) as profile:
+        gradient = problem.gradient(x.numpy().reshape(-1))
+    calls = {event.key: event.count for event in profile.key_averages()}
+    assert (calls["aten::convolution"], calls["aten::upsample_bilinear2d"]) == (6, 3)
+    assert "aten::index_select" not in calls
+    assert_close(gradient, torch.func.grad(total)(x).reshape(-1))
 
 
 def test_the_curved_loss_of_a_piecewise_linear_network_stays_outside_its_stage():

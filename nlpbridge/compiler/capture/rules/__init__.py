@@ -13,6 +13,7 @@ from nlpbridge.compiler.capture.rules import (
     lookups,
     products,
     reductions,
+    windows,
 )
 from nlpbridge.compiler.capture.rules.opaque import may_decompose, without_rule
 from nlpbridge.compiler.capture.rules.site import RULES, Site
@@ -26,6 +27,7 @@ __all__ = [
     "may_decompose",
     "products",
     "reductions",
+    "windows",
     "apply_rule",
     "without_rule",
 ]

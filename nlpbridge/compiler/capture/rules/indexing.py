@@ -18,12 +18,14 @@ from torch import Tensor
 from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.capture.rules.elementwise import scaled
 from nlpbridge.compiler.capture.rules.lookups import by_varying_index
+from nlpbridge.compiler.capture.rules.shortcuts import add_shortcuts
 from nlpbridge.compiler.capture.rules.site import RULES, Site, site_rule
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.ir.symbolic import call
 
+LARGE_MOVE = 4096  # entries; from here on PyTorch's copies are faster than a gather
 _LOOKUPS = names("index _unsafe_index index_select gather take embedding")
 _COMBINING = {"amax": "maximum", "amin": "minimum", "prod": "mul"}
 # The positions of the arguments that hold data; any other tensor is an index.
@@ -172,3 +174,6 @@ def _put(site: Site, x: Tensor, index: Tensor, source: Tensor, accumulate: bool 
 
 
 MOVING_OPERATIONS = frozenset(name for name, found in RULES.items() if found is _move) | {"cat", "stack", "index_put"}
+add_shortcuts(
+    "cat constant_pad_nd reflection_pad2d replication_pad2d pixel_shuffle pixel_unshuffle roll flip", LARGE_MOVE
+)

@@ -1,4 +1,4 @@
-"""Rules for the activations, losses, recurrent cells, convolutions and poolings of `torch.nn`."""
+"""Rules for the activations, losses, normalisations and recurrent cells of `torch.nn`."""
 
 from __future__ import annotations
 
@@ -10,49 +10,20 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture.rules.elementwise import clamp, scaled, square
-from nlpbridge.compiler.capture.rules.indexing import padded
 from nlpbridge.compiler.capture.rules.reductions import mean, sum_along, variance
-from nlpbridge.compiler.capture.rules.site import RULES, Rule, Site, rule, site_rule
-from nlpbridge.compiler.capture.torch_internals import names
-from nlpbridge.compiler.ir import algebra, views
-from nlpbridge.compiler.ir.graph import Kind, Node
+from nlpbridge.compiler.capture.rules.shortcuts import add_shortcuts, with_shortcut
+from nlpbridge.compiler.capture.rules.site import Site, rule, site_rule
+from nlpbridge.compiler.ir import views
+from nlpbridge.compiler.ir.graph import Node, Shortcut
 from nlpbridge.compiler.ir.symbolic import call
-from nlpbridge.compiler.shortcuts import Shortcut, shortcuts_of
 
 NO_REDUCTION, MEAN = 0, 1
-
-
-def _with_shortcut(expand: Rule) -> Rule:
-    """The rule, made to note its call as a shortcut to its first result."""
-
-    def noting(site: Site, *args: Any, **kwargs: Any) -> Any:
-        nodes = expand(site, *args, **kwargs)
-        result, *others = nodes if isinstance(nodes, tuple) else (nodes,)
-        at = [k for k, arg in enumerate(args) if isinstance(arg, Tensor)]
-        if result is NotImplemented or not result.active or any(args[k].dtype is not torch.float64 for k in at):
-            return nodes
-        func, fixed = site.func, [None if k in at else arg for k, arg in enumerate(args)]
-
-        def function(*operands: Tensor) -> Tensor:
-            values = list(fixed)
-            for k, operand in zip(at, operands, strict=True):
-                values[k] = operand.contiguous()
-            found = func(*values, **kwargs)
-            return found[0] if isinstance(found, tuple) else found
-
-        operands = tuple(site.read(args[k]) for k in at)
-        if result.kind is Kind.VIEW:  # a later view would read its base directly, and pass the shortcut by
-            result = result + 0.0
-        if all(operand.order < result.order for operand in operands):
-            shortcuts_of(result.graph)[result] = Shortcut(function, operands)
-        return result, *others
-
-    return noting
 
 
 rule("silu")(lambda x: x * call("sigmoid", x))
 rule("mish")(lambda x: x * call("tanh", call("softplus", x)))
 rule("leaky_relu")(lambda x, negative_slope=0.01: call("where", x > 0.0, x, x * negative_slope))
+rule("_prelu_kernel")(lambda x, slope: call("where", x > 0.0, x, x * slope))
 rule("hardtanh")(lambda x, min_val=-1.0, max_val=1.0: clamp(x, min_val, max_val))
 rule("hardswish")(lambda x: x * clamp(x + 3.0, 0.0, 6.0) / 6.0)
 rule("log_sigmoid_forward")(lambda x: (-call("softplus", -x), NotImplemented))
@@ -151,11 +122,11 @@ def _batch_norm(site: Site, *arguments: Any) -> Any:
     scale, shift = _per_channel(scale, x), _per_channel(shift, x)
     result = x * scale + shift  # as in PyTorch's kernel, which has no derivative by the statistics
     if result.active:
-        shortcuts_of(result.graph)[result] = Shortcut(torch.addcmul, (shift, x, scale))
+        result.graph.shortcuts[result] = Shortcut(torch.addcmul, (shift, x, scale))
     return result, *map(site.read, site.result[1:])
 
 
-@_with_shortcut
+@with_shortcut
 def _batch_norm_in_training(site: Site, *arguments: Any) -> Any:
     x, weight, bias, *_, eps = map(site.read, arguments)
     result, centre, scale = _standardised(x, [0, *range(2, x.ndim)], eps)
@@ -184,64 +155,7 @@ def _gru_cell(of_input: Node, of_hidden: Node, hidden: Node, input_bias: Any = N
     return candidate + keep * (hidden - candidate), NotImplemented
 
 
-def _per_axis(values: Sequence[int], count: int) -> list[int]:
-    return list(values) * (count // len(values))
-
-
-def _windows(
-    x: Node, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], fill: float
-) -> Node:
-    """The sliding windows over the last axes, with shape (*leading, *kernel, *positions)."""
-    count = len(kernel)
-    stride, padding, dilation = (_per_axis(values, count) for values in (stride, padding, dilation))
-    x = padded(x, [side for amount in reversed(padding) for side in (amount, amount)], fill)
-    entry_strides = views.row_major(x.shape)
-    spans = zip(x.shape[-count:], kernel, stride, dilation, strict=True)
-    positions = [(length - gap * (size - 1) - 1) // hop + 1 for length, size, hop, gap in spans]
-    within, between = ([a * b for a, b in zip(entry_strides[-count:], by, strict=True)] for by in (dilation, stride))
-    return views.view(x, (*x.shape[:-count], *kernel, *positions), [*entry_strides[:-count], *within, *between], 0)
-
-
-@rule("convolution")
-def _convolution(
-    x: Node, weight: Node, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, _: Any, groups: int
-) -> Any:
-    """One matrix product per group, of the filters with all windows of all samples."""
-    if transposed:
-        return NotImplemented
-    count, samples, filters = weight.ndim - 2, x.shape[0], weight.shape[0]
-    windows = _windows(x, weight.shape[2:], stride, padding, dilation, 0.0)
-    positions = windows.shape[-count:]
-    columns = views.permute(windows, [*range(1, 2 + count), 0, *range(2 + count, windows.ndim)])
-    columns = views.reshape(columns, (groups, weight.size // filters, samples * math.prod(positions)))
-    result = algebra.matrix_product(views.reshape(weight, (groups, filters // groups, columns.shape[1])), columns)
-    result = views.permute(views.reshape(result, (filters, samples, *positions)), [1, 0, *range(2, 2 + count)])
-    return result if bias is None else result + views.reshape(bias, (filters, *[1] * count))
-
-
-@site_rule("max_pool2d_with_indices", "max_pool3d_with_indices")
-def _max_pool(
-    site: Site, x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil: bool = False
-) -> Any:
-    if ceil:
-        return NotImplemented
-    count = 2 if "2d" in site.name else 3
-    windows = _windows(site.read(x), _per_axis(kernel, count), stride or kernel, padding, dilation, -math.inf)
-    largest = algebra.fold("maximum", windows, range(x.ndim - count, x.ndim))
-    return views.reshape(largest, site.result[0].shape), NotImplemented
-
-
-@site_rule("avg_pool2d", "avg_pool3d")
-def _average_pool(site: Site, x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), *options: Any) -> Any:
-    if options:
-        return NotImplemented
-    count = 2 if "2d" in site.name else 3
-    windows = _windows(site.read(x), _per_axis(kernel, count), stride or kernel, padding, (1,), 0.0)
-    return mean(windows, range(x.ndim - count, x.ndim))
-
-
-for _name in names(
-    "convolution max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d native_layer_norm "
-    "native_group_norm _softmax _safe_softmax _log_softmax gelu silu mish elu leaky_relu hardtanh hardswish"
-):
-    RULES[_name] = _with_shortcut(RULES[_name])
+add_shortcuts(
+    "native_layer_norm native_group_norm _softmax _safe_softmax _log_softmax gelu silu mish elu leaky_relu hardtanh "
+    "hardswish _prelu_kernel"
+)

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from nlpbridge.autograd_products import Linearization, flat
-from nlpbridge.compiler.ir.graph import Kind, Node
+from nlpbridge.compiler.ir.graph import Kind, Node, Shortcut
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.partition import Region
-from nlpbridge.compiler.shortcuts import Shortcut, shortcuts_of
 from nlpbridge.compiler.stages.dense.ops import DenseOp, make_op
 from nlpbridge.compiler.stages.dense.point import Factors, PointCache
 
@@ -25,7 +24,7 @@ SMALLEST_BATCH, LARGEST_BATCH = 4, 128
 
 def usable_shortcuts(region: Region) -> dict[Node, Shortcut]:
     """Those of the region's nodes whose operands it has, or can take as views of what it has."""
-    known, at_hand = shortcuts_of(region.nodes[0].graph), {*region.nodes, *region.inputs}
+    known, at_hand = region.nodes[0].graph.shortcuts, {*region.nodes, *region.inputs}
 
     def is_at_hand(node: Node) -> bool:
         return node.is_constant or node in at_hand or (node.kind is Kind.VIEW and is_at_hand(node.args[0]))

@@ -1,0 +1,53 @@
+"""Notes the PyTorch call that a rule expanded, for stages that would rather make the call.
+
+A rule writes a convolution as a padding, a view of its windows and a matrix product. Those nodes give exact patterns
+and tangents, but PyTorch's own kernel gives the value and the vjp in less time and memory. A *shortcut* is that call.
+It has the value of its node, so using it is optional, and a node that loses it is merely slower.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlpbridge.compiler.capture.rules.site import RULES, Rule, Site
+from nlpbridge.compiler.capture.torch_internals import names, tree_flatten, tree_unflatten
+from nlpbridge.compiler.ir.graph import Kind, Shortcut
+
+
+def add_shortcuts(operations: str, fewest_entries: int = 0) -> None:
+    for name in names(operations):
+        RULES[name] = with_shortcut(RULES[name], fewest_entries)
+
+
+def with_shortcut(expand: Rule, fewest_entries: int = 0) -> Rule:
+    """The rule, made to note its call as a shortcut to its first result, if that has so many entries."""
+
+    def noting(site: Site, *args: Any, **kwargs: Any) -> Any:
+        nodes = expand(site, *args, **kwargs)
+        result, *others = nodes if isinstance(nodes, tuple) else (nodes,)
+        if result is NotImplemented or not result.active or result.size < fewest_entries:
+            return nodes
+        flat, structure = tree_flatten(args)
+        at = [k for k, arg in enumerate(flat) if isinstance(arg, Tensor)]
+        if any(flat[k].dtype is not torch.float64 for k in at):
+            return nodes
+        func, fixed = site.func, [None if k in at else arg for k, arg in enumerate(flat)]
+
+        def function(*operands: Tensor) -> Tensor:
+            values = list(fixed)
+            for k, operand in zip(at, operands, strict=True):
+                values[k] = operand.contiguous()
+            found = func(*tree_unflatten(values, structure), **kwargs)
+            return found[0] if isinstance(found, tuple) else found
+
+        operands = tuple(site.read(flat[k]) for k in at)
+        if result.kind is Kind.VIEW:  # a later view would read its base directly, and pass the shortcut by
+            result = result + 0.0
+        if all(operand.order < result.order for operand in operands):
+            result.graph.shortcuts[result] = Shortcut(function, operands)
+        return (result, *others) if others else result
+
+    return noting

@@ -87,6 +87,12 @@ def test_full_matrices(name, n):
     assert n > 8 or not problem._model.engine.program.stages
 
 
+@pytest.mark.filterwarnings("ignore:torch.triangular_solve is deprecated")
+def test_the_older_triangular_solve_keeps_its_columns_apart():
+    problem = check(lambda x: torch.triangular_solve(x, lopsided(random(4), 9), transpose=True)[0], random(9, 2))
+    assert len(problem.jacobianstructure()[0]) == 2 * 45
+
+
 @pytest.mark.parametrize("name", ["broadcast", "determinants"])
 def test_inside_a_dense_stage(name):
     check(lambda x: CASES[name](x, 9), random(4), route="device", tolerance=1e-8)

@@ -73,6 +73,19 @@ def test_long_scalar_work_between_two_products_stays_native():
 SHORTCUTS = {
     "convolution": lambda x: functional.conv2d(x, x[:, :2, :2, :3].sin(), x[0, 0, 0, :2], (2, 1), 1, (1, 2), 2),
     "convolution 1d": lambda x: functional.conv1d(x[:, :, 0], random(3, 4, 2), padding=1).flatten(1),
+    "transposed": lambda x: functional.conv_transpose2d(
+        x, x[0, :, :2, :3, None].sin() * random(2), x[0, :, 0, 0], (2, 3), (1, 2), (1, 0), 2, (1, 2)
+    ),
+    "transposed 1d": lambda x: functional.conv_transpose1d(
+        x[:, :, 0], random(4, 2, 2), stride=3, padding=2, output_padding=2
+    ),
+    "partial windows": lambda x: (
+        functional.max_pool2d(x, 2, 2, ceil_mode=True) * functional.avg_pool2d(x, 2, 2, ceil_mode=True)
+    ),
+    "other divisors": lambda x: (
+        functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
+        * functional.avg_pool3d(x, 3, 1, 1, divisor_override=2)
+    ),
     "pools": lambda x: functional.max_pool2d(x, 3, 1, 1) * functional.avg_pool2d(x.sin(), 3, 1, 1),
     "pools 3d": lambda x: functional.max_pool3d(x, 2, 1) * functional.avg_pool3d(x.sin(), 2, 1),
     "norms": lambda x: functional.group_norm(functional.layer_norm(x.mT, (3,)), 2, x[0, :, 0, 0], random(4)),
@@ -99,6 +112,25 @@ SHORTCUTS = {
 def test_a_shortcut_has_the_derivatives_of_its_expansion(name):
     for route in ("swept", "device"):
         check(SHORTCUTS[name], random(2, 4, 3, 4), route=route)
+
+
+WINDOWED = {
+    "transposed": (lambda x: functional.conv_transpose2d(x, random(3, 1, 2, 2), stride=2), 4 * 5 * 7 * 3),
+    "partial windows": (lambda x: functional.max_pool2d(x, 2, ceil_mode=True), 3 * 5 * 7),
+    "upsampling": (
+        lambda x: functional.interpolate(x, (9, 7), mode="bilinear", align_corners=True),
+        3 * (5 + 4 * 2) * 7,
+    ),
+    "channels": (lambda x: functional.adaptive_max_pool2d(x, 2), 3 * 4 * 5 * 7),
+    "median": (lambda x: x.median(2).values, 3 * 5 * 7),
+    "kth value": (lambda x: x.kthvalue(2, 1, keepdim=True).values.sin(), 3 * 5 * 7),
+}
+
+
+@pytest.mark.parametrize("name", WINDOWED)
+def test_a_result_depends_on_its_own_window_or_line(name):
+    rows, entries = WINDOWED[name]
+    assert len(check(rows, random(1, 3, 5, 7)).jacobianstructure()[0]) == entries
 
 
 def test_a_margin_of_a_convolutional_network_takes_one_call_of_each_kernel():

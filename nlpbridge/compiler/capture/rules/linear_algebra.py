@@ -249,6 +249,15 @@ def _triangular(site: Site, a: Tensor, b: Tensor, upper: bool, left: bool = True
     return _broadcast(solve, site.read(a), site.read(b), left)
 
 
+@site_rule("triangular_solve")
+@_unless_empty
+def _older_triangular(
+    site: Site, b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Any:
+    solve, matrix = partial(_by_substitution, a.is_cpu, upper=upper != transpose, is_unit=unitriangular), site.read(a)
+    return _broadcast(solve, _transposed(matrix) if transpose else matrix, site.read(b)), NotImplemented
+
+
 def _by_two_triangles(is_cpu: bool, lower: Node, right: Node, transposed: bool = False) -> Node:
     halfway = _by_substitution(is_cpu, lower, right, upper=False)
     return _by_substitution(is_cpu, _transposed(lower), halfway, upper=True)

@@ -1,6 +1,6 @@
 """Operations without a rule: each becomes an opaque node, which autograd differentiates on its own arguments.
 
-Nothing is known of such an operation's pattern but which blocks are independent. `cholesky` of a (100, 5, 5) tensor is
+Nothing is known of such an operation's pattern but which blocks are independent. `eigh` of a (100, 5, 5) tensor is
 100 of them, so its Jacobian is block diagonal, and one backward pass gives a row of every block.
 """
 
@@ -31,26 +31,28 @@ _PER_MATRIX = names(
     "linalg_cholesky_ex linalg_inv_ex linalg_pinv linalg_matrix_exp linalg_solve_triangular linalg_lu_factor_ex "
     "linalg_lu cholesky cholesky_solve cholesky_inverse triangular_solve"
 )
-# Operations on each sample of their first argument.
-_PER_SAMPLE = names(
-    "convolution avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d "
-    "_adaptive_avg_pool3d grid_sampler_2d grid_sampler_3d"
-)
+# Operations on each sample of their first argument, or on each channel: how many leading axes they treat separately,
+# or if negative, how many last axes they do not.
+_PER_SAMPLE = {
+    **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d"), 1),
+    **dict.fromkeys(("max_pool2d_with_indices", "adaptive_max_pool2d"), -2),
+    **dict.fromkeys(("max_pool3d_with_indices", "adaptive_max_pool3d", "_adaptive_avg_pool3d"), -3),
+}
 # Operations along some axes, with the position and default of the argument that names them.
 _ALONG_AXES = {
-    **dict.fromkeys(("sort", "cummax", "cummin", "logcumsumexp", "mode", "_logcumsumexp"), (1, -1)),
-    **dict.fromkeys(("_fft_r2c", "_fft_c2c", "_fft_c2r", "gather"), (1, -1)),
-    "topk": (2, -1),
+    **dict.fromkeys(("sort", "cummax", "cummin", "logcumsumexp", "_logcumsumexp"), (1, -1)),
+    **dict.fromkeys(("median", "nanmedian", "mode", "_fft_r2c", "_fft_c2c", "_fft_c2r", "gather"), (1, -1)),
+    **dict.fromkeys(("topk", "kthvalue"), (2, -1)),
 }
 ORDERING = names("sort topk cummax cummin median nanmedian kthvalue mode")
 INDEXING = names("gather index index_select take embedding index_put scatter scatter_add index_add")
 _TRANSFORMS = names("_fft_r2c _fft_c2c _fft_c2r")
 COUPLING = _PER_MATRIX | _TRANSFORMS  # their blocks really are dense
-_PIECEWISE_LINEAR = ORDERING | INDEXING | names("max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d")
-_LINEAR = _TRANSFORMS | names("avg_pool2d avg_pool3d _adaptive_avg_pool3d")
+_PIECEWISE_LINEAR = ORDERING | INDEXING | {name for name in _PER_SAMPLE if "max_pool" in name}
+_LINEAR = _TRANSFORMS | {"_adaptive_avg_pool3d"}
 _STEP_FUNCTIONS = names("argmax argmin searchsorted bucketize")
 # These are never decomposed. They also get no gradcheck, which would fail falsely at ties and ill-conditioned matrices.
-_KEPT_WHOLE = _PER_MATRIX | _PER_SAMPLE | _PIECEWISE_LINEAR | _LINEAR | _STEP_FUNCTIONS | set(_ALONG_AXES)
+_KEPT_WHOLE = _PER_MATRIX | _PIECEWISE_LINEAR | _LINEAR | _STEP_FUNCTIONS | {*_PER_SAMPLE, *_ALONG_AXES}
 # But only a gradcheck finds and reports a second derivative that an old PyTorch lacks.
 _TRUSTED = _KEPT_WHOLE - names("" if torch_internals.GRID_SAMPLE_HAS_HESSIAN else "grid_sampler_2d grid_sampler_3d")
 # A capture runs with gradients off, where PyTorch picks variants that have no derivative. These are the ones that do.
@@ -104,13 +106,14 @@ def _independence(site: Site, tensors: list[Tensor], active: list[int], result: 
         if max(ranks) > first.ndim or any(ranks[k] != first.ndim for k in active):
             return [], 0
     elif site.name in _PER_SAMPLE and active == [0]:
-        count = 1
-    elif site.name in _ALONG_AXES and active == [0] and first.ndim == result.ndim > 0:
+        count = _PER_SAMPLE[site.name] % first.ndim
+    elif site.name in _ALONG_AXES and active == [0] and result.ndim > 0:
         position, default = _ALONG_AXES[site.name]
         dim = site.args[position] if len(site.args) > position else site.kwargs.get("dim", default)
         moved = [axis % first.ndim for axis in ([dim] if isinstance(dim, int) else dim)]
         others = [axis for axis in range(first.ndim) if axis not in moved]
-        return (moved, len(others)) if all(first.shape[axis] == result.shape[axis] for axis in others) else ([], 0)
+        are_kept = result.ndim < first.ndim or all(first.shape[axis] == result.shape[axis] for axis in others)
+        return (moved, len(others)) if are_kept else ([], 0)
     else:
         return [], 0
     return [], count if all(tensors[k].shape[:count] == result.shape[:count] for k in active) else 0
@@ -159,7 +162,8 @@ def without_rule(site: Site, number: int, user: str, gradchecks: dict[Any, Gradc
             nodes[k] = views.expand(nodes[k], (*result.shape, 2) if tensors[k].is_complex() else result.shape)
     else:
         moved, batch_ndim = _independence(site, tensors, active, result)
-    last = list(range(result.ndim - len(moved), result.ndim))
+    last = list(range(-len(moved), 0))
+    moved_in_result = moved if result.ndim == tensors[0].ndim else []  # a reduction may drop its axis
 
     def function(*operands: Tensor) -> Tensor:
         values = list(fixed)
@@ -175,16 +179,16 @@ def without_rule(site: Site, number: int, user: str, gradchecks: dict[Any, Gradc
         require_in_range(name, args)
         found = torch_internals.tree_flatten(_corrected_call(name, func, args, kwargs))[0]
         results = [value for value in found if isinstance(value, Tensor)]
-        return _as_real(results[number].movedim(moved, last) if moved else results[number])
+        return _as_real(results[number].movedim(moved, last) if moved_in_result else results[number])
 
     differentiable = result.is_floating_point() or result.is_complex()
     if differentiable and active and result.numel() and name not in _TRUSTED and (func, number) not in gradchecks:
         gradchecks[func, number] = _operation_gradcheck(describe_call(user, f"`{name}`"), function, tensors, active)
 
     logger.debug("%s: autograd will run `%s` (result %d), as no rule covers it", site.memory.graph.line, name, number)
-    order = [axis for axis in range(result.ndim) if axis not in moved] + moved
-    if moved:
-        nodes[0] = views.permute(nodes[0], order + list(range(result.ndim, nodes[0].ndim)))
+    if moved:  # a complex tensor's node has a further axis, which stays last
+        nodes[0] = views.move_last(nodes[0], [*moved, *range(tensors[0].ndim, nodes[0].ndim)])
+    order = [axis for axis in range(result.ndim) if axis not in moved_in_result] + moved_in_result
     order += range(result.ndim, len(shape))
     node = algebra.opaque(
         name,

@@ -13,7 +13,7 @@ from torch import Tensor
 from nlpbridge.compiler.capture.rules.indexing import padded
 from nlpbridge.compiler.capture.rules.reductions import mean, sum_along
 from nlpbridge.compiler.capture.rules.shortcuts import add_shortcuts
-from nlpbridge.compiler.capture.rules.site import Site, rule, site_rule
+from nlpbridge.compiler.capture.rules.site import Site, site_rule
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Node
 
@@ -26,35 +26,43 @@ _RESAMPLINGS = (
 _NEAREST_EXACT = "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d"
 LONGEST_RESAMPLED = 2048  # an axis's weights are found as a full matrix
 
+Axes = Sequence[int]  # a number for each axis of a window, or one for all
 
-def _per_axis(values: Sequence[int], count: int) -> list[int]:
+
+def _per_axis(values: Axes, count: int) -> list[int]:
     return list(values) * (count // len(values))
 
 
 def _windows(
-    x: Node, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], fill: float
+    x: Node, kernel: Axes, stride: Axes, padding: Axes, dilation: Axes, positions: Axes, fill: float = 0.0
 ) -> Node:
-    """The sliding windows over the last axes, with shape (*leading, *kernel, *positions)."""
-    count = len(kernel)
-    stride, padding, dilation = (_per_axis(values, count) for values in (stride, padding, dilation))
-    x = padded(x, [side for amount in reversed(padding) for side in (amount, amount)], fill)
+    """The sliding windows over the last axes, with shape (*leading, *kernel, *positions).
+
+    `padding` goes before each axis, and after it as much as the last window needs.
+    """
+    count = len(positions)
+    kernel, stride, padding, dilation = (_per_axis(values, count) for values in (kernel, stride, padding, dilation))
+    sides = []
+    for k in reversed(range(count)):
+        needed = (positions[k] - 1) * stride[k] + (kernel[k] - 1) * dilation[k] + 1
+        sides += [padding[k], max(needed - padding[k] - x.shape[k - count], 0)]
+    x = padded(x, sides, fill)
     entry_strides = views.row_major(x.shape)
-    spans = zip(x.shape[-count:], kernel, stride, dilation, strict=True)
-    positions = [(length - gap * (size - 1) - 1) // hop + 1 for length, size, hop, gap in spans]
     within, between = ([a * b for a, b in zip(entry_strides[-count:], by, strict=True)] for by in (dilation, stride))
     return views.view(x, (*x.shape[:-count], *kernel, *positions), [*entry_strides[:-count], *within, *between], 0)
 
 
-@rule("convolution")
-def _convolution(
-    x: Node, weight: Node, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, _: Any, groups: int
-) -> Any:
+@site_rule("convolution")
+def _convolution(site: Site, *arguments: Any) -> Node:
     """One matrix product per group, of the filters with all windows of all samples."""
-    if transposed:
-        return NotImplemented
-    count, samples, filters = weight.ndim - 2, x.shape[0], weight.shape[0]
-    windows = _windows(x, weight.shape[2:], stride, padding, dilation, 0.0)
-    positions = windows.shape[-count:]
+    x, weight, bias, stride, padding, dilation, transposed, extra, groups = map(site.read, arguments)
+    (samples, filters, *positions), count = site.result.shape, weight.ndim - 2
+    if transposed:  # an ordinary one of the operand with zeros between its entries, and with the filters reversed
+        spans = zip(weight.shape[2:], _per_axis(dilation, count), _per_axis(padding, count), strict=True)
+        padding = [gap * (size - 1) - amount for size, gap, amount in spans]
+        x = _with_gaps(x, _per_axis(stride, count), _per_axis(extra, count))
+        weight, stride = _reversed_filters(weight, groups), (1,)
+    windows = _windows(x, weight.shape[2:], stride, padding, dilation, positions)
     columns = views.permute(windows, [*range(1, 2 + count), 0, *range(2 + count, windows.ndim)])
     columns = views.reshape(columns, (groups, weight.size // filters, samples * math.prod(positions)))
     result = algebra.matrix_product(views.reshape(weight, (groups, filters // groups, columns.shape[1])), columns)
@@ -62,25 +70,45 @@ def _convolution(
     return result if bias is None else result + views.reshape(bias, (filters, *[1] * count))
 
 
+def _with_gaps(x: Node, stride: Axes, extra: Axes) -> Node:
+    """With zeros between its entries, and `extra` ones after them."""
+    picked = views.addresses(1, x.shape)
+    for axis, hop, more in zip(range(2, x.ndim), stride, extra, strict=True):
+        lines = np.moveaxis(picked, axis, -1)
+        spread = np.zeros((*lines.shape[:-1], (end := (x.shape[axis] - 1) * hop + 1) + more), np.int64)
+        spread[..., :end:hop] = lines
+        picked = np.moveaxis(spread, -1, axis)
+    return views.gather([x.graph.number(0.0), x], picked)
+
+
+def _reversed_filters(weight: Node, groups: int) -> Node:
+    """From (inputs, outputs of a group, *kernel) to (outputs, inputs of a group, *kernel), with each kernel flipped."""
+    inputs, outputs, *kernel = weight.shape
+    picked = views.addresses(0, (groups, inputs // groups, outputs, math.prod(kernel))).swapaxes(1, 2)[..., ::-1]
+    return views.gather([weight], picked.reshape(groups * outputs, inputs // groups, *kernel))
+
+
 @site_rule("max_pool2d_with_indices", "max_pool3d_with_indices")
 def _max_pool(
-    site: Site, x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil: bool = False
+    site: Site, x: Tensor, kernel: Axes, stride: Axes = (), padding: Axes = (0,), dilation: Axes = (1,), *_: Any
 ) -> Any:
-    if ceil:
-        return NotImplemented
-    count = 2 if "2d" in site.name else 3
-    windows = _windows(site.read(x), _per_axis(kernel, count), stride or kernel, padding, dilation, -math.inf)
-    largest = algebra.fold("maximum", windows, range(x.ndim - count, x.ndim))
-    return views.reshape(largest, site.result[0].shape), NotImplemented
+    count, shape = 2 if "2d" in site.name else 3, site.result[0].shape
+    windows = _windows(site.read(x), kernel, stride or kernel, padding, dilation, shape[-count:], -math.inf)
+    return views.reshape(algebra.fold("maximum", windows, range(x.ndim - count, x.ndim)), shape), NotImplemented
 
 
 @site_rule("avg_pool2d", "avg_pool3d")
-def _average_pool(site: Site, x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), *options: Any) -> Any:
-    if options:
-        return NotImplemented
+def _average_pool(site: Site, x: Tensor, kernel: Axes, stride: Axes = (), padding: Axes = (0,), *options: Any) -> Any:
     count = 2 if "2d" in site.name else 3
-    windows = _windows(site.read(x), _per_axis(kernel, count), stride or kernel, padding, (1,), 0.0)
-    return mean(windows, range(x.ndim - count, x.ndim))
+
+    def means(node: Node) -> Node:
+        windows = _windows(node, kernel, stride or kernel, padding, (1,), site.result.shape[-count:])
+        return mean(windows, range(node.ndim - count, node.ndim))
+
+    if not options:
+        return means(site.read(x))
+    ones = x.new_ones(1, *x.shape[-count:], dtype=torch.float64)  # the options only change what each sum is divided by
+    return means(site.read(x)) * (site.read(site.func(ones, *site.args[1:])) / means(site.read(ones)))
 
 
 @site_rule(*_RESAMPLINGS.split(), *_NEAREST_EXACT.split())

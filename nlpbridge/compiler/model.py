@@ -147,6 +147,7 @@ class Capture:
 
     def run_with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> dict[str, Tensor]:
         """Every function, as it is now, on these leaves and with its graph."""
+        variables, params = for_sharing(variables), for_sharing(params)
         with outside_inference():
             return {user.name: user.with_autograd(variables, params) for user in self.plain.users}
 

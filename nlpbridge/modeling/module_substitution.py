@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from nlpbridge.compiler.capture import torch_internals
+from nlpbridge.compiler.capture.arguments import FEW_LEAVES
 from nlpbridge.errors import ModelError
+from nlpbridge.modeling.lazy_table import LazyTable
 
 _PLAIN = (bool, int, float, str, type(None))
+_PLAIN_TYPES = frozenset(_PLAIN)
 
 
 def require_substitutable(module: nn.Module, what: str) -> None:
@@ -72,14 +75,16 @@ def _same(ours: Any, theirs: Any) -> bool:
 
 
 class Substitution:
-    """Makes shallow copies of modules in which some tensors, given by their `id`, are replaced.
+    """Makes shallow copies of modules in which some tensors are replaced: `positions` maps their `id` into `leaves`.
 
     `torch.func.functional_call` swaps the weights of the module itself for the length of a call,
     which another thread could see. A copy shares every tensor that is not replaced.
+
+    If it `is_lazy`, each of many modules or weights is copied or replaced only when it is first used.
     """
 
-    def __init__(self, replacements: Mapping[int, Tensor]) -> None:
-        self._replacements = replacements
+    def __init__(self, positions: Mapping[int, int], leaves: Sequence[Tensor], is_lazy: bool = False) -> None:
+        self._positions, self._leaves, self._is_lazy = positions, leaves, is_lazy
         self._copies: dict[int, nn.Module] = {}
 
     def module(self, original: nn.Module) -> nn.Module:
@@ -88,20 +93,32 @@ class Substitution:
         if id(original) in self._copies:
             return self._copies[id(original)]
         copy = self._copies[id(original)] = object.__new__(type(original))
-        vars(copy).update({name: self._swap(value) for name, value in list(vars(original).items())})
+        for name, value in list(vars(original).items()):
+            is_lazy = self._is_lazy and name in torch_internals.MODULE_TABLES and len(value) > FEW_LEAVES
+            vars(copy)[name] = LazyTable(value, self._swap) if is_lazy else self._swap(value)
         torch_internals.settle_shallow_copy(copy)
         return copy
 
+    def among(self, items: dict[Any, Any], keys: Sequence[Any]) -> dict[Any, Any]:
+        """`items`, which may be changed, with copies of the modules that are under these keys."""
+        if self._is_lazy and len(keys) > FEW_LEAVES:
+            return LazyTable(items, lambda item: self.module(item) if isinstance(item, nn.Module) else item)
+        for key in keys:
+            items[key] = self.module(items[key])
+        return items
+
     def _swap(self, value: Any) -> Any:
         kind = type(value)
-        if kind in _PLAIN:
+        if kind in _PLAIN_TYPES:
             return value
         if kind is dict or kind is OrderedDict:
-            return kind({key: self._swap(item) for key, item in value.items()}) if value else kind()
+            if not value or _PLAIN_TYPES.issuperset(map(type, value.values())):
+                return value.copy()
+            return kind({key: self._swap(item) for key, item in value.items()})
         if kind is list or kind is tuple or kind is set:
             return kind(map(self._swap, value))
         if isinstance(value, Tensor):
-            return self._replacements.get(id(value), value)
+            return self._leaves[self._positions[id(value)]] if id(value) in self._positions else value
         if isinstance(value, nn.Module):
             return value if isinstance(value, torch.jit.ScriptModule) else self.module(value)
         if kind is types.MethodType and isinstance(value.__self__, nn.Module):
@@ -127,6 +144,6 @@ class Substitution:
             contents = cell.cell_contents
         except ValueError:  # a name that is not bound yet
             return cell
-        if isinstance(contents, nn.Module) or id(contents) in self._replacements:
+        if isinstance(contents, nn.Module) or id(contents) in self._positions:
             return types.CellType(self._swap(contents))
         return cell

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nlpbridge.compiler.capture.arguments import Copies
+from nlpbridge.compiler.capture.arguments import Copies, new_positions
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.module_substitution import Substitution, named_tensors, require_substitutable
 
@@ -42,17 +42,51 @@ def entries(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 class _Template:
-    """Nested dicts, which are copied far sooner than they are built."""
+    """Nested dicts, which are copied far sooner than they are built. `places` is told where each leaf belongs."""
 
-    def __init__(self, items: dict[Any, Any]) -> None:
-        self._items = items
-        self._inner = {key: _Template(item) for key, item in items.items() if type(item) is dict}
+    def __init__(
+        self, tree: dict[Any, Tree], name: str, modules: Mapping[str, nn.Module], places: dict[Any, Any]
+    ) -> None:
+        self._items: dict[Any, Any] = dict.fromkeys(tree)
+        self._inner: dict[Any, _Template] = {}
+        self._module_keys: list[Any] = []
+        for key, branch in tree.items():
+            if isinstance(branch, int):
+                places[branch] = self._items, key
+            elif join(name, key) in modules:
+                self._items[key] = modules[join(name, key)]
+                self._module_keys.append(key)
+            else:
+                self._inner[key] = _Template(branch, join(name, key), modules, places)
 
-    def copy(self) -> dict[Any, Any]:
+    def copy(self, substitution: Substitution) -> dict[Any, Any]:
         items = self._items.copy()
         for key, inner in self._inner.items():
-            items[key] = inner.copy()
-        return items
+            items[key] = inner.copy(substitution)
+        return substitution.among(items, self._module_keys) if self._module_keys else items
+
+
+class _Arrangement:
+    """What all the functions that share some leaves can share of the work of arranging them."""
+
+    def __init__(self, structure: PyTree, leaves: Sequence[Tensor]) -> None:
+        self._places: dict[int, tuple[dict[Any, Any], Any]] = {}
+        self._weights: dict[int, int] = {}  # positions, by the `id` of the module's own tensor
+        for name, weight, position in structure.weights():
+            if weight is None or weight.shape != leaves[position].shape:
+                raise ModelError(
+                    f"{name!r} was removed or changed its shape after the Problem was made. Make a new Problem."
+                )
+            self._weights[id(weight)] = position
+        self._template = _Template({"": structure.tree}, "", structure.modules, self._places)
+
+    def of(self, leaves: Sequence[Tensor]) -> Any:
+        for position in new_positions(leaves, "structure"):
+            if position in self._places:
+                items, key = self._places[position]
+                items[key] = leaves[position]
+        substitution = Substitution(self._weights, list(leaves), is_lazy=isinstance(leaves, Copies))
+        return self._template.copy(substitution)[""]
 
 
 class PyTree:
@@ -123,23 +157,7 @@ class PyTree:
 
     def build(self, leaves: Sequence[Tensor]) -> Any:
         """What the user's functions receive: this structure around `leaves`, its modules callable."""
-        if not self.modules and isinstance(leaves, Copies):
-            leaves.arranged = leaves.arranged or _Template(unflatten(self.tree, leaves))
-            return leaves.arranged.copy()
-        if not self.modules:
-            return unflatten(self.tree, leaves)
-        replacements = {}
-        for name, weight, position in self.weights():
-            if weight is None or weight.shape != leaves[position].shape:
-                raise ModelError(
-                    f"{name!r} was removed or changed its shape after the Problem was made. Make a new Problem."
-                )
-            replacements[id(weight)] = leaves[position]
-        return self._build(self.tree, "", leaves, Substitution(replacements))
-
-    def _build(self, tree: Tree, name: str, leaves: Sequence[Tensor], substitution: Substitution) -> Any:
-        if isinstance(tree, int):
-            return leaves[tree]
-        if name in self.modules:
-            return substitution.module(self.modules[name])
-        return {key: self._build(branch, join(name, key), leaves, substitution) for key, branch in tree.items()}
+        if isinstance(leaves, Copies):
+            leaves.arranged = leaves.arranged or _Arrangement(self, leaves)
+            return leaves.arranged.of(leaves)
+        return _Arrangement(self, leaves).of(leaves) if self.modules else unflatten(self.tree, leaves)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nlpbridge.compiler.capture.arguments import new_positions
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array, as_scale, fill, unknown_name
 from nlpbridge.modeling.layout import Layout
@@ -41,8 +42,9 @@ class Variables:
     def build(self, leaves: Sequence[Tensor]) -> Any:
         """What the user's functions receive."""
         # Code picks out a module's trainable weights by this flag, so it must hold in runs without gradients too.
-        for position in self.structure.weight_positions:
-            if not leaves[position].requires_grad:
+        weights = self.structure.weight_positions
+        for position in new_positions(leaves, "flags") if weights else ():
+            if position in weights and not leaves[position].requires_grad:
                 leaves[position].requires_grad_()
         return self.structure.build(leaves)
 

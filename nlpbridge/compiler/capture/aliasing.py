@@ -18,7 +18,7 @@ from torch import Tensor
 from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.ir import views
-from nlpbridge.compiler.ir.graph import Graph, Node, Shape, Strides
+from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Shape, Strides
 
 Layout = tuple[Shape, tuple[int, ...], int]  # shape, strides and offset
 
@@ -94,7 +94,8 @@ class Memory:
 
     def __init__(self, graph: Graph, name: str) -> None:
         self.graph, self.name = graph, name
-        self.has_changed_shared = False
+        self.arguments: dict[Node, tuple[Kind, int]] = {}  # each leaf's kind, and its position among those
+        self.claimed: list[tuple[Kind, int]] = []  # the shared arguments that the function may have changed
 
     def content(self, tensor: Tensor) -> Content | None:
         if tensor.layout is not torch.strided:
@@ -114,7 +115,8 @@ class Memory:
         """The function may be about to change this tensor, so no other can have it."""
         content = self.content(tensor)
         if content is not None and content.memory is not self:
-            content.memory, self.has_changed_shared = self, True
+            self.claimed.append(content.memory.arguments[content.pieces[0]])
+            content.memory = self
 
     def varies(self, tensor: Tensor) -> bool:
         return self.content(tensor) is not None and not self.read(tensor).is_constant

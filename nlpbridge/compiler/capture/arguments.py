@@ -1,24 +1,46 @@
 """Copies of the variables and params that several functions get in turn.
 
 A function may overwrite its arguments, so it gets copies. But a thousand constraints over a thousand named variables
-would make a million. So where there are many leaves, one set of copies serves all functions that a capture has seen to
-leave them as they are. One that begins to write to them later has another digest, and is captured again.
+would make a million. So where there are many leaves, one set of copies serves all functions, and only those that a
+capture has seen a function change are made afresh. One that begins to write to others has another digest, and is
+captured again.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from nlpbridge import process
+
 FEW_LEAVES = 16  # these take less time to copy than a short function takes to run
+
+Result = TypeVar("Result")
+Changed = tuple[Sequence[int], Sequence[int]]  # the positions of the variables and params that a function changes
 
 
 class Copies(list[Tensor]):
-    arranged: Any = None  # in the user's structure, kept by whoever first arranges them
+    """`make` copies a leaf, given its position too."""
+
+    def __init__(self, leaves: Sequence[Tensor], make: Callable[[int, Tensor], Tensor]) -> None:
+        self._leaves, self._make, self.device = list(leaves), make, device_of(leaves)
+        self._made = list(range(len(leaves)))
+        super().__init__(map(make, self._made, leaves))
+        self._told: dict[str, int] = {}
+        self.arranged: Any = None  # for whoever puts them in the user's structure
+
+    def renew(self, positions: Iterable[int]) -> None:
+        for position in positions:
+            self[position] = self._make(position, self._leaves[position])
+            self._made.append(position)
+
+    def news(self, reader: str) -> list[int]:
+        """The positions of the copies that have been made since this reader last asked."""
+        told, self._told[reader] = self._told.get(reader, 0), len(self._made)
+        return self._made[told:]
 
 
 class Leaves(list[Tensor]):
@@ -26,21 +48,16 @@ class Leaves(list[Tensor]):
 
     _copies: Copies | None = None
 
-    @cached_property
-    def device(self) -> torch.device | None:
-        return device_of(self)
-
-    def shared_copies(self, make: Callable[[Leaves], Sequence[Tensor]]) -> Copies:
+    def shared_copies(self, make: Callable[[int, Tensor], Tensor]) -> Copies:
         if self._copies is None:
-            self._copies = Copies(make(self))
+            self._copies = Copies(self, make)
         return self._copies
-
-    def drop_copies(self) -> None:
-        self._copies = None
 
 
 def device_of(leaves: Sequence[Tensor]) -> torch.device | None:
     """That of a leaf which is not on the CPU, if there is one."""
+    if isinstance(leaves, Copies):
+        return leaves.device
     return next((leaf.device for leaf in reversed(leaves) if not leaf.is_cpu), None)
 
 
@@ -48,7 +65,33 @@ def for_sharing(leaves: Sequence[Tensor]) -> Sequence[Tensor]:
     return Leaves(leaves) if len(leaves) > FEW_LEAVES else leaves
 
 
-def plain_copies(leaves: Sequence[Tensor], may_share: bool = False) -> list[Tensor]:
-    if may_share and type(leaves) is Leaves:
-        return leaves.shared_copies(plain_copies)
-    return [leaf.detach().clone() for leaf in leaves]
+def new_positions(leaves: Sequence[Tensor], reader: str) -> Iterable[int]:
+    """Those of the leaves that this reader may not have seen."""
+    return leaves.news(reader) if isinstance(leaves, Copies) else range(len(leaves))
+
+
+def plain_copy(leaf: Tensor) -> Tensor:
+    return leaf.detach().clone()
+
+
+def lent(
+    arguments: tuple[Sequence[Tensor], Sequence[Tensor]],
+    changed: Changed | None,
+    copy: Callable[[Tensor], Tensor],
+    call: Callable[[list[Tensor], list[Tensor]], Result],
+) -> Result:
+    """`call` on copies of the variables and params. If it is known which of them it changes, the rest are shared."""
+    if changed is None or not any(type(leaves) is Leaves for leaves in arguments):
+        return call(list(map(copy, arguments[0])), list(map(copy, arguments[1])))
+    copies = [
+        leaves.shared_copies(lambda _, leaf: copy(leaf)) if type(leaves) is Leaves else list(map(copy, leaves))
+        for leaves in arguments
+    ]
+
+    def renew() -> None:
+        for own, positions in zip(copies, changed, strict=True):
+            if isinstance(own, Copies):
+                own.renew(positions)
+
+    renew()  # an earlier function's result may be a view of one
+    return process.followed_by(renew, call, *copies)

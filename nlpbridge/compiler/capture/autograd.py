@@ -11,13 +11,14 @@ The eager engine runs the user's functions this way, under a function mode that 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, torch_internals
+from nlpbridge.compiler.capture.arguments import Copies, lent
 from nlpbridge.compiler.capture.custom import Check, CustomCall, is_our_own, is_reentrant_checkpoint
 from nlpbridge.compiler.capture.fast_path import EMPTY_TABLE, PLAIN_TABLE, CallTable, FastMode
 from nlpbridge.compiler.capture.function_mode import (
@@ -50,15 +51,22 @@ class AutogradMode(FastMode):
 
     def __init__(self, name: str, needs: Needs, inputs: Sequence[Tensor], gradchecks: dict[type, Check]) -> None:
         super().__init__(name, needs)
-        self._input_ids = {id(tensor) for tensor in inputs}
-        self._gradchecks = gradchecks
+        self._inputs, self._gradchecks = inputs, gradchecks
         # The grad mode that the user's code last set. Inside a custom Function's forward pass, PyTorch's is always off.
         self._wants_gradients = True
-        self._depends: dict[Any, bool] = {tensor.grad_fn: True for tensor in inputs if tensor.grad_fn is not None}
         self._run_marker = object()  # marks the storage of each constant that this run makes
         self.largest_tensor = 0  # the entries of the largest tensor that needs a gradient
         self.watched: type | None = None  # a custom Function whose results are to be kept
         self.watched_results: list[Tensor] = []
+
+    @cached_property
+    def _input_ids(self) -> set[int]:
+        return set(map(id, self._inputs))
+
+    @cached_property
+    def _depends(self) -> dict[Any, bool]:
+        """For the nodes of autograd's graph that have been looked at, whether an input lies behind each."""
+        return {tensor.grad_fn: True for tensor in self._inputs if tensor.grad_fn is not None}
 
     def take_fast_path(self) -> None:
         """For one of many runs. Then `largest_tensor` misses most calls, and float32 weights are not in the graph."""
@@ -237,12 +245,16 @@ def run_with_autograd(
     first_run: bool = False,
 ) -> Tensor:
     """The function's value with its graph. It gets copies, which it may overwrite."""
+    changed = mode.needs.changed_arguments
+
+    def call(own_variables: list[Tensor], own_params: list[Tensor]) -> Tensor:
+        for position in changed[1] if changed and isinstance(own_params, Copies) else range(len(own_params)):
+            mode.adopt(own_params[position])
+        return mode.run(function, own_variables, own_params, first_run=first_run)
+
     with torch_internals.outside_inference():
-        copies = [leaf.clone() for leaf in variables], [leaf.clone() for leaf in params]
-        for copy in copies[1]:
-            mode.adopt(copy)
         try:
-            result = mode.run(function, *copies, first_run=first_run)
+            result = lent((variables, params), changed, Tensor.clone, call)
         except (RuntimeError, TypeError) as error:
             if mode.needs.learns_from(error):
                 return run_with_autograd(mode, function, variables, params, first_run)

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, torch_internals
-from nlpbridge.compiler.capture.arguments import Copies
+from nlpbridge.compiler.capture.arguments import Copies, new_positions
 from nlpbridge.compiler.capture.function_mode import ABOUT_THE_OBJECT, EXPORTS, FunctionMode, Needs, describe, writes
 from nlpbridge.compiler.capture.precision import WIDER, is_wide, tensors_in
 
@@ -69,11 +69,9 @@ class DigestMode(FunctionMode):
 
     def run(self, function: Any, *arguments: Any, first_run: bool = False) -> Any:
         for number, leaves in enumerate(arguments):
-            is_shared = isinstance(leaves, Copies)
-            if not (is_shared and (known := self._known.get(id(leaves[0]))) and known[0]() is leaves[0]):
-                maker = _OUTSIDE if is_shared else self._run
-                for position, leaf in enumerate(leaves):
-                    self._known[id(leaf)] = ref(leaf), (-1 - number, position), True, maker
+            maker = _OUTSIDE if isinstance(leaves, Copies) else self._run
+            for position in new_positions(leaves, "digest"):
+                self._known[id(leaves[position])] = ref(leaves[position]), (-1 - number, position), True, maker
         result = super().run(function, *arguments, first_run=first_run)
         # NumPy may have written to a tensor whose memory it was given.
         self._calls.append([self._tokens([result]), [_contents(tensor) for tensor in self._exported]])

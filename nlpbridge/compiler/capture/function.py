@@ -16,14 +16,15 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import starmap
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, long_runs, torch_internals
 from nlpbridge.compiler.capture.aliasing import SHARED, Memory
-from nlpbridge.compiler.capture.arguments import Leaves, device_of, plain_copies
+from nlpbridge.compiler.capture.arguments import Copies, Leaves, device_of, plain_copy
 from nlpbridge.compiler.capture.autograd import writes_outside
 from nlpbridge.compiler.capture.custom import CustomCall, is_our_own, is_reentrant_checkpoint
 from nlpbridge.compiler.capture.decisions import Assumption, Decisions, TookOtherBranch
@@ -202,7 +203,7 @@ class _CaptureMode(FunctionMode):
         """A fixed point with the sparsity of its step, if that has any."""
         with self._recorder.unrecorded():
             with torch_internals.no_function_modes():
-                copies = plain_copies(tensors)
+                copies = list(map(plain_copy, tensors))
             found = BlockedLoop.of(self.name, repeat, copies, point.detach(), _record_step)
             if found is None:
                 return None
@@ -245,7 +246,6 @@ def capture(
             needs.many_operations = True
             _require_an_end(name, function, needs, variables, params)
     needs.hidden_operations |= recorder.has_hidden_operations
-    needs.own_arguments = needs.autograd or recorder.memory.has_changed_shared
     decisions = recorder.decisions
     if not decisions.guards:
         return Captured(value, value, recorder.device, assumptions=decisions.assumptions)
@@ -256,7 +256,7 @@ def capture(
     guarded = value + call("where", decisions.all_hold(), 0.0, math.nan)
     branch = _first_branch(decisions, only_raises)
     if branch:
-        needs.own_arguments = True
+        needs.changed_arguments = None
         logger.debug("%s cannot be captured: %s. Only the path that it takes at the start is", label, branch)
     return Captured(value, guarded, recorder.device, True, branch, decisions.assumptions)
 
@@ -313,22 +313,21 @@ def _run(
 ) -> Node:
     with torch_internals.outside_inference():
         torch.set_grad_enabled(needs.autograd)  # until the block ends
-        leaves = (
-            _input_copies(recorder, Kind.VARIABLE, variables, needs),
-            _input_copies(recorder, Kind.PARAM, params, needs),
-        )
+        own_variables = _recorded_copies(recorder, Kind.VARIABLE, variables, needs)
+        own_params = _recorded_copies(recorder, Kind.PARAM, params, needs)
         mode = _CaptureMode(recorder.name, needs, recorder)
         result: Any = None
         recorder.may_draw = partial(getattr, weakref.proxy(mode), "is_drawing")
         try:
-            result = mode.run(function, *leaves, first_run=True)
+            result = mode.run(function, own_variables, own_params, first_run=True)
         except Exception:
             if recorder.fault is None:
                 raise
         finally:
-            for given in (variables, params) if recorder.memory.has_changed_shared else ():
-                if isinstance(given, Leaves):
-                    given.drop_copies()
+            needs.changed_arguments = (
+                _renew_claimed(recorder.memory, Kind.VARIABLE, own_variables),
+                _renew_claimed(recorder.memory, Kind.PARAM, own_params),
+            )
             has_kept = hand_back and mode.precision.hand_back(result, lambda copy: not recorder.memory.varies(copy))
         if recorder.fault is not None:
             raise recorder.fault
@@ -338,27 +337,33 @@ def _run(
         return recorder.memory.read(result)
 
 
-def _input_copies(recorder: Recorder, kind: Kind, leaves: Sequence[Tensor], needs: Needs) -> list[Tensor]:
-    copies: list[Tensor]
-    if isinstance(leaves, Leaves) and not needs.autograd:
-        copies = leaves.shared_copies(partial(_recorded_copies, Memory(recorder.graph, SHARED), kind, needs))
-        device = leaves.device
-    else:
-        copies, device = _recorded_copies(recorder.memory, kind, needs, leaves), device_of(leaves)
-    recorder.device = device or recorder.device
+def _recorded_copies(recorder: Recorder, kind: Kind, leaves: Sequence[Tensor], needs: Needs) -> list[Tensor]:
+    is_shared = isinstance(leaves, Leaves) and not needs.autograd
+    memory = Memory(recorder.graph, SHARED) if is_shared else recorder.memory
+    needs_gradient, offsets = needs.autograd and kind is Kind.VARIABLE, [0]
+
+    def copy(position: int, leaf: Tensor) -> Tensor:
+        found = leaf.detach().clone(memory_format=torch.contiguous_format)
+        if needs_gradient:
+            found = found.requires_grad_().clone()
+        if position == len(offsets) - 1:
+            offsets.append(offsets[-1] + leaf.numel())
+        node = memory.graph.node(kind, (), tuple(leaf.shape), offsets[position])
+        memory.write(found, node)
+        memory.arguments[node] = kind, position
+        return found
+
+    copies = cast(Leaves, leaves).shared_copies(copy) if is_shared else list(starmap(copy, enumerate(leaves)))
+    recorder.device = device_of(copies) or recorder.device
     return copies
 
 
-def _recorded_copies(memory: Memory, kind: Kind, needs: Needs, leaves: Sequence[Tensor]) -> list[Tensor]:
-    copies, offset = [], 0
-    for leaf in leaves:
-        copy = leaf.detach().clone(memory_format=torch.contiguous_format)
-        if needs.autograd and kind is Kind.VARIABLE:
-            copy = copy.requires_grad_().clone()
-        memory.write(copy, memory.graph.node(kind, (), tuple(leaf.shape), offset))
-        copies.append(copy)
-        offset += leaf.numel()
-    return copies
+def _renew_claimed(memory: Memory, kind: Kind, copies: list[Tensor]) -> list[int]:
+    """Make afresh the shared copies that the function may have changed, and give their positions."""
+    positions = [position for own, position in memory.claimed if own is kind]
+    if isinstance(copies, Copies):
+        copies.renew(positions)
+    return positions
 
 
 def check_result(name: str, result: Any) -> None:

@@ -27,7 +27,7 @@ from torch.overrides import TorchFunctionMode
 
 from nlpbridge import process
 from nlpbridge.compiler.capture import faults, patches, scripts, torch_internals
-from nlpbridge.compiler.capture.arguments import plain_copies
+from nlpbridge.compiler.capture.arguments import Changed, device_of, lent, plain_copy
 from nlpbridge.compiler.capture.device_indices import IndexCheck
 from nlpbridge.compiler.capture.precision import WIDER, Lasting, Precision, is_wide, tensors_in
 from nlpbridge.compiler.capture.rewrites import AVOIDING_CUDNN, REWRITES, is_on_a_device
@@ -88,7 +88,7 @@ class Needs:
     narrow_script: bool = False  # TorchScript has failed in it, perhaps for having float32 weights
     index_check: bool = False  # its arguments or its result are on a device
     custom_functions: bool = False  # even when compiled, it calls the user's code
-    own_arguments: bool = True  # it may change its arguments, so it cannot share them with other functions
+    changed_arguments: Changed | None = None  # None if it may change any of them
     context: Any = None  # its in_context.Context, once there is a point at which to check it
     wide_weights: Lasting = field(default_factory=dict)
     # By line and turn, the generator's state before each draw of random numbers. Every run must find the same.
@@ -101,13 +101,13 @@ class Needs:
         self.narrow_script = self.function_mode = self.hidden_operations = True
         return True
 
-    def note_devices(self, name: str, values: Sequence[Any]) -> None:
-        if not all(tensor.is_cpu for tensor in tensors_in(values)):
+    def note_device(self, name: str, tensors: Sequence[Tensor]) -> None:
+        if device_of(tensors) is not None:
             self.index_check = True
             self.require_function_mode(name, "runs on a device, where its indices must be checked")
 
     def expect_any_branch(self, name: str) -> None:
-        self.own_arguments = True
+        self.changed_arguments = None
         self.require_function_mode(name, "may take a branch that has not been seen")
 
     def require_function_mode(self, name: str, reason: str) -> None:
@@ -177,8 +177,8 @@ class FunctionMode(TorchFunctionMode):
         beneath = scripts.Widening(self.precision) if widens else self.dispatch_mode
         under_modes = partial(torch_internals.under_modes, self, beneath, function, *arguments)
         work = partial(scripts.saving_wide, under_modes) if widens else under_modes
-        if first_run:
-            self.needs.note_devices(self.name, arguments)
+        for leaves in arguments if first_run else ():
+            self.needs.note_device(self.name, leaves)
         if self.needs.index_check:
             work = partial(IndexCheck().run, work)
         try:
@@ -186,8 +186,8 @@ class FunctionMode(TorchFunctionMode):
         finally:
             if self.precision.why_widened:
                 self.changes_values(self.precision.why_widened)
-        if first_run:
-            self.needs.note_devices(self.name, [result])
+        if first_run and isinstance(result, Tensor):
+            self.needs.note_device(self.name, [result])
         return result
 
     def changes_values(self, reason: str) -> None:
@@ -376,18 +376,22 @@ def _run_plainly(
     if mode is None and (needs.function_mode or needs.numpy_operands or needs.module_hooks):
         mode = FunctionMode(name, needs)
         mode.precision.lasting = needs.wide_weights
-    with torch_internals.outside_inference():
-        torch.set_grad_enabled(needs.autograd)  # until the block ends
-        copies = plain_copies(variables, not needs.own_arguments), plain_copies(params, not needs.own_arguments)
+
+    def call(own_variables: list[Tensor], own_params: list[Tensor]) -> Tensor:
         if needs.autograd:
-            copies = [leaf.requires_grad_().clone() for leaf in copies[0]], copies[1]
+            own_variables = [leaf.requires_grad_().clone() for leaf in own_variables]
         if mode is None:
-            return function(*copies).detach().double()
+            return function(own_variables, own_params)
         result = None
         try:
-            result = mode.run(function, *copies)
+            result = mode.run(function, own_variables, own_params)
+            return result
         finally:
             mode.precision.hand_back(result)
-    if mode.has_new_draws:  # a second run shows whether they repeat
+
+    with torch_internals.outside_inference():
+        torch.set_grad_enabled(needs.autograd)  # until the block ends
+        result = lent((variables, params), None if needs.autograd else needs.changed_arguments, plain_copy, call)
+    if mode is not None and mode.has_new_draws:  # a second run shows whether they repeat
         run_plainly(name, function, needs, variables, params)
     return result.detach().double()

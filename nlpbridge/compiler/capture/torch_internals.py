@@ -65,6 +65,8 @@ GRID_SAMPLE_HAS_HESSIAN = all(
     hasattr(_private("torch._C:_functions"), f"GridSampler{n}DBackwardBackward0") for n in (2, 3)
 )
 
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
 _APPLY = vars(torch.autograd.Function)["apply"]
 _APPLY_BOUND = vars(_private("torch._C:_FunctionBase"))["apply"]
 _unwrap_dead_wrappers = _private("torch._functorch.utils:unwrap_dead_wrappers")
@@ -97,7 +99,7 @@ _private("torch._C:_functions.LinalgSvdBackward0")
 _private("torch._C:_functions.LinalgEigBackward0")
 _require_attributes(torch.empty(0, device="cpu"), "_version", "_is_zerotensor")
 _require_attributes(torch.ops.aten.add.Tensor, "_schema")
-_require_attributes(nn.Module(), "_parameters", "_buffers", "_modules", "_compiled_call_impl", "_apply")
+_require_attributes(nn.Module(), *MODULE_TABLES, "_compiled_call_impl", "_apply")
 
 
 def names(text: str) -> frozenset[str]:

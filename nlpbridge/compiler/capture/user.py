@@ -39,7 +39,7 @@ class UserFunction:
         try:
             return capture(self.name, self.function, self.needs, graph, variables, params)
         except faults.NotCapturable as reason:
-            self.needs.own_arguments = True
+            self.needs.changed_arguments = None
             logger.debug("%s cannot be captured: %s", faults.function_label(self.name), str(reason))
             raise
 

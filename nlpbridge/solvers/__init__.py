@@ -1,4 +1,4 @@
-"""IPOPT and SciPy behind one call. Solvers see only the flat protocol: neither torch nor the compiler."""
+"""IPOPT, Uno and SciPy behind one call. Solvers see only the flat protocol: neither torch nor the compiler."""
 
 from nlpbridge.solvers.dispatch import scipy_arguments, solve
 from nlpbridge.solvers.settings import Settings

@@ -17,7 +17,7 @@ from scipy import sparse
 from nlpbridge.jit.direct import direct
 from nlpbridge.nlp import Mask, Vector, all_finite, require_lengths
 from nlpbridge.solvers import kkt_loops
-from nlpbridge.solvers.kkt_loops import ACTIVE, Balance, FirstOrder, Measured
+from nlpbridge.solvers.kkt_loops import ACTIVE, Balance, Measured, PointArrays
 from nlpbridge.solvers.point import Point, irregular, probe, reflected
 from nlpbridge.solvers.scalars import ROUNDING
 from nlpbridge.solvers.sizes import Sizes
@@ -44,7 +44,7 @@ class Measures:
         require_lengths(n, bounds.lb, bounds.ub, sizes.least, sizes.variables)
         require_lengths(m, point.constraints, bounds.cl, bounds.cu, sizes.rows, given)
         derivatives = point.gradient, point.jacobian, point.rows, point.columns
-        self.first_order = FirstOrder(n, m, point.jacobian.size, point.x, point.constraints, *derivatives)
+        self.arrays = PointArrays(n, m, point.jacobian.size, point.x, point.constraints, *derivatives)
         self.of_values, self.of_moves, self.coarse = np.empty(n + m), np.empty(n + m), np.empty(n)
         self.above_lower, self.below_upper, self.is_equality = np.empty(n + m), np.empty(n + m), np.empty(n + m, bool)
         self.measured = Measured(
@@ -57,7 +57,7 @@ class Measures:
             np.empty(2),
         )
         limits = bounds.lb, bounds.ub, bounds.cl, bounds.cu
-        _measure(self.first_order, *limits, sizes.least, sizes.variables, sizes.rows, given, self.measured)
+        _measure(self.arrays, *limits, sizes.least, sizes.variables, sizes.rows, given, self.measured)
         self.fine = self.of_moves[:n]
         self.violation, self._relative_violation = self.measured.figures.tolist()
 
@@ -118,7 +118,7 @@ class Conditions:
         self, measures: Measures, multipliers: Vector, bound_multipliers: Vector | None, has_hessian: bool
     ) -> None:
         self.measures, self.point, self.multipliers = measures, measures.point, multipliers
-        self.has_hessian, n, m = has_hessian, measures.first_order.n, measures.first_order.m
+        self.has_hessian, n, m = has_hessian, measures.arrays.n, measures.arrays.m
         self._secants: dict[tuple[float, int], Vector] = {}
         self.gradient = gradient = self.point.lagrangian_gradient(multipliers)
         if bound_multipliers is None:
@@ -132,7 +132,7 @@ class Conditions:
         self.is_uncoupled = np.empty(n, bool)
         of_variables = self.bound_multipliers, self.residual, self.terms, self.is_uncoupled
         self._balance = Balance(self.strengths, gaps, self.is_held, *of_variables, np.empty(2))
-        _balance(measures.first_order, measures.measured, gradient, multipliers, bound_multipliers, self._balance)
+        _balance(measures.arrays, measures.measured, gradient, multipliers, bound_multipliers, self._balance)
         self.optimality, effect = self._balance.figures.tolist()
         self.first_order_effect: float = max(effect, self.point.task.scales.objective or 0.0)
 
@@ -163,14 +163,19 @@ class Conditions:
         """The same as seen from further off, where a flat minimum such as that of x⁴ has risen."""
         return np.maximum(self.curvature, np.maximum(*(self._secant(FAR, k) for k in DIRECTIONS)))
 
+    def gradient_at(self, x: Vector) -> Vector:
+        """The Lagrangian's, at the nearest point inside the bounds; NaN where a function refuses that point."""
+        task = self.point.task
+        there = probe(task, task.bounds.clip(x))
+        return np.full(x.size, np.nan) if there is None else there.lagrangian_gradient(self.multipliers)
+
     def _secant(self, distance: float, variant: int) -> Vector:
         """The lesser of the changes on either side, since an exponential is far steeper on one."""
         if (distance, variant) not in self._secants:
             point, changes = self.point, []
             move = distance * self.measures.fine * irregular(point.x.size, variant)
             for side in (move, -move):
-                beside = probe(point.task, reflected(point.task.bounds, point.x, side))
-                gradient = np.nan if beside is None else beside.lagrangian_gradient(self.multipliers)
+                gradient = self.gradient_at(reflected(point.task.bounds, point.x, side))
                 changes.append(np.abs(gradient - self.gradient) / distance)
             self._secants[distance, variant] = np.fmin(*changes)
         other = self._secants.get((NEAR, variant), 0.0)  # a far probe may leave the functions' domain
@@ -187,7 +192,7 @@ class Conditions:
         return self._unexplained(tolerances, curvature)[1]
 
     def _unexplained(self, tolerances: Tolerances, curvature: Vector | None) -> tuple[int, Mask]:
-        (n, m, *_), is_wrong = self.measures.first_order, np.empty(self.strengths.size, bool)
+        (n, m, *_), is_wrong = self.measures.arrays, np.empty(self.strengths.size, bool)
         effect = self.first_order_effect if curvature is None else self.effect_with(curvature)
         second_order = (self.terms, 0) if curvature is None else (curvature, 1)  # the first is then never read
         count = _mark_unexplained(

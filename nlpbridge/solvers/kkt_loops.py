@@ -17,7 +17,7 @@ ACTIVE = 1e-3  # a limit this near, relatively, may be given a multiplier
 NEGLIGIBLE_GRADIENT, NEGLIGIBLE_SLACKNESS = 0.01, 0.1
 
 
-class FirstOrder(NamedTuple):
+class PointArrays(NamedTuple):
     n: int
     m: int
     entries: int
@@ -55,7 +55,7 @@ class Balance(NamedTuple):
 
 
 def measure(
-    p: FirstOrder,
+    p: PointArrays,
     lb: Floats,
     ub: Floats,
     cl: Floats,
@@ -92,7 +92,7 @@ def _place_between(out: Measured, k: int, value: float, lower: float, upper: flo
 
 
 def balance(
-    p: FirstOrder, measured: Measured, gradient: Floats, multipliers: Floats, bound_multipliers: Floats, out: Balance
+    p: PointArrays, measured: Measured, gradient: Floats, multipliers: Floats, bound_multipliers: Floats, out: Balance
 ) -> None:
     """`gradient` is the Lagrangian's, without the bounds."""
     error = 0.0

@@ -1,7 +1,7 @@
 """Looks for a feasible point with a clearly lower objective, where first derivatives alone prove little.
 
 Such a point refutes a solution in any units, and is where the next attempt goes on from. Nothing is ever refuted on a
-prediction: the objective is evaluated there.
+prediction: the objective is evaluated there. `saddles.py`, `valleys.py` and `kinks.py` have the longer searches.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nlpbridge.nlp import Mask, Vector, both_triangles
-from nlpbridge.solvers.kkt_check import LARGEST_DENSE_FIT, Conditions
-from nlpbridge.solvers.point import probe, probe_values
+from nlpbridge.nlp import Mask, Vector, all_finite
+from nlpbridge.solvers.kkt_check import Conditions
+from nlpbridge.solvers.point import probe_values
 from nlpbridge.solvers.scalars import ROUNDING
 from nlpbridge.solvers.types import Tolerances
 
@@ -21,10 +21,7 @@ FLAT = 1e-6  # a variable whose effect is this small, beside the largest or what
 FAIR_PART = 1e-3  # of those: what leaving a plateau must gain
 MOST_NEWTON_PRODUCTS = 12
 MOST_SINGLE_MOVES = 8
-DIFFERENCE_STEP, CENTRAL_STEP = 1e-7, 1e-5
-MOST_FOR_A_DENSE_HESSIAN, MOST_CORRECTIONS = 20, 30
-LONG_STEP = 0.01  # of a variable's size
-MOST_SAMPLED_GRADIENTS = 120
+DIFFERENCE_STEP = 1e-7  # of each size
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +68,7 @@ def off_a_plateau(conditions: Conditions, is_suspect: Mask, start: Vector, refer
 
 
 def by_a_newton_step(conditions: Conditions, is_free: Mask, gain: float) -> Refutation | None:
-    """Conjugate gradients on differences of gradients. It finds the slope along the floor of a narrow valley."""
+    """A step of at most each size, by conjugate gradients on differences of gradients. Any number may be free."""
     point, fine = conditions.point, conditions.measures.fine
     residual = np.where(is_free, -conditions.residual, 0.0)
     stiffness = np.maximum(conditions.curvature, np.abs(residual))
@@ -82,11 +79,10 @@ def by_a_newton_step(conditions: Conditions, is_free: Mask, gain: float) -> Refu
         longest = float(np.abs(direction / fine).max())
         if not (0 < longest < np.inf and size > 0):
             break
-        x = point.task.bounds.clip(point.x + direction * (DIFFERENCE_STEP / longest))
-        beside = probe(point.task, x)
-        if beside is None:
+        beside = conditions.gradient_at(point.x + direction * (DIFFERENCE_STEP / longest))
+        change = np.where(is_free, beside - conditions.gradient, 0.0)
+        if not all_finite(change):
             break
-        change = np.where(is_free, beside.lagrangian_gradient(conditions.multipliers) - conditions.gradient, 0.0)
         product = change * (longest / DIFFERENCE_STEP)
         curvature = float(direction @ product)
         length = min(size / curvature if curvature > 0 else np.inf, 1 / longest)
@@ -99,114 +95,3 @@ def by_a_newton_step(conditions: Conditions, is_free: Mask, gain: float) -> Refu
     if not predicted > gain + ROUNDING * abs(point.fun):
         return None
     return lowest(conditions, along(point.x, step, (1.0, 0.25, 0.03)), gain, "not optimal, as a step downhill shows")
-
-
-def along_a_valley(conditions: Conditions, is_free: Mask, gain: float) -> Refutation | None:
-    """For a few variables: a long Newton step, and then back down to the floor, which bends away from it.
-
-    On the floor of a very narrow valley the gradient is tiny and little is left to gain, though the minimum is far off.
-    """
-    point, free = conditions.point, np.flatnonzero(is_free)
-    if not 1 < free.size <= MOST_FOR_A_DENSE_HESSIAN or free.size * is_free.size > LARGEST_DENSE_FIT:
-        return None
-    units = np.zeros((free.size, is_free.size))
-    units[np.arange(free.size), free] = conditions.measures.fine[free]
-
-    def effects(x: Vector) -> Vector:
-        beside = probe(point.task, point.task.bounds.clip(x))
-        gradient = np.full(x.size, np.nan) if beside is None else beside.lagrangian_gradient(conditions.multipliers)
-        return gradient[free] * units.sum(axis=1)
-
-    if conditions.has_hessian:
-        (rows, columns), sources = both_triangles(point.task.evaluator.hessianstructure())
-        kept, place = is_free[rows] & is_free[columns], np.cumsum(is_free) - 1
-        hessian, fine = np.zeros((free.size, free.size)), conditions.measures.fine
-        hessian[place[rows[kept]], place[columns[kept]]] = (conditions.hessian[sources] * fine[rows] * fine[columns])[
-            kept
-        ]
-    else:
-        differences = np.array([effects(point.x + move) - effects(point.x - move) for move in CENTRAL_STEP * units])
-        hessian = (differences + differences.T) / (4 * CENTRAL_STEP)
-    if not (np.isfinite(hessian).all() and hessian.any()):
-        return None
-    signed, directions = np.linalg.eigh(hessian)
-    curvatures = np.maximum(np.abs(signed), 1e-15 * np.abs(signed).max())
-    newton = -((conditions.residual[free] * units.sum(axis=1)) @ directions) / curvatures
-    steps = [newton] if np.abs(directions @ newton).max() >= LONG_STEP else []
-    if signed[0] < -1e-11 * signed[-1]:  # it curves down, so either way may do
-        steps += [sign * np.eye(free.size)[0] for sign in (1.0, -1.0)]
-    points = []
-    for step in steps:
-        # The floor is regained across the valley only: along the directions that are stiffer than the step's own.
-        is_across = curvatures > 3 * (curvatures @ step**2) / (step @ step)
-        across, longest = (directions / np.sqrt(curvatures)).T[is_across] @ units, np.abs(directions @ step).max()
-        for length in (length for length in (0.2, LONG_STEP) if length <= longest):
-            points.append(_descend(conditions, point.x + (directions @ step * (length / longest)) @ units, across))
-    return lowest(conditions, points, gain, "on the floor of a narrow valley, which still falls")
-
-
-def _descend(conditions: Conditions, start: Vector, moves: Vector) -> Vector:
-    """Minimises the Lagrangian from `start`, over combinations of the rows of `moves`."""
-    from scipy.optimize import minimize  # most solves never need it
-
-    task, multipliers = conditions.point.task, conditions.multipliers
-
-    def lagrangian(weights: Vector) -> tuple[float, Vector]:
-        there = probe(task, task.bounds.clip(start + weights @ moves))
-        if there is None:
-            return np.inf, np.zeros(weights.size)
-        return float(there.fun + multipliers @ there.constraints), moves @ there.lagrangian_gradient(multipliers)
-
-    if not moves.size:
-        return start
-    options = {"maxiter": MOST_CORRECTIONS, "gtol": 0.0}
-    with np.errstate(all="ignore"):
-        return start + minimize(lagrangian, np.zeros(len(moves)), jac=True, method="BFGS", options=options).x @ moves
-
-
-def at_a_kink(conditions: Conditions, tolerances: Tolerances) -> tuple[bool, Refutation | None]:
-    """Gradient sampling: whether gradients from within the step tolerance cancel each other, and if not a way down.
-
-    At the minimum of |x| they do. On the sloping floor of a creased valley, what is left of them points along it.
-    """
-    from scipy.optimize import nnls
-
-    point, measures = conditions.point, conditions.measures
-    n, fine, (at_lower, at_upper) = point.x.size, measures.fine, measures.active_sides(tolerances.optimality)
-    most = min(2 * n + 10, MOST_SAMPLED_GRADIENTS)
-    if n * (np.count_nonzero(at_lower) + np.count_nonzero(at_upper) + most) > LARGEST_DENSE_FIT:
-        return False, None
-    normals = measures.normals()
-    outward = np.vstack([-normals[at_lower].toarray(), normals[at_upper].toarray()])
-    outward /= np.maximum(np.abs(outward).max(axis=1, keepdims=True), np.finfo(float).tiny)
-    by_rows, samples = conditions.gradient - point.gradient, [point.gradient * fine]
-    direction = np.zeros(n)
-    for _ in range(most):
-        effects = np.array(samples) / np.abs(samples).max()
-        if not (np.isfinite(effects).all() and np.isfinite(outward).all()):
-            return False, None
-        # The least convex combination of the effects, helped by the active limits; the last row fixes the weights' sum.
-        columns = np.block([[effects.T, outward.T], [np.ones(len(effects)), np.zeros(len(outward))]])
-        try:
-            weights = nnls(columns, np.eye(n + 1)[n])[0]
-        except RuntimeError:  # it did not converge
-            return False, None
-        left = columns[:n] @ weights / weights[: len(effects)].sum()
-        own = np.abs(effects).max(axis=0) + np.abs(outward.T) @ weights[len(effects) :]
-        own += conditions.curvature * fine / np.abs(samples).max()
-        if np.all(np.abs(left) <= tolerances.optimality * own):
-            return len(samples) > 1, None
-        direction = -fine * left / np.abs(left).max()
-        beside = probe(point.task, point.task.bounds.clip(point.x + tolerances.step * direction))
-        if beside is None:
-            break
-        samples.append((beside.lagrangian_gradient(conditions.multipliers) - by_rows) * fine)
-        if samples[-1] @ left > 0.9 * np.abs(samples[:-1]).max() * (left @ left):  # the slope holds: no kink this way
-            break
-    jumps = np.abs(np.subtract(samples, samples[0])).max() > 100 * tolerances.step * conditions.effect_with(
-        conditions.curvature
-    )
-    lengths = 10.0 ** np.arange(1, -6, -1)
-    return False, lowest(
-        conditions, along(point.x, direction, lengths), 0.0, "on a kink, but not at its lowest"
-    ) if jumps else None

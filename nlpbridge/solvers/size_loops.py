@@ -20,7 +20,7 @@ LITTLE_CHANGE, FEW = 4.0, 50  # sizes have settled once only one in FEW changes 
 SETTLED, UNSETTLED, MORE_ARE_OPEN = range(3)
 
 
-class Variables(NamedTuple):
+class PerVariable(NamedTuple):
     lb: Floats
     ub: Floats
     known: Floats  # the given size, or else the start's magnitude
@@ -34,7 +34,7 @@ class Variables(NamedTuple):
     is_open: Flags  # whether its size is being inferred
 
 
-class Functions(NamedTuple):
+class PerFunction(NamedTuple):
     own_sizes: Floats  # what a Newton step would gain, and each row's distance from its nearer limit
     of_known: Floats  # the largest change by a variable that is not open
     scratch: Floats
@@ -48,8 +48,8 @@ class Inference(NamedTuple):
     columns: Ints
     derivatives: Floats  # at the start
     steepness: Floats  # each derivative's magnitude, over moves of the sizes
-    variables: Variables
-    functions: Functions
+    variables: PerVariable
+    functions: PerFunction
 
 
 def begin(s: Inference, given: Floats, irregular: Floats, values: Floats, cl: Floats, cu: Floats) -> int:
@@ -152,7 +152,7 @@ def refine(s: Inference) -> int:
     return MORE_ARE_OPEN if opened else SETTLED if changed <= s.n // FEW else UNSETTLED
 
 
-def conclude(
+def finish(
     s: Inference, values: Floats, least: Floats, most: Floats, rows: Floats, rows_at_most: Floats, objective: Floats
 ) -> None:
     """Fill the fields of `sizes.Sizes`. `objective` gets its size, and then its change if every variable moves."""

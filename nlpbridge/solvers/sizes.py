@@ -26,9 +26,9 @@ from nlpbridge.solvers.size_loops import (
     MORE_ARE_OPEN,
     SETTLED,
     UNSETTLED,
-    Functions,
     Inference,
-    Variables,
+    PerFunction,
+    PerVariable,
 )
 from nlpbridge.solvers.types import Task
 
@@ -36,7 +36,7 @@ MOST_ROUNDS = 16
 LARGE_BLOCK = 30  # from so many entries on, a few small starts in a tensor are chance, not other units
 
 _begin, _compare, _refine = direct(size_loops.begin), direct(size_loops.compare), direct(size_loops.refine)
-_largest_changes, _conclude = direct(size_loops.largest_changes), direct(size_loops.conclude)
+_largest_changes, _finish = direct(size_loops.largest_changes), direct(size_loops.finish)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ def infer_sizes(task: Task, start: Vector, magnitudes: Vector) -> Sizes:
     is_any_open = _begin(inference, given_sizes, irregular(n), values, bounds.cl, bounds.cu) > 0
     _settle(task, start, inference, is_any_open)
     least, most, rows, rows_at_most, figures = np.empty(n), np.empty(n), np.empty(m), np.empty(m), np.empty(2)
-    _conclude(inference, values, least, most, rows, rows_at_most, figures)
+    _finish(inference, values, least, most, rows, rows_at_most, figures)
     if given.rows is not None:
         rows = np.where(given.rows > 0, given.rows, rows)
     objective, in_all = (given.objective,) * 2 if given.objective else figures.tolist()
@@ -89,8 +89,8 @@ def _allocate(task: Task, here: Point | None, known: Vector) -> Inference:
     rows, columns = evaluator.jacobianstructure() if m else NO_ENTRIES
     sizes, reach, direction, newton_lengths, moves, scratch = (np.empty(n) for _ in range(6))
     estimates = known, sizes, reach, direction, newton_lengths, moves, scratch
-    variables = Variables(task.bounds.lb, task.bounds.ub, *estimates, np.empty(n, bool), np.empty(n, bool))
-    functions = Functions(np.empty(1 + m), np.empty(1 + m), np.empty(1 + m))
+    variables = PerVariable(task.bounds.lb, task.bounds.ub, *estimates, np.empty(n, bool), np.empty(n, bool))
+    functions = PerFunction(np.empty(1 + m), np.empty(1 + m), np.empty(1 + m))
     pattern, count = (np.asarray(rows, np.int32), np.asarray(columns, np.int32)), n + rows.size
     return Inference(n, m, rows.size, *pattern, _derivatives(here, count), np.empty(count), variables, functions)
 

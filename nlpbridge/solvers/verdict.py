@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from nlpbridge.nlp import Vector, all_finite
+from nlpbridge.nlp import all_finite
+from nlpbridge.solvers.kinks import at_a_kink
 from nlpbridge.solvers.kkt_check import Conditions, Measures
 from nlpbridge.solvers.kkt_loops import ACTIVE
 from nlpbridge.solvers.point import Point, probe_values
-from nlpbridge.solvers.refutation import FLAT, Refutation, along_a_valley, at_a_kink, by_a_newton_step, off_a_plateau
+from nlpbridge.solvers.refutation import FLAT, Refutation, by_a_newton_step, off_a_plateau
 from nlpbridge.solvers.sizes import Sizes
 from nlpbridge.solvers.types import SUCCESSES, Claim, Status, Task, Tolerances
+from nlpbridge.solvers.valleys import along_a_valley
 
 DIVERGED_BEYOND = 1e12  # times a variable's or the objective's size at the start
 LEFT_TO_GAIN = 0.01  # times the optimality tolerance: the part of the solve's gain that a Newton step may still find
-ANY_GAIN = 1e-16  # of the solve's gain or the largest effect: what counts if the variables move far for it
 _JUDGED = (*SUCCESSES, Status.FAILED, Status.INFEASIBLE, Status.EVALUATION_ERROR)  # a limit stays a limit
 
 
@@ -103,7 +105,10 @@ class _Trial:
             if candidate.hold(strict.looser()):
                 return self._unless_refuted(Status.ACCEPTABLE, candidate, strict)
         is_stationary, self.refutation = at_a_kink(candidates[-1], strict)
-        return best if is_stationary else None
+        if is_stationary:  # gradients also cancel across a smooth valley, if it is narrow enough
+            by_a_short_step = strict.step * float(np.abs(candidates[-1].residual) @ measures.fine)
+            self.refutation = self._along_a_valley(candidates[-1], strict, allowed=by_a_short_step)
+        return best if is_stationary and self.refutation is None else None
 
     def _unless_refuted(self, status: Status, conditions: Conditions, tolerances: Tolerances) -> Status | None:
         self.refutation = self._refute(conditions, tolerances)
@@ -126,7 +131,7 @@ class _Trial:
 
         point, n, fine = conditions.point, is_uncoupled.size, conditions.measures.fine
         start, effect = point.task.bounds.clip(point.task.x0), conditions.effect_with(conditions.curvature)
-        gain = self._gain(point, start)
+        gain = self._gain
         is_weak = conditions.unexplained(tolerances, conditions.curvature)[:n]
         is_free = is_uncoupled & ~conditions.is_held[:n]
         # After a warm start, the little that was gained says nothing of the problem's size.
@@ -135,9 +140,7 @@ class _Trial:
         has_converged = claim.curves_upward and claim.status in SUCCESSES and not is_weak.any()  # by Newton steps
         if not has_converged and (found := by_a_newton_step(conditions, is_free, part * reference)):
             return found
-        is_default = tolerances.optimality <= Tolerances().optimality
-        any_gain = ANY_GAIN * max(gain, effect)
-        if is_default and (found := along_a_valley(conditions, is_free, any_gain)):
+        if found := self._along_a_valley(conditions, tolerances):
             return found
         # Variables that passed only because far stiffer ones dwarf them are held to their own effects.
         own = conditions.terms + conditions.curvature
@@ -151,6 +154,18 @@ class _Trial:
         is_suspect = is_uncoupled & (is_flat | is_weak | is_unmoved)
         return off_a_plateau(conditions, is_suspect, start, max(effect, gain)) if is_suspect.any() else None
 
-    def _gain(self, point: Point, start: Vector) -> float:
-        before = probe_values(point.task, start)[0] if self._fun_at_start is None else self._fun_at_start
+    def _along_a_valley(
+        self, conditions: Conditions, tolerances: Tolerances, allowed: float = 0.0
+    ) -> Refutation | None:
+        if tolerances.optimality > Tolerances().optimality:  # the user has asked for a rough answer
+            return None
+        is_free = conditions.is_uncoupled & ~conditions.is_held[: conditions.residual.size]
+        return along_a_valley(conditions, is_free, self._gain, allowed)
+
+    @cached_property
+    def _gain(self) -> float:
+        """How far the solve has changed the objective."""
+        point, before = self.conditions.point, self._fun_at_start
+        if before is None:
+            before = probe_values(point.task, point.task.bounds.clip(point.task.x0))[0]
         return abs(before - point.fun) if math.isfinite(before) else 0.0

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import optimize
 
 from nlpbridge.solvers import Status, kkt_check, solve
 from nlpbridge.solvers.sizes import infer_sizes
@@ -87,3 +88,65 @@ def test_numbers_that_are_not_finite():
 def test_a_real_false_success():
     outcome = solve("Newton-CG", separable(lambda x: x, np.ones_like, np.zeros_like, [0.7, 0.5]))
     assert outcome.raw.success and not outcome.success
+
+
+def valley(steepness, x0, bend=0.0):
+    """Its floor is `x[1] = x[0] + bend * (x[0] - 1)²`, and its minimum is at (1, 1)."""
+
+    def across(x):
+        return x[1] - x[0] - bend * (x[0] - 1) ** 2
+
+    def gradient(x):
+        return 2 * steepness * across(x) * np.array([-1 - 2 * bend * (x[0] - 1), 1]) + [2 * (x[0] - 1), 0]
+
+    return problems.task(Dense(2, lambda x: steepness * across(x) ** 2 + (x[0] - 1) ** 2, gradient, None), x0)
+
+
+@pytest.mark.parametrize("claim", [Status.SOLVED, Status.FAILED])
+@pytest.mark.parametrize("error", [0.003, 0.3])
+@pytest.mark.parametrize("off_the_floor", [0, 5e-7])
+def test_a_point_short_of_a_narrow_valleys_end(claim, error, off_the_floor):
+    task = valley(1e6, [2, 1], bend=1.0)
+    found = verdict(task, [1 + error, 1 + error + error**2 + off_the_floor], claim=claim)
+    assert not found.success
+    assert verdict(task, [1 + 1e-9, 1], claim=claim).success
+
+
+def test_gradients_that_cancel_across_a_smooth_valley_do_not_hide_its_slope():
+    time = np.arange(50.0, 130.0, 5.0)
+
+    def model(b):
+        return b[0] * np.exp(b[1] / (time + b[2]))
+
+    def gradient(b):
+        slopes = np.array([1 / b[0] + 0 * time, 1 / (time + b[2]), -b[1] / (time + b[2]) ** 2])
+        return 2 * slopes @ (model(b) * (model(b) - data))
+
+    data = model([0.0056, 6181, 345])
+    task = problems.task(Dense(3, lambda b: np.sum((model(b) - data) ** 2), gradient, None), [0.02, 4000, 250])
+    floor = optimize.least_squares(lambda b: model([0.01, *b]) - data, [5700, 330], xtol=1e-15, ftol=1e-15).x
+    for off_the_floor in np.geomspace(1e-7, 3e-6, 8):
+        assert not verdict(task, [0.01, floor[0] * (1 + off_the_floor), floor[1]], claim=Status.FAILED).success
+
+
+def test_the_lowest_point_of_a_crease_is_not_refuted_by_a_step_within_the_tolerance():
+    def objective(x):
+        return np.hypot(x[1] - x[0], 1e-7) + 1e-6 * (x[0] - 1) ** 2
+
+    def gradient(x):
+        return (x[1] - x[0]) / np.hypot(x[1] - x[0], 1e-7) * np.array([-1, 1]) + [2e-6 * (x[0] - 1), 0]
+
+    assert verdict(problems.task(Dense(2, objective, gradient, None), [2, 3]), [1, 1 + 5e-7]).success
+
+
+def test_a_variable_far_below_its_size_excuses_no_other():
+    def objective(x):
+        return (x[0] * np.exp(x[1]) - 1) ** 2 + (x[1] - 35) ** 2 + (x[2] - 1) ** 2
+
+    def gradient(x):
+        error = 2 * (x[0] * np.exp(x[1]) - 1) * np.exp(x[1])
+        return [error, error * x[0] + 2 * (x[1] - 35), 2 * (x[2] - 1)]
+
+    task = problems.task(Dense(3, objective, gradient, None), [1, 15, 2])
+    assert not verdict(task, [np.exp(-30), 30, 1]).success
+    assert verdict(task, [np.exp(-35), 35, 1]).success

@@ -33,6 +33,12 @@ def flat(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0].reshape(-1) if len(tensors) == 1 else torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
+def irregular_weights(like: Tensor) -> Tensor:
+    """Positive weights, of which no sum with slopes vanishes by accident. They take no random numbers."""
+    counter = torch.arange(like.numel(), dtype=torch.float64, device=like.device)
+    return (2 + counter.sin()).view(like.shape).to(like.dtype)
+
+
 def vjp(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], weights: Sequence[Tensor], create_graph: bool = False
 ) -> list[Tensor]:

@@ -22,6 +22,22 @@ class Finding(NamedTuple):
     category: type[Warning]
 
 
+def slower_route(name: str, reason: str, is_recorded: bool) -> str:
+    if not is_recorded:
+        return f"{faults.subject(name)} runs on the eager engine, which is slower and dense: {reason}."
+    return (
+        f"{faults.subject(name)} is compiled along the path that it takes at the start. Its derivatives count as "
+        f"dense, and any other path runs on the slower eager engine: {reason}."
+    )
+
+
+def unsteady(name: str) -> str:
+    return (
+        f"{faults.subject(name)} does other tensor operations, or uses other numbers, each time that it is run, so it "
+        "is compiled again for each solve. Keep counters and logs in Python, or pass recheck=False."
+    )
+
+
 def findings(name: str, result: Node) -> Iterator[Finding]:
     subject = faults.subject(name)
     steps: dict[Node, Node] = {}  # for each node without a derivative, the rounding of a variable that it comes from

@@ -2,7 +2,7 @@
 
 A compiled function is NaN throughout where a guard fails. It is then run in plain PyTorch, and if that gives numbers,
 values and derivatives come from a second engine, on which the function is eager. Both engines' entries are placed in
-one pattern: the compiled one, filled in wherever a function that is known to branch could reach.
+one pattern (common_patterns.py).
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from torch import Tensor
 from nlpbridge.compiler.capture import faults
 from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.capture.user import UserFunction
+from nlpbridge.compiler.common_patterns import CommonPatterns
 from nlpbridge.compiler.evaluator import BoundEvaluator
 from nlpbridge.compiler.pipeline import Build, params_by_node, with_eager
 from nlpbridge.compiler.plain_run import PlainFunctions
-from nlpbridge.compiler.stages.stage import full_rectangle, full_triangle
 from nlpbridge.errors import ModelError
 from nlpbridge.jit.trampoline import as_vector
-from nlpbridge.nlp import Evaluator, Indices, Mask, Structure, Vector
+from nlpbridge.nlp import Evaluator, Mask, Structure, Vector
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +54,8 @@ class Engines:
         self.branching = [name for name in self.rows if recording.captured[name].branch]
         self._eager = set(self.branching)
         self._fallback: Build | None = None
-        self._patterns: dict[str, Structure] = {}
-        self._places: dict[tuple[str, bool], tuple[Structure, Indices, Mask]] = {}
+        self._branching_users = [user for user in plain.users if user.name in self._eager]
+        self.patterns = CommonPatterns(built.engine, [self.rows[name] for name in self.branching])
 
     def evaluator(self, params: Sequence[Tensor]) -> Evaluator:
         compiled = BoundEvaluator(self.built.engine, params_by_node(params))
@@ -84,61 +84,21 @@ class Engines:
             return self._fallback
 
     def pattern(self, name: str) -> Structure:
-        if name not in self._patterns:
-            rows, columns = self._filled_in(name)
-            rows.flags.writeable = columns.flags.writeable = False
-            self._patterns[name] = rows, columns
-        return self._patterns[name]
-
-    def _filled_in(self, name: str) -> Structure:
-        engine = self.built.engine
-        if name == "hessian" and self.branching:
-            triangle = full_triangle(np.arange(engine.n))
-            self.gradcheck(2)
-            return triangle
-        compiled, dense = engine.structure(name), np.flatnonzero(self.branching_rows())
-        if name == "hessian" or not dense.size:
-            return compiled
-        both = self._keys(compiled), self._keys(full_rectangle(dense, np.arange(engine.n)))
-        return np.divmod(np.union1d(*both), engine.n)
-
-    def gradcheck(self, order: int) -> None:
-        for user in self.plain.users:
-            if user.name in self.branching:
-                user.gradcheck(order)
-
-    def branching_rows(self) -> Mask:
-        found = np.zeros(1 + self.built.engine.m, bool)
-        for name in self.branching:
-            found[self.rows[name].start + 1 : self.rows[name].stop + 1] = True
-        return found[1:]
-
-    def _keys(self, structure: Structure) -> Indices:
-        return structure[0].astype(np.int64) * self.built.engine.n + structure[1]
+        found = self.patterns.of(name)
+        for user in self._branching_users if name == "hessian" else ():
+            user.gradcheck(2)
+        return found
 
     def placed(self, name: str, built: Build, values: Vector, out: Vector | None) -> Vector:
         """One engine's entries of the Jacobian or the Hessian, in the common pattern."""
-        own, pattern, key = built.engine.structure(name), self.pattern(name), (name, built is self.built)
-        known = self._places.get(key)
-        if known is None or known[0] is not own:
-            keys, wanted = self._keys(pattern), self._keys(own)
-            inside = np.isin(wanted, keys)
-            known = self._places[key] = own, np.searchsorted(keys, wanted[inside]), inside
-        _, places, inside = known
-        if len(places) < len(values):
-            if (np.abs(values[~inside]) > 0).any():
-                culprits = " or ".join(map(faults.function_label, sorted(self._eager.difference(self.branching))))
-                raise ModelError(
-                    f"At this point {culprits} takes a branch that seemed only to raise, and its derivatives there do "
-                    "not fit the sparsity pattern. Solve again, or call refresh(), for a pattern that covers it."
-                )
-            values = values[inside]
-        out = np.empty(len(pattern[0])) if out is None else out
-        if out.shape != pattern[0].shape:
-            raise ValueError(f"out must be a vector of length {len(pattern[0])}.")
-        out.fill(0.0)
-        out[places] = values
-        return out
+        placed = self.patterns.placed(name, built.engine, values, out)
+        if placed is None:
+            culprits = " or ".join(map(faults.function_label, sorted(self._eager.difference(self.branching))))
+            raise ModelError(
+                f"At this point {culprits} takes a branch that seemed only to raise, and its derivatives there do "
+                "not fit the sparsity pattern. Solve again, or call refresh(), for a pattern that covers it."
+            )
+        return placed
 
 
 class GuardedEvaluator:
@@ -168,7 +128,13 @@ class GuardedEvaluator:
             self._next_pause = 0  # a whole point has gone by without a failure
         if self._off_path:
             return self._serving(self._off_path, x)
-        failed = (self._failed_objective(x) if objective else []) + (self._failed_constraints(x) if constraints else [])
+        try:
+            failed = self._failed_objective(x) if objective else []
+            failed = failed + self._failed_constraints(x) if constraints else failed
+        except (IndexError, RuntimeError):
+            if not self._may_raise:
+                raise
+            failed = self._engines.branching
         if failed and self._may_pause:
             self._off_path, self._point = failed, as_vector(x, self.n, "x").tobytes()
             self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause + 1, LONGEST_PAUSE)
@@ -177,22 +143,12 @@ class GuardedEvaluator:
     def _failed_objective(self, x: Vector) -> list[str]:
         if not (self._objective or self._may_raise):
             return []
-        try:
-            return self._objective if math.isnan(self._compiled.objective(x)) else []
-        except (IndexError, RuntimeError):
-            if not self._may_raise:
-                raise
-            return self._engines.branching
+        return self._objective if math.isnan(self._compiled.objective(x)) else []
 
     def _failed_constraints(self, x: Vector) -> list[str]:
         if not (self._constraints or self._may_raise):
             return []
-        try:
-            values = self._compiled.constraints(x)
-        except (IndexError, RuntimeError):
-            if not self._may_raise:
-                raise
-            return self._engines.branching
+        values = self._compiled.constraints(x)
         if not math.isnan(sum(values[self._first_rows].tolist())):
             return []
         return [name for name in self._constraints if np.isnan(values[self._engines.rows[name]]).all()]
@@ -238,7 +194,7 @@ class GuardedEvaluator:
         return self._engines.pattern("hessian")
 
     def linear_rows(self) -> Mask:
-        return self._compiled.linear_rows() & ~self._engines.branching_rows()
+        return self._compiled.linear_rows() & ~self._engines.patterns.dense_rows
 
     def is_quadratic(self) -> bool:
         return not self._engines.branching and self._compiled.is_quadratic()

@@ -21,7 +21,7 @@ from nlpbridge.compiler.capture.digest import Known
 from nlpbridge.compiler.capture.function_mode import Function
 from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.capture.user import UserFunction
-from nlpbridge.compiler.findings import findings
+from nlpbridge.compiler.findings import findings, slower_route, unsteady
 from nlpbridge.compiler.guards import Engines
 from nlpbridge.compiler.pipeline import Build, Recording, build, run_passes
 from nlpbridge.compiler.plain_run import PlainFunctions, Probe, Values
@@ -300,28 +300,17 @@ class Model:
         """Test the derivatives that autograd supplies, announce or refuse the eager engine, and give other warnings."""
         eager, captured = capture.recording.not_compiled, capture.recording.captured
         for user in capture.plain.users:
-            name, subject = user.name, faults.subject(user.name)
-            reason = eager.get(name)
+            name, reason = user.name, eager.get(user.name, "")
             if reason and self._route == "compiled":
-                raise ModelError(f'{subject} cannot be compiled: {reason}. Or pass engine="auto".')
+                raise ModelError(f'{faults.subject(name)} cannot be compiled: {reason}. Or pass engine="auto".')
             if name in eager or user.needs.gradcheck:
                 user.gradcheck_near(*near())
             elif user.needs.custom_functions:
                 user.locate(*near())
-            if reason and name in captured:
-                self._announce(
-                    name,
-                    f"{subject} is compiled along the path that it takes at the start. Its derivatives count as dense, "
-                    f"and any other path runs on the slower eager engine: {reason}.",
-                )
-            elif reason:
-                self._announce(name, f"{subject} runs on the eager engine, which is slower and dense: {reason}.")
+            if reason:
+                self._announce(name, slower_route(name, reason, is_recorded=name in captured))
             if name in captured and name in capture.probe.unsteady:
-                self._announce(
-                    (name, "unsteady"),
-                    f"{subject} does other tensor operations, or uses other numbers, each time that it is run, so it "
-                    "is compiled again for each solve. Keep counters and logs in Python, or pass recheck=False.",
-                )
+                self._announce((name, "unsteady"), unsteady(name))
             for message, category in findings(name, captured[name].value) if name in captured else ():
                 self._announce(message, message, category)
 

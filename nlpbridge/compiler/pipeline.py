@@ -179,7 +179,7 @@ def _record(
             except faults.NotCapturable as reason:
                 eager[name] = str(reason)
         if name in eager or captured[name].branch:
-            why = eager[name] or "it was asked for" if name in eager else captured[name].branch
+            why = (eager[name] or "it was asked for") if name in eager else captured[name].branch
             logger.debug("slower route: %s runs on the eager engine: %s", name, why)
             function.needs.expect_any_branch(name)
             function.fill_caches(variables, params)

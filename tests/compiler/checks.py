@@ -104,3 +104,16 @@ def check(rows, x0, *others, route="native", tolerance=1e-9):
         for x in (x0, *others):
             assert_matches_autograd(problem, rows, x, tolerance)
     return problem
+
+
+class Cube(torch.autograd.Function):
+    """Its forward pass leaves PyTorch, so only its own backward pass can differentiate it."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return torch.from_numpy(x.detach().numpy() ** 3)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * ctx.saved_tensors[0] ** 2 * grad

@@ -7,20 +7,9 @@ import pytest
 import torch
 
 import nlpbridge as nb
-from tests.compiler.checks import random
+from tests.compiler.checks import Cube, random
 
 HERE = r"\S*test_cliffs.py:\d+"
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, adjoint):
-        return 3 * adjoint * ctx.saved_tensors[0] ** 2
 
 
 def in_a_loop(x):

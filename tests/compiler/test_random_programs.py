@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.jit import routines
-from tests.compiler.checks import ROUTES, check, random
+from tests.compiler.checks import ROUTES, Cube, check, random
 
 SIZE = 6
 MATRIX, INDEX = random(SIZE, SIZE) / 2, torch.tensor([4, 0, 0, 5, 2, 4])
@@ -26,17 +26,6 @@ def within_one(x):
 
 def truth(x):
     return (x > 0.1).double()
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return torch.from_numpy(x.detach().numpy() ** 3)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 3 * ctx.saved_tensors[0] ** 2 * grad
 
 
 def written(a, b):

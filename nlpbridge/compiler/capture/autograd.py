@@ -21,16 +21,11 @@ from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.arguments import Copies, lent
 from nlpbridge.compiler.capture.custom import Check, CustomCall, is_our_own, is_reentrant_checkpoint
 from nlpbridge.compiler.capture.fast_path import EMPTY_TABLE, PLAIN_TABLE, CallTable, FastMode
-from nlpbridge.compiler.capture.function_mode import (
-    EXPORTS,
-    Function,
-    FunctionMode,
-    Needs,
-    run_plainly,
-    writes,
-)
+from nlpbridge.compiler.capture.function_mode import EXPORTS, Function, FunctionMode, writes
+from nlpbridge.compiler.capture.needs import Needs
 from nlpbridge.compiler.capture.precision import ATOMS, is_wide, tensors_in
 from nlpbridge.compiler.capture.torch_internals import names
+from nlpbridge.compiler.capture.values import run_plainly
 from nlpbridge.errors import ModelError
 
 # These cut the graph, or change how it is made.

@@ -13,8 +13,9 @@ from torch.utils.checkpoint import CheckpointFunction
 from nlpbridge.compiler.capture import torch_internals
 from nlpbridge.compiler.capture.breakdowns import BreakdownWatch, note_breakdown
 from nlpbridge.compiler.capture.fast_path import PLAIN_TABLE, FastMode
-from nlpbridge.compiler.capture.function_mode import FunctionMode, Needs
+from nlpbridge.compiler.capture.function_mode import FunctionMode
 from nlpbridge.compiler.capture.gradcheck import Gradcheck, describe_call
+from nlpbridge.compiler.capture.needs import Needs
 
 Check = Callable[[int], None]  # raises unless the derivative of that order is right
 

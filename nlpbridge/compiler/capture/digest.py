@@ -12,7 +12,6 @@ import hashlib
 import marshal
 from collections.abc import Sequence
 from functools import cache
-from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 from weakref import ref
 
@@ -22,7 +21,15 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.arguments import Copies, new_positions
-from nlpbridge.compiler.capture.function_mode import ABOUT_THE_OBJECT, EXPORTS, FunctionMode, Needs, describe, writes
+from nlpbridge.compiler.capture.function_mode import (
+    ABOUT_THE_OBJECT,
+    EXPORTS,
+    FunctionMode,
+    describe,
+    is_permanent,
+    writes,
+)
+from nlpbridge.compiler.capture.needs import Needs
 from nlpbridge.compiler.capture.precision import WIDER, is_wide, tensors_in
 
 _ATOMS = frozenset({int, float, bool, complex, str, type(None), type(...)})
@@ -31,7 +38,6 @@ _LARGE = 4096  # entries, from which on it pays to hash only the part of a const
 _CALLS_PER_BLOCK = 10_000
 _WORDS_PER_FOLD = 1024
 
-_LASTING = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _LABELS: dict[Any, str] = {}  # of the calls that need no special treatment
 
 # By `id`: a weak reference, what stands for the tensor in a digest, whether it varies, and the run that made it.
@@ -115,7 +121,7 @@ class DigestMode(FunctionMode):
         name, label, is_ordinary = describe(func)
         if name in _UNNOTED or (name == "__getitem__" and self._is_part_of_a_constant(*args)):
             return self.handle(name, is_ordinary, func, args, kwargs)
-        if is_ordinary and (isinstance(func, _LASTING) or torch_internals.is_tensor_method(func)):
+        if is_ordinary and (is_permanent(func)):
             _LABELS[func] = label
         self._varies = False
         call = [label, *self._tokens(args)]

@@ -14,14 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from nlpbridge.compiler.capture.function_mode import (
-    FunctionMode,
-    Needs,
-    describe,
-    is_only_rewritten,
-    is_permanent,
-    writes,
-)
+from nlpbridge.compiler.capture.function_mode import FunctionMode, describe, is_only_rewritten, is_permanent, writes
+from nlpbridge.compiler.capture.needs import Needs
 from nlpbridge.compiler.capture.precision import ATOMS, WIDER, is_wide
 from nlpbridge.compiler.capture.rewrites import REWRITES
 from nlpbridge.compiler.capture.torch_internals import names

@@ -20,7 +20,8 @@ from nlpbridge.autograd_products import Linearization
 from nlpbridge.compiler.capture.autograd import AutogradMode, run_with_autograd
 from nlpbridge.compiler.capture.blocks import independent_blocks
 from nlpbridge.compiler.capture.custom import CustomCall
-from nlpbridge.compiler.capture.function_mode import Function, Needs
+from nlpbridge.compiler.capture.function_mode import Function
+from nlpbridge.compiler.capture.needs import Needs
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.loops.implicit import attach
 from nlpbridge.loops.inverse import ConvergenceError, group_inverse

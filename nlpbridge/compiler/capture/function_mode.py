@@ -12,11 +12,9 @@ follows the conventions by itself is later run without it.
 
 from __future__ import annotations
 
-import logging
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
@@ -27,14 +25,12 @@ from torch.overrides import TorchFunctionMode
 
 from nlpbridge import process
 from nlpbridge.compiler.capture import faults, patches, scripts, torch_internals
-from nlpbridge.compiler.capture.arguments import Changed, device_of, lent, plain_copy
 from nlpbridge.compiler.capture.device_indices import IndexCheck
-from nlpbridge.compiler.capture.precision import WIDER, Lasting, Precision, is_wide, tensors_in
+from nlpbridge.compiler.capture.needs import Needs
+from nlpbridge.compiler.capture.precision import WIDER, Precision, holds_tensors, is_wide
 from nlpbridge.compiler.capture.rewrites import AVOIDING_CUDNN, REWRITES, is_on_a_device
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir.graph import Line
-
-logger = logging.getLogger(__name__)
 
 Function = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
 
@@ -74,48 +70,6 @@ _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, Wrapp
 _MORE_THAN_REWRITTEN = (_REWRITES_SEEN_IN_VALUES, _FROM_DATA, _AMBIGUOUS, _WRITING, _FLAGS, ABOUT_THE_OBJECT)
 
 
-@dataclass
-class Needs:
-    """What a function has been seen to need, beyond plain PyTorch without gradients."""
-
-    function_mode: bool = False  # its values differ, or may differ, without the mode
-    autograd: bool = False  # it calls autograd.grad itself
-    numpy_operands: bool = False  # it combines tensors with NumPy arrays
-    gradcheck: bool = False  # a gradcheck of the whole function, even if it is compiled
-    many_operations: bool = False  # it is long, but has been seen to end
-    module_hooks: bool = False  # PyTorch's hooks store tensors in its modules
-    hidden_operations: bool = False  # some bypass the function mode, as TorchScript's do
-    narrow_script: bool = False  # TorchScript has failed in it, perhaps for having float32 weights
-    index_check: bool = False  # its arguments or its result are on a device
-    custom_functions: bool = False  # even when compiled, it calls the user's code
-    changed_arguments: Changed | None = None  # None if it may change any of them
-    context: Any = None  # its in_context.Context, once there is a point at which to check it
-    wide_weights: Lasting = field(default_factory=dict)
-    # By line and turn, the generator's state before each draw of random numbers. Every run must find the same.
-    draws: dict[tuple[Line, int], int] = field(default_factory=dict)
-
-    def learns_from(self, error: BaseException) -> bool:
-        """Whether another run may do without this error."""
-        if self.narrow_script or not scripts.is_from_a_script(error):
-            return False
-        self.narrow_script = self.function_mode = self.hidden_operations = True
-        return True
-
-    def note_device(self, name: str, tensors: Sequence[Tensor]) -> None:
-        if device_of(tensors) is not None:
-            self.index_check = True
-            self.require_function_mode(name, "runs on a device, where its indices must be checked")
-
-    def expect_any_branch(self, name: str) -> None:
-        self.changed_arguments = None
-        self.require_function_mode(name, "may take a branch that has not been seen")
-
-    def require_function_mode(self, name: str, reason: str) -> None:
-        if not self.function_mode:
-            self.function_mode = True
-            logger.debug("%s needs the function mode in every plain run, as it %s", faults.function_label(name), reason)
-
-
 def call_name(func: Any) -> str:
     """The name of a function, or of the property that it reads."""
     name = getattr(func, "__name__", "")
@@ -135,7 +89,9 @@ def is_permanent(func: Any) -> bool:
     """Whether it is one of PyTorch's own functions, so that a table of those that have been met stays small."""
     if isinstance(func, _BUILT_IN):
         return True
-    return type(func) is FunctionType and func.__module__.startswith("torch.") and "<locals>" not in func.__qualname__
+    return (
+        type(func) is FunctionType and str(func.__module__).startswith("torch.") and "<locals>" not in func.__qualname__
+    )
 
 
 def is_only_rewritten(name: str) -> bool:
@@ -162,6 +118,7 @@ class FunctionMode(TorchFunctionMode):
         self.most_operations = MAX_OPERATIONS
         self.draws, self.has_new_draws, self.is_drawing = 0, False, False
         self.operations = 0
+        self.change = ""  # the first thing that the function did for which the mode changed its values
         self._turns: Counter[Line] | None = None
 
     def run(self, function: Callable[..., Any], *arguments: Any, first_run: bool = False) -> Any:
@@ -192,6 +149,7 @@ class FunctionMode(TorchFunctionMode):
 
     def changes_values(self, reason: str) -> None:
         """Note that the function's values would differ without the mode."""
+        self.change = self.change or reason
         self.needs.require_function_mode(self.name, reason)
 
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -231,7 +189,7 @@ class FunctionMode(TorchFunctionMode):
         return self.handle(name, is_ordinary, func, args, kwargs)
 
     def handle(self, name: str, is_ordinary: bool, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        """Make a call by the conventions. This runs for every operation, so the usual case takes no detour."""
+        """Make a call by the conventions."""
         kwargs = kwargs or {}
         if not is_ordinary:
             if name in ABOUT_THE_OBJECT:
@@ -307,7 +265,7 @@ class FunctionMode(TorchFunctionMode):
         if name in _NARROWING_CASTS:
             self.changes_values("casts to a lower precision")
             return getattr(Tensor, _NARROWING_CASTS[name])
-        if name in _FROM_DATA and args and not any(True for _ in tensors_in(args[:1])):
+        if name in _FROM_DATA and args and not holds_tensors(args[0]):
             return func
         if name in REWRITES:
             if name in _REWRITES_SEEN_IN_VALUES:
@@ -346,52 +304,3 @@ class FunctionMode(TorchFunctionMode):
             return self.observe(name, func, args, kwargs).to(wide)
         except (TypeError, RuntimeError):
             return result.to(wide)
-
-
-def run_plainly(
-    name: str,
-    function: Function,
-    needs: Needs,
-    variables: Sequence[Tensor],
-    params: Sequence[Tensor],
-    mode: FunctionMode | None = None,
-) -> Tensor:
-    """The function's value, with no graph behind it. It gets copies, which it may overwrite."""
-    try:
-        return _run_plainly(name, function, needs, variables, params, mode)
-    except RuntimeError as error:
-        if not needs.learns_from(error):
-            raise
-    return _run_plainly(name, function, needs, variables, params, mode)
-
-
-def _run_plainly(
-    name: str,
-    function: Function,
-    needs: Needs,
-    variables: Sequence[Tensor],
-    params: Sequence[Tensor],
-    mode: FunctionMode | None,
-) -> Tensor:
-    if mode is None and (needs.function_mode or needs.numpy_operands or needs.module_hooks):
-        mode = FunctionMode(name, needs)
-        mode.precision.lasting = needs.wide_weights
-
-    def call(own_variables: list[Tensor], own_params: list[Tensor]) -> Tensor:
-        if needs.autograd:
-            own_variables = [leaf.requires_grad_().clone() for leaf in own_variables]
-        if mode is None:
-            return function(own_variables, own_params)
-        result = None
-        try:
-            result = mode.run(function, own_variables, own_params)
-            return result
-        finally:
-            mode.precision.hand_back(result)
-
-    with torch_internals.outside_inference():
-        torch.set_grad_enabled(needs.autograd)  # until the block ends
-        result = lent((variables, params), None if needs.autograd else needs.changed_arguments, plain_copy, call)
-    if mode is not None and mode.has_new_draws:  # a second run shows whether they repeat
-        run_plainly(name, function, needs, variables, params)
-    return result.detach().double()

@@ -20,8 +20,9 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture import faults
 from nlpbridge.compiler.capture.autograd import AutogradMode, run_with_autograd
-from nlpbridge.compiler.capture.function_mode import Function, Needs
+from nlpbridge.compiler.capture.function_mode import Function
 from nlpbridge.compiler.capture.gradcheck import Gradcheck
+from nlpbridge.compiler.capture.needs import Needs
 from nlpbridge.errors import ModelError
 
 logger = logging.getLogger(__name__)

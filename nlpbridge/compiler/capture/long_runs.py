@@ -12,7 +12,8 @@ from functools import lru_cache
 from typing import Any
 
 from nlpbridge.compiler.capture import faults
-from nlpbridge.compiler.capture.function_mode import MAX_OPERATIONS, FunctionMode, Needs
+from nlpbridge.compiler.capture.function_mode import MAX_OPERATIONS, FunctionMode
+from nlpbridge.compiler.capture.needs import Needs
 
 OPERATIONS_BETWEEN_LOOKS = 10_000
 # A `for` loop nearly always ends. A `while` loop may not, so it is given up sooner.

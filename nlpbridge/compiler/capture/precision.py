@@ -40,6 +40,10 @@ def tensors_in(values: Any) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
+def holds_tensors(data: Any) -> bool:
+    return any(True for _ in tensors_in([data]))
+
+
 def is_wide(values: Any) -> bool:
     """Whether all of these can be used as they are."""
     for value in values:
@@ -76,7 +80,7 @@ class Precision:
 
     def __init__(self, keeps_graph: bool) -> None:
         self._keeps_graph = keeps_graph
-        self.why_widened = ""  # what the function does, if anything has been
+        self.why_widened = ""  # what the function did to need it, if anything has been widened
         self.lasting: Lasting | None = None  # if given, the copies of weights and large constants serve many runs
         self.dtype_read: torch.dtype | None = None  # the plain dtype of a tensor whose `dtype` was just asked for
         self._widened: dict[int, tuple[Tensor, int, Tensor]] = {}

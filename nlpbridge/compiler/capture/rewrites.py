@@ -11,15 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nlpbridge.compiler.capture.corrections import indices, matrices, zeros
 from nlpbridge.compiler.capture.corrections.scope import is_left_to_autograd
+from nlpbridge.compiler.capture.precision import holds_tensors
 
 Rewrite = Callable[..., Any]
 
 # cuDNN's kernels for these have no second derivative, and no formula that would show their pattern.
 AVOIDING_CUDNN = ("lstm", "gru", "rnn_tanh", "rnn_relu", "grid_sample", "grid_sampler")
-
-
-def _holds_tensors(data: Any) -> bool:
-    return isinstance(data, Tensor) or (isinstance(data, list | tuple) and any(map(_holds_tensors, data)))
 
 
 def _stacked(data: Any, device: torch.device) -> Tensor:
@@ -32,7 +29,7 @@ def _stacked(data: Any, device: torch.device) -> Tensor:
 
 def _from_data(func: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
     """`torch.tensor([x[0], x[1]])` would copy the values and lose their history."""
-    if not _holds_tensors(data) or (isinstance(data, Tensor) and func.__name__ != "tensor"):
+    if not holds_tensors(data) or (isinstance(data, Tensor) and func.__name__ != "tensor"):
         return func(data, *args, **kwargs)
     device = kwargs.get("device")
     if isinstance(data, Tensor):
@@ -44,7 +41,7 @@ def _from_data(func: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _new_tensor(func: Any, like: Tensor, data: Any, **kwargs: Any) -> Tensor:
-    if not _holds_tensors(data):
+    if not holds_tensors(data):
         return func(like, data, **kwargs)
     return _from_data(torch.tensor, data, **{"dtype": like.dtype, "device": like.device, **kwargs})
 

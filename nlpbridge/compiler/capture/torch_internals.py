@@ -149,11 +149,6 @@ def function_of(node: Any) -> type:
     return node._forward_cls
 
 
-def is_tensor_method(func: Any) -> bool:
-    """Whether it is one of those that are written in Python."""
-    return getattr(func, "__module__", "") == "torch._tensor"
-
-
 def bypasses_function_mode(outer_modes: int) -> bool:
     """Whether the operation that is being dispatched does, as TorchScript's do. The mode was pushed on `outer_modes`.
 

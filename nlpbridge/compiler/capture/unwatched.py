@@ -24,8 +24,9 @@ from nlpbridge.compiler.capture import faults, torch_internals
 from nlpbridge.compiler.capture.autograd import ABOUT_THE_GRAPH, AutogradMode
 from nlpbridge.compiler.capture.corrections.indices import may_repeat
 from nlpbridge.compiler.capture.custom import Check
-from nlpbridge.compiler.capture.function_mode import Function, Needs, writes
-from nlpbridge.compiler.capture.precision import tensors_in
+from nlpbridge.compiler.capture.function_mode import Function, writes
+from nlpbridge.compiler.capture.needs import Needs
+from nlpbridge.compiler.capture.precision import holds_tensors, tensors_in
 from nlpbridge.compiler.capture.torch_internals import names
 
 # Their rewrites change only second derivatives, and first ones that would be NaN.
@@ -52,13 +53,11 @@ class Survey(AutogradMode):
         for leaf in tensors_in(arguments):
             self._mark(leaf)
         result = super().run(function, *arguments, first_run=first_run)
+        if self.change:
+            self._object(f"it {self.change}")
         if self._shapes.has_hidden_operations:
             self._object("it runs TorchScript")
         return result
-
-    def changes_values(self, reason: str) -> None:
-        super().changes_values(reason)
-        self._object(f"it {reason}")
 
     def apply_custom(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._object("it calls an autograd.Function")
@@ -144,7 +143,7 @@ def _has_the_same_gradient(name: str, args: Sequence[Any], kwargs: dict[str, Any
     if name == "__setitem__":
         return not may_repeat(args[1])
     if name in _SAME_WITHOUT_TENSOR_DATA:
-        return not any(True for _ in tensors_in([args[1:], list(kwargs.values())]))
+        return not holds_tensors([args[1:], list(kwargs.values())])
     return name in _SAME_GRADIENT and kwargs.get("dtype") is None
 
 

@@ -17,10 +17,13 @@ from nlpbridge.compiler.capture.breakdowns import BreakdownWatch, is_raised_by_a
 from nlpbridge.compiler.capture.custom import Check
 from nlpbridge.compiler.capture.digest import DigestMode, Known
 from nlpbridge.compiler.capture.function import Captured, capture, check_result
-from nlpbridge.compiler.capture.function_mode import Function, Needs, run_plainly
+from nlpbridge.compiler.capture.function_mode import Function
 from nlpbridge.compiler.capture.in_context import Context
+from nlpbridge.compiler.capture.needs import Needs
 from nlpbridge.compiler.capture.unwatched import Survey, run_unwatched
+from nlpbridge.compiler.capture.values import run_plainly
 from nlpbridge.compiler.ir.graph import Graph
+from nlpbridge.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +73,7 @@ class UserFunction:
                 raise
             value = torch.tensor(math.nan, dtype=torch.float64)
         earlier, self._digest = self._digest, mode.digest()
-        if self._is_unwatched and self._digest != earlier:
+        if self._is_unwatched and (self._digest != earlier or mode.change):
             self._is_unwatched = None
         return value, self._digest
 
@@ -93,7 +96,11 @@ class UserFunction:
         if self.is_watched or not self._has_run_with_autograd:
             return self.to_second_order(variables, params)
         survey = Survey(self.name, self.needs, [*variables, *params], self._custom_gradchecks)
-        result = self._run(survey, variables, params)
+        try:
+            result = self._run(survey, variables, params)
+        except ModelError:  # either the survey's dispatch mode is at fault, or this is raised again
+            self._is_unwatched = False
+            return self.to_second_order(variables, params)
         self._is_unwatched = not survey.objection
         if survey.objection:
             logger.debug("slower route: each call in %s is watched, as %s", self.name, survey.objection)

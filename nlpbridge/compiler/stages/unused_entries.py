@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from nlpbridge.autograd_products import irregular_weights
 from nlpbridge.compiler.capture import torch_internals
 from nlpbridge.compiler.capture.torch_internals import names
 
@@ -52,7 +53,7 @@ class _Gate:
             return None
         if self._gating.is_settling and self._is_pointwise and not self._selects:
             # An operand is used wherever the result is, even if the slope happens to be zero at this point.
-            return _irregular(adjoint).masked_fill(self._unused, 0.0)
+            return irregular_weights(adjoint).masked_fill(self._unused, 0.0)
         return torch.where(self._unused & ~adjoint.isfinite(), 0.0, adjoint)
 
 
@@ -72,7 +73,7 @@ class Gating(TorchFunctionMode):
         if not isinstance(result, Tensor) or result.grad_fn is None or torch_internals.under_func_transform():
             return result
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        if "inplace" in kwargs and kwargs["inplace"] or any(torch_internals.is_alias(result, x) for x in tensors):
+        if kwargs.get("inplace") or any(torch_internals.is_alias(result, x) for x in tensors):
             return result
         is_pointwise = _is_pointwise(name) and all(_broadcasts(x, result) for x in tensors)
         fixed = [x == 0 for x in tensors if not x.requires_grad] if name in _PRODUCTS else []
@@ -90,15 +91,8 @@ class Gating(TorchFunctionMode):
         """Find the unused entries."""
         if output.requires_grad:
             self.is_settling = True
-            torch.autograd.grad(output, inputs, _irregular(output), retain_graph=True, allow_unused=True)
+            torch.autograd.grad(output, inputs, irregular_weights(output), retain_graph=True, allow_unused=True)
             self.is_settling = False
-
-
-def _irregular(like: Tensor) -> Tensor:
-    """Weights of which no sum vanishes by cancellation."""
-    return (
-        (2 + torch.arange(like.numel(), dtype=torch.float64, device=like.device).sin()).view(like.shape).to(like.dtype)
-    )
 
 
 def _broadcasts(operand: Tensor, result: Tensor) -> bool:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import nlpbridge as nb
-from nlpbridge.compiler.capture import function, long_runs
+from nlpbridge.compiler.capture import capture_mode, long_runs
 from tests.compiler.capture.checks import ELSEWHERE, START, assert_true_derivatives, constrained
 
 
@@ -102,7 +102,7 @@ def test_the_check_of_an_eager_function_stays_inside_the_bounds():
 
 
 def test_a_long_function_is_captured_whole_after_its_end_is_found(monkeypatch):
-    monkeypatch.setattr(function, "MANY_OPERATIONS", 5)
+    monkeypatch.setattr(capture_mode, "MANY_OPERATIONS", 5)
 
     def rows(x):
         for _ in range(10):
@@ -114,7 +114,7 @@ def test_a_long_function_is_captured_whole_after_its_end_is_found(monkeypatch):
 
 
 def test_a_while_loop_is_given_up_sooner_than_a_for_loop(monkeypatch):
-    monkeypatch.setattr(function, "MANY_OPERATIONS", 40)
+    monkeypatch.setattr(capture_mode, "MANY_OPERATIONS", 40)
     monkeypatch.setattr(long_runs, "OPERATIONS_BETWEEN_LOOKS", 10)
     monkeypatch.setattr(long_runs, "MAX_OPERATIONS_IN_WHILE", 50)
 

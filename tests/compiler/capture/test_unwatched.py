@@ -148,3 +148,14 @@ def test_a_condition_on_params_is_watched():
     for step in range(3):
         problem.gradient(problem.x0 + step)
     assert_allclose(problem.with_params({"cuts": True}).gradient(ELSEWHERE), 2 * np.array(ELSEWHERE))
+
+
+def test_a_write_to_a_varying_number_of_places():
+    def rows(x):
+        y = x.new_zeros(6)
+        chosen = (x > 1.5).nonzero()[:, 0]
+        y[chosen // 6] = x[chosen] ** 2
+        return y
+
+    problem = surveyed(constrained(rows, "eager"))
+    assert_true_jacobian(problem, [2.0, 0, 3, 0, 0, 0])

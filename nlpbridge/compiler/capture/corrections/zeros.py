@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from nlpbridge.autograd_products import irregular_weights, vjp
 from nlpbridge.compiler.capture.autograd_graph import leaves_behind
 from nlpbridge.compiler.capture.corrections.scope import is_left_to_autograd
 
@@ -130,9 +131,7 @@ def square_root(func: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 def _is_stationary(tensor: Tensor, chosen: Tensor) -> bool:
     """Whether the chosen entries have no slope by any leaf of their graph."""
-    leaves = leaves_behind(tensor)
-    weights = 2 + torch.arange(tensor.numel(), dtype=tensor.dtype, device=tensor.device).sin().view(tensor.shape)
-    slopes = torch.autograd.grad(tensor, leaves, weights * chosen, retain_graph=True, materialize_grads=True)
+    slopes = vjp([tensor], leaves_behind(tensor), [irregular_weights(tensor) * chosen])
     return not any(slope.any() for slope in slopes)
 
 

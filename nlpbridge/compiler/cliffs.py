@@ -16,7 +16,7 @@ import numpy as np
 from nlpbridge.compiler.capture.faults import quote_line
 from nlpbridge.compiler.capture.rules.opaque import COUPLING, INDEXING, ORDERING
 from nlpbridge.compiler.ir.graph import FACTORED, Kind, Line, Node, Opaque, toposort
-from nlpbridge.compiler.lowering.partition import is_curved, pass_cost, rank_bounds
+from nlpbridge.compiler.lowering.costs import is_curved, pass_cost, rank_bounds
 from nlpbridge.errors import counted
 
 # A block is large if it takes this many backward passes, and its pattern has this many entries.

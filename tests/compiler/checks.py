@@ -9,16 +9,16 @@ import scipy.sparse as sp
 import torch
 
 import nlpbridge as nb
-from nlpbridge.compiler.capture.rules import linear_algebra
 from nlpbridge.compiler.codegen import kernels
+from nlpbridge.compiler.ir.matrices import routes
 from nlpbridge.compiler.lowering import batching, partition, splitting
 from nlpbridge.compiler.stages import transfer
-from nlpbridge.compiler.stages.dense import matrix_rules, stage
+from nlpbridge.compiler.stages.dense import forward_mode, matrix_rules, stage
 
 # Small problems take the routes meant for large ones when the thresholds are lowered.
 WHOLE_MATRICES = [
-    (linear_algebra, "MODEST", 0),
-    (linear_algebra, "SPARSE_SHARE", 0),
+    (routes, "MODEST", 0),
+    (routes, "SPARSE_SHARE", 0),
     (matrix_rules, "LARGEST_UNSPLIT", 3),
 ]
 ROUTES = {
@@ -34,8 +34,8 @@ ROUTES = {
     "device": [(transfer, "is_remote", lambda device: True)],
     "swept": [
         (transfer, "is_remote", lambda device: True),
-        (stage, "MAX_TANGENTS", 0),
-        (stage, "FEW_TANGENTS", 0),
+        (forward_mode, "MAX_TANGENTS", 0),
+        (forward_mode, "FEW_TANGENTS", 0),
         (stage, "LARGE", 0),
         *WHOLE_MATRICES,
     ],

@@ -35,6 +35,21 @@ def strided(array: NDArray[Any], shape: Shape, strides: Strides) -> NDArray[Any]
     return np.ndarray(shape, flat.dtype, flat, strides.offset * flat.itemsize, steps)  # checks the bounds
 
 
+def may_overlap(shape: Sequence[int], steps: Sequence[int]) -> bool:
+    """Whether a view may read an entry of its base more than once."""
+    reach = 0
+    for step, length in sorted(zip(steps, shape, strict=True)):
+        if length > 1 and step <= reach:
+            return True
+        reach += step * (length - 1)
+    return False
+
+
+def without_repeats(node: Node) -> Shape:
+    """A view's shape, with length 1 along each axis that it broadcasts."""
+    return tuple(length if step else 1 for length, step in zip(node.shape, node.data.steps, strict=True))
+
+
 def view(base: Node, shape: Shape, steps: Sequence[int], offset: int) -> Node:
     """Entries of `base`, taken in row-major order, at the given strides."""
     steps = tuple([0 if length == 1 else step for length, step in zip(shape, steps, strict=True)])
@@ -69,6 +84,11 @@ def flatten(node: Node) -> Node:
 def permute(node: Node, axes: Sequence[int]) -> Node:
     base, steps, offset = _base_and_strides(node)
     return view(base, tuple(node.shape[axis] for axis in axes), [steps[axis] for axis in axes], offset)
+
+
+def transpose(node: Node) -> Node:
+    """Of its last two axes."""
+    return move_last(node, [-1, -2])
 
 
 def move_last(node: Node, axes: Sequence[int]) -> Node:
@@ -145,6 +165,14 @@ def joined_positions(args: Sequence[Node], picks: Picks) -> NDArray[np.int64]:
     """Positions in the concatenation of the flattened arguments."""
     starts = np.cumsum([0] + [arg.size for arg in args[:-1]])
     return starts[picks.sources] + picks.positions
+
+
+def rearranged(node: Node, args: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """What a view or a gather makes of arrays with the shapes of its arguments."""
+    if node.kind is Kind.VIEW:
+        return strided(args[0], node.shape, node.data)
+    joined = np.concatenate([arg.reshape(-1) for arg in args]) if len(args) > 1 else args[0].reshape(-1)
+    return joined[joined_positions(node.args, node.data)].reshape(node.shape)
 
 
 def concatenate(nodes: Sequence[Node], axis: int) -> Node:

@@ -21,6 +21,7 @@ import numpy as np
 
 from nlpbridge.compiler.ir.graph import FACTORED, Kind, Node, toposort
 from nlpbridge.compiler.ir.reporting import shortened
+from nlpbridge.compiler.lowering.costs import is_curved, pass_cost, rank_bounds, scalar_cost
 from nlpbridge.errors import counted
 
 logger = logging.getLogger(__name__)
@@ -35,19 +36,14 @@ SCALAR_BUDGET = 20_000_000
 # made it, since handing it over means handing over its Jacobian.
 WIDE = 48
 # A wide tensor of up to MODERATE entries leaves its stage after REACH operations. That is enough for the activations
-# and normalisations between two products, yet keeps a long loop after a stage native, where an operation costs far
-# less.
+# and normalisations between two products, yet keeps a long loop after a stage native, which is far faster.
 MODERATE, REACH = 4096, 32
 # More slices or joined pieces than this suggest a Python loop over entries, which costs a stage one call for each.
 FEW_PIECES = 8
 # Costs, in scalar operations of native code: a stage's calls for one node, and the fixed cost of one more stage.
 NODE_COST, STAGE_COST = 2000, 20_000
-BLAS_GAIN = 16  # how many of a large product's operations take the time of one other
 # A dense Hessian in more variables than this is never built.
 MOST_FOR_A_DENSE_HESSIAN = 9000
-_BY_BLAS = FACTORED | {Kind.MATMUL}
-_IN_BLOCKS = FACTORED | {Kind.OPAQUE}
-_PIECEWISE_LINEAR = frozenset({"add", "sub", "relu", "maximum", "minimum", "where", "mask", "abs"})
 
 Users = dict[Node, list[Node | None]]  # None stands for whoever takes the results
 
@@ -71,21 +67,6 @@ def region_of(nodes: list[Node], outputs: Sequence[Node]) -> Region:
     return Region(nodes, list(inputs), list(dict.fromkeys(outputs)))
 
 
-def scalar_cost(node: Node) -> int:
-    """About how many scalar operations the node is."""
-    if node.kind is Kind.MATMUL:
-        return 2 * node.size * node.args[0].shape[-1]
-    if node.kind is Kind.SOLVE:
-        return 2 * node.size * node.shape[1]
-    if node.kind in (Kind.CHOLESKY, Kind.DET, Kind.LOGDET):
-        return 2 * node.args[0].size * node.args[0].shape[-1]
-    if node.kind is Kind.SPARSE:
-        return 2 * node.data.nnz * node.shape[1]
-    if node.kind is Kind.SUM:
-        return node.args[0].size
-    return node.size if node.kind in (Kind.ELEMENTWISE, Kind.CUMSUM) else 0
-
-
 def partition(results: Sequence[Node], given: Sequence[Region]) -> list[Node | Region]:
     """The native nodes and the regions that compute `results`, in an order that they can run in.
 
@@ -105,11 +86,6 @@ def partition(results: Sequence[Node], given: Sequence[Region]) -> list[Node | R
     _add_wide_arguments(nodes, dense, users)
     _add_narrowing_tail(nodes, dense, users, results[1:])
     return [*given, *_in_stages(nodes, dense, users)]
-
-
-def pass_cost(nodes: Iterable[Node]) -> int:
-    """The cost of one forward or backward pass over these nodes of a stage, in scalar operations."""
-    return sum(scalar_cost(node) // (BLAS_GAIN if node.kind in _BY_BLAS else 1) for node in nodes)
 
 
 def _heavy(nodes: list[Node]) -> set[Node]:
@@ -137,26 +113,14 @@ def _heavy(nodes: list[Node]) -> set[Node]:
     return heavy
 
 
-def rank_bounds(nodes: Sequence[Node]) -> dict[Node, int]:
-    """For each active node, a bound on the rank of its Jacobian."""
-    variables: dict[Node, frozenset[Node]] = {}
-    found: dict[Node, int] = {}
-    for node in nodes:
-        args = [arg for arg in node.args if arg in variables]
-        if node.active:
-            variables[node] = frozenset().union(*map(variables.__getitem__, args)) if args else frozenset([node])
-            through_args = sum(found[arg] for arg in args) if args else node.size
-            found[node] = min(node.size, through_args, sum(leaf.size for leaf in variables[node]))
-    return found
-
-
 def _fanning_out(nodes: list[Node]) -> set[Node]:
     """The nodes that spread a few numbers into the wide input of an opaque node or a factorisation.
 
     An example is the covariance matrix that three hyperparameters determine, on its way to a Cholesky factorisation.
     A stage's Hessian is dense in its inputs, so the stage must start from the three numbers and not from the matrix.
     """
-    blocks = [node.args[node.kind in FACTORED] for node in nodes if node.active and node.kind in _IN_BLOCKS]
+    blocks = [node.args[0] for node in nodes if node.active and node.kind is Kind.OPAQUE]
+    blocks += [node.args[1] for node in nodes if node.active and node.kind in FACTORED]
     blocks = [block for block in blocks if block.active and block.size >= WIDE * block.shape[0]]
     if not blocks:
         return set()
@@ -178,10 +142,9 @@ def _with_wide_results(nodes: list[Node], heavy: set[Node], users: Users) -> set
             continue
         steps = 1 + min(distance[arg] for arg in wide)
         if node.kind is Kind.GATHER:
-            # Joining unlike tensors would pad every entry's derivatives to the longest.
-            stays = sum(arg.size for arg in node.args if arg.active and arg not in distance) <= sum(
-                a.size for a in wide
-            )
+            # A stage pads every entry's derivatives to the longest, so it takes in few entries from outside.
+            from_outside = sum(arg.size for arg in node.args if arg.active and arg not in distance)
+            stays = from_outside <= sum(arg.size for arg in wide)
         elif node.kind is Kind.VIEW:
             stays = node.size >= WIDE or len(users[wide[0]]) <= FEW_PIECES
         else:
@@ -232,6 +195,7 @@ def _add_detours(nodes: list[Node], dense: set[Node]) -> None:
         wide = max(crossing, key=lambda arg: arg.size)
 
         def since(node: Node, first: int = level[wide]) -> list[Node]:
+            """The arguments that come no sooner than the wide tensor's stage ends."""
             return [arg for arg in node.args if level.get(arg, 0) >= first + (arg in dense)]
 
         if (native := _cheaper_than_a_cut(wide, _walk([node], since), dense)) is not None:
@@ -264,19 +228,6 @@ def _add_wide_arguments(nodes: list[Node], dense: set[Node], users: Users) -> No
             dense.update(native)
 
 
-def is_curved(node: Node) -> bool:
-    """Whether it may have a second derivative."""
-    if node.active and node.kind in FACTORED:
-        return node.args[1].active
-    if not node.active or node.kind not in (Kind.ELEMENTWISE, Kind.MATMUL, Kind.OPAQUE):
-        return False
-    if node.kind is Kind.OPAQUE:
-        return node.data.curved
-    if node.kind is Kind.MATMUL or node.data == "mul":
-        return all(arg.active for arg in node.args)
-    return node.args[1].active if node.data == "div" else node.data not in _PIECEWISE_LINEAR
-
-
 def _add_narrowing_tail(nodes: list[Node], dense: set[Node], users: Users, constraints: Sequence[Node]) -> None:
     """Take in the first narrow nodes after the stages, as far as each output fewer saves the Jacobian a costly pass.
 
@@ -291,8 +242,8 @@ def _add_narrowing_tail(nodes: list[Node], dense: set[Node], users: Users, const
     readers = {node: sum(user is None or user in wanted for user in users[node]) for node in wanted}
     inside = set(dense)
     later: set[Node] = set()  # the native nodes that wait for a stage
-    tail: list[Node] = []
-    cost, best = 0, (0, 0)
+    tail: list[Node] = []  # the candidates, in order
+    cost, best = 0, (0, 0)  # what taking them all would add; and the least such cost so far, with that tail's length
     for node in nodes:
         if node in dense or not any(arg in inside or arg in later for arg in node.args):
             continue
@@ -306,7 +257,7 @@ def _add_narrowing_tail(nodes: list[Node], dense: set[Node], users: Users, const
             later.add(node)
             continue
         cost += NODE_COST + one_pass * node.size * node.active
-        for arg in node.args:
+        for arg in node.args:  # one that nothing outside reads any more stops being an output
             readers[arg] -= 1
             cost -= one_pass * arg.size * (arg in inside and arg.active and not readers[arg])
         inside.add(node)

@@ -104,11 +104,8 @@ class _Scalarizer:
         match node.kind:
             case Kind.ELEMENTWISE:
                 return self.builder.append(CODES[str(node.data)], node.shape, *args)
-            case Kind.VIEW:
-                return views.strided(args[0], node.shape, node.data)
-            case Kind.GATHER:
-                joined = np.concatenate([arg.reshape(-1) for arg in args]) if len(args) > 1 else args[0].reshape(-1)
-                return joined[views.joined_positions(node.args, node.data)].reshape(node.shape)
+            case Kind.VIEW | Kind.GATHER:
+                return views.rearranged(node, args)
             case Kind.SUM:
                 terms = np.moveaxis(args[0], node.data, range(-len(node.data), 0))
                 return self._running_sums(terms.reshape(node.size, -1))[:, -1].reshape(node.shape)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import nlpbridge as nb
 from nlpbridge.compiler.autodiff import triplets
-from nlpbridge.compiler.stages.dense import hessian, stage
+from nlpbridge.compiler.stages.dense import forward_mode, hessian, sparsity
 from tests.compiler.checks import assert_close, assert_matches_autograd, check, problem_of, random, taking
 
 
@@ -192,7 +192,7 @@ def test_a_pattern_found_backwards_is_within_the_one_found_forwards(name, monkey
     rows, x = REACHES[name], random(72)
     with taking("device"):
         forwards = problem_of(rows, x).jacobianstructure()
-        monkeypatch.setattr(stage.sparsity, "MAX_COLUMNS", 0)
+        monkeypatch.setattr(sparsity, "MAX_COLUMNS", 0)
         problem = problem_of(rows, x)
         assert set(zip(*problem.jacobianstructure(), strict=True)) <= set(zip(*forwards, strict=True))
         found = problem.jacobian_matrix(x.numpy()).toarray()
@@ -212,7 +212,7 @@ def test_a_nan_in_an_ignored_branch_of_a_network_is_kept_out():
 
 
 def test_a_hessian_turns_to_backward_passes_when_memory_is_short_and_keeps_its_blocks(monkeypatch, caplog):
-    monkeypatch.setattr(stage, "FEW_TANGENTS", 0)
+    monkeypatch.setattr(forward_mode, "FEW_TANGENTS", 0)
     monkeypatch.setattr(hessian, "ENTRIES_AT_ONCE", 7)
     monkeypatch.setattr(triplets, "memory_at_hand", lambda: 20_000)
     net, x = normalised(nn.LayerNorm), random(5, 2)
@@ -226,6 +226,6 @@ def test_a_hessian_turns_to_backward_passes_when_memory_is_short_and_keeps_its_b
 def test_the_hessian_of_a_large_network_is_refused_before_any_tangent_is_planned(monkeypatch):
     net = fixed(nn.Conv2d(1, 48, 2, 2), nn.AvgPool2d(50), nn.Tanh())
     problem = nb.Problem(lambda x: net(x).sum(), random(1, 1, 100, 100))
-    monkeypatch.setattr(stage, "tangent_of", None)
+    monkeypatch.setattr(forward_mode, "tangent_of", None)
     with pytest.raises(nb.ModelError, match="at least 50,000,000 entries.*limited-memory"):
         problem.hessianstructure()

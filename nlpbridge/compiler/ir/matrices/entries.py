@@ -52,8 +52,9 @@ class Entries:
         """Of a batch of matrices, where any can be other than zero."""
         return self.addresses.any(0)
 
-    def source_of(self, read: Mask) -> Node | None:
-        """A source, or its transpose, that has these matrices' entries wherever the (n, n) mask `read` holds."""
+    def lower_source(self) -> Node | None:
+        """Of a batch of matrices, a source or its transpose that has the same lower triangles."""
+        read = np.tri(self.addresses.shape[-1], dtype=bool)
         used = self.addresses[:, read]
         number, shape = int(used[0, 0]) >> views.SOURCE_SHIFT, self.addresses.shape
         if self.sources[number].size == self.addresses.size:
@@ -101,11 +102,8 @@ def _added(sources: list[Node], node: Node) -> Indices:
 
 def _through(node: Node, args: list[Indices], sources: list[Node]) -> Indices:
     """The addresses of a node's entries, from those of its arguments."""
-    if node.kind is Kind.VIEW:
-        return views.strided(args[0], node.shape, node.data)
-    if node.kind is Kind.GATHER:
-        joined = np.concatenate([arg.reshape(-1) for arg in args])
-        return joined[views.joined_positions(node.args, node.data)].reshape(node.shape)
+    if node.kind in (Kind.VIEW, Kind.GATHER):
+        return views.rearranged(node, args)
     if node.kind is not Kind.ELEMENTWISE:
         return _through_sums(node, args[0], sources)
     args = list(np.broadcast_arrays(*args))

@@ -35,7 +35,7 @@ MOST_FOR_MANY_SIDES = 2_000_000
 class Factorised(Opaque):
     """What a system's factorisation gives: a `Solve`, or by its name "info" or "slogdet".
 
-    The node's last argument is the system's entries. `function` serves on a device, and to trace a NaN.
+    The node's last argument is the system's entries. `function` serves inside a dense stage, and to trace a NaN.
     """
 
     system: System
@@ -120,11 +120,13 @@ class System:
             first = times_inverse(-change_times(value, changed), changed)
         return value + first - times_inverse(change_times(first, changed), changed, is_stationary=True)
 
-    def slogdet(self) -> tuple[Node, Node] | None:
-        """The sign and the logarithm of the determinant's size; None if its derivatives are too many."""
-        (rows, cols), size = self._active, self.size
-        if self.batch * size * len(rows) > MOST_FOR_MANY_SIDES:
-            return None
+    def has_slogdet(self) -> bool:
+        """Whether its derivatives are few enough."""
+        return self.batch * self.size * len(self._active[0]) <= MOST_FOR_MANY_SIDES
+
+    def slogdet(self) -> tuple[Node, Node]:
+        """The sign and the logarithm of the determinant's size."""
+        rows, cols = self._active
         sign, value = (views.select(self._fact("slogdet", 2), 1, k) for k in range(2))
         if not len(rows):
             return sign, value
@@ -182,7 +184,7 @@ class SmallSystem(System):
 
     def _times_inverse(self, values: Node, places: Indices, width: int, transposed: bool, is_stationary: bool) -> Node:
         right = _placed(values, places, (self.batch, self.size, width))
-        matrices = views.permute(self._matrices, (0, 2, 1)) if transposed else self._matrices
+        matrices = views.transpose(self._matrices) if transposed else self._matrices
         if not (right.active and self._change.size):
             return elimination.solution(matrices, right)
         identity = views.expand(values.graph.constant(torch.eye(self.size, device="cpu")), matrices.shape)

@@ -68,7 +68,7 @@ def _one_each(matrices: Node) -> Shape:
 def _upright(matrices: Node) -> Node:
     """The same for the matrices and for their transposes, which can thus share their factors."""
     is_turned = matrices.kind is Kind.VIEW and matrices.data.steps[1] < matrices.data.steps[2]
-    return views.permute(matrices, (0, 2, 1)) if is_turned else matrices
+    return views.transpose(matrices) if is_turned else matrices
 
 
 def _by_lu(kind: Kind, matrices: Node, shape: Shape, *args: Node) -> Node:

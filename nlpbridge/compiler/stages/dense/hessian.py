@@ -1,68 +1,127 @@
-"""The Hessian of a dense stage, as a sum over its nonlinear operations (the second-order chain rule).
-
-An operation `y = f(a, b)` adds `Jaᵀ (adjoint of y · ∂²f/∂a∂b) Jb`, where Ja and Jb are its operands' tangents. For
-`y = tanh(h)` on 100 samples, with `h` 50 wide and a function of 3 inputs per sample, that is 100 blocks of 3 x 3:
-
-    block[i, p, q] = Σ_j  adjoint[i, j] * tanh''(h[i, j]) * tangent[p, i, j] * tangent[q, i, j]
-
-Axes along which neither side's columns change, here j, are summed by BLAS. The Hessian is the sum of all blocks and
-their transposes, so a block that is symmetric already is halved.
-"""
+"""A dense stage's Hessian: its pattern, and the cheaper of blocks (blocks.py) and backward passes for its values."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import singledispatch
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import scipy.sparse as sp
 import torch
 from torch import Tensor
 
+from nlpbridge.compiler.autodiff import triplets
 from nlpbridge.compiler.autodiff.triplets import check_size, pattern_of
-from nlpbridge.compiler.ir.expr import Expr
-from nlpbridge.compiler.ir.graph import Node, Shape
-from nlpbridge.compiler.lowering.partition import BLAS_GAIN, pass_cost
-from nlpbridge.compiler.stages.dense import ops, sparsity
+from nlpbridge.compiler.capture.faults import quote_line
+from nlpbridge.compiler.ir.graph import Node
+from nlpbridge.compiler.lowering.costs import BLAS_GAIN, pass_cost
+from nlpbridge.compiler.stages.colouring import Colouring
+from nlpbridge.compiler.stages.dense import reach, sparsity
+from nlpbridge.compiler.stages.dense.blocks import HessianBlocks, blocks_of, curved_operands
+from nlpbridge.compiler.stages.dense.forward_mode import ForwardMode, Route, are_few, room_for_tangents
+from nlpbridge.compiler.stages.dense.operations import Operations
+from nlpbridge.compiler.stages.dense.ops import DenseOp
 from nlpbridge.compiler.stages.dense.point import PointCache
-from nlpbridge.compiler.stages.dense.tangents import (
-    Columns,
-    TangentPlan,
-    TangentProduct,
-    aligned_tangent,
-    few_directions,
-    row_jacobians,
-    spread_over,
-)
+from nlpbridge.compiler.stages.dense.tangents import TangentPlan
 from nlpbridge.compiler.stages.dense.tape import last_reads
+from nlpbridge.compiler.stages.stage import full_triangle
 from nlpbridge.jit.subset import Ints
 from nlpbridge.nlp import Indices, Structure
 
+# The most entries of blocks whose places are listed, and the bytes for each while that is done.
+MAX_BLOCK_ENTRIES, BYTES_PER_BLOCK_ENTRY = 50_000_000, 50
+# Finding the pattern of blocks with more entries than this would take over ten seconds, so it is taken to be dense.
+MAX_VISITED_ENTRIES = 2_000_000_000
 ENTRIES_AT_ONCE = 4_000_000  # of a pattern that is found piece by piece
-
-Sides = Callable[[PointCache, Tensor], tuple[Tensor, Tensor]]  # given an operation's adjoint: two tangents to pair
-
-
-class HessianBlocks(NamedTuple):
-    rows: Ints  # (blocks, directions): the input that each row of each block stands for
-    cols: Ints  # likewise
-    compute: Callable[[PointCache, Tensor], Tensor]  # given the operation's adjoint: (blocks, rows, cols)
-    scratch: int  # the size of its largest temporary
-    products: int  # about how many multiplications it takes
-
-    @property
-    def layout(self) -> tuple[int, bytes, bytes]:
-        """Equal for blocks whose entries go to the same places."""
-        return len(self.rows), self.rows.tobytes(), self.cols.tobytes()
-
-    @property
-    def size(self) -> int:
-        return self.rows.size * self.cols.shape[1]
+# A pass for a row of the Hessian goes through the forward pass and the backward pass.
+PASSES_PER_ROW = 2
+SLOW = 20_000_000_000  # scalar operations: a Hessian that takes about ten seconds
 
 
-class Sweep:
+def hessian_route(forward: ForwardMode, curved: Sequence[DenseOp], is_network: bool) -> Route:
+    """`curved` are the operations that have a second derivative."""
+    operations = forward.operations
+    operands = [operand for op in curved for operand in curved_operands(op)]
+    if is_network and curved:
+        _check_first_block(operations, curved[-1])
+    try:
+        storage = forward.plan(operands)
+        terms = {op: list(blocks_of(op, forward.columns)) for op in curved}
+        layouts = list({blocks.layout: blocks for own in terms.values() for blocks in own}.values())
+        if (listed := sum(blocks.size for blocks in layouts)) > MAX_VISITED_ENTRIES:
+            raise sparsity.TooManyColumns
+    except sparsity.TooManyColumns:
+        return Route(
+            full_triangle(operations.input_columns(operands)),
+            "Hessian by backward passes, as its entries depend on too many inputs to list",
+            warning=_slow_warning(curved, "taken to be dense, and computed row by row"),
+        )
+    sweep = _Sweep(operations.differentiated, operations.needed_by(operands), terms)
+    if not are_few(max(storage, listed)):
+        width = sum(node.size for node in operations.active_inputs)
+        structure = _triangle_of(layouts, width)
+        colouring = Colouring(*structure, width, True, operations.device)
+        by_passes = PASSES_PER_ROW * colouring.passes * pass_cost(n for n in operations.region.nodes if n.active)
+        storage = sweep.peak(forward.plans)
+        if reason := _against_blocks(storage, listed, is_slower=by_passes < sweep.cost(forward.plans)):
+            warning = _slow_warning(curved, "computed row by row") if by_passes > SLOW else ""
+            return Route(structure, f"Hessian by backward passes, as {reason}", None, colouring, warning)
+    structure, compute = _from_blocks(forward, sweep, layouts)
+    return Route(structure, f"Hessian of {len(structure[0])} entries from tangents of {storage} numbers", compute)
+
+
+def _check_first_block(operations: Operations, op: DenseOp) -> None:
+    """Refuse a Hessian that this operation's first entry alone makes too large, before tangents are planned."""
+    pair = (curved_operands(op) * 2)[:2]
+    rows, cols = reach.reached(operations.needed_by(pair), pair, np.array([0, pair[0].size]), operations.active_inputs)
+    check_size(len(rows) * len(cols) // 2, order=2, at_least=True)
+
+
+def _against_blocks(storage: int, listed: int, is_slower: bool) -> str:
+    """The reason to take backward passes instead, if there is one."""
+    if storage > (limit := room_for_tangents()):
+        return f"tangents take {storage} numbers, over {limit}"
+    if listed > min(MAX_BLOCK_ENTRIES, triplets.memory_at_hand() // (2 * BYTES_PER_BLOCK_ENTRY)):
+        return f"its blocks have {listed} entries"
+    return "those cost less than tangents" if is_slower else ""
+
+
+def _slow_warning(ops: Sequence[DenseOp], route: str) -> str:
+    line = max((op.node for op in ops), key=lambda node: node.size).line
+    return (
+        f"The tensors at {quote_line(line)} depend on too many variables to carry all their derivatives at once, "
+        f"so their Hessian is {route}, which is slow. "
+        'A smaller batch or hessian="limited-memory" may be faster.'
+    )
+
+
+def _from_blocks(
+    forward: ForwardMode, sweep: _Sweep, layouts: Sequence[HessianBlocks]
+) -> tuple[Structure, Callable[[PointCache, Tensor], Tensor]]:
+    """`layouts` has one of the sweep's blocks for each different layout."""
+    (rows, cols), slots = _slots_of(layouts)
+    device = forward.operations.device
+    by_layout = {blocks.layout: torch.from_numpy(own).to(device) for blocks, own in zip(layouts, slots, strict=True)}
+    placed = {op: [(blocks, by_layout[blocks.layout]) for blocks in own] for op, own in sweep.terms.items()}
+    # An entry of a block and its transpose fall on one place of the lower triangle only if that is on the diagonal.
+    doubling = torch.from_numpy(1.0 + (rows == cols)).to(device)
+
+    def compute(point: PointCache, seed: Tensor) -> Tensor:
+        adjoints, sums = forward.operations.backward(point, seed, keep=True), seed.new_zeros(len(rows) + 1)
+        forward.begin(point)
+        for op, dropped in zip(sweep.ops, sweep.dropped, strict=True):
+            if op in sweep.carried:
+                forward.add_tangent(op, point)
+            for blocks, places in placed.get(op, ()):
+                sums.scatter_add_(0, places, blocks.compute(point, adjoints[op.node]).reshape(-1))
+            for node in dropped:
+                if node not in forward.kept:
+                    point.tangents.pop(node, None)
+        return sums[:-1] * doubling
+
+    return (rows, cols), compute
+
+
+class _Sweep:
     """The order of a Hessian's work: at each operation its tangent, then its blocks, then dropping used-up tangents.
 
     `carried` are the operations whose tangents the blocks need.
@@ -70,11 +129,11 @@ class Sweep:
 
     def __init__(
         self,
-        every: Sequence[ops.DenseOp],
-        carried: Sequence[ops.DenseOp],
-        terms: Mapping[ops.DenseOp, list[HessianBlocks]],
+        every: Sequence[DenseOp],
+        carried: Sequence[DenseOp],
+        terms: Mapping[DenseOp, list[HessianBlocks]],
     ) -> None:
-        self.carried, self._terms = set(carried), terms
+        self.carried, self.terms = set(carried), terms
         self.ops = [op for op in every if op in self.carried or op in terms]
         self.dropped = last_reads([[*op.active, op.node] for op in self.ops])
 
@@ -83,7 +142,7 @@ class Sweep:
         alive: dict[Node, int] = {}
         total = most = 0
         for op, dropped in zip(self.ops, self.dropped, strict=True):
-            scratch = [blocks.scratch + blocks.size for blocks in self._terms.get(op, ())]
+            scratch = [blocks.scratch + blocks.size for blocks in self.terms.get(op, ())]
             if op in self.carried and op.node in plans:
                 alive[op.node] = op.node.size * plans[op.node].columns.shape[-1]
                 total += alive[op.node]
@@ -96,11 +155,11 @@ class Sweep:
         """In scalar operations, like `pass_cost`."""
         planned = [op.node for op in self.carried if op.node in plans]
         carrying = sum(pass_cost([node]) * plans[node].columns.shape[-1] for node in planned)
-        terms = [blocks for own in self._terms.values() for blocks in own]
+        terms = [blocks for own in self.terms.values() for blocks in own]
         return carrying + sum(2 * blocks.products // BLAS_GAIN + blocks.scratch + 4 * blocks.size for blocks in terms)
 
 
-def slots_of(terms: Sequence[HessianBlocks]) -> tuple[Structure, Sequence[Indices]]:
+def _slots_of(terms: Sequence[HessianBlocks]) -> tuple[Structure, Sequence[Indices]]:
     """The lower triangle that the blocks fill, and each entry's place in it. Padding goes just past its end."""
     larger = [np.maximum(blocks.rows[:, :, None], blocks.cols[:, None, :]).reshape(-1) for blocks in terms]
     smaller = [np.minimum(blocks.rows[:, :, None], blocks.cols[:, None, :]).reshape(-1) for blocks in terms]
@@ -113,7 +172,7 @@ def slots_of(terms: Sequence[HessianBlocks]) -> tuple[Structure, Sequence[Indice
     return structure, np.split(slots, np.cumsum([blocks.size for blocks in terms], dtype=int))[:-1]
 
 
-def triangle_of(terms: Sequence[HessianBlocks], width: int) -> Structure:
+def _triangle_of(terms: Sequence[HessianBlocks], width: int) -> Structure:
     """The same triangle, without listing the blocks' entries. It is refused as soon as it is seen to be too large."""
 
     def incidence(lists: Ints) -> sp.csr_array:
@@ -131,171 +190,3 @@ def triangle_of(terms: Sequence[HessianBlocks], width: int) -> Structure:
         check_size(count, order=2, at_least=stop < width)
         found.append((start + piece.row, piece.col))
     return np.concatenate([piece[0] for piece in found]), np.concatenate([piece[1] for piece in found])
-
-
-def curved_operands(op: ops.DenseOp) -> list[Node]:
-    """The nodes whose tangents the operation's blocks need: operands, and perhaps its result."""
-    if not op.active or not op.is_curved:
-        return []
-    if isinstance(op, ops.Elementwise):
-        return [operand for pair in op.formula.second_partials for operand in pair]
-    if isinstance(op, ops.Solve):
-        return [op.operands[1], op.node]
-    return [op.node] if isinstance(op, ops.CholeskyFactor) else op.active
-
-
-def _paired(a: Ints, b: Ints, shape: Shape, sides: Sides) -> HessianBlocks:
-    """Blocks that sum the products of two tangents, whose columns are `a` and `b`, over a tensor's entries."""
-    a, b = sparsity.aligned_columns(a, len(shape)), sparsity.aligned_columns(b, len(shape))
-    axes = sparsity.varying_axes(a, b)
-    order = [*(axis + 1 for axis in axes), 0, *(axis + 1 for axis in range(len(shape)) if axis not in axes)]
-    count = math.prod(shape[axis] for axis in axes)
-
-    def compute(point: PointCache, adjoint: Tensor) -> Tensor:
-        left, right = (
-            side.expand(-1, *shape).permute(order).reshape(count, len(side), -1) for side in sides(point, adjoint)
-        )
-        return left * right.mT if left.shape[-1] == 1 else left @ right.mT
-
-    scratch = math.prod(shape) * max(a.shape[-1], b.shape[-1])
-    rows, cols = sparsity.per_block(a, shape, axes), sparsity.per_block(b, shape, axes)
-    return HessianBlocks(rows, cols, compute, scratch, math.prod(shape) * a.shape[-1] * b.shape[-1])
-
-
-@singledispatch
-def blocks_of(op: ops.DenseOp, columns: Columns) -> Iterator[HessianBlocks]:
-    raise NotImplementedError(type(op))
-
-
-@blocks_of.register
-def _elementwise_blocks(op: ops.Elementwise, columns: Columns) -> Iterator[HessianBlocks]:
-    shape = op.node.shape
-    for (a, b), second_partial in op.formula.second_partials.items():
-        if a not in columns or b not in columns:
-            continue
-        factor, body = second_partial.factored()
-        factor *= 0.5 if a is b else 1.0
-
-        def sides(
-            point: PointCache, adjoint: Tensor, a: Node = a, b: Node = b, factor: float = factor, body: Expr = body
-        ) -> tuple[Tensor, Tensor]:
-            weight = point.masked(adjoint, factor * adjoint * op.formula.evaluate(body, point))
-            left, right = (point.masked(weight, aligned_tangent(point.tangents[side], len(shape))) for side in (a, b))
-            if len(left) < len(right):
-                return point.masked(left, left * weight), right
-            return left, point.masked(right, right * weight)
-
-        yield _paired(columns[a], columns[b], shape, sides)
-
-
-@blocks_of.register
-def _matrix_product_blocks(op: ops.MatrixProduct, columns: Columns) -> Iterator[HessianBlocks]:
-    a, b = op.operands
-    if a not in columns or b not in columns:
-        return
-    shape, left, right = (*a.shape, b.shape[-1]), columns[a][:, :, :, None], columns[b][:, None]
-    axes = sparsity.varying_axes(left, right)
-    kept = "".join("bmkn"[axis] for axis in axes)
-    # Of (b, m, k) @ (b, k, n), with directions p and q. The adjoint is (b, m, n). Contract it first with the
-    # left tangent if m can be summed away, and otherwise with the right one, to keep the temporary small.
-    starts_left = "m" not in kept
-    between = "".join(axis for axis in "bmkn" if axis in kept or axis in ("bkn" if starts_left else "bmk"))
-
-    def compute(point: PointCache, adjoint: Tensor) -> Tensor:
-        first, second = point.tangents[a], point.tangents[b]
-        if starts_left:
-            blocks = torch.einsum(
-                f"p{between},qbkn->{kept}pq", torch.einsum(f"pbmk,bmn->p{between}", first, adjoint), second
-            )
-        else:
-            blocks = torch.einsum(
-                f"pbmk,q{between}->{kept}pq", first, torch.einsum(f"qbkn,bmn->q{between}", second, adjoint)
-            )
-        return blocks.reshape(-1, len(first), len(second))
-
-    scratch = math.prod(shape["bmkn".index(axis)] for axis in between) * (left if starts_left else right).shape[-1]
-    rows, cols = sparsity.per_block(left, shape, axes), sparsity.per_block(right, shape, axes)
-    yield HessianBlocks(rows, cols, compute, scratch, scratch * (right if starts_left else left).shape[-1])
-
-
-@blocks_of.register
-def _solve_blocks(op: ops.Solve, columns: Columns) -> Iterator[HessianBlocks]:
-    """matrix_rules.py has the formulas for this and the next two."""
-    matrix = op.operands[1]
-    if matrix not in columns:
-        return
-    times = TangentProduct(columns[matrix].swapaxes(1, 2), matrix.shape, op.node.shape[-1], op.device)
-
-    def sides(point: PointCache, adjoint: Tensor) -> tuple[Tensor, Tensor]:
-        return times(point.tangents[matrix].mT, -op.adjoints(point, adjoint)[1]), point.tangents[op.node]
-
-    blocks = _paired(times.columns, columns[op.node], op.node.shape, _where_used(sides))
-    products = matrix.size * op.node.shape[-1] * times.columns.shape[-1]
-    yield blocks._replace(scratch=max(blocks.scratch, times.scratch), products=blocks.products + products)
-
-
-@blocks_of.register
-def _cholesky_blocks(op: ops.CholeskyFactor, columns: Columns) -> Iterator[HessianBlocks]:
-    def sides(point: PointCache, adjoint: Tensor) -> tuple[Tensor, Tensor]:
-        (triangle,), tangent = op.adjoints(point, adjoint), point.tangents[op.node]
-        return (triangle + triangle.mT).mul_(-0.5) @ tangent, tangent
-
-    if op.node in columns:
-        yield _of_whole_matrices(columns[op.node], op.node.shape, sides)
-
-
-@blocks_of.register
-def _determinant_blocks(op: ops.Determinant, columns: Columns) -> Iterator[HessianBlocks]:
-    matrix = op.operands[1]
-    if matrix not in columns:
-        return
-    merged, spread = spread_over(columns[matrix], [1, 2], op.device)
-
-    def sides(point: PointCache, adjoint: Tensor) -> tuple[Tensor, Tensor]:
-        expansion = op.rule(point).expansion
-        turned = expansion.turned(spread(point.tangents[matrix]))
-        return turned, expansion.hessian_times(turned).mul_(0.5 * adjoint)
-
-    yield _of_whole_matrices(merged, matrix.shape, sides)
-
-
-def _of_whole_matrices(columns: Ints, shape: Shape, sides: Sides) -> HessianBlocks:
-    """One block for each matrix, whose sides take a matrix product for each direction."""
-    blocks = _paired(columns, columns, shape, _where_used(sides))
-    return blocks._replace(scratch=4 * blocks.scratch, products=blocks.products + blocks.scratch * shape[-1])
-
-
-def _where_used(sides: Sides) -> Sides:
-    def masked(point: PointCache, adjoint: Tensor) -> tuple[Tensor, Tensor]:
-        left, right = sides(point, adjoint)
-        return point.where_used(adjoint, left), point.where_used(adjoint, right)
-
-    return masked
-
-
-@blocks_of.register
-def _opaque_blocks(op: ops.OpaqueCall, columns: Columns) -> Iterator[HessianBlocks]:
-    rows = op.operands[0]
-    if rows not in columns:
-        return
-    batch, width = rows.shape
-    if few := few_directions(op, columns, width):
-
-        def along_directions(point: PointCache, adjoint: Tensor) -> tuple[Tensor, Tensor]:
-            weight = adjoint.abs().sum(1, keepdim=True)
-            tangent = point.masked(weight, few.compute(point))
-            curved = op.linearization(point).of_gradient(adjoint).batched_vjp(tangent.flatten(1)).view(tangent.shape)
-            return tangent, 0.5 * point.masked(weight, curved)
-
-        yield _paired(few.columns, few.columns, rows.shape, along_directions)
-        return
-    times = TangentProduct(columns[rows][:, None], (batch, 1, width), width, op.device)
-
-    def sides(point: PointCache, adjoint: Tensor) -> tuple[Tensor, Tensor]:
-        weight = adjoint.abs().sum(1, keepdim=True)
-        local = point.masked(weight[..., None], row_jacobians(op.linearization(point).of_gradient(adjoint), batch))
-        tangent = point.masked(weight, point.tangents[rows])
-        return tangent, times(tangent[:, :, None], 0.5 * local)[:, :, 0]
-
-    blocks = _paired(columns[rows], times.columns[:, 0], rows.shape, sides)
-    yield blocks._replace(scratch=max(blocks.scratch, times.scratch, 2 * rows.size * width))

@@ -2,11 +2,12 @@
 
 For `y = a @ b`, `forward` gives `y`, and `backward` turns the *adjoint* of `y` (the gradient of a weighted sum of the
 stage's outputs with respect to it) into those of `a` and `b`. This is reverse mode without autograd's graph.
-tangents.py adds forward mode to the same operations, and hessian.py their second derivatives.
+tangents.py adds forward mode to the same operations, and blocks.py their second derivatives.
 """
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
@@ -93,83 +94,67 @@ class Elementwise(DenseOp):
 
 
 class View(DenseOp):
+    def __init__(self, node: Node, device: torch.device) -> None:
+        super().__init__(node, device)
+        self._base = self.operands[0]
+        self._is_reshape = node.size == self._base.size and node.data.steps == views.row_major(node.shape)
+        self._shape_read = views.without_repeats(node)
+
     def read(self, tensor: Tensor, directions: int = 0) -> Tensor:
         """The view of a value or, if `directions` is given, of a tangent with that many."""
-        shape, (strides, offset) = self.node.shape, self.node.data
-        if self._permutation is not None:
-            return (
-                tensor.permute(0, *(axis + 1 for axis in self._permutation))
-                if directions
-                else tensor.permute(self._permutation)
-            )
+        shape, (strides, offset), axes = self.node.shape, self.node.data, self._permutation
+        if axes is not None:
+            return tensor.permute([0, *(axis + 1 for axis in axes)] if directions else axes)
         if directions:
-            shape, strides = (directions, *shape), (self.operands[0].size, *strides)
+            shape, strides = (directions, *shape), (self._base.size, *strides)
         if self._is_reshape:
             return tensor.reshape(shape)
-        if not directions and (order := self._memory_order) is not None:  # autograd undoes these without a copy
+        if shape == self._shape_read and (order := self._memory_order) is not None:
+            # Unlike `as_strided`, autograd undoes these without a copy.
             return tensor.reshape([shape[axis] for axis in order]).permute(np.argsort(order).tolist())
         tensor = tensor.contiguous()
         return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
     @cached_property
-    def _is_reshape(self) -> bool:
-        return self.node.size == self.operands[0].size and self.node.data.steps == views.row_major(self.node.shape)
+    def _permutation(self) -> list[int] | None:
+        """The base's axes in the view's order, if that is all that the view changes."""
+        axes = list(zip(self._base.shape, views.row_major(self._base.shape), strict=True))
+        own = list(zip(self.node.shape, self.node.data.steps, strict=True))
+        is_permuted = sorted(own) == sorted(axes) and len(set(axes)) == len(axes)
+        return [axes.index(axis) for axis in own] if is_permuted else None
 
     @cached_property
     def _memory_order(self) -> list[int] | None:
-        """The order of its axes in the base, if it reads each entry exactly once."""
-        shape, steps = self.node.shape, self.node.data.steps
+        """The order of its axes in the base, if it reads each entry exactly once, but for broadcasting."""
+        shape, steps = self._shape_read, self.node.data.steps
         order = sorted(range(len(shape)), key=lambda axis: -steps[axis])
         is_tiling = tuple(steps[axis] for axis in order) == views.row_major(tuple(shape[axis] for axis in order))
-        return order if is_tiling and self.node.size == self.operands[0].size else None
+        return order if is_tiling and math.prod(shape) == self._base.size else None
 
     @cached_property
-    def _permutation(self) -> list[int] | None:
-        base = self.operands[0]
-        axes = list(zip(base.shape, views.row_major(base.shape), strict=True))
-        own = list(zip(self.node.shape, self.node.data.steps, strict=True))
-        return (
-            [axes.index(axis) for axis in own] if sorted(own) == sorted(axes) and len(set(axes)) == len(axes) else None
-        )
-
-    @cached_property
-    def _scatter_plan(self) -> tuple[list[int], list[int] | None, Tensor | None]:
-        """How to add the view's adjoint back into its base.
-
-        Gives the view's shape with broadcast axes shrunk to 1; then, if it covers the base exactly once, the order
-        of its axes in memory; and, if it may read an entry twice, the position in the base of each of its entries.
-        """
-        base, strides = self.operands[0], self.node.data.steps
-        shape = [length if stride else 1 for length, stride in zip(self.node.shape, strides, strict=True)]
-        order, reach = sorted(range(len(shape)), key=lambda axis: -strides[axis]), 0
-        for axis in reversed(order):
-            if 0 < strides[axis] <= reach:
-                return (
-                    shape,
-                    None,
-                    self.indices(views.strided(np.arange(base.size), tuple(shape), self.node.data).reshape(-1)),
-                )
-            reach += strides[axis] * (shape[axis] - 1)
-        return shape, order if np.prod(shape) == base.size else None, None
+    def _overlapping_positions(self) -> Tensor | None:
+        """The position in the base of each entry, if some may be the same, as those of sliding windows are."""
+        if not views.may_overlap(self._shape_read, self.node.data.steps):
+            return None
+        return self.indices(views.strided(np.arange(self._base.size), self._shape_read, self.node.data).reshape(-1))
 
     def forward(self, point: PointCache) -> Tensor:
-        return self.read(point.values[self.operands[0]])
+        return self.read(point.values[self._base])
 
     def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
-        base = self.operands[0]
+        base = self._base
         if self._is_reshape:
             yield base, adjoint.reshape(base.shape)
             return
-        shape, order, positions = self._scatter_plan
-        adjoint = adjoint.sum_to_size(shape)
-        if order is not None:
-            yield base, adjoint.permute(order).reshape(base.shape)
+        adjoint = adjoint.sum_to_size(self._shape_read)
+        if self._memory_order is not None:
+            yield base, adjoint.permute(self._memory_order).reshape(base.shape)
             return
         whole = adjoint.new_zeros(base.size)
-        if positions is None:
-            whole.as_strided(shape, *self.node.data).copy_(adjoint)
+        if self._overlapping_positions is None:
+            whole.as_strided(self._shape_read, *self.node.data).copy_(adjoint)
         else:
-            whole.scatter_add_(0, positions, adjoint.reshape(-1))
+            whole.scatter_add_(0, self._overlapping_positions, adjoint.reshape(-1))
         yield base, whole.view(base.shape)
 
 
@@ -239,17 +224,12 @@ class MatrixProduct(DenseOp):
 
     def backward(self, point: PointCache, adjoint: Tensor) -> Adjoints:
         """Each adjoint gets its operand's layout, so that undoing a weight's transpose copies nothing."""
-        a, b = (point.values[operand] for operand in self.operands)
-        if self.operands[0].active:
-            yield (
-                self.operands[0],
-                batched_matmul(adjoint, b.mT) if a.stride(-1) == 1 else batched_matmul(b, adjoint.mT).mT,
-            )
-        if self.operands[1].active:
-            yield (
-                self.operands[1],
-                batched_matmul(a.mT, adjoint) if b.stride(-1) == 1 else batched_matmul(adjoint.mT, a).mT,
-            )
+        left, right = self.operands
+        a, b = point.values[left], point.values[right]
+        if left.active:
+            yield left, batched_matmul(adjoint, b.mT) if a.stride(-1) == 1 else batched_matmul(b, adjoint.mT).mT
+        if right.active:
+            yield right, batched_matmul(a.mT, adjoint) if b.stride(-1) == 1 else batched_matmul(adjoint.mT, a).mT
 
 
 def batched_matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nlpbridge.compiler.ir import views
-from nlpbridge.compiler.ir.graph import Kind, Node, Shape
+from nlpbridge.compiler.ir.graph import Kind, Node
 from nlpbridge.compiler.stages.dense.ops import DenseOp
 from nlpbridge.nlp import Indices
 
@@ -66,7 +66,7 @@ def _of_operands(op: DenseOp, words: Words) -> Iterator[tuple[Node, Words]]:
         case Kind.VIEW:
             base, steps = np.zeros(first.shape, np.uint64), node.data.steps
             own = _merged(words, [axis for axis, step in enumerate(steps) if not step])
-            shape = tuple(length if step else 1 for length, step in zip(node.shape, steps, strict=True))
+            shape = views.without_repeats(node)
             _mark(views.strided(base, shape, node.data), np.broadcast_to(own, shape))
             yield first, base
         case Kind.GATHER:
@@ -95,19 +95,10 @@ def _of_operands(op: DenseOp, words: Words) -> Iterator[tuple[Node, Words]]:
 
 def _mark(window: Words, words: Words) -> None:
     """`window |= words`, for a window that may hold an entry of its base many times."""
-    if not _may_overlap(window.shape, window.strides):
+    if not views.may_overlap(window.shape, window.strides):
         window |= words
         return
     _, shortest = min((length, axis) for axis, length in enumerate(window.shape) if length > 1)
     for k in range(window.shape[shortest]):
         at = (*[slice(None)] * shortest, slice(k, k + 1))
         _mark(window[at], words[at])
-
-
-def _may_overlap(shape: Shape, strides: Shape) -> bool:
-    reach = 0
-    for stride, length in sorted(zip(strides, shape, strict=True)):
-        if length > 1 and stride <= reach:
-            return True
-        reach += stride * (length - 1)
-    return False

@@ -166,24 +166,20 @@ def _elementwise_tangent(op: ops.Elementwise, columns: Columns) -> TangentPlan:
     return TangentPlan(merged, compute)
 
 
+def _moved_columns(op: ops.View | ops.Gather, columns: Columns) -> Ints:
+    own, shapes = [columns.get(operand) for operand in op.operands], [operand.shape for operand in op.operands]
+    return sparsity.rearranged(own, shapes, lambda *labels: views.rearranged(op.node, labels))
+
+
 @tangent_of.register
 def _view_tangent(op: ops.View, columns: Columns) -> TangentPlan:
-    (base,), node = op.operands, op.node
-    moved = sparsity.rearranged(
-        [columns[base]], [base.shape], lambda labels: views.strided(labels, node.shape, node.data)
-    )
+    (base,), moved = op.operands, _moved_columns(op, columns)
     return TangentPlan(moved, lambda point: op.read(point.tangents[base], moved.shape[-1]))
 
 
 @tangent_of.register
 def _gather_tangent(op: ops.Gather, columns: Columns) -> TangentPlan:
-    operands, node = op.operands, op.node
-    positions = views.joined_positions(operands, node.data).reshape(node.shape)
-    moved = sparsity.rearranged(
-        [columns.get(operand) for operand in operands],
-        [operand.shape for operand in operands],
-        lambda *labels: np.concatenate([part.reshape(-1) for part in labels])[positions],
-    )
+    operands, node, moved = op.operands, op.node, _moved_columns(op, columns)
     width, sizes = moved.shape[-1], [operand.size for operand in operands]
 
     def compute(point: PointCache) -> Tensor:

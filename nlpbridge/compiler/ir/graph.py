@@ -166,7 +166,7 @@ class Graph:
         self.line = UNKNOWN_LINE
         self.size = 0
         self._known: dict[Any, Node] = {}
-        # What rules know of nodes, for later rules. ("inverse", node) gives the solve that stands for a product.
+        # What rules know of nodes, for later rules. ("inverse", node), for one, is the solve that replaces a product.
         self.facts: dict[tuple[str, Node], Any] = {}
         self.shortcuts: dict[Node, Shortcut] = {}
 

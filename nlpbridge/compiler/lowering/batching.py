@@ -17,8 +17,7 @@ from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node, toposort
 
 FEWEST_CALLS = 3  # batching two calls saves one, and adds a stack and two selections
-# In multiplications. Smaller products are as fast one by one in native code, so a graph with no larger one is left
-# alone.
+# In multiplications. A graph with no larger product is left alone, as native code does those as fast one by one.
 SMALLEST_PRODUCT = 1024
 # In entries. Stacking larger constants, such as the three weights of attention, costs more than the calls it saves.
 LARGEST_STACKED = 4096
@@ -108,6 +107,7 @@ class _Rewriter:
         return self._new.get(node, node)
 
     def rewrite(self, node: Node) -> None:
+        """Make the node that stands for this one. A shortcut moves to it, with its operands rewritten too."""
         self._graph.line, shortcuts = node.line, self._graph.shortcuts
         if node not in shortcuts or node in self._places:
             self._rewrite(node)

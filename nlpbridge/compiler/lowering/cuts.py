@@ -44,10 +44,10 @@ MAX_INPUTS = 20
 # Different summands in a sum inside a term. A wider sum is cut, so that a function of it has one second derivative and
 # not one for each pair. It is below MAX_INPUTS to leave the term room for other inputs.
 MAX_SUMMANDS = 12
-# If they read no more than MAX_SUMMANDS inputs in all, as the stages of a Runge-Kutta step do, a cut saves no pairs.
+# A sum may have this many summands if they read at most MAX_SUMMANDS inputs in all, as the stages of a Runge-Kutta step
+# do. Cutting it would then save no second derivatives.
 MAX_SUMMANDS_OF_FEW_INPUTS = 24
-# Summands counted with repeats. Expanding a sum walks every path to them, and shared sums can double those at each
-# step.
+# Summands counted with repeats. Expanding a sum walks every path to them, and each shared sum can double the paths.
 MAX_PATHS = 200
 # A node is taken to be in a recurrence, such as a simulation, once a path from the leaves to it passes this many cuts
 # and this many shared nodes; a single large formula seldom has both. A recurrence is cut at every shared node. That

@@ -1,7 +1,7 @@
 """An element set: the expressions of one element type, with tables of the inputs and constants of each element.
 
-`(x[:-1] * x[1:] + t).sin()` is the term `sin(u0 * u1 + c0)` with the tables u0 = [0, 1, ...], u1 = [1, 2, ...] and c0 =
-t.
+`(x[:-1] * x[1:] + t).sin()` is the term `sin(u0 * u1 + c0)`, with the tables u0 = [0, 1, ...], u1 = [1, 2, ...]
+and c0 = t.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Partitions a graph that solves with large matrices, where each node from a factorisation is a region of its own.
+"""Partitions a graph that has linear stages (ir/matrices/systems.py), each of which is one node in a region of its own.
 
 The other nodes are partitioned in layers, by how many such nodes come before them. So no dense stage can wait for a
 solve that waits for it.

@@ -152,6 +152,12 @@ def test_a_failure_in_an_ignored_matrix_is_kept_out():
     assert_close(problem.hessian_matrix([0.0, 1.5], np.zeros(0)).toarray(), np.diag([0, expected]))
 
 
+def test_a_nan_is_traced_to_the_factorisation():
+    problem = nb.Problem(lambda t: linalg.cholesky(t * covariance(t.new_zeros(3), N)).log1p().sum(), 1.0)
+    (found,) = problem._instance.model.capture.inspection().first_nonfinite(np.array([-1.0]), [])
+    assert found.operation == "cholesky"
+
+
 def test_the_most_likely_scale_of_a_covariance():
     """It is yᵀ K⁻¹ y / n."""
     shape, y = covariance(torch.zeros(3).double(), 60), random(60, seed=1)

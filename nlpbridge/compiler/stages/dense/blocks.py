@@ -59,7 +59,7 @@ def curved_operands(op: ops.DenseOp) -> list[Node]:
         return []
     if isinstance(op, ops.Elementwise):
         return [operand for pair in op.formula.second_partials for operand in pair]
-    if isinstance(op, ops.Solve):
+    if isinstance(op, ops.MatrixSolve):
         return [op.operands[1], op.node]
     return [op.node] if isinstance(op, ops.CholeskyFactor) else op.active
 
@@ -139,7 +139,7 @@ def _matrix_product_blocks(op: ops.MatrixProduct, columns: Columns) -> Iterator[
 
 
 @blocks_of.register
-def _solve_blocks(op: ops.Solve, columns: Columns) -> Iterator[HessianBlocks]:
+def _solve_blocks(op: ops.MatrixSolve, columns: Columns) -> Iterator[HessianBlocks]:
     """matrix_rules.py has the formulas for this and the next two."""
     matrix = op.operands[1]
     if matrix not in columns:

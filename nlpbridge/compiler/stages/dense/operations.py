@@ -13,7 +13,7 @@ from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.stages.dense.formula import fused_nodes, magnitudes
 from nlpbridge.compiler.stages.dense.ops import DenseOp, make_op
-from nlpbridge.compiler.stages.dense.point import Factors, PointCache
+from nlpbridge.compiler.stages.dense.point import FactorCache, PointCache
 from nlpbridge.nlp import Indices
 
 
@@ -54,7 +54,7 @@ class Operations:
         reached = {*nodes, *(operand for op in self.needed_by(nodes) for operand in op.active)}
         return np.flatnonzero(np.repeat([node in reached for node in inputs], [node.size for node in inputs]))
 
-    def forward(self, inputs: dict[Node, Tensor], factors: Factors, strong_zeros: bool = False) -> PointCache:
+    def forward(self, inputs: dict[Node, Tensor], factors: FactorCache, strong_zeros: bool = False) -> PointCache:
         point = PointCache(self._constants | inputs, strong_zeros, factors)
         for op in self.ops:
             point.values[op.node] = op.forward(point)

@@ -279,7 +279,7 @@ class Factored(DenseOp):
         return latest[1]
 
 
-class Solve(Factored):
+class MatrixSolve(Factored):
     @property
     def has_constant_jacobian(self) -> bool:
         return self.operands[1].is_constant
@@ -363,7 +363,7 @@ _OP_OF_KIND: dict[Kind, type[DenseOp]] = {
     Kind.SPARSE: SparseProduct,
     Kind.MATMUL: MatrixProduct,
     Kind.OPAQUE: OpaqueCall,
-    Kind.SOLVE: Solve,
+    Kind.SOLVE: MatrixSolve,
     Kind.CHOLESKY: CholeskyFactor,
     Kind.DET: Determinant,
     Kind.LOGDET: Determinant,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nlpbridge.compiler.ir.graph import Node
 
-Factors = dict[tuple[Node, str], Any]  # of each matrix, by each method
+FactorCache = dict[tuple[Node, str], Any]  # of each matrix, by each method
 
 
 class PointCache:
@@ -19,7 +19,9 @@ class PointCache:
     That costs an extra pass over each product, so a stage turns it on only after it has met a NaN.
     """
 
-    def __init__(self, values: dict[Node, Tensor], strong_zeros: bool = False, factors: Factors | None = None) -> None:
+    def __init__(
+        self, values: dict[Node, Tensor], strong_zeros: bool = False, factors: FactorCache | None = None
+    ) -> None:
         self.values = values
         self.factors = {} if factors is None else factors
         self.scratch: dict[Any, Any] = {}

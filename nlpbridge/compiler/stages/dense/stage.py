@@ -33,7 +33,7 @@ from nlpbridge.compiler.stages.dense.hessian import hessian_route
 from nlpbridge.compiler.stages.dense.jacobian import jacobian_route
 from nlpbridge.compiler.stages.dense.operations import Operations
 from nlpbridge.compiler.stages.dense.ops import Elementwise, OpaqueCall
-from nlpbridge.compiler.stages.dense.point import Factors, PointCache
+from nlpbridge.compiler.stages.dense.point import FactorCache, PointCache
 from nlpbridge.compiler.stages.dense.tape import Tape, gradient, usable_shortcuts
 from nlpbridge.compiler.stages.stage import Params, SparseBlock, Stage
 from nlpbridge.errors import warn
@@ -60,7 +60,7 @@ class DenseStage(Stage):
         opaque = [op.node.data for op in ops if isinstance(op, OpaqueCall) and op.node.active]
         self._gradchecks = [each.gradcheck for each in opaque if each.gradcheck]
         self._point: PointCache | None = None
-        self._factors: Factors = {}  # at this point, for the sweeps and the tape alike
+        self._factors: FactorCache = {}  # at this point, for the sweeps and the tape alike
         self._log_plan(began, f"{len(region.nodes)} nodes as {len(ops)} operations on {device}")
 
     @cached_property

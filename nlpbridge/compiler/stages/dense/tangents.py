@@ -254,7 +254,7 @@ def _added(sides: Sequence[TangentPlan], shape: Shape, device: torch.device) -> 
 
 
 @tangent_of.register
-def _solve_tangent(op: ops.Solve, columns: Columns) -> TangentPlan:
+def _solve_tangent(op: ops.MatrixSolve, columns: Columns) -> TangentPlan:
     """The product dA x comes first, so dA is never spread over all directions."""
     (_, matrix, right), shape = op.operands, op.node.shape
     sides = [TangentPlan(columns[right], lambda point: point.tangents[right])] if right in columns else []

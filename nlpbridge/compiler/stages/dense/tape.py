@@ -16,7 +16,7 @@ from nlpbridge.compiler.ir.graph import Kind, Node, Shortcut
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.stages.dense.ops import DenseOp, make_op
-from nlpbridge.compiler.stages.dense.point import Factors, PointCache
+from nlpbridge.compiler.stages.dense.point import FactorCache, PointCache
 
 # Of backward passes. Fewer do not repay vmap's overhead, and more only take memory.
 SMALLEST_BATCH, LARGEST_BATCH = 4, 128
@@ -60,7 +60,7 @@ class Tape:
         self._largest_tensor = max(node.size for node in calls)
         self._linearization = Linearization if any(node.kind is Kind.OPAQUE for node in calls) else _Vectorised
 
-    def linearize(self, inputs: dict[Node, Tensor], leaves: dict[Node, Tensor], factors: Factors) -> Linearization:
+    def linearize(self, inputs: dict[Node, Tensor], leaves: dict[Node, Tensor], factors: FactorCache) -> Linearization:
         """`leaves` stand for the active inputs. Gradients must be on."""
         point = PointCache(values := self._constants | inputs | leaves, factors=factors)
         for (node, call), dropped in zip(self._calls, self._dropped, strict=True):
@@ -92,7 +92,7 @@ class _Vectorised(Linearization):
 
 
 def gradient(linearization: Linearization, seed: Tensor) -> list[Tensor]:
-    """`linearization.vjp(seed)`, as the gradient of a number: given weights, autograd takes a second to load SymPy."""
+    """`linearization.vjp(seed)`, as the gradient of a sum. Given weights, autograd would spend a second on SymPy."""
     if not linearization.output.requires_grad:
         return linearization.vjp(seed)
     with torch.enable_grad():

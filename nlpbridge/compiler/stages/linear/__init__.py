@@ -1,1 +1,1 @@
-"""The stage that solves with a large matrix, and the factorisation that it keeps."""
+"""The stage that solves with a matrix that native code assembles, and the factorisation that it keeps."""

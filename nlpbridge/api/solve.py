@@ -102,13 +102,13 @@ class Solve:
         checking_since = self._own_seconds()
         capture = self._model.refresh(self._params) if self._recheck else self._model.for_params(self._params)
         self._checking_seconds, started = self._own_seconds() - checking_since, time.perf_counter()
-        outcome, difference = self._solve(capture, self._arguments.solver, settings)
+        outcome, difference = self._solve(capture, settings)
         if difference is not None and outcome.status not in _CUT_SHORT:
             self._finish(_unverified(outcome, difference))
             capture = self._model.recapture(self._params)
             if settings.max_time is not None:
                 settings = replace(settings, max_time=max(settings.max_time - (time.perf_counter() - started), 1e-6))
-            outcome, difference = self._solve(capture, self._arguments.solver and outcome.solver, settings)
+            outcome, difference = self._solve(capture, settings)
         result = self._finish(outcome if difference is None else _unverified(outcome, difference))
         if self._recheck and difference is None:
             seconds = self._own_seconds() - checking_since
@@ -119,7 +119,7 @@ class Solve:
         """The clock for what rechecking costs. Time spent waiting for other threads or processes is no part of that."""
         return time.thread_time() if self._recheck else 0.0
 
-    def _solve(self, capture: Capture, solver: str | None, settings: Settings) -> tuple[Outcome, str | None]:
+    def _solve(self, capture: Capture, settings: Settings) -> tuple[Outcome, str | None]:
         """The outcome, and in words any difference between the capture and the functions at its point."""
         arguments, callback = self._arguments, self._arguments.callback
         self._capture, self._rows = capture, self._definition.rows(capture)
@@ -142,7 +142,7 @@ class Solve:
         )
         task.evaluator.jacobianstructure()  # builds all of first order now, so that no callback's time includes it
         self._setup_seconds += self._model.claim_setup_seconds()
-        outcome = solvers.solve(solver, task)
+        outcome = solvers.solve(arguments.solver, task)
         started, checking_since = time.perf_counter(), self._own_seconds()
         try:
             if residuals is not None and self._residuals is not None:
@@ -195,7 +195,7 @@ class Solve:
 
     def _finish(self, outcome: Outcome) -> Result:
         setup, hessian = outcome.timings["setup"], outcome.timings["hessian"]
-        # What the solver's own set-up did not build, the first Hessian product did.
+        # Compiling that the solver's set-up does not account for was done in the first Hessian product.
         late = min(max(self._model.claim_setup_seconds() - setup.seconds, 0.0), hessian.seconds)
         hessian.seconds -= late
         setup.seconds += late + self._setup_seconds

@@ -19,7 +19,8 @@ DEPTH = 48  # pivots per pass over what they update, so that their columns stay 
 PREFERRED = 0.01  # pivots this good give solutions that need no refinement, which costs more than finding them
 MOST_DELAYED, MOST_CARRIED = 24, 32  # columns that may wait for such a pivot: for the parent, and for the next block
 NEGLIGIBLE = 1e-20  # a scaled column below this is zero; tiny pivots that come of no cancellation are often right
-NEGATIVE, ZERO, PAIRS, DELAYED, LARGEST_FRONT, SCALED, TALLIES = range(7)
+# Positions in `Factors.tallies`: the counts of negative and of zero pivots, and whether `scale` has been set.
+NEGATIVE, ZERO, SCALED, TALLIES = range(4)
 
 
 class Factors(NamedTuple):
@@ -166,7 +167,6 @@ def _eliminate_two(f: Factors, panel: int, height: int, column: int, end: int, p
     first, second = -r * coupling, -p * coupling
     f.inverse[pivot], f.inverse[pivot + 1], f.coupling[pivot], f.coupling[pivot + 1] = first, second, coupling, 0.0
     f.tallies[NEGATIVE] += 1 if p * r < 1.0 else 2 * (a[left + column] < 0.0)
-    f.tallies[PAIRS] += 1
     _clear_to_diagonal(f, left, column)
     _clear_to_diagonal(f, left, column + 1)
     _clear_to_diagonal(f, right, column + 1)

@@ -12,17 +12,7 @@ from typing import NamedTuple
 
 from nlpbridge.jit.subset import Floats, Ints, splat, store_quad
 from nlpbridge.linalg.analysis import Tree
-from nlpbridge.linalg.front import (
-    DELAYED,
-    LARGEST_FRONT,
-    NEGATIVE,
-    PAIRS,
-    SCALED,
-    ZERO,
-    Factors,
-    eliminate,
-    update,
-)
+from nlpbridge.linalg.front import NEGATIVE, SCALED, ZERO, Factors, eliminate, update
 
 DONE, NOT_FINITE, PANELS_FULL, INDICES_FULL, STACK_FULL = range(5)
 FIRST_SWEEPS, LATER_SWEEPS = 3, 1
@@ -42,7 +32,7 @@ def factorise(system: System, values: Floats, threshold: float) -> int:
     if not _equilibrate(system, values):
         return NOT_FINITE
     threshold = min(threshold, 0.5)  # above that, a matrix may have no safe pivot
-    f.tallies[NEGATIVE] = f.tallies[ZERO] = f.tallies[PAIRS] = f.tallies[DELAYED] = f.tallies[LARGEST_FRONT] = 0
+    f.tallies[NEGATIVE] = f.tallies[ZERO] = 0
     panel, indices, pivot, even_top, odd_top = 0, 0, 1, 0, 0
     for front in range(tree.front_count):
         first_child, last_child, delayed = tree.child_start[front], tree.child_start[front + 1], 0
@@ -59,8 +49,6 @@ def factorise(system: System, values: Floats, threshold: float) -> int:
         _assemble_panel(tree, f, values, front, panel, height, delayed)
         done = eliminate(f, panel, height, candidates, indices, pivot, threshold)
         f.eliminated[front] = done
-        f.tallies[DELAYED] += candidates - done
-        f.tallies[LARGEST_FRONT] = max(f.tallies[LARGEST_FRONT], rows)
         if rows == candidates:
             if done < rows:  # at a root, only a NaN fails every test
                 return NOT_FINITE

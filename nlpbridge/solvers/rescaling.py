@@ -14,8 +14,8 @@ from nlpbridge.solvers.types import Task, Units
 # functions down by itself, so those may be far larger than one.
 VARIABLES, ROWS, OBJECTIVE = (1e-4, 1e4), (1e-4, 1e8), (1e-3, 1e14)
 SHARE = 0.1  # of a tensor's entries: fewer outside the range are odd ones, not a sign of other units
-# The scaled objective's gradient is brought up to this: the steepest that IPOPT leaves as it is, so that its tolerance
-# bites hardest. It is brought down to what the solver says, since that loosens the solver's absolute tolerances.
+# A flat objective is scaled up to this gradient, the steepest that IPOPT leaves unscaled. A steep one is scaled down
+# only as far as the solver needs, since that loosens the solver's absolute tolerances.
 GRADIENT = 100.0
 
 

@@ -33,10 +33,9 @@ class Solver:
     run: Callable[[Monitor], Claim]
     why_missing: Callable[[], str | None] = lambda: None  # and how to get it
     check: Callable[[Task], object] = lambda task: None  # refuses wrong options, before anything is evaluated
-    restore_report: Callable[[Any, Units, Bounds], Any]  # its report of a scaled problem, with that one's bounds
-    remedies: Callable[[Claim], Iterable[tuple[str, dict[str, Any]]]] = (
-        lambda claim: ()
-    )  # notes and options to retry with
+    restore_report: Callable[[Any, Units, Bounds], Any]  # from the units of a scaled problem with these bounds
+    # After a failure: a note and options for each further attempt.
+    remedies: Callable[[Claim], Iterable[tuple[str, dict[str, Any]]]] = lambda claim: ()
     options_with_units: frozenset[str] = frozenset()  # in lower case
     limit_options: frozenset[str] = frozenset()  # those that end a long run
     bounds: bool = True

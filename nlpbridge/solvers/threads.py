@@ -20,7 +20,7 @@ LARGE_MATRIX = 500_000  # entries in a dense matrix, from which on threads pay f
 TOO_SHORT_TO_SHARE = 100e-6  # seconds per call
 
 # Some libraries have one setting for the whole process, so only one solve at a time may change and restore it.
-# Others have one for each thread, so a counted owner would not do.
+# Others have one for each thread, which a `process.Setting` could not restore from whichever thread leaves last.
 _in_charge: dict[str, Threads] = {}
 
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from nlpbridge.linalg import front, ldl
+from nlpbridge.linalg import ldl
 from nlpbridge.linalg.ldl import Ldl
 
 
@@ -120,7 +120,7 @@ def test_fronts_grow_as_pivots_are_delayed():
     factors = Ldl(400, rows, columns)
     planned = factors.system.factors.panels_capacity
     assert factors.factorise(matrix[rows, columns], 0.5).negative == np.sum(np.linalg.eigvalsh(matrix) < 0)
-    assert factors.system.factors.tallies[front.LARGEST_FRONT] > 200
+    assert factors.system.factors.rows.max() > 200
     assert factors.system.factors.panels_capacity > 4 * planned
 
 

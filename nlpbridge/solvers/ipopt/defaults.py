@@ -25,7 +25,7 @@ WARM_START: dict[str, Value] = {
     "mu_init": 1e-6,
     "barrier_tol_factor": 1e4,
 }
-LARGE = 1_000  # entries in the Jacobian and the Hessian
+LARGE = 1_000  # entries in the Jacobian and the Hessian, from which on a forced refinement of each step costs time
 
 
 @functools.cache

@@ -152,6 +152,14 @@ def test_a_failure_in_an_ignored_matrix_is_kept_out():
     assert_close(problem.hessian_matrix([0.0, 1.5], np.zeros(0)).toarray(), np.diag([0, expected]))
 
 
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_after_a_layer_that_runs_on_pytorchs_kernel(name):
+    def rows(t):
+        return LIKELIHOODS[name](torch.nn.functional.gelu(covariance(t, 40) / 9) + torch.eye(40), random(40)) / 10
+
+    check(rows, *random(2, 3) / 3)
+
+
 def test_a_nan_is_traced_to_the_factorisation():
     problem = nb.Problem(lambda t: linalg.cholesky(t * covariance(t.new_zeros(3), N)).log1p().sum(), 1.0)
     (found,) = problem._instance.model.capture.inspection().first_nonfinite(np.array([-1.0]), [])

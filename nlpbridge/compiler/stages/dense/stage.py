@@ -32,7 +32,7 @@ from nlpbridge.compiler.stages.dense.forward_mode import ForwardMode
 from nlpbridge.compiler.stages.dense.hessian import hessian_route
 from nlpbridge.compiler.stages.dense.jacobian import jacobian_route
 from nlpbridge.compiler.stages.dense.operations import Operations
-from nlpbridge.compiler.stages.dense.ops import Elementwise, OpaqueCall
+from nlpbridge.compiler.stages.dense.ops import Elementwise, Factored, OpaqueCall
 from nlpbridge.compiler.stages.dense.point import FactorCache, PointCache
 from nlpbridge.compiler.stages.dense.tape import Tape, gradient, usable_shortcuts
 from nlpbridge.compiler.stages.stage import Params, SparseBlock, Stage
@@ -52,8 +52,10 @@ class DenseStage(Stage):
         super().__init__(region, device)
         self._operations = Operations(region, device)
         self._forward_mode, ops = ForwardMode(self._operations), self._operations.ops
-        self._is_network = bool(usable_shortcuts(region)) or sum(node.size for node in region.nodes) > LARGE
-        self._is_taped = self._is_network  # until a matrix needs tangents, and so the values of all nodes
+        has_shortcuts = bool(usable_shortcuts(region))
+        self._is_network = has_shortcuts or sum(node.size for node in region.nodes) > LARGE
+        # Until a matrix needs tangents, and so the values of all nodes. Around a factorisation, the sweeps are faster.
+        self._is_taped = has_shortcuts or (self._is_network and not any(isinstance(op, Factored) for op in ops))
         formulas = [op.formula for op in ops if isinstance(op, Elementwise)]
         may_cancel = any(each.is_steep for each in formulas) and any(each.has_fixed_factor for each in formulas)
         self._may_need_strong_zeros = strong_zeros or may_cancel or any(each.strong_zeros for each in formulas)

@@ -37,6 +37,8 @@ class CallTable:
         call = None
         if name in _ABOUT_THE_FORM:
             call = _AS_IT_IS
+        elif name == "add_":  # which is special only on integers
+            call = func
         elif name not in self._watched and (is_ordinary or is_only_rewritten(name)):
             call = func if is_ordinary else partial(REWRITES[name], func)
         if writes(name):
@@ -102,7 +104,7 @@ class FastMode(FunctionMode):
         return result
 
     def _may_write_to(self, target: Any) -> bool:
-        if type(target) is not Tensor or target.is_inference():
+        if type(target) is not Tensor or not target.is_floating_point() or target.is_inference():
             return False
         return not (self.follows_graph and target.is_leaf)
 

@@ -79,9 +79,8 @@ class UserFunction:
 
     def with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
         """Its value, with a graph."""
-        return self._run(
-            AutogradMode(self.name, self.needs, [*variables, *params], self._custom_gradchecks), variables, params
-        )
+        mode = AutogradMode(self.name, self.needs, [*variables, *params], self._custom_gradchecks)
+        return self._run(mode, variables, params)
 
     # The eager engine's runs, at any point, for derivatives up to an order. No graph reaches float32 weights.
 

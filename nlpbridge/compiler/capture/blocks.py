@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
 from nlpbridge.compiler.ir import views
-from nlpbridge.compiler.ir.graph import Kind, Node, toposort
+from nlpbridge.compiler.ir.graph import FACTORED, Kind, Node, toposort
 from nlpbridge.nlp import Indices
 
 NONE = -1
@@ -75,6 +75,8 @@ def _labels(node: Node, args: list[Indices], blocks: _Blocks) -> Indices:
         parts = [blocks.along(args[0], -1)]
     elif node.kind is Kind.MATMUL:
         parts = [blocks.along(args[0], 2), blocks.along(args[1], 1)]
+    elif node.kind in FACTORED:
+        parts = [blocks.along(arg, (1, 2)) for arg in args]
     else:
         parts = [blocks.along(arg, None).reshape(()) for arg in args]
     found = parts[0]

@@ -184,3 +184,13 @@ def test_on_a_gpu(device, name, shape):
     problem = problem_of(lambda t: rows(t, device), random(3) / 3, engine="compiled")
     assert_matches_autograd(problem, rows, random(3, seed=1) / 3)
     assert shape == (3,) or Kind.OPAQUE not in kinds_of(problem)
+
+
+def test_a_fixed_point_keeps_a_batch_of_matrices_apart():
+    mixing = random(10, 10) / 9
+
+    def step(z, x):
+        return x + 0.1 * linalg.det(torch.eye(10) + mixing * z.sin()[:, None, None])
+
+    rows = nb.Constraint(lambda x: nb.fixed_point(step, torch.zeros_like(x), x), lower=0)
+    assert len(nb.Problem(None, random(6), constraints=rows).jacobianstructure()[0]) == 6

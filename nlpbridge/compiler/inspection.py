@@ -15,7 +15,8 @@ from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.compiler.ir.graph import Kind, toposort
 from nlpbridge.compiler.ir.operators import OPERATORS
-from nlpbridge.compiler.lowering.partition import LEAVES, scalar_cost
+from nlpbridge.compiler.lowering.costs import scalar_cost
+from nlpbridge.compiler.lowering.partition import LEAVES
 from nlpbridge.compiler.nan_origin import NonFinite, find_origin, operation_name, run_reporting
 from nlpbridge.compiler.pipeline import Build
 from nlpbridge.compiler.stages.dense.stage import DenseStage

@@ -50,7 +50,6 @@ def _require_attributes(instance: object, *attributes: str) -> None:
 
 
 tree_flatten = _private("torch.utils._pytree:tree_flatten")
-tree_unflatten = _private("torch.utils._pytree:tree_unflatten")
 no_function_modes = _private("torch._C:DisableTorchFunction")
 is_alias = _private("torch._C:_is_alias_of")
 under_func_transform = _private("torch._C:_are_functorch_transforms_active")

@@ -153,7 +153,9 @@ def opaque(
 
     def on_rows(packed: Tensor, *passive: Tensor) -> Tensor:
         operands = list(passive)
-        for (k, own_shape), part in zip(shapes.items(), packed.split(widths, 1), strict=True):
+        for (k, own_shape), part in zip(
+            shapes.items(), packed.split(widths, 1) if len(widths) > 1 else [packed], strict=True
+        ):
             operands.insert(k, part.reshape(own_shape))
         return function(*operands).reshape(batch, -1)
 

@@ -17,7 +17,8 @@ from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.compiler.ir.graph import Kind
 from nlpbridge.compiler.lowering.partition import Region
-from nlpbridge.compiler.stages.stage import SparseBlock, Stage, full_rectangle, full_triangle
+from nlpbridge.compiler.stages.stage import SparseBlock, full_rectangle, full_triangle
+from nlpbridge.compiler.stages.tensor_stage import TensorStage
 from nlpbridge.compiler.stages.unused_entries import Gating
 from nlpbridge.errors import ModelError
 from nlpbridge.nlp import Mask, Vector
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 RECENT_POINTS = 4
 
 
-class EagerStage(Stage):
+class EagerStage(TensorStage):
     """The region's inputs are all variables and params, and its outputs the functions' results."""
 
     def __init__(self, region: Region, device: torch.device, functions: Sequence[UserFunction]) -> None:

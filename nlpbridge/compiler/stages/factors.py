@@ -10,21 +10,21 @@ from torch import Tensor
 
 class LU:
     def __init__(self, matrices: Tensor) -> None:
-        self._factors, self._pivots, self.info = torch.linalg.lu_factor_ex(matrices)
+        self.packed, self.pivots, self.info = torch.linalg.lu_factor_ex(matrices)
 
     def solve(self, right: Tensor, transposed: bool) -> Tensor:
-        return torch.linalg.lu_solve(self._factors, self._pivots, right, adjoint=transposed)
+        return torch.linalg.lu_solve(self.packed, self.pivots, right, adjoint=transposed)
 
     @cached_property
     def inverse(self) -> Tensor:
-        return self.solve(identities_like(self._factors), transposed=True).mT  # row-major, as other tensors are
+        return self.solve(identities_like(self.packed), transposed=True).mT  # row-major, as other tensors are
 
     @cached_property
     def sign(self) -> Tensor:
         """The determinant's."""
-        unmoved = torch.arange(1, self._pivots.shape[1] + 1, device=self._pivots.device)
+        unmoved = torch.arange(1, self.pivots.shape[1] + 1, device=self.pivots.device)
         signs = self._diagonal.sign()
-        return torch.where(self._pivots == unmoved, signs, -signs).prod(1)
+        return torch.where(self.pivots == unmoved, signs, -signs).prod(1)
 
     def determinant(self) -> Tensor:
         return self.sign * self._diagonal.prod(1).abs()
@@ -34,7 +34,7 @@ class LU:
 
     @property
     def _diagonal(self) -> Tensor:
-        return self._factors.diagonal(0, 1, 2)
+        return self.packed.diagonal(0, 1, 2)
 
 
 class Cholesky:

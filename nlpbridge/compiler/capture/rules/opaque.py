@@ -18,7 +18,8 @@ from nlpbridge.compiler.capture.corrections import indices, matrices
 from nlpbridge.compiler.capture.device_indices import require_in_range
 from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.capture.gradcheck import Gradcheck, describe_call
-from nlpbridge.compiler.capture.rules.site import Site
+from nlpbridge.compiler.capture.precision import tensors_in
+from nlpbridge.compiler.capture.rules.site import Arguments, Site
 from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Node
@@ -123,6 +124,12 @@ def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.to(torch.float64)
 
 
+def _from_real(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype.is_complex:
+        return torch.view_as_complex(tensor.clone(memory_format=torch.contiguous_format))
+    return tensor.to(dtype)
+
+
 def _operation_gradcheck(
     subject: str, function: Callable[..., Tensor], tensors: list[Tensor], active: list[int]
 ) -> Gradcheck:
@@ -144,15 +151,13 @@ def without_rule(site: Site, number: int, user: str, gradchecks: dict[Any, Gradc
     func, name = _DIFFERENTIABLE_VARIANTS.get(site.func, site.func), site.name
     if torch.Tag.dynamic_output_shape in func.tags and name != "index":
         raise NotCapturable(f"calls {name}, whose result has a shape that varies; use torch.where")
-    flat, structure = torch_internals.tree_flatten(_arguments(site))
-    at = [k for k, value in enumerate(flat) if isinstance(value, Tensor)]
-    tensors = [flat[k] for k in at]
+    args, kwargs = _arguments(site)
+    arguments, tensors = Arguments(args, kwargs), list(tensors_in([args, list(kwargs.values())]))
     if any(tensor.layout is not torch.strided for tensor in tensors):
         raise NotCapturable(f"calls {name} on a sparse tensor")
-    result = [value for value in torch_internals.tree_flatten(site.result)[0] if isinstance(value, Tensor)][number]
+    result = list(tensors_in([site.result]))[number]
     nodes, dtypes = [site.memory.read(tensor) for tensor in tensors], [tensor.dtype for tensor in tensors]
     active = [k for k, node in enumerate(nodes) if node.active]
-    fixed = [None if k in at else value for k, value in enumerate(flat)]
     shape = (*result.shape, 2) if result.is_complex() else tuple(result.shape)
 
     moved: list[int] = []
@@ -166,20 +171,13 @@ def without_rule(site: Site, number: int, user: str, gradchecks: dict[Any, Gradc
     moved_in_result = moved if result.ndim == tensors[0].ndim else []  # a reduction may drop its axis
 
     def function(*operands: Tensor) -> Tensor:
-        values = list(fixed)
-        for k, operand, dtype in zip(at, operands, dtypes, strict=True):
-            values[k] = (
-                torch.view_as_complex(operand.clone(memory_format=torch.contiguous_format))
-                if dtype.is_complex
-                else operand.to(dtype)
-            )
+        values = [_from_real(operand, dtype) for operand, dtype in zip(operands, dtypes, strict=True)]
         if moved:
-            values[at[0]] = values[at[0]].movedim(last, moved)  # type: ignore[union-attr]
-        args, kwargs = torch_internals.tree_unflatten(values, structure)
+            values[0] = values[0].movedim(last, moved)
+        args, kwargs = arguments.filled(values)
         require_in_range(name, args)
-        found = torch_internals.tree_flatten(_corrected_call(name, func, args, kwargs))[0]
-        results = [value for value in found if isinstance(value, Tensor)]
-        return _as_real(results[number].movedim(moved, last) if moved_in_result else results[number])
+        found = list(tensors_in([_corrected_call(name, func, args, kwargs)]))[number]
+        return _as_real(found.movedim(moved, last) if moved_in_result else found)
 
     differentiable = result.is_floating_point() or result.is_complex()
     if differentiable and active and result.numel() and name not in _TRUSTED and (func, number) not in gradchecks:

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture.rules.site import RULES, Rule, Site
-from nlpbridge.compiler.capture.torch_internals import names, tree_flatten, tree_unflatten
+from nlpbridge.compiler.capture.precision import tensors_in
+from nlpbridge.compiler.capture.rules.site import RULES, Arguments, Rule, Site
+from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir.graph import Kind, Shortcut
 
 
@@ -30,20 +31,17 @@ def with_shortcut(expand: Rule, fewest_entries: int = 0) -> Rule:
         result, *others = nodes if isinstance(nodes, tuple) else (nodes,)
         if result is NotImplemented or not result.active or result.size < fewest_entries:
             return nodes
-        flat, structure = tree_flatten(args)
-        at = [k for k, arg in enumerate(flat) if isinstance(arg, Tensor)]
-        if any(flat[k].dtype is not torch.float64 for k in at):
+        tensors = list(tensors_in([args, list(kwargs.values())]))
+        if any(tensor.dtype is not torch.float64 for tensor in tensors):
             return nodes
-        func, fixed = site.func, [None if k in at else arg for k, arg in enumerate(flat)]
+        func, arguments = site.func, Arguments(args, kwargs)
 
         def function(*operands: Tensor) -> Tensor:
-            values = list(fixed)
-            for k, operand in zip(at, operands, strict=True):
-                values[k] = operand.contiguous()
-            found = func(*tree_unflatten(values, structure), **kwargs)
+            positional, named = arguments.filled([operand.contiguous() for operand in operands])
+            found = func(*positional, **named)
             return found[0] if isinstance(found, tuple) else found
 
-        operands = tuple(site.read(flat[k]) for k in at)
+        operands = tuple(map(site.read, tensors))
         if result.kind is Kind.VIEW:  # a later view would read its base directly, and pass the shortcut by
             result = result + 0.0
         if all(operand.order < result.order for operand in operands):

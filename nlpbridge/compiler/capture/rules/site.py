@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -74,3 +74,30 @@ def axes_of(node: Node, dim: int | Sequence[int] | None) -> list[int]:
     """The axes that a `dim` argument names; none means all."""
     dims = [dim] if isinstance(dim, int) else dim
     return sorted(d % node.ndim for d in dims) if dims and node.ndim else list(range(node.ndim))
+
+
+_PLACE = object()
+
+
+class Arguments:
+    """A call's arguments without their tensors, so that it can be made again on others."""
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._args, self._kwargs = _without_tensors(args), {k: _without_tensors(v) for k, v in kwargs.items()}
+
+    def filled(self, tensors: Iterable[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        """With these tensors, in the order of `tensors_in`."""
+        given = iter(tensors)
+        return _filled(self._args, given), {k: _filled(v, given) for k, v in self._kwargs.items()}
+
+
+def _without_tensors(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_without_tensors(item) for item in value]
+    return _PLACE if isinstance(value, Tensor) else value
+
+
+def _filled(value: Any, tensors: Iterator[Tensor]) -> Any:
+    if type(value) is list:
+        return [_filled(item, tensors) for item in value]
+    return next(tensors) if value is _PLACE else value

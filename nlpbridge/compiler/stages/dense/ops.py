@@ -111,7 +111,7 @@ class View(DenseOp):
             return tensor.reshape(shape)
         if shape == self._shape_read and (order := self._memory_order) is not None:
             # Unlike `as_strided`, autograd undoes these without a copy.
-            return tensor.reshape([shape[axis] for axis in order]).permute(np.argsort(order).tolist())
+            return tensor.reshape([shape[axis] for axis in order]).permute([order.index(k) for k in range(len(order))])
         tensor = tensor.contiguous()
         return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
@@ -337,9 +337,9 @@ class OpaqueCall(DenseOp):
 
     def forward(self, point: PointCache) -> Tensor:
         operands = [point.values[operand] for operand in self.operands]
-        if self.node.active and self.node.data.gradcheck and not operands[0].requires_grad:
-            return self.linearization(point).output.detach()  # the user's own code may be slow, so it runs only once
-        with torch.set_grad_enabled(self.node.active and operands[0].requires_grad):
+        if self.node.active and not operands[0].requires_grad:
+            return self.linearization(point).output.detach()  # so that one call serves the derivatives too
+        with torch.set_grad_enabled(self.node.active):
             return self._call(operands)
 
     def linearization(self, point: PointCache) -> Linearization:

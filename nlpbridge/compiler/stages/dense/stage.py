@@ -35,7 +35,8 @@ from nlpbridge.compiler.stages.dense.operations import Operations
 from nlpbridge.compiler.stages.dense.ops import Elementwise, Factored, OpaqueCall
 from nlpbridge.compiler.stages.dense.point import FactorCache, PointCache
 from nlpbridge.compiler.stages.dense.tape import Tape, gradient, usable_shortcuts
-from nlpbridge.compiler.stages.stage import Params, SparseBlock, Stage
+from nlpbridge.compiler.stages.stage import Params, SparseBlock
+from nlpbridge.compiler.stages.tensor_stage import TensorStage
 from nlpbridge.errors import warn
 from nlpbridge.nlp import Mask, Structure, Vector
 
@@ -45,7 +46,7 @@ logger = logging.getLogger(__name__)
 LARGE = 200_000
 
 
-class DenseStage(Stage):
+class DenseStage(TensorStage):
     def __init__(self, region: Region, device: torch.device, strong_zeros: bool) -> None:
         """`strong_zeros` says that a `where` outside may discard an output, whose NaN must then spoil nothing."""
         began = time.perf_counter()

@@ -9,62 +9,62 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization
 from nlpbridge.compiler.autodiff.triplets import check_size
-from nlpbridge.compiler.ir.graph import Node
+from nlpbridge.compiler.ir.graph import Kind
 from nlpbridge.compiler.ir.matrices.systems import Solve
 from nlpbridge.compiler.lowering.partition import Region
-from nlpbridge.compiler.stages.factors import Cholesky
 from nlpbridge.compiler.stages.linear.factors import Factorisation, Factors
-from nlpbridge.compiler.stages.stage import SparseBlock, Stage
+from nlpbridge.compiler.stages.stage import Params, SparseBlock, Stage
 from nlpbridge.nlp import Mask, Vector
 
 _EMPTY = SparseBlock(np.zeros(0, np.int64), np.zeros(0, np.int64), lambda *_: np.zeros(0))
 
 
 class LinearStage(Stage):
+    """It works on NumPy's arrays: a loop of time steps has many such stages, each with microseconds of work."""
+
     def __init__(self, region: Region, factorisation: Factorisation) -> None:
-        super().__init__(region, torch.device("cpu"))
+        super().__init__(region)
         (self._node,) = region.outputs
         self._data, self._factorisation = self._node.data, factorisation
         self._batch, self._size = self._data.system.batch, self._data.system.size
         self.is_affine = self._node.args[-1].is_constant
+        self._inputs = {node: _as_array(node.tensor()) for node in self._node.args if node.is_constant}
+        self._factors_here: Factors | None = None
 
-    def outputs(self) -> list[Tensor]:
-        if isinstance(self._data, Solve):
-            right = self._value(self._node.args[0])
-            if self._node.active and not self.is_affine and not right.any() and not self._factors().info.any():
-                return [right.new_zeros(self.height)]  # a term of the expansion, which is there for its derivatives
-            return [self._solve(right)]
+    def set_params(self, params: Params) -> None:
+        own = [node for node in self.region.inputs if node.kind is Kind.PARAM]
+        self._inputs |= {node: _as_array(params[node.data, node.shape]) for node in own}
+
+    def forget(self) -> None:
+        self._factors_here = None
+
+    def move(self, arrays: Sequence[Vector]) -> None:
+        self._inputs.update(zip(self.moving, arrays, strict=True))
+
+    def values(self) -> Vector:
         factors = self._factors()
-        if self._data.name == "info":
-            return [factors.info.double()]
-        assert not isinstance(factors, Cholesky)
-        return [torch.stack([factors.sign, factors.log_determinant()], 1)]
+        if not isinstance(self._data, Solve):
+            return factors.info if self._data.name == "info" else factors.slogdet()
+        right = self._inputs[self._node.args[0]]
+        if self._node.active and not self.is_affine and factors.is_regular and not np.count_nonzero(right):
+            return np.zeros(self.height)  # a term of the expansion, which is there for its derivatives
+        return self._solve(right)
 
-    def backward(self, seed: Tensor) -> list[Tensor]:
-        seed = seed.view(self._batch, self._size, -1)
-        found = self._factors().solve(seed, not self._data.transposed)
-        found = torch.where((seed != 0).any(1, keepdim=True), found, 0.0)  # a system that is not used may be singular
-        return [found.flatten(1)[:, self._data.places]]
+    def vjp(self, seed: Vector) -> list[Vector]:
+        factors, seed = self._factors(), seed.reshape(self._batch, self._size, -1)
+        found = factors.solve(seed, not self._data.transposed)
+        if not factors.is_regular:  # a system that is not used may be singular
+            found = np.where(seed.any(1, keepdims=True), found, 0.0)
+        return [found.reshape(self._batch, -1).take(self._data.places, 1).reshape(-1)]
 
     def jvp(self, direction: Sequence[Vector]) -> Vector:
-        return self._solve(torch.from_numpy(direction[0]).view(self._batch, -1)).reshape(-1).numpy()
+        return self._solve(direction[0])
 
     def hvp(self, seed: Vector, direction: Sequence[Vector]) -> list[Vector]:
         return [np.zeros(self.width)]
-
-    def linearize(self) -> Linearization:
-        right, entries = map(self._value, self._node.args)
-        with torch.enable_grad():
-            leaf = right.detach().requires_grad_()
-            return Linearization(self._data.function(leaf, entries).reshape(-1), [leaf])
-
-    def gradcheck(self, order: int) -> None:
-        """All its derivatives are nlpbridge's own."""
 
     def hessian_block(self) -> SparseBlock:
         return _EMPTY
@@ -82,25 +82,28 @@ class LinearStage(Stage):
         by_rows = int(is_entry.any(1).sum()) < len(np.unique(sides))
         solved, read = (rows, sides[inputs]) if by_rows else (sides[inputs], rows)
         solved, which = np.unique(solved, return_inverse=True)
-        picks = torch.from_numpy(which * size + read)
+        picks = which * size + read
 
         def compute() -> Vector:
-            units = torch.zeros(len(solved), size, dtype=torch.float64, device=self.device)
+            units = np.zeros((len(solved), size))
             units[np.arange(len(solved)), solved] = 1.0
-            found = self._factors().solve(units.T.expand(batch, -1, -1), data.transposed != by_rows)
-            return found.mT.flatten(1).index_select(1, picks).reshape(-1).numpy()
+            found = self._factors().solve(units.T[None], data.transposed != by_rows)
+            return found.mT.reshape(batch, -1).take(picks, 1).reshape(-1)
 
         matrices = np.arange(batch)[:, None]
         outputs = matrices * size * data.width + rows * data.width + columns[inputs]
         return SparseBlock(outputs.reshape(-1), (matrices * len(sides) + inputs).reshape(-1), compute)
 
-    def _value(self, node: Node) -> Tensor:
-        return node.tensor() if node.is_constant else self.inputs[node].to(self.device, torch.float64)
-
     def _factors(self) -> Factors:
-        return self._factorisation.at(self._value(self._node.args[-1]), self.is_affine)
+        if self._factors_here is None:
+            self._factors_here = self._factorisation.at(self._inputs[self._node.args[-1]], self.is_affine)
+        return self._factors_here
 
-    def _solve(self, values: Tensor) -> Tensor:
-        right = values.new_zeros(self._batch, self._size * self._data.width)
-        right[:, self._data.places] = values
-        return self._factors().solve(right.view(self._batch, self._size, -1), self._data.transposed)
+    def _solve(self, values: Vector) -> Vector:
+        right = np.zeros((self._batch, self._size * self._data.width))
+        right[:, self._data.places] = values.reshape(self._batch, -1)
+        return self._factors().solve(right.reshape(self._batch, self._size, -1), self._data.transposed).reshape(-1)
+
+
+def _as_array(tensor: Tensor) -> Vector:
+    return tensor.double().numpy(force=True).reshape(-1)

@@ -134,10 +134,11 @@ class Definition:
         with outside_inference():
             leaves = [leaf.requires_grad_() for leaf in self.variables.layout.tensors(self.inner_start())]
             values = capture.run_with_autograd(leaves, read_params())
+        weights = {id(weight): (position, name) for name, weight, position in structure.weights()}
         for function, value in values.items():
             reached = set(map(id, leaves_behind(value)))
-            for name, weight, position in structure.weights():
-                if id(weight) in reached and id(leaves[position]) not in reached:
+            for position, name in sorted(weights[key] for key in reached if key in weights):
+                if id(leaves[position]) not in reached:
                     raise ModelError(
                         f"The function {function!r} uses {name!r} of the module that was passed as x0, which is only "
                         "the start. Call the module that the function receives, as in lambda net: loss(net(inputs)). "

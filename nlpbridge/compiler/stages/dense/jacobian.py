@@ -15,6 +15,7 @@ from nlpbridge.compiler.stages.colouring import Colouring
 from nlpbridge.compiler.stages.dense import reach, sparsity
 from nlpbridge.compiler.stages.dense.forward_mode import ForwardMode, Route, are_few, room_for_tangents
 from nlpbridge.compiler.stages.dense.operations import Operations
+from nlpbridge.compiler.stages.dense.ops import OpaqueCall
 from nlpbridge.compiler.stages.dense.point import PointCache
 from nlpbridge.nlp import Indices, Mask, Structure
 
@@ -36,6 +37,10 @@ def jacobian_route(forward: ForwardMode, wanted: Mask, is_network: bool) -> Rout
         structure = _pattern_of_rows(operations, rows)
         return Route(structure, "Jacobian by backward passes, as its entries depend on too many inputs to list")
     structure, picks = _entries(forward, outputs)
+    # The tangent of a custom Function takes a backward pass through it for each of its results.
+    custom = [op.node.shape[1] for op in needed if isinstance(op, OpaqueCall) and op.node.data.gradcheck]
+    if (passes := max(custom, default=0)) > 2 * len(rows):
+        return Route(structure, f"Jacobian by backward passes, as tangents take {passes} through a custom Function")
     if not are_few(storage):
         colouring = Colouring(*structure, len(wanted), False, operations.device)
         # A backward pass reads and writes each tensor about once.

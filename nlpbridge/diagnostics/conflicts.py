@@ -34,7 +34,8 @@ def find_conflict(
     """
     from scipy.optimize import linprog
 
-    bounds, lengths, too_high = problem.bounds, problem.lengths, values[row] > problem.bounds.cu[row]
+    bounds, too_high = problem.bounds, values[row] > problem.bounds.cu[row]
+    lengths = np.maximum(np.abs(problem.x), problem.sizes.variables)
     jacobian = jacobian.multiply(lengths).tocsr()  # the program's variables are moves, as multiples of these lengths
     violation = values[row] - bounds.cu[row] if too_high else bounds.cl[row] - values[row]
     worsening = jacobian[[row]].toarray()[0] * (1.0 if too_high else -1.0)

@@ -43,7 +43,9 @@ class ProblemAtPoint:
     @cached_property
     def lengths(self) -> Vector:
         """Per variable, a move that is neither tiny nor vast in its own units."""
-        return np.maximum(np.abs(self.x), self.sizes.variables)
+        # A variable whose slope is only rounding, as a bias's is before a normalisation, seems to be vast.
+        magnitudes, inferred = np.abs(self.x), self.sizes.variables
+        return np.maximum(magnitudes, np.minimum(inferred, max(magnitudes.max(), inferred.min())))
 
     def random_move(self, rng: np.random.Generator) -> Vector:
         """A move of every variable by about its length."""

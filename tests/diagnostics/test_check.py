@@ -183,3 +183,14 @@ def test_the_noise_of_many_constant_rows_is_not_taken_for_a_wrong_derivative():
     rows = nb.Constraint(lambda x: x.softmax(1).sum(1) - 1, upper=1)
     start = torch.randn(3000, 7, generator=torch.Generator().manual_seed(0))
     assert "and 2,996 more" in only_finding(nb.Problem(squares, start, constraints=rows), "constant").message
+
+
+@pytest.mark.parametrize("engine", ["auto", "eager"])
+@pytest.mark.parametrize("shift", [0.0, 0.3])
+def test_a_slope_that_is_only_rounding_is_not_taken_for_a_wrong_derivative(shift, engine):
+    def centred(v):
+        values = v["gain"] * torch.linspace(0, 1, 7).exp() + v["shift"]
+        return squares((values - values.mean()) / (values.std() + 1) - torch.arange(7))
+
+    findings = nb.Problem(centred, {"gain": 2.0, "shift": shift}, engine=engine).check().findings
+    assert not any(finding.kind == "derivative" for finding in findings)

@@ -162,8 +162,7 @@ def _require_unchanged(solution: Solution, then: Vector, x: Vector) -> None:
     capture, params = solution.require_capture(), solution.params
     before = {OBJECTIVE: then[:1]} | {block.name: then[1 + block.start : 1 + block.stop] for block in solution.rows}
     if not capture.is_current() or any(
-        capture.plain.difference(name, before[name], now, x, params)
-        for name, now in capture.plain.values(x, params).items()
+        capture.difference(name, before[name], now, x, params) for name, now in capture.plain.values(x, params).items()
     ):
         raise ModelError(
             "The problem's functions changed between a Layer's forward and backward passes. "

@@ -127,9 +127,12 @@ class Capture:
         flat = np.append(evaluator.objective(x), evaluator.constraints(x))
         for name, node in self.recording.results.items():
             start, end = end, end + node.size
-            if name in plain and (words := self.plain.difference(name, flat[start:end], plain[name], x, params)):
+            if name in plain and (words := self.difference(name, flat[start:end], plain[name], x, params)):
                 found[name] = words
         return found
+
+    def difference(self, name: str, ours: Vector, theirs: Vector, x: Vector, params: Sequence[Tensor]) -> str | None:
+        return self.plain.difference(name, ours, theirs, x, params, self.probe.unit(name))
 
     def _live(self) -> set[str]:
         """The functions whose evaluation calls the user's code, and so follows its changes."""

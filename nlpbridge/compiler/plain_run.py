@@ -20,6 +20,8 @@ from nlpbridge.nlp import Vector
 # Compiled values may differ from plain ones by this much, relatively, plus what moving each variable
 # by the second figure does to them; that allows for cancellation.
 AGREEMENT, JITTER = 1e-7, 1e-11
+# Values that are all below this may be what rounding left of a difference, and so tell nothing of their units.
+ROUNDING = 1e-14
 PROBE_DISTANCE = 0.05  # from the start, relatively: off any kink there, but likely inside the functions' domain
 SHORT = 1000  # Python compares this many numbers sooner than NumPy does
 
@@ -35,6 +37,12 @@ class Probe:
     values: Values
     digests: dict[str, bytes]
     unsteady: frozenset[str] = frozenset()  # these give the same values, but by another program each time
+
+    def unit(self, name: str) -> float:
+        """What the function's values are measured against where they are near zero: its largest here, up to 1."""
+        values = self.values[name]
+        largest = np.abs(values[np.isfinite(values)]).max(initial=0.0)
+        return float(largest) if ROUNDING < largest < 1 else 1.0
 
     def changes(self, later: Probe) -> set[str]:
         return {
@@ -111,20 +119,24 @@ class PlainFunctions:
         """The functions that no longer do what they did at the probe."""
         return probe.changes(self.run(probe.x, probe.params, names))
 
-    def difference(self, name: str, ours: Vector, theirs: Vector, x: Vector, params: Sequence[Tensor]) -> str | None:
+    def difference(
+        self, name: str, ours: Vector, theirs: Vector, x: Vector, params: Sequence[Tensor], unit: float
+    ) -> str | None:
         """In words, where a function's compiled values at `x` differ from its plain ones, `theirs`."""
         if len(theirs) not in (1, len(ours)):
             return f"{faults.function_label(name)} now returns {len(theirs)} numbers, not {len(ours)}"
-        if len(ours) == len(theirs) <= SHORT and math.dist(ours.tolist(), theirs.tolist()) <= AGREEMENT:
+        if len(ours) == len(theirs) <= SHORT and math.dist(ours.tolist(), theirs.tolist()) <= AGREEMENT * unit:
             return None
-        wrong = _differs(ours, theirs, 0.0)
+        wrong = _differs(ours, theirs, AGREEMENT * unit)
         if wrong.any():
             moves = JITTER * x * np.random.default_rng(0).choice([-1.0, 1.0], (2, len(x)))
             here, *nearby = [self.values(x + move, params, {name})[name] for move in (0.0, *moves, *-moves)]
             with np.errstate(invalid="ignore"):
                 allowance = sum(np.nan_to_num(abs(values - here), nan=0.0) for values in nearby)
             if _repeats(here, theirs):  # otherwise the function is random, and that is no allowance
-                wrong = _differs(ours, theirs, allowance)
+                # The unit is itself noise if the function is zero but for rounding, and then so is the allowance.
+                noise = min(AGREEMENT, 100 * float(np.max(allowance)))
+                wrong = _differs(ours, theirs, allowance + max(AGREEMENT * unit, noise))
         if not wrong.any():
             return None
         entry = int(wrong.argmax())
@@ -165,5 +177,5 @@ def _repeats(a: Vector, b: Vector) -> bool:
 
 def _differs(ours: Vector, theirs: Vector, allowance: Vector | float) -> np.ndarray:
     with np.errstate(invalid="ignore"):
-        close = np.abs(ours - theirs) <= AGREEMENT * (1 + np.abs(ours)) + allowance
+        close = np.abs(ours - theirs) <= AGREEMENT * np.abs(ours) + allowance
     return np.where(np.isfinite(ours) & np.isfinite(theirs), ~close, np.isfinite(ours) != np.isfinite(theirs))

@@ -198,7 +198,7 @@ class Graph:
         tensor, shape = tensor.detach().to(torch.float64), tuple(tensor.shape)
         flat = tensor.reshape(-1)
         # A checksum of a few entries finds candidates cheaply. After eight that differ, the constant is not shared.
-        sample = zlib.crc32(flat[:: len(flat) // 256 + 1].cpu().numpy().tobytes())
+        sample = zlib.crc32(flat[:: len(flat) // 256 + 1].to("cpu", copy=True).numpy().tobytes())
         for attempt in range(8):
             key = (sample, tensor.device, attempt)
             found = self._known.get((Kind.CONSTANT, (), shape, key))

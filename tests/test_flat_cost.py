@@ -48,7 +48,8 @@ def one_round(problem, x):
 
 
 def alive(kind):
-    gc.collect()
+    while gc.collect():  # a finalizer may let go of more
+        pass
     return sum(issubclass(type(thing), kind) for thing in gc.get_objects())
 
 

@@ -19,6 +19,15 @@ from nlpbridge.compiler.capture import patches
 from nlpbridge.compiler.ir.graph import Graph
 
 
+@pytest.fixture(autouse=True)
+def without_others_finalizers():
+    """Python drops a Ctrl-C that comes in a finalizer, or in Hypothesis's callback of the garbage collector."""
+    callbacks, gc.callbacks[:] = list(gc.callbacks), []
+    gc.collect()
+    yield
+    gc.callbacks[:] = callbacks
+
+
 def interrupted(work, moment, within=lambda frame: True):
     """Run `work`, with Ctrl-C at the entry or exit of its call with this number. Says whether it got that far."""
     events, fired = itertools.count(), []

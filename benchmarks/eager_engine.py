@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import nlpbridge as nb
 from benchmarks.measure import Scoreboard
-from benchmarks.workloads import mlp
+from benchmarks.networks import mlp
 
 POINTS = 200
 Cost = Callable[[Tensor], Tensor]

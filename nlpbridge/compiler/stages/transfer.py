@@ -10,6 +10,8 @@ from torch import Tensor
 
 from nlpbridge.nlp import Vector
 
+LONG = 50_000  # entries; joining this many to others on the host takes longer than a transfer of their own
+
 
 def is_remote(device: torch.device) -> bool:
     """Whether the device has memory of its own, so that a function that touches it runs wholly there."""
@@ -25,10 +27,12 @@ def to_host(tensor: Tensor) -> Vector:
 
 
 def upload(arrays: Sequence[Vector], device: torch.device) -> list[Tensor]:
-    """The arrays as tensors, in one transfer; on the CPU, in none, sharing their memory."""
+    """The arrays as tensors, the short ones in one transfer; on the CPU, in none, sharing their memory."""
     if not arrays or not is_remote(device):
         return [torch.from_numpy(array) for array in arrays]
-    return list(to_device(np.concatenate(arrays), device).split([len(array) for array in arrays]))
+    short = [array for array in arrays if len(array) < LONG]
+    joined = iter(to_device(np.concatenate(short), device).split([len(array) for array in short]) if short else ())
+    return [next(joined) if len(array) < LONG else to_device(array, device) for array in arrays]
 
 
 def download(tensors: Sequence[Tensor], device: torch.device) -> list[Vector]:

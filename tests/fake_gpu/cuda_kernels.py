@@ -1,4 +1,4 @@
-"""Operations that PyTorch picks on CUDA and has no CPU kernel for, written after ATen's RNN.cu and GridSampler.cpp."""
+"""Operations that PyTorch runs differently on CUDA. Those with no CPU kernel follow RNN.cu and GridSampler.cpp."""
 
 import torch
 
@@ -57,6 +57,34 @@ def cudnn_grid_sampler_backward(image, grid, adjoint):
     return aten.grid_sampler_2d_backward(adjoint, image, grid, BILINEAR, ZEROS, True, [True, True])
 
 
+def written(target, read, values, accumulate=False):
+    """On CUDA, writes to one place race. Here the first wins, where on the CPU the last does."""
+    places = read(torch.arange(target.numel(), device=target.device).view(target.shape))
+    values = values.to(target.device).reshape(values.shape[max(0, values.ndim - places.ndim) :]).expand(places.shape)
+    places, values, flat = places.reshape(-1), values.reshape(-1), target.reshape(-1)
+    if accumulate or not len(places):
+        return flat.index_add(0, places, values).view(target.shape)
+    turns = torch.arange(len(places), device=target.device)
+    first = turns.new_full(flat.shape, -1).scatter_reduce(0, places, turns, "amin", include_self=False)
+    return torch.where(first < 0, flat, values[first]).view(target.shape)
+
+
+def index_put_(target, indices, values, accumulate=False, unsafe=False):
+    return target.copy_(written(target, lambda numbered: aten.index(numbered, indices), values, accumulate))
+
+
+def put_(target, index, source, accumulate=False):
+    return target.copy_(written(target, lambda numbered: numbered.take(index), source.reshape(index.shape), accumulate))
+
+
+def scatter(target, dim, index, source):
+    return written(target, lambda numbered: numbered.gather(dim, index), source[tuple(map(slice, index.shape))])
+
+
+def index_copy(target, dim, index, source):
+    return written(target, lambda numbered: numbered.index_select(dim, index), source)
+
+
 def register(library):
     library.impl("_thnn_fused_lstm_cell", lstm_cell, "PrivateUse1")
     library.impl("_thnn_fused_lstm_cell_backward_impl", lstm_cell_backward, "PrivateUse1")
@@ -65,3 +93,10 @@ def register(library):
     library.impl("grid_sampler", grid_sampler, "AutogradPrivateUse1")
     library.impl("cudnn_grid_sampler", cudnn_grid_sampler, "PrivateUse1")
     library.impl("cudnn_grid_sampler_backward", cudnn_grid_sampler_backward, "PrivateUse1")
+    for name, kernel in {
+        "_index_put_impl_": index_put_,
+        "put_": put_,
+        "scatter.src": scatter,
+        "index_copy": index_copy,
+    }.items():
+        library.impl(name, kernel, "PrivateUse1")

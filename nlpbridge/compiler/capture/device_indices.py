@@ -1,7 +1,8 @@
 """Checks of indices on a device, before a kernel gets them.
 
 A solver visits points that the user never would, where `table[x.long()]` may be out of range or made from a NaN. The
-CPU raises for that. A CUDA kernel asserts, and the process can then use the GPU no more.
+CPU raises for that. A CUDA kernel asserts, and the process can then use the GPU no more. And where an index repeats,
+the CPU keeps the last value written, but a GPU keeps any.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture import torch_internals
+from nlpbridge.compiler.capture.corrections.indices import corrected_operation
 from nlpbridge.compiler.capture.precision import tensors_in
 from nlpbridge.compiler.capture.torch_internals import names
 
@@ -52,7 +54,10 @@ def require_in_range(name: str, args: Sequence[Any]) -> None:
 
 
 class IndexCheck(torch_internals.DispatchMode):
-    """Checks the indices of one run, from when it first computes integers from numbers or from truth values."""
+    """Checks the indices of one run, from when it first computes integers from numbers or from truth values.
+
+    It also makes each write on a device keep the value that the CPU would.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,8 +65,11 @@ class IndexCheck(torch_internals.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         with torch_internals.no_function_modes():
-            if self._may_vary and func.namespace == "aten":
-                require_in_range(func.overloadpacket.__name__, args)
+            name = func.overloadpacket.__name__.removesuffix("_") if func.namespace == "aten" else ""
+            if self._may_vary:
+                require_in_range(name, args)
+            if args and isinstance(args[0], Tensor) and not args[0].is_cpu:
+                args = corrected_operation(name, args, kwargs or {})
             result = func(*args, **kwargs or {})
             if not self._may_vary and any(map(_holds_integers, tensors_in([result]))):
                 self._may_vary = not all(map(_holds_integers, tensors_in(args)))

@@ -59,6 +59,7 @@ def writes(index_of):
     return [
         lambda x: x[:2].scatter(0, index_of(x), x.sin()),
         lambda x: x[:2].clone().scatter_(0, index=index_of(x)[:3], src=x.sin()),
+        lambda x: x[:2].scatter(0, index_of(x)[:0], x.sin()),
         lambda x: x[:2].index_copy(0, index_of(x), x.sin()),
         lambda x: x[:2].index_put((index_of(x),), x.sin()),
         lambda x: x[:2].index_put((index_of(x),), x[3].sin()),

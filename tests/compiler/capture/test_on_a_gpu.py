@@ -195,3 +195,14 @@ def test_corners_of_operations(group, device):
 
     is_corrected = group in ("smooth at zero", "singular", "repeated indices that vary", "unused branches")
     assert_as_on_the_cpu(rows, device, (tensor(x) + random(4) / 50).tolist(), x, eager=is_corrected)
+
+
+def test_long_and_short_inputs_arrive_in_their_order(device):
+    start = {
+        "a": torch.ones(3, device=device),
+        "b": torch.ones(60_000, device=device),
+        "c": torch.ones(2, device=device),
+    }
+    problem = nb.Problem(lambda v: v["a"].sin().sum() * v["c"].prod() + v["b"].square().mean(), start)
+    x = random(problem.n).numpy()
+    assert_close(problem.objective(x), np.sin(x[:3]).sum() * x[-2:].prod() + np.square(x[3:-2]).mean())

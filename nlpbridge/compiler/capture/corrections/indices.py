@@ -1,12 +1,12 @@
 """Derivatives of the values for writes to repeated indices, and for embeddings.
 
-In `y[[0, 0]] = x` one entry of x is overwritten, yet autograd gives both a derivative. Making the same write with
-labels in place of the values shows which ones last, and the others are cut out of the graph.
+In `y[[0, 0]] = x` one entry of x is overwritten, yet autograd gives both a derivative. On a GPU the two also race.
+So all writes to one place get the value of the last, and the others are cut out of the graph.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,14 +20,24 @@ WRITES = {
     "index_put": ("indices", "values"),
     "put": ("index", "source"),
 }
+_READS: dict[str, Callable[..., Tensor]] = {
+    "scatter": torch.gather,
+    "index_copy": torch.index_select,
+    "index_put": torch.ops.aten.index,
+    "put": torch.take,
+}
 
 
-def lasting(target: Tensor, values: Tensor, write: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """`values`, with no derivative for those that `write(target, values)` overwrites."""
-    labels = torch.arange(1, values.numel() + 1, device=target.device).view(values.shape)
-    written = write(torch.zeros(target.shape, dtype=torch.long, device=target.device), labels).reshape(-1)
-    lasts = torch.zeros(values.numel() + 1, dtype=torch.bool, device=target.device).index_fill(0, written, True)
-    return torch.where(lasts[1:].view(values.shape).to(values.device), values, values.detach())
+def lasting(target: Tensor, values: Tensor, read: Callable[[Tensor], Tensor]) -> Tensor:
+    """A value for each write, in any order of which the last one's lasts. `read` picks the places that are written."""
+    places = read(torch.arange(target.numel(), device=target.device).view(target.shape))
+    if not places.numel():
+        return values
+    values, turns = _spread(values, places.shape), torch.arange(places.numel(), device=target.device)
+    last = (
+        turns.new_zeros(target.numel()).scatter_reduce(0, places.reshape(-1), turns, "amax")[places].to(values.device)
+    )
+    return torch.where(last == turns.view(places.shape).to(values.device), values, values.detach().reshape(-1)[last])
 
 
 def _spread(values: Tensor, shape: torch.Size) -> Tensor:
@@ -42,14 +52,25 @@ def _needs_gradient(values: Any) -> bool:
 def with_lasting_values(name: str, target: Tensor, *args: Any) -> tuple[Any, ...]:
     """The arguments of one of the WRITES, corrected."""
     *where, values = args
-    if not _needs_gradient(values) or values.numel() == 0:
+    if not isinstance(values, Tensor) or values.numel() == 0:
         return target, *args
-    if name == "index_put":
-        values = _spread(values, torch.ops.aten.index(target.detach(), where[0]).shape)
-    elif name == "scatter" and values.ndim and where[1].numel():  # autograd fails on a source larger than the index
+    if name == "scatter" and values.ndim == where[1].ndim:  # autograd fails on a source larger than the index
         values = values[tuple(map(slice, where[1].shape))]
-    write = getattr(torch.ops.aten, name)
-    return target, *where, lasting(target, values, lambda scratch, labels: write(scratch, *where, labels))
+    elif name == "put":
+        values = values.reshape(where[0].shape)
+    return target, *where, lasting(target, values, lambda numbered: _READS[name](numbered, *where))
+
+
+def corrected_operation(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    """The arguments of an ATen operation, corrected if it is one of the WRITES and has a derivative or may race."""
+    name = "index_put" if name == "_index_put_impl" else name
+    if name not in WRITES or kwargs:
+        return args
+    count = 1 + len(WRITES[name])
+    accumulates, is_distinct = any(args[count : count + 1]), name == "index_put" and not may_repeat(tuple(args[1]))
+    if accumulates or is_distinct or (args[0].is_cpu and not _needs_gradient(args[count - 1])):
+        return args
+    return *with_lasting_values(name, *args[:count]), *args[count:]
 
 
 def overwrite(func: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -62,7 +83,7 @@ def overwrite(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     if accumulates or not args or not set(by_name) <= set(kwargs):
         return func(*args, **kwargs)
     given = [*args[: 1 + len(parameters)], *(kwargs.pop(key) for key in by_name)]
-    return func(*with_lasting_values(name, *given), **kwargs)
+    return func(*with_lasting_values(name, *given) if _needs_gradient(given[-1]) else given, **kwargs)
 
 
 def _reducing_scatter(func: Any, *args: Any, reduce: str, **kwargs: Any) -> Tensor:
@@ -87,13 +108,8 @@ def may_repeat(index: Any) -> bool:
 
 def assign(func: Any, target: Tensor, index: Any, values: Any) -> None:
     """`target[index] = values`."""
-
-    def write(scratch: Tensor, labels: Tensor) -> Tensor:
-        scratch[index] = labels
-        return scratch
-
     if may_repeat(index) and _needs_gradient(values):
-        values = lasting(target, _spread(values, target.detach()[index].shape), write)
+        values = lasting(target, values, lambda numbered: numbered[index])
     func(target, index, values)
 
 

@@ -92,9 +92,7 @@ def _corrected_call(name: str, func: Any, args: Sequence[Any], kwargs: dict[str,
         return matrices.determinant(torch.linalg.det, *args), *func(args[0].detach())[1:]
     if name in _TRANSFORMS:
         return _transform_without_repeats(func, *args, **kwargs)
-    if name in indices.WRITES and not kwargs and not any(args[1 + len(indices.WRITES[name]) :]):
-        args = indices.with_lasting_values(name, *args[: 1 + len(indices.WRITES[name])])
-    return func(*args, **kwargs)
+    return func(*indices.corrected_operation(name, args, kwargs), **kwargs)
 
 
 def _independence(site: Site, tensors: list[Tensor], active: list[int], result: Tensor) -> tuple[list[int], int]:

@@ -76,18 +76,18 @@ def ratio(ours: Cost, plain: Cost, shape: tuple[int, ...]) -> tuple[float, float
 def main() -> None:
     print("A value and a gradient on the eager engine, against plain autograd")
     torch.set_num_threads(1)
-    cases: dict[str, tuple[Cost, Cost, tuple[int, ...], float]] = {
-        "a loop of small operations": (pendulum, pendulum, (50,), 1.25),
-        "a loop over masks": (contacts, contacts, (100,), 1.25),
-        "a wide float32 network": (*rollout(mlp(8, 256, 256, 8), 10), (32, 8), 1.25),
+    cases: dict[str, tuple[Cost, Cost, tuple[int, ...]]] = {
+        "a loop of small operations": (pendulum, pendulum, (50,)),
+        "a loop over masks": (contacts, contacts, (100,)),
+        "a wide float32 network": (*rollout(mlp(8, 256, 256, 8), 10), (32, 8)),
         # Every call of these is watched, and is too short to hide that.
-        "a loop that branches": (*2 * [lambda forces: pendulum(forces, saturates=True)], (50,), 2),
-        "a narrow float32 network": (*rollout(mlp(4, 32, 32, 4), 50), (5, 4), 2),
+        "a loop that branches": (*2 * [lambda forces: pendulum(forces, saturates=True)], (50,)),
+        "a narrow float32 network": (*rollout(mlp(4, 32, 32, 4), 50), (5, 4)),
     }
     board = Scoreboard()
-    for label, (ours, plain, shape, target) in cases.items():
+    for label, (ours, plain, shape) in cases.items():
         figure, seconds = ratio(ours, plain, shape)
-        board.at_most(f"{label}, which takes autograd {1e3 * seconds:.2g} ms", figure, target)
+        board.at_most(f"{label}, which takes autograd {1e3 * seconds:.2g} ms", figure, 1.25)
     board.finish()
 
 

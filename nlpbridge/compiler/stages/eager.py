@@ -66,9 +66,6 @@ class EagerStage(TensorStage):
         self._linearization, self._gradient_linearization, self._is_first_order = gated, None, False
         return super().fetch(compute, sizes)
 
-    def values(self) -> Vector:
-        return super().fetch(lambda: [flat(self.outputs())], [self.height])[0]
-
     def _arguments(self) -> tuple[list[Tensor], list[Tensor]]:
         return [self.inputs[node] for node in self._variables], [self.inputs[node] for node in self._param_nodes]
 

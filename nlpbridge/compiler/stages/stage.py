@@ -17,7 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from nlpbridge.compiler.autodiff.triplets import check_size
-from nlpbridge.compiler.ir.graph import Kind, Shape
+from nlpbridge.compiler.ir.graph import Kind, Node, Shape
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.nlp import Indices, Mask, Structure, Vector
 
@@ -43,6 +43,9 @@ class Stage(ABC):
         self.moving = [node for node in region.inputs if node.kind is not Kind.PARAM]
         self.active = [node for node in region.inputs if node.active]
         self.height, self.width = sum(node.size for node in region.outputs), sum(node.size for node in self.active)
+
+    def own_params(self, params: Params) -> dict[Node, Tensor]:
+        return {node: params[node.data, node.shape] for node in self.region.inputs if node.kind is Kind.PARAM}
 
     @abstractmethod
     def set_params(self, params: Params) -> None: ...

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nlpbridge.autograd_products import Linearization, flat
 from nlpbridge.compiler.capture.faults import is_failed_evaluation
-from nlpbridge.compiler.ir.graph import Kind, Node
+from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.stages import transfer
 from nlpbridge.compiler.stages.colouring import Colouring
@@ -33,8 +33,7 @@ class TensorStage(Stage):
         self._seeds: dict[int, tuple[Vector, Tensor]] = {}
 
     def set_params(self, params: Params) -> None:
-        own = [node for node in self.region.inputs if node.kind is Kind.PARAM]
-        self._params = {node: params[node.data, node.shape] for node in own}
+        self._params = self.own_params(params)
 
     def forget(self) -> None:
         self.inputs, self._linearization, self._gradient_linearization = {}, None, None
@@ -44,7 +43,7 @@ class TensorStage(Stage):
         self.inputs = {node: tensor.view(node.shape) for node, tensor in pairs} | self._params
 
     def values(self) -> Vector:
-        return self.fetch(lambda: [flat(self.outputs())], [self.height])[0]
+        return self._on_host(lambda: [flat(self.outputs())], [self.height])[0]
 
     def vjp(self, seed: Vector) -> list[Vector]:
         return self.fetch(lambda: self.backward(self.seed(seed, 1)), [node.size for node in self.active])
@@ -100,6 +99,10 @@ class TensorStage(Stage):
         return self._seeds[order][1]
 
     def fetch(self, compute: Callable[[], list[Tensor]], sizes: Sequence[int]) -> list[Vector]:
+        """Derivatives on the host. A subclass may compute them again where they hold a NaN."""
+        return self._on_host(compute, sizes)
+
+    def _on_host(self, compute: Callable[[], list[Tensor]], sizes: Sequence[int]) -> list[Vector]:
         """The results on the host; NaN if the point is outside the stage's domain."""
         try:
             return transfer.download(compute(), self.device)

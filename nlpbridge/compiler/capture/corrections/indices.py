@@ -29,7 +29,7 @@ _READS: dict[str, Callable[..., Tensor]] = {
 
 
 def lasting(target: Tensor, values: Tensor, read: Callable[[Tensor], Tensor]) -> Tensor:
-    """A value for each write, in any order of which the last one's lasts. `read` picks the places that are written."""
+    """For each write, the last value that goes to its place. `read` picks the places that are written."""
     places = read(torch.arange(target.numel(), device=target.device).view(target.shape))
     if not places.numel():
         return values

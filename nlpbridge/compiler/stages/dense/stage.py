@@ -78,9 +78,6 @@ class DenseStage(TensorStage):
         super().forget()
         self._point, self._factors = None, {}
 
-    def values(self) -> Vector:
-        return super().fetch(lambda: [flat(self.outputs())], [self.height])[0]
-
     def outputs(self) -> list[Tensor]:
         if not self._uses_tape:
             return [self._evaluated().values[node] for node in self.region.outputs]

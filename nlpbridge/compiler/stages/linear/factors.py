@@ -41,9 +41,8 @@ class SparseFactors:
 
     def slogdet(self) -> Vector:
         diagonal = self._lu.U.diagonal()
-        swaps = (
-            len(diagonal) - _components(self._lu.perm_r, self._lu.perm_c, len(diagonal))[0]
-        )  # k - 1 for a cycle of k
+        cycles, _ = _components(self._lu.perm_r, self._lu.perm_c, len(diagonal))
+        swaps = len(diagonal) - cycles  # a cycle of k rows takes k - 1
         return np.array([np.sign(diagonal).prod() * (-1) ** swaps, np.log(np.abs(diagonal)).sum()])
 
 

@@ -12,7 +12,6 @@ import numpy as np
 from torch import Tensor
 
 from nlpbridge.compiler.autodiff.triplets import check_size
-from nlpbridge.compiler.ir.graph import Kind
 from nlpbridge.compiler.ir.matrices.systems import Solve
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.stages.linear.factors import Factorisation, Factors
@@ -35,8 +34,7 @@ class LinearStage(Stage):
         self._factors_here: Factors | None = None
 
     def set_params(self, params: Params) -> None:
-        own = [node for node in self.region.inputs if node.kind is Kind.PARAM]
-        self._inputs |= {node: _as_array(params[node.data, node.shape]) for node in own}
+        self._inputs |= {node: _as_array(tensor) for node, tensor in self.own_params(params).items()}
 
     def forget(self) -> None:
         self._factors_here = None

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import casadi as ca
 import numpy as np
 import torch
 
-from benchmarks.measure import best_seconds
-from benchmarks.workloads import INF, Workload
+from benchmarks.measure import Scoreboard, best_seconds, chosen
+from benchmarks.workloads import INF, Workload, warm_up
+
+Row = TypeVar("Row")
 
 
 def flat_limits(w: Workload) -> tuple[np.ndarray, ...]:
@@ -69,3 +73,19 @@ class Casadi:
 
 def in_each_mode(w: Workload) -> list[Casadi]:
     return [Casadi(w, mode) for mode in w.casadi_modes]
+
+
+def compare(
+    cases: Mapping[str, Callable[[], Workload]],
+    measure: Callable[[str, Workload, list[Casadi], Scoreboard], Row],
+    table: Callable[[list[Row]], str],
+    description: str | None,
+) -> None:
+    """Measure the cases that the command line names beside CasADi, and print their table."""
+    names, board, rows = chosen(cases, description), Scoreboard(), []
+    warm_up()
+    for name in names:
+        workload = cases[name]()
+        rows.append(measure(name, workload, in_each_mode(workload), board))
+    print(f"\n{table(rows)}")
+    board.finish()

@@ -13,9 +13,9 @@ from scipy.sparse import coo_array, issparse
 
 from benchmarks import report
 from benchmarks.by_hand import MOST_VARIABLES, DenseAutograd
-from benchmarks.measure import Scoreboard, best_seconds, chosen, timed
-from benchmarks.peer import Casadi, in_each_mode
-from benchmarks.workloads import WORKLOADS, Workload, as_problem, warm_up
+from benchmarks.measure import Scoreboard, best_seconds, timed
+from benchmarks.peer import Casadi, compare
+from benchmarks.workloads import WORKLOADS, Workload, as_problem
 
 # name: (least speed-up of a round over CasADi, most set-up time as a multiple of CasADi's in its first mode)
 TARGETS = {
@@ -97,15 +97,5 @@ def measure(name: str, w: Workload, peers: Sequence[Casadi], board: Scoreboard) 
     return report.RoundRow(name, problem.n, problem.m, ours, theirs, by_hand, setup, peer.setup_seconds)
 
 
-def main() -> None:
-    names, board, rows = chosen(WORKLOADS, __doc__), Scoreboard(), []
-    warm_up()
-    for name in names:
-        workload = WORKLOADS[name]()
-        rows.append(measure(name, workload, in_each_mode(workload), board))
-    print(f"\n{report.rounds_table(rows)}")
-    board.finish()
-
-
 if __name__ == "__main__":
-    main()
+    compare(WORKLOADS, measure, report.rounds_table, __doc__)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from benchmarks import report
-from benchmarks.measure import Scoreboard, chosen, timed
-from benchmarks.peer import Casadi, in_each_mode
-from benchmarks.workloads import WORKLOADS, Workload, acopf, as_problem, warm_up
+from benchmarks.measure import Scoreboard, timed
+from benchmarks.peer import Casadi, compare
+from benchmarks.workloads import WORKLOADS, Workload, acopf, as_problem
 
 CASES = {"acopf": acopf, "pegase": lambda: acopf("case1354_pegase")} | WORKLOADS
 LEAST_SPEEDUP = {"hs071": 1.0, "acopf": 4.0, "pegase": 4.0, "rocket": 4.5, "electrons": 1.3, "loops": 3.0}
@@ -49,15 +49,5 @@ def measure(name: str, workload: Workload, peers: Sequence[Casadi], board: Score
     return row
 
 
-def main() -> None:
-    names, board, rows = chosen(CASES, __doc__), Scoreboard(), []
-    warm_up()
-    for name in names:
-        workload = CASES[name]()
-        rows.append(measure(name, workload, in_each_mode(workload), board))
-    print(f"\n{report.solves_table(rows)}")
-    board.finish()
-
-
 if __name__ == "__main__":
-    main()
+    compare(CASES, measure, report.solves_table, __doc__)

@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from inspect import currentframe
+from typing import NamedTuple
 
 # As frames name it, which in a frozen application is not where `__file__` says.
 PACKAGE_FOLDER = os.path.dirname((lambda: None).__code__.co_filename) + os.sep
@@ -26,6 +27,19 @@ class PerformanceWarning(UserWarning):
 
 class HessianUnavailableError(ModelError):
     """The exact Hessian does not exist or would not fit, though first derivatives do."""
+
+
+class Line(NamedTuple):
+    """A place in the user's code."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+UNKNOWN_LINE = Line("<unknown>", 0)
 
 
 def warn(message: str, category: type[Warning] = PerformanceWarning) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.result import Result
 from nlpbridge.api.solve import History, Solve
-from nlpbridge.compiler.model import Capture, Model
+from nlpbridge.model.model import Capture, Model
 from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.params import Sources
 from nlpbridge.solvers import Task

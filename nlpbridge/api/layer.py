@@ -13,13 +13,13 @@ from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.problem import Problem
 from nlpbridge.api.result import Result
 from nlpbridge.api.solve import Solve
-from nlpbridge.compiler.capture.torch_internals import never_compiled
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.modeling.pytree import unflatten
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Vector
+from nlpbridge.pytorch.torch_internals import never_compiled
 from nlpbridge.solvers.dispatch import choose_solver
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nlpbridge.api.problem import Problem
-from nlpbridge.compiler.capture.torch_internals import never_compiled
 from nlpbridge.modeling.constraints import Constraint
 from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.fit import read_loss
+from nlpbridge.pytorch.torch_internals import never_compiled
 
 
 class LeastSquares(Problem):

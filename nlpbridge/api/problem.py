@@ -16,18 +16,19 @@ from nlpbridge import solvers
 from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.instance import Instance
 from nlpbridge.api.result import Result, State
-from nlpbridge.compiler.capture.torch_internals import never_compiled, outside_inference
-from nlpbridge.compiler.model import Capture, Model
 from nlpbridge.diagnostics import plots
 from nlpbridge.diagnostics.findings import Report
+from nlpbridge.diagnostics.inspection import bytes_by_line
 from nlpbridge.diagnostics.memory import MemoryReport
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.errors import ModelError, counted
+from nlpbridge.model.model import Capture, Model
 from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.constraints import Constraint, Rows
 from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.pytree import entries
 from nlpbridge.nlp import Evaluator, Structure, Vector, hessian_matrix, jacobian_matrix
+from nlpbridge.pytorch.torch_internals import never_compiled, outside_inference
 from nlpbridge.solvers import Settings
 
 if TYPE_CHECKING:
@@ -336,7 +337,7 @@ class Problem:
 
     def memory_report(self) -> MemoryReport:
         """A printable report of the bytes held for derivatives, by source line, largest first."""
-        return MemoryReport(self._model.capture.inspection().bytes_by_line())
+        return MemoryReport(bytes_by_line(self._model.capture))
 
     def __repr__(self) -> str:
         definition = self._definition

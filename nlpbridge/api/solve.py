@@ -14,14 +14,14 @@ from torch import Tensor
 from nlpbridge import solvers
 from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.result import Result, State
-from nlpbridge.compiler.capture.torch_internals import outside_inference
-from nlpbridge.compiler.model import Capture, Model
 from nlpbridge.diagnostics.explain import at_solution, nonfinite_causes, worst_rows
 from nlpbridge.errors import ModelError, warn
+from nlpbridge.model.model import Capture, Model
 from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.modeling.warm_start import KEYS, read_multipliers, require_state
 from nlpbridge.nlp import Vector, all_finite
+from nlpbridge.pytorch.torch_internals import outside_inference
 from nlpbridge.solvers import Iterate, Outcome, Settings, Status, Task
 from nlpbridge.solvers.residuals import Residuals
 

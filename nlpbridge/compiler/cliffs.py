@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nlpbridge.compiler.capture.faults import quote_line
 from nlpbridge.compiler.capture.rules.opaque import COUPLING, INDEXING, ORDERING
-from nlpbridge.compiler.ir.graph import FACTORED, Kind, Line, Node, Opaque, toposort
+from nlpbridge.compiler.ir.graph import FACTORED, Kind, Node, Opaque, toposort
 from nlpbridge.compiler.lowering.costs import is_curved, pass_cost, rank_bounds
-from nlpbridge.errors import counted
+from nlpbridge.errors import Line, counted
+from nlpbridge.pytorch.faults import quote_line
 
 # A block is large if it takes this many backward passes, and its pattern has this many entries.
 MANY_PASSES, MANY_ENTRIES = 64, 10_000

@@ -16,9 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture import faults
-from nlpbridge.compiler.capture.function import Captured
-from nlpbridge.compiler.capture.user import UserFunction
+from nlpbridge.compiler.capture.function import Captured, capture
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, format_graph, toposort
 from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.lowering.batching import batched
@@ -36,6 +34,8 @@ from nlpbridge.compiler.stages import transfer
 from nlpbridge.compiler.stages.eager import EagerStage
 from nlpbridge.compiler.stages.stage import Params, Stage
 from nlpbridge.errors import ModelError, counted
+from nlpbridge.functions.user import UserFunction
+from nlpbridge.pytorch import faults
 
 logger = logging.getLogger(__name__)
 
@@ -169,7 +169,7 @@ def _record(
         name = function.name
         if name not in eager:
             try:
-                found = function.capture(graph, variables, params)
+                found = capture(function, graph, variables, params)
                 if found.has_guards and not found.branch and name in branches:
                     found = replace(found, branch=branches[name])
                 if found.branch and transfer.is_remote(found.device):  # there a recording is no faster than autograd

@@ -11,9 +11,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization, vjp
 from nlpbridge.curvature.corrections import check_derivatives, run_corrected
 from nlpbridge.errors import ModelError
+from nlpbridge.pytorch.autograd_products import Linearization, vjp
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 OutputProduct = Callable[[Tensor], Tensor]

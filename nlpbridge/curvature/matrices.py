@@ -16,14 +16,14 @@ import torch
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor, nn
 
-from nlpbridge.autograd_products import Linearization, flat, vjp
-from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.curvature.batches import CHANGED, Batches
 from nlpbridge.curvature.closed_forms import as_loss
 from nlpbridge.curvature.losses import CustomLoss, LossFunction
 from nlpbridge.curvature.network import Network
 from nlpbridge.curvature.operator import TorchOperator
 from nlpbridge.errors import ModelError
+from nlpbridge.pytorch.autograd_products import Linearization, flat, vjp
+from nlpbridge.pytorch.torch_internals import outside_inference
 
 logger = logging.getLogger(__name__)
 

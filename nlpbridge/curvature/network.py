@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from nlpbridge import process
-from nlpbridge.autograd_products import Linearization
-from nlpbridge.compiler.capture import patches
 from nlpbridge.curvature.convolution import LeanConvolutions
 from nlpbridge.curvature.corrections import check_derivatives, run_corrected
 from nlpbridge.errors import ModelError
+from nlpbridge.pytorch import patches
+from nlpbridge.pytorch.autograd_products import Linearization
 
 
 class Network:

@@ -11,7 +11,7 @@ from scipy.sparse import issparse
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor
 
-from nlpbridge.compiler.capture.torch_internals import outside_inference
+from nlpbridge.pytorch.torch_internals import outside_inference
 
 # Takes vectors as the rows of a matrix, and returns their products as rows.
 RowProducts = Callable[[Tensor], Tensor]

@@ -9,6 +9,7 @@ import numpy as np
 from nlpbridge.diagnostics import formulation
 from nlpbridge.diagnostics.differences import derivative_findings
 from nlpbridge.diagnostics.findings import Finding, Report
+from nlpbridge.diagnostics.inspection import kinks
 from nlpbridge.diagnostics.nonfinite import nonfinite_findings
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.diagnostics.scaling import bad_scaling
@@ -69,7 +70,7 @@ def _probe(problem: ProblemAtPoint, points: list[Vector]) -> list[formulation.De
 
 def _kinks(problem: ProblemAtPoint) -> Iterator[Finding]:
     places: dict[str, dict[str, None]] = {}
-    for kink in problem.capture.inspection().kinks():
+    for kink in kinks(problem.capture):
         places.setdefault(kink.function, {})[f"{kink.operation} at {kink.line}"] = None
     for function, operations in places.items():
         name = "The objective" if function == OBJECTIVE else f"Constraint {function}"

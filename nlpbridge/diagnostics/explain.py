@@ -9,6 +9,7 @@ import numpy as np
 from nlpbridge.diagnostics.conflicts import Conflict, find_conflict
 from nlpbridge.diagnostics.findings import Finding
 from nlpbridge.diagnostics.formatting import Text, by_block, duration, listed, wrapped
+from nlpbridge.diagnostics.inspection import slow_parts
 from nlpbridge.diagnostics.nonfinite import nonfinite_curvature, nonfinite_findings
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.diagnostics.summary import headline, measures
@@ -238,7 +239,7 @@ def _bounds(solution: Solution, positions: Indices, side: str, bounds: Vector) -
 def _cliffs(solution: Solution) -> list[str]:
     if solution.capture is None:
         return []
-    found = solution.capture.inspection().cliffs(with_hessian=bool(solution.outcome.timings["hessian"].calls))
+    found = slow_parts(solution.capture, with_hessian=bool(solution.outcome.timings["hessian"].calls))
     return ["What makes it slow:", *(wrapped(words, "  ", "    ") for words in found)] if found else []
 
 

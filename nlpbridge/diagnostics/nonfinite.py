@@ -6,6 +6,7 @@ import numpy as np
 
 from nlpbridge.diagnostics.findings import Finding
 from nlpbridge.diagnostics.formatting import listed
+from nlpbridge.diagnostics.inspection import first_nonfinite
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.errors import HessianUnavailableError
 from nlpbridge.nlp import Indices
@@ -30,7 +31,7 @@ def nonfinite_findings(problem: ProblemAtPoint) -> list[Finding]:
         return []
     origins = {
         origin.function: f" It was first made by {origin.operation} at {origin.line}."
-        for origin in reversed(problem.capture.inspection().first_nonfinite(problem.x, problem.params))
+        for origin in reversed(first_nonfinite(problem.capture, problem.x, problem.params))
     }
     findings = {}
     for function, positions in problem.by_function(bad_values):

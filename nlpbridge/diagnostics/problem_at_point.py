@@ -10,8 +10,8 @@ import numpy as np
 import scipy.sparse
 from torch import Tensor
 
-from nlpbridge.compiler.model import Capture
 from nlpbridge.diagnostics.formatting import by_block
+from nlpbridge.model.model import Capture
 from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.nlp import Bounds, Evaluator, Indices, Vector, jacobian_matrix

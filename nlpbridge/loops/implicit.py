@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization
 from nlpbridge.errors import ModelError
 from nlpbridge.loops.inverse import Inverse
+from nlpbridge.pytorch.autograd_products import Linearization
 
 StepFunction = Callable[[Tensor], Tensor]
 

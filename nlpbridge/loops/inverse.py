@@ -17,8 +17,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization
 from nlpbridge.errors import ModelError, warn
+from nlpbridge.pytorch.autograd_products import Linearization
 
 logger = logging.getLogger(__name__)
 

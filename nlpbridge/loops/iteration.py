@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import vjp
 from nlpbridge.errors import ModelError
 from nlpbridge.loops.implicit import SharedContext, attach
 from nlpbridge.loops.inverse import DENSE_LIMIT, ConvergenceError, Inverse, max_abs
 from nlpbridge.loops.progress import Progress
+from nlpbridge.pytorch.autograd_products import vjp
 
 # A fixed point this small is inverted as a matrix at once; iterating would take about as many passes.
 TYPICAL_PASSES = 32

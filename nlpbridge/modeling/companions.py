@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from nlpbridge.compiler.capture.function_mode import Function
-from nlpbridge.compiler.guards import Engines
-from nlpbridge.compiler.model import Capture, Compilation, Model
 from nlpbridge.errors import PerformanceWarning
+from nlpbridge.functions.function_mode import Function
+from nlpbridge.model.guards import Engines
+from nlpbridge.model.model import Capture, Compilation, Model
 from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.nlp import Vector
 

@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture.autograd_graph import leaves_behind
-from nlpbridge.compiler.capture.function_mode import Function
-from nlpbridge.compiler.capture.torch_internals import outside_inference
-from nlpbridge.compiler.model import Capture, Model
 from nlpbridge.errors import ModelError
+from nlpbridge.functions.function_mode import Function
+from nlpbridge.model.model import Capture, Model
 from nlpbridge.modeling.coercion import as_scale
 from nlpbridge.modeling.constraints import OBJECTIVE, Rows, named_constraints, read_limits, read_scale
 from nlpbridge.modeling.fit import Fit
 from nlpbridge.modeling.params import Params
 from nlpbridge.modeling.variables import Variables
 from nlpbridge.nlp import Bounds, Vector, pushed_inside
+from nlpbridge.pytorch.autograd_graph import leaves_behind
+from nlpbridge.pytorch.torch_internals import outside_inference
 from nlpbridge.solvers import Scales
 from nlpbridge.solvers.residuals import Loss
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture.function_mode import Function
-from nlpbridge.compiler.model import Capture
 from nlpbridge.errors import ModelError, suggestion
+from nlpbridge.functions.function_mode import Function
+from nlpbridge.model.model import Capture
 from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.companions import companion
 from nlpbridge.modeling.constraints import OBJECTIVE

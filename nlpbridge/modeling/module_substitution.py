@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nlpbridge.compiler.capture import torch_internals
-from nlpbridge.compiler.capture.arguments import FEW_LEAVES
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.lazy_table import LazyTable
+from nlpbridge.pytorch import torch_internals
+from nlpbridge.pytorch.arguments import FEW_LEAVES
 
 _PLAIN = (bool, int, float, str, type(None))
 _PLAIN_TYPES = frozenset(_PLAIN)

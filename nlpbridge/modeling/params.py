@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array, unknown_name
 from nlpbridge.modeling.module_substitution import first_difference, named_tensors
 from nlpbridge.modeling.pytree import PyTree, entries, join, label
+from nlpbridge.pytorch.torch_internals import outside_inference
 
 # The user's own objects, by dotted name, in the order in which they were given. They are read afresh
 # at each solve, so a tensor changed in place or a module trained in between is noticed.

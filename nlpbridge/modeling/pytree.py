@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nlpbridge.compiler.capture.arguments import Copies, new_positions
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.module_substitution import Substitution, named_tensors, require_substitutable
+from nlpbridge.pytorch.arguments import Copies, new_positions
 
 # A leaf's position in the list, or a dict of trees. A module is the dict of its leaves, by their dotted names.
 Tree = int | dict[Any, "Tree"]

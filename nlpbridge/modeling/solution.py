@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields
 
 from torch import Tensor
 
-from nlpbridge.compiler.model import Capture
 from nlpbridge.errors import ModelError
+from nlpbridge.model.model import Capture
 from nlpbridge.modeling.coercion import Array
 from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.layout import Layout

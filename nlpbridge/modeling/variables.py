@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nlpbridge.compiler.capture.arguments import new_positions
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array, as_scale, fill, unknown_name
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.modeling.module_substitution import named_tensors
 from nlpbridge.modeling.pytree import PyTree, entries, join, label
 from nlpbridge.nlp import Vector
+from nlpbridge.pytorch.arguments import new_positions
 
 
 def _is_trainable(tensor: Tensor) -> bool:

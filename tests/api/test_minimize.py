@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint, OptimizeResult
 
 import nlpbridge as nb
-from nlpbridge.compiler.model import Model
+from nlpbridge.model.model import Model
 from tests.api.problems import IPOPT, rosenbrock, squares
 
 # Nocedal and Wright's example 16.4, whose solution is (1.4, 1.7).

@@ -25,7 +25,7 @@ def projection(**params):
 @pytest.fixture
 def captures(monkeypatch):
     """Every capture that is made."""
-    from nlpbridge.compiler.model import Model
+    from nlpbridge.model.model import Model
 
     seen, recapture = [], Model.recapture
     monkeypatch.setattr(Model, "recapture", lambda model, params: seen.append(recapture(model, params)) or seen[-1])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import nlpbridge as nb
+from nlpbridge.diagnostics.inspection import slow_parts
 from tests.compiler.checks import Cube, random
 
 HERE = r"\S*test_cliffs.py:\d+"
@@ -67,4 +68,4 @@ def test_an_ordinary_model_gets_no_warning(name):
     problem = constrained(*ORDINARY[name])
     assert np.isfinite(problem.jacobian(problem.x0)).all()
     assert len(problem.hessianstructure()[0])
-    assert problem._instance.model.capture.inspection().cliffs(with_hessian=True) == []
+    assert slow_parts(problem._instance.model.capture, with_hessian=True) == []

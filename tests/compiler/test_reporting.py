@@ -6,7 +6,6 @@ import re
 import pytest
 import torch
 
-from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.compiler.ir import reporting
 from nlpbridge.compiler.ir.expr import Pool
 from nlpbridge.compiler.ir.graph import Graph, Kind, format_graph
@@ -14,6 +13,7 @@ from nlpbridge.compiler.ir.symbolic import call
 from nlpbridge.compiler.lowering import partition, splitting
 from nlpbridge.compiler.lowering.scalarize import scalarize
 from nlpbridge.compiler.pipeline import build
+from nlpbridge.functions.user import UserFunction
 from tests.compiler.checks import random
 
 

@@ -18,10 +18,10 @@ import torch
 from nlpbridge.api.instance import Instance
 from nlpbridge.api.many.cases import solve_case
 from nlpbridge.api.result import Result
-from nlpbridge.compiler.capture import faults
-from nlpbridge.compiler.model import Capture
 from nlpbridge.errors import ModelError
+from nlpbridge.model.model import Capture
 from nlpbridge.modeling.solution import Solution
+from nlpbridge.pytorch import faults
 
 MOST_PROBLEMS_KEPT = 4
 ARRAY_DTYPES = (torch.float64, torch.float32, torch.int64, torch.int32, torch.bool)

@@ -1,1 +1,1 @@
-"""Runs the user's functions under observation: to record them as a graph, or to check that autograd misses nothing."""
+"""Records one of the user's functions as a graph, while it runs. `function.py` is the way in."""

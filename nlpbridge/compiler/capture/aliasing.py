@@ -15,10 +15,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nlpbridge.compiler.capture import faults, torch_internals
-from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Shape, Strides
+from nlpbridge.pytorch import faults, torch_internals
+from nlpbridge.pytorch.faults import NotCapturable
 
 Layout = tuple[Shape, tuple[int, ...], int]  # shape, strides and offset
 

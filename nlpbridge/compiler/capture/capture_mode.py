@@ -17,20 +17,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture import faults, long_runs, torch_internals
-from nlpbridge.compiler.capture.arguments import plain_copy
-from nlpbridge.compiler.capture.autograd import writes_outside
-from nlpbridge.compiler.capture.custom import CustomCall, is_our_own, is_reentrant_checkpoint
-from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.capture.fixed_points import BlockedLoop, LoopCall, Record
-from nlpbridge.compiler.capture.function_mode import EXPORTS, FunctionMode
-from nlpbridge.compiler.capture.needs import Needs
-from nlpbridge.compiler.capture.precision import tensors_in
 from nlpbridge.compiler.capture.recorder import Recorder
 from nlpbridge.compiler.ir import algebra
 from nlpbridge.compiler.ir.graph import Node
+from nlpbridge.functions import long_runs
+from nlpbridge.functions.autograd import writes_outside
+from nlpbridge.functions.custom import CustomCall, is_our_own, is_reentrant_checkpoint
+from nlpbridge.functions.function_mode import EXPORTS, FunctionMode
+from nlpbridge.functions.needs import Needs
 from nlpbridge.loops.implicit import Remainder, Update
 from nlpbridge.loops.iteration import FixedPoint
+from nlpbridge.pytorch import faults, torch_internals
+from nlpbridge.pytorch.arguments import plain_copy
+from nlpbridge.pytorch.faults import NotCapturable
+from nlpbridge.pytorch.precision import tensors_in
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,11 @@ import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
-from nlpbridge.compiler.capture import faults
 from nlpbridge.compiler.ir import algebra, views
-from nlpbridge.compiler.ir.graph import Kind, Line, Node
+from nlpbridge.compiler.ir.graph import Kind, Node
 from nlpbridge.compiler.ir.symbolic import call
+from nlpbridge.errors import Line
+from nlpbridge.pytorch import faults
 
 
 class Assumption(NamedTuple):

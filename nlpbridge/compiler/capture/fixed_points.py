@@ -16,15 +16,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization
-from nlpbridge.compiler.capture.autograd import AutogradMode, run_with_autograd
 from nlpbridge.compiler.capture.blocks import independent_blocks
-from nlpbridge.compiler.capture.custom import CustomCall
-from nlpbridge.compiler.capture.function_mode import Function
-from nlpbridge.compiler.capture.needs import Needs
 from nlpbridge.compiler.ir.graph import Node
+from nlpbridge.functions.autograd import AutogradMode, run_with_autograd
+from nlpbridge.functions.custom import CustomCall
+from nlpbridge.functions.function_mode import Function
+from nlpbridge.functions.needs import Needs
 from nlpbridge.loops.implicit import attach
 from nlpbridge.loops.inverse import ConvergenceError, group_inverse
+from nlpbridge.pytorch.autograd_products import Linearization
 
 logger = logging.getLogger(__name__)
 

@@ -19,19 +19,21 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture import faults, long_runs, torch_internals
 from nlpbridge.compiler.capture.aliasing import SHARED, Memory
-from nlpbridge.compiler.capture.arguments import Copies, Leaves, device_of
 from nlpbridge.compiler.capture.capture_mode import CaptureMode, RunsLong, UsesAutograd
 from nlpbridge.compiler.capture.decisions import Assumption, Decisions, TookOtherBranch
-from nlpbridge.compiler.capture.faults import NotCapturable
-from nlpbridge.compiler.capture.function_mode import Function
-from nlpbridge.compiler.capture.needs import Needs
 from nlpbridge.compiler.capture.recorder import Recorder
-from nlpbridge.compiler.capture.values import run_plainly
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node
 from nlpbridge.compiler.ir.symbolic import call
 from nlpbridge.errors import ModelError
+from nlpbridge.functions import long_runs
+from nlpbridge.functions.function_mode import Function
+from nlpbridge.functions.needs import Needs
+from nlpbridge.functions.user import UserFunction
+from nlpbridge.functions.values import run_plainly
+from nlpbridge.pytorch import faults, torch_internals
+from nlpbridge.pytorch.arguments import Copies, Leaves, device_of
+from nlpbridge.pytorch.faults import NotCapturable
 
 logger = logging.getLogger(__name__)
 
@@ -53,10 +55,19 @@ class _FilledACache(BaseException):
     """The function kept tensors in a precision that has been taken from them, so later runs will see other numbers."""
 
 
-def capture(
+def capture(user: UserFunction, graph: Graph, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Captured:
+    """Raises NotCapturable if only the eager engine can serve the function."""
+    try:
+        return _capture(user.name, user.function, user.needs, graph, variables, params)
+    except NotCapturable as reason:
+        user.needs.changed_arguments = None
+        logger.debug("%s cannot be captured: %s", faults.function_label(user.name), str(reason))
+        raise
+
+
+def _capture(
     name: str, function: Function, needs: Needs, graph: Graph, variables: Sequence[Tensor], params: Sequence[Tensor]
 ) -> Captured:
-    """Raises NotCapturable if only the eager engine can serve the function."""
     label, is_first = faults.function_label(name), True
     while True:
         recorder = Recorder(name, graph)
@@ -91,7 +102,7 @@ def capture(
 
 def _record_step(function: Function, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Node | None:
     try:
-        found = capture("step", function, needs := Needs(), Graph(), variables, params)
+        found = _capture("step", function, needs := Needs(), Graph(), variables, params)
     except (NotCapturable, ModelError) as reason:
         logger.debug("slower route: fixed_point is one dense block, as its step cannot be captured: %s", str(reason))
         return None
@@ -160,7 +171,7 @@ def _run(
             raise recorder.fault
         if has_kept:
             raise _FilledACache
-        check_result(recorder.name, result)
+        faults.check_result(recorder.name, result)
         return recorder.memory.read(result)
 
 
@@ -191,18 +202,3 @@ def _renew_claimed(memory: Memory, kind: Kind, copies: list[Tensor]) -> list[int
     if isinstance(copies, Copies):
         copies.renew(positions)
     return positions
-
-
-def check_result(name: str, result: Any) -> None:
-    subject = faults.subject(name)
-    if not isinstance(result, Tensor):
-        raise ModelError(f"{subject} must return a tensor, not {type(result).__name__}.")
-    if result.dtype is torch.bool:
-        raise ModelError(
-            f"{subject} returns booleans, which have no derivative. Return the quantity itself and give its "
-            "limits: Constraint(lambda x: x.sum(), upper=1), not x.sum() <= 1."
-        )
-    if result.is_complex():
-        raise ModelError(f"{subject} returns complex numbers. Return their .real and .imag parts, or .abs().")
-    if name == "objective" and result.numel() != 1:
-        raise ModelError(f"{subject} must return one number, not shape {tuple(result.shape)}. Use .sum() or .mean().")

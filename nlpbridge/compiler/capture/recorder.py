@@ -19,18 +19,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture import faults, rules, torch_internals
+from nlpbridge.compiler.capture import rules
 from nlpbridge.compiler.capture.aliasing import Memory
-from nlpbridge.compiler.capture.autograd import writes_outside
 from nlpbridge.compiler.capture.decisions import Decisions, TookOtherBranch
-from nlpbridge.compiler.capture.faults import NotCapturable
-from nlpbridge.compiler.capture.gradcheck import Gradcheck
-from nlpbridge.compiler.capture.precision import tensors_in
 from nlpbridge.compiler.capture.rules.site import Site
-from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node
 from nlpbridge.compiler.ir.operators import TRUTH_VALUED
 from nlpbridge.compiler.ir.symbolic import call
+from nlpbridge.functions.autograd import writes_outside
+from nlpbridge.functions.gradcheck import Gradcheck
+from nlpbridge.pytorch import faults, torch_internals
+from nlpbridge.pytorch.faults import NotCapturable
+from nlpbridge.pytorch.precision import tensors_in
+from nlpbridge.pytorch.torch_internals import names
 
 # Operations that read only the shape and dtype of their tensor argument.
 _SHAPE_ONLY = names(

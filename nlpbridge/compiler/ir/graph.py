@@ -16,7 +16,7 @@ from torch import Tensor
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.ir.reporting import MAX_CHARACTERS, listing, shortened
 from nlpbridge.compiler.ir.symbolic import Symbolic
-from nlpbridge.errors import counted
+from nlpbridge.errors import UNKNOWN_LINE, counted
 from nlpbridge.nlp import Indices
 
 Shape = tuple[int, ...]
@@ -88,17 +88,6 @@ class Shortcut(NamedTuple):
 
     function: Callable[..., Tensor]  # of the operands' values; autograd can differentiate it twice
     operands: tuple[Node, ...]
-
-
-class Line(NamedTuple):
-    file: str
-    number: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.number}"
-
-
-UNKNOWN_LINE = Line("<unknown>", 0)
 
 
 class Node(Symbolic):

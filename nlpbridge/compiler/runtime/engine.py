@@ -20,7 +20,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nlpbridge import process
-from nlpbridge.compiler.capture.torch_internals import outside_inference
 from nlpbridge.compiler.codegen.kernels import Tables
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.ir.reporting import PassLog
@@ -35,6 +34,7 @@ from nlpbridge.errors import counted
 from nlpbridge.jit.plans import Job, Plan
 from nlpbridge.jit.trampoline import as_vector, runtime
 from nlpbridge.nlp import FUNCTIONS, Mask, NativeFunctions, Structure, Vector
+from nlpbridge.pytorch.torch_internals import outside_inference
 
 logger = logging.getLogger(__name__)
 

@@ -21,8 +21,8 @@ import torch
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization
 from nlpbridge.nlp import Indices
+from nlpbridge.pytorch.autograd_products import Linearization
 
 
 class Colouring:

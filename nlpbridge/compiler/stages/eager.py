@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization, flat
-from nlpbridge.compiler.capture.faults import function_label, is_failed_evaluation
-from nlpbridge.compiler.capture.torch_internals import outside_inference
-from nlpbridge.compiler.capture.user import UserFunction
 from nlpbridge.compiler.ir.graph import Kind
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.stages.stage import SparseBlock, full_rectangle, full_triangle
 from nlpbridge.compiler.stages.tensor_stage import TensorStage
-from nlpbridge.compiler.stages.unused_entries import Gating
 from nlpbridge.errors import ModelError
+from nlpbridge.functions.user import UserFunction
 from nlpbridge.nlp import Mask, Vector
+from nlpbridge.pytorch.autograd_products import Linearization, flat
+from nlpbridge.pytorch.faults import function_label, is_failed_evaluation
+from nlpbridge.pytorch.torch_internals import outside_inference
+from nlpbridge.pytorch.unused_entries import Gating
 
 logger = logging.getLogger(__name__)
 

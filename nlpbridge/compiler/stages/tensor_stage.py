@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization, flat
-from nlpbridge.compiler.capture.faults import is_failed_evaluation
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.stages import transfer
 from nlpbridge.compiler.stages.colouring import Colouring
 from nlpbridge.compiler.stages.stage import Params, SparseBlock, Stage
 from nlpbridge.nlp import Structure, Vector
+from nlpbridge.pytorch.autograd_products import Linearization, flat
+from nlpbridge.pytorch.faults import is_failed_evaluation
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import nlpbridge as nb
-from nlpbridge.compiler.capture import capture_mode, long_runs
+from nlpbridge.compiler.capture import capture_mode
+from nlpbridge.functions import long_runs
 from tests.compiler.capture.checks import ELSEWHERE, START, assert_true_derivatives, constrained
 
 

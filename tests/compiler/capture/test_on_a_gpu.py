@@ -11,10 +11,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import nlpbridge as nb
-from nlpbridge.compiler.capture.torch_internals import GRID_SAMPLE_HAS_HESSIAN
-from tests.compiler.capture import test_corners, test_linear_algebra, test_lookups, test_operations
+from nlpbridge.pytorch.torch_internals import GRID_SAMPLE_HAS_HESSIAN
+from tests.compiler.capture import test_linear_algebra, test_lookups, test_operations
 from tests.compiler.capture.checks import ELSEWHERE, START, seeded
 from tests.compiler.checks import assert_close, random, taking, tensor
+from tests.pytorch import test_corners
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:index_reduce")]
 

@@ -20,7 +20,7 @@ def log_of(caplog, rows, route="native"):
         problem = nb.Problem(lambda x: x[0], START, constraints={"rows": nb.Constraint(rows, upper=np.inf)})
         problem.jacobian(np.array(START))
         problem.hessian(np.array(START), np.ones(problem.m), 1.0)
-    ours = ("nlpbridge.compiler.capture", "nlpbridge.compiler.stages")
+    ours = ("nlpbridge.compiler.capture", "nlpbridge.functions", "nlpbridge.pytorch", "nlpbridge.compiler.stages")
     return [record.getMessage() for record in caplog.records if record.name.startswith(ours)]
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nlpbridge.autograd_products import Linearization
+from nlpbridge.pytorch.autograd_products import Linearization
 from tests.compiler.checks import assert_close, assert_matches_autograd, problem_of, random
 
 

@@ -12,6 +12,7 @@ import nlpbridge as nb
 from nlpbridge.compiler.ir.graph import Kind, toposort
 from nlpbridge.compiler.ir.matrices import systems
 from nlpbridge.compiler.stages.dense import sparsity
+from nlpbridge.diagnostics.inspection import first_nonfinite
 from tests.compiler.capture.checks import assert_true_derivatives, constrained
 from tests.compiler.capture.test_linear_algebra import CASES, few, general, lopsided, mirrored, spread
 from tests.compiler.checks import assert_close, assert_matches_autograd, check, problem_of, random, taking
@@ -162,7 +163,7 @@ def test_after_a_layer_that_runs_on_pytorchs_kernel(name):
 
 def test_a_nan_is_traced_to_the_factorisation():
     problem = nb.Problem(lambda t: linalg.cholesky(t * covariance(t.new_zeros(3), N)).log1p().sum(), 1.0)
-    (found,) = problem._instance.model.capture.inspection().first_nonfinite(np.array([-1.0]), [])
+    (found,) = first_nonfinite(problem._instance.model.capture, np.array([-1.0]), [])
     assert found.operation == "cholesky"
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture.corrections.zeros import SINC_SERIES_BELOW, sinc_series
 from nlpbridge.compiler.capture.rules.site import Site, rule, site_rule
-from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Kind, Node
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.ir.symbolic import call
+from nlpbridge.pytorch.corrections.zeros import SINC_SERIES_BELOW, sinc_series
+from nlpbridge.pytorch.torch_internals import names
 
 Operand = Node | float
 

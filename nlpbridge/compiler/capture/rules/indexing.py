@@ -15,15 +15,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nlpbridge.compiler.capture.faults import NotCapturable
 from nlpbridge.compiler.capture.rules.elementwise import scaled
 from nlpbridge.compiler.capture.rules.lookups import by_varying_index
 from nlpbridge.compiler.capture.rules.shortcuts import add_shortcuts
 from nlpbridge.compiler.capture.rules.site import RULES, Site, site_rule
-from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.ir.symbolic import call
+from nlpbridge.pytorch.faults import NotCapturable
+from nlpbridge.pytorch.torch_internals import names
 
 LARGE_MOVE = 4096  # entries; from here on PyTorch's copies are faster than a gather
 _LOOKUPS = names("index _unsafe_index index_select gather take embedding")

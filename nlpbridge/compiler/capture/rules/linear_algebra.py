@@ -145,7 +145,7 @@ def _older_triangular(
 def _cholesky(site: Site, a: Tensor, upper: bool = False, check_errors: bool = False) -> Any:
     lower, info, solve = routes.cholesky(a.is_cpu, _batch_of(transpose(site.read(a)) if upper else site.read(a)))
     factor = views.reshape(transpose(lower) if upper else lower, a.shape)
-    # A call that reads one triangle of the factor gets it with the other cleared (capture/rewrites.py).
+    # A call that reads one triangle of the factor gets it with the other cleared (pytorch/rewrites.py).
     places = (np.triu if upper else np.tril)(views.addresses(1, factor.shape))
     for node in (factor, views.gather([factor.graph.number(0.0), factor], places)):
         factor.graph.facts["upper factor" if upper else "lower factor", node] = solve

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture import torch_internals
-from nlpbridge.compiler.capture.corrections import indices, matrices
-from nlpbridge.compiler.capture.device_indices import require_in_range
-from nlpbridge.compiler.capture.faults import NotCapturable
-from nlpbridge.compiler.capture.gradcheck import Gradcheck, describe_call
-from nlpbridge.compiler.capture.precision import tensors_in
 from nlpbridge.compiler.capture.rules.site import Arguments, Site
-from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Node
+from nlpbridge.functions.gradcheck import Gradcheck, describe_call
+from nlpbridge.pytorch import torch_internals
+from nlpbridge.pytorch.corrections import indices, matrices
+from nlpbridge.pytorch.device_indices import require_in_range
+from nlpbridge.pytorch.faults import NotCapturable
+from nlpbridge.pytorch.precision import tensors_in
+from nlpbridge.pytorch.torch_internals import names
 
 logger = logging.getLogger(__name__)
 

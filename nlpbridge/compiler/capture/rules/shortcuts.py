@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture.precision import tensors_in
 from nlpbridge.compiler.capture.rules.site import RULES, Arguments, Rule, Site
-from nlpbridge.compiler.capture.torch_internals import names
 from nlpbridge.compiler.ir.graph import Kind, Shortcut
+from nlpbridge.pytorch.precision import tensors_in
+from nlpbridge.pytorch.torch_internals import names
 
 
 def add_shortcuts(operations: str, fewest_entries: int = 0) -> None:

@@ -69,7 +69,7 @@ def cholesky(is_cpu: bool, matrices: Node) -> Definite:
     symmetric = entries_of(matrices).rearranged(lambda places: np.tril(places) + np.tril(places, -1).swapaxes(1, 2))
     by_entries = is_cpu and _is_manageable(symmetric)
     is_light = by_entries and _is_light(triangles.cholesky_work(symmetric.pattern), matrices.shape)
-    # The call was rewritten to mirror one triangle (capture/rewrites.py). Where it can, `lower_source` undoes that.
+    # The call was rewritten to mirror one triangle (pytorch/rewrites.py). Where it can, `lower_source` undoes that.
     read = None if is_light else symmetric.lower_source() or symmetric[...]
     lower, failures = triangles.cholesky(symmetric) if read is None else whole.cholesky(read)
     system = None

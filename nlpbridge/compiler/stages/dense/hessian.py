@@ -11,7 +11,6 @@ from torch import Tensor
 
 from nlpbridge.compiler.autodiff import triplets
 from nlpbridge.compiler.autodiff.triplets import check_size, pattern_of
-from nlpbridge.compiler.capture.faults import quote_line
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.lowering.costs import BLAS_GAIN, pass_cost
 from nlpbridge.compiler.stages.colouring import Colouring
@@ -26,6 +25,7 @@ from nlpbridge.compiler.stages.dense.tape import last_reads
 from nlpbridge.compiler.stages.stage import full_triangle
 from nlpbridge.jit.subset import Ints
 from nlpbridge.nlp import Indices, Structure
+from nlpbridge.pytorch.faults import quote_line
 
 # The most entries of blocks whose places are listed, and the bytes for each while that is done.
 MAX_BLOCK_ENTRIES, BYTES_PER_BLOCK_ENTRY = 50_000_000, 50

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import flat
 from nlpbridge.compiler.autodiff.triplets import check_size
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.stages.colouring import Colouring
@@ -18,6 +17,7 @@ from nlpbridge.compiler.stages.dense.operations import Operations
 from nlpbridge.compiler.stages.dense.ops import OpaqueCall
 from nlpbridge.compiler.stages.dense.point import PointCache
 from nlpbridge.nlp import Indices, Mask, Structure
+from nlpbridge.pytorch.autograd_products import flat
 
 
 def jacobian_route(forward: ForwardMode, wanted: Mask, is_network: bool) -> Route:

@@ -17,8 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization, flat
-from nlpbridge.compiler.capture.faults import is_failed_evaluation
 from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Kind, Node
 from nlpbridge.compiler.stages.dense.formula import Formula
@@ -32,6 +30,8 @@ from nlpbridge.compiler.stages.dense.matrix_rules import (
 )
 from nlpbridge.compiler.stages.dense.point import PointCache
 from nlpbridge.compiler.stages.factors import LU, Cholesky, Triangle, identities_like
+from nlpbridge.pytorch.autograd_products import Linearization, flat
+from nlpbridge.pytorch.faults import is_failed_evaluation
 
 Adjoints = Iterator[tuple[Node, Tensor]]
 

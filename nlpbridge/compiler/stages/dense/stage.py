@@ -23,7 +23,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization, flat
 from nlpbridge.compiler import cliffs
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.lowering.partition import Region
@@ -39,6 +38,7 @@ from nlpbridge.compiler.stages.stage import Params, SparseBlock
 from nlpbridge.compiler.stages.tensor_stage import TensorStage
 from nlpbridge.errors import warn
 from nlpbridge.nlp import Mask, Structure, Vector
+from nlpbridge.pytorch.autograd_products import Linearization, flat
 
 logger = logging.getLogger(__name__)
 

@@ -21,12 +21,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization
 from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Node, Shape
 from nlpbridge.compiler.stages.dense import ops, sparsity
 from nlpbridge.compiler.stages.dense.point import PointCache
 from nlpbridge.jit.subset import Ints
+from nlpbridge.pytorch.autograd_products import Linearization
 
 Columns = Mapping[Node, Ints]
 

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from nlpbridge.autograd_products import Linearization, flat
 from nlpbridge.compiler.ir.graph import Kind, Node, Shortcut
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.stages.dense.ops import DenseOp, make_op
 from nlpbridge.compiler.stages.dense.point import FactorCache, PointCache
+from nlpbridge.pytorch.autograd_products import Linearization, flat
 
 # Of backward passes. Fewer do not repay vmap's overhead, and more only take memory.
 SMALLEST_BATCH, LARGEST_BATCH = 4, 128

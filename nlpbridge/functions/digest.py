@@ -1,0 +1,256 @@
+"""A function's *digest*: a hash of the program that it runs, to tell exactly whether Python state has changed it.
+
+    (radius - x.norm()).relu()      norm(#0), __rsub__(#1, 0.5), relu(#2)
+
+Each call is noted with its Python numbers, the contents of its constant tensors, and the number of the call that made
+each other tensor. Values at a point would miss whatever is inactive there, as this radius is for a distant x.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import marshal
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+from weakref import ref
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nlpbridge.functions.function_mode import (
+    ABOUT_THE_OBJECT,
+    EXPORTS,
+    FunctionMode,
+    describe,
+    is_permanent,
+    writes,
+)
+from nlpbridge.functions.needs import Needs
+from nlpbridge.pytorch import faults, torch_internals
+from nlpbridge.pytorch.arguments import Copies, new_positions
+from nlpbridge.pytorch.precision import WIDER, is_wide, tensors_in
+
+_ATOMS = frozenset({int, float, bool, complex, str, type(None), type(...)})
+_UNNOTED = (ABOUT_THE_OBJECT | {"__format__", "__repr__", "dtype", torch_internals.SETS_GRAD_MODE}) - {"__set__"}
+_LARGE = 4096  # entries, from which on it pays to hash only the part of a constant that is used
+_CALLS_PER_BLOCK = 10_000
+_WORDS_PER_FOLD = 1024
+
+_LABELS: dict[Any, str] = {}  # of the calls that need no special treatment
+
+# By `id`: a weak reference, what stands for the tensor in a digest, whether it varies, and the run that made it.
+Known = dict[int, tuple[Any, Any, bool, "_Run | None"]]
+
+
+class _Run:
+    """One run of the function with this name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+_OUTSIDE = _Run("")  # stands for the maker of a shared argument, or of a small constant that needs no widening
+
+
+class _PassThrough(torch_internals.DispatchMode):
+    """TorchScript bypasses the function mode. Called again from Python, its operations are seen."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+class DigestMode(FunctionMode):
+    """One run. The runs of one problem's functions share `known`, and so see when one reads what another made."""
+
+    def __init__(self, name: str, needs: Needs, known: Known) -> None:
+        super().__init__(name, needs)
+        self._known, self._run = known, _Run(name)
+        self._hash, self._calls, self._count = hashlib.sha256(), [], 0  # type: ignore[var-annotated]
+        self._varies = False  # whether an argument of the present call does
+        self._exported: list[Tensor] = []
+        if needs.hidden_operations:
+            self.dispatch_mode = _PassThrough()
+
+    def run(self, function: Any, *arguments: Any, first_run: bool = False) -> Any:
+        for number, leaves in enumerate(arguments):
+            maker = _OUTSIDE if isinstance(leaves, Copies) else self._run
+            for position in new_positions(leaves, "digest"):
+                self._known[id(leaves[position])] = ref(leaves[position]), (-1 - number, position), True, maker
+        result = super().run(function, *arguments, first_run=first_run)
+        # NumPy may have written to a tensor whose memory it was given.
+        self._calls.append([self._tokens([result]), [_contents(tensor) for tensor in self._exported]])
+        return result
+
+    def digest(self) -> bytes:
+        self._hash.update(marshal.dumps(self._calls, 2))  # later versions depend on reference counts
+        self._calls.clear()
+        return self._hash.digest()
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """Every solve pays for this once per operation, so the usual call is written out here, with no further ones."""
+        label = _LABELS.get(func)
+        if label is None or kwargs or self.precision.narrow or self.operations >= self.most_operations:
+            return self._any_call(func, args, kwargs)
+        known, run, varies = self._known, self._run, False
+        call: list[Any] = [label]
+        for value in args:
+            if type(value) in _ATOMS:
+                call.append(value)
+            elif (entry := known.get(id(value))) and (entry[3] is run or entry[3] is _OUTSIDE) and entry[0]() is value:
+                call.append(entry[1])
+                varies = varies or entry[2]
+            elif type(value) is slice and type(value.start) in _ATOMS and type(value.stop) in _ATOMS and not value.step:
+                call.append(("slice", [value.start, value.stop, value.step]))
+            else:
+                return self._any_call(func, args, kwargs)
+        self.operations += 1
+        result = func(*args)
+        if type(result) is not Tensor or result.dtype in WIDER:
+            name = describe(func)[0]
+            return self._note(call, varies, name, args, self.widened_result(name, func, args, {}, result))
+        self._calls.append(call)
+        self._count = count = self._count + 1
+        known[id(result)] = ref(result), (count,), varies, run
+        if not count % _CALLS_PER_BLOCK:
+            self.digest()
+        return result
+
+    def _any_call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        name, label, is_ordinary = describe(func)
+        if name in _UNNOTED or (name == "__getitem__" and self._is_part_of_a_constant(*args)):
+            return self.handle(name, is_ordinary, func, args, kwargs)
+        if is_ordinary and (is_permanent(func)):
+            _LABELS[func] = label
+        self._varies = False
+        call = [label, *self._tokens(args)]
+        if kwargs:
+            call.append(dict(zip(kwargs, self._tokens(kwargs.values()), strict=True)))
+        varies, draws = self._varies, self.draws
+        result = self.handle(name, is_ordinary, func, args, kwargs)
+        if draws == self.draws:
+            return self._note(call, varies, name, args, result)
+        self._known.pop(id(result), None)  # drawn numbers are constants, like any that come from outside
+        return result
+
+    def _note(self, call: list[Any], varies: bool, name: str, args: Sequence[Any], result: Any) -> Any:
+        self._calls.append(call)
+        made = args[0] if result is None and args and writes(name) else result
+        for tensor in (made,) if type(made) is Tensor else tensors_in([made]):
+            self._count += 1
+            if is_wide((tensor,)):
+                self._known[id(tensor)] = ref(tensor), (self._count,), varies, self._run
+            else:  # it must be widened whenever it is used, as one from outside is
+                self._known.pop(id(tensor), None)
+            if not self._count % _CALLS_PER_BLOCK:
+                self.digest()
+        if name in EXPORTS and name != "tolist" and not varies:
+            self._exported.append(args[0])
+        return result
+
+    def _is_part_of_a_constant(self, tensor: Tensor, index: Any) -> bool:
+        """Then the call is not noted, and its result is hashed where it is used."""
+        if tensor.numel() < _LARGE or torch_internals.under_func_transform():
+            return False
+        known = self._known.get(id(tensor))
+        if known is not None and known[0]() is tensor and (known[3] is self._run or known[2]):
+            return False
+        self._varies = False
+        self._tokens([index])
+        return not self._varies
+
+    def _tokens(self, values: Any) -> list[Any]:
+        tokens = []
+        for value in values:
+            if type(value) in _ATOMS:
+                tokens.append(value)
+                continue
+            known = self._known.get(id(value))
+            if known is not None and known[3] is self._run and known[0]() is value:
+                tokens.append(known[1])
+                if known[2]:
+                    self._varies = True
+            else:
+                tokens.append(self._token(value))
+        return tokens
+
+    def _token(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return isinstance(value, list), self._tokens(value)
+        if type(value) is slice:
+            return "slice", self._tokens((value.start, value.stop, value.step))
+        if isinstance(value, Tensor):
+            return self._outside_tensor(value)
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
+            return value.dtype.str, value.shape, _hash_bytes(np.ascontiguousarray(value))
+        if isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format | range):
+            return repr(value)
+        for plain in (int, float, str):
+            if isinstance(value, plain):
+                return plain(value)
+        if isinstance(value, Sequence | np.ndarray) or hasattr(value, "to_numpy"):
+            return self._token(np.asarray(value).tolist())
+        return type(value).__qualname__
+
+    def _outside_tensor(self, tensor: Tensor) -> Any:
+        """One that no call of this run has made."""
+        known = self._known.get(id(tensor))
+        if known is not None and known[0]() is tensor:
+            if known[3] is None or known[3] is _OUTSIDE:
+                self._varies |= known[2]
+                return known[1]
+            if known[2] and known[3].name != self.name:
+                raise faults.reads_what_was_stored(self.name, known[3].name)
+        if (inner := torch.func.debug_unwrap(tensor, recurse=False)) is not tensor:
+            return tuple(tensor.shape), self._tokens([inner])
+        token = _contents(tensor)
+        self._known[id(tensor)] = (
+            ref(tensor),
+            token,
+            False,
+            _OUTSIDE if tensor.numel() < _LARGE and is_wide((tensor,)) else None,
+        )
+        return token
+
+
+def _contents(tensor: Tensor) -> Any:
+    with torch_internals.no_function_modes(), torch_internals.no_func_transforms():
+        form = str(tensor.dtype), tuple(tensor.shape)
+        tensor = torch.func.debug_unwrap(tensor).detach()
+        if tensor.is_meta or torch_internals.is_lazy_zero(tensor):
+            return form
+        if tensor.layout is not torch.strided:
+            entries = tensor.to_sparse_coo().coalesce()
+            return form, _contents(entries.indices()), _contents(entries.values())
+        if tensor.dtype is torch.bfloat16 or tensor.is_quantized:  # NumPy has neither
+            tensor = tensor.dequantize().to(WIDER[torch.bfloat16])
+        # `numpy` would forbid the user's tensor to be resized from now on.
+        is_small = tensor.numel() < _LARGE or not tensor.is_cpu
+        array = tensor.clone().numpy(force=True) if is_small else np.from_dlpack(tensor.resolve_conj().resolve_neg())
+    return (
+        form,
+        _hash_bytes(np.ascontiguousarray(array.T if array.flags.f_contiguous else array)),
+        array.flags.f_contiguous,
+    )
+
+
+def _hash_bytes(array: np.ndarray) -> bytes:
+    """Large arrays are first folded by random odd multipliers, which is several times faster than SHA-256.
+
+    A change in only the top bits of two words could cancel in that sum, so it is also taken half a word further on.
+    """
+    data = array.reshape(-1).view(np.uint8)
+    if len(data) <= 32:
+        return data.tobytes()
+    folded = (len(data) - 4) // (8 * _WORDS_PER_FOLD) * 8 * _WORDS_PER_FOLD
+    found = hashlib.sha256(data[folded:].data)
+    for offset in (0, 4) if folded else ():
+        words = data[offset : offset + folded].view(np.uint64).reshape(-1, _WORDS_PER_FOLD)
+        found.update(np.einsum("ij,j->i", words, _multipliers()).data)
+    return found.digest()
+
+
+@cache
+def _multipliers() -> np.ndarray:
+    return np.frombuffer(hashlib.shake_128().digest(8 * _WORDS_PER_FOLD), np.uint64) | np.uint64(1)

@@ -1,0 +1,59 @@
+"""What the runs of one function have learnt about it, so that later runs pay only for what it needs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from nlpbridge.errors import Line
+from nlpbridge.pytorch import faults, scripts
+from nlpbridge.pytorch.arguments import Changed, device_of
+from nlpbridge.pytorch.precision import Lasting
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Needs:
+    """What a function has been seen to need, beyond plain PyTorch without gradients."""
+
+    function_mode: bool = False  # its values differ, or may differ, without the mode
+    autograd: bool = False  # it calls autograd.grad itself
+    numpy_operands: bool = False  # it combines tensors with NumPy arrays
+    gradcheck: bool = False  # a gradcheck of the whole function, even if it is compiled
+    many_operations: bool = False  # it is long, but has been seen to end
+    module_hooks: bool = False  # PyTorch's hooks store tensors in its modules
+    hidden_operations: bool = False  # some bypass the function mode, as TorchScript's do
+    narrow_script: bool = False  # TorchScript has failed in it, perhaps for having float32 weights
+    index_check: bool = False  # its arguments or its result are on a device
+    custom_functions: bool = False  # even when compiled, it calls the user's code
+    changed_arguments: Changed | None = None  # None if it may change any of them
+    context: Any = None  # its in_context.Context, once there is a point at which to check it
+    wide_weights: Lasting = field(default_factory=dict)
+    # By line and turn, the generator's state before each draw of random numbers. Every run must find the same.
+    draws: dict[tuple[Line, int], int] = field(default_factory=dict)
+
+    def learns_from(self, error: BaseException) -> bool:
+        """Whether another run may do without this error."""
+        if self.narrow_script or not scripts.is_from_a_script(error):
+            return False
+        self.narrow_script = self.function_mode = self.hidden_operations = True
+        return True
+
+    def note_device(self, name: str, tensors: Sequence[Tensor]) -> None:
+        if device_of(tensors) is not None:
+            self.index_check = True
+            self.require_function_mode(name, "runs on a device, where its indices must be checked")
+
+    def expect_any_branch(self, name: str) -> None:
+        self.changed_arguments = None
+        self.require_function_mode(name, "may take a branch that has not been seen")
+
+    def require_function_mode(self, name: str, reason: str) -> None:
+        if not self.function_mode:
+            self.function_mode = True
+            logger.debug("%s needs the function mode in every plain run, as it %s", faults.function_label(name), reason)

@@ -1,0 +1,56 @@
+"""Whether a recording holds for other params, when a function has taken Python values from them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nlpbridge.compiler.ir.graph import Kind, toposort
+from nlpbridge.compiler.pipeline import CPU, Recording, params_by_node
+from nlpbridge.pytorch import faults
+
+
+class Assumptions:
+    """Those of a recording that was made with `params`."""
+
+    def __init__(self, recording: Recording, params: Sequence[Tensor]) -> None:
+        self.listed = [assumption for found in recording.captured.values() for assumption in found.assumptions]
+        self._nodes = toposort(assumption.node for assumption in self.listed)
+        self._leaves = [node for node in self._nodes if node.kind is Kind.PARAM]
+        self._known_to_hold = params
+
+    @property
+    def first_place(self) -> str:
+        return faults.quote_line(self.listed[0].line)
+
+    def hold_for(self, params: Sequence[Tensor]) -> bool:
+        if not self.listed or params is self._known_to_hold:
+            return True
+        now, then = params_by_node(params), params_by_node(self._known_to_hold)
+        if not all(torch.equal(now[leaf.data, leaf.shape], then[leaf.data, leaf.shape]) for leaf in self._leaves):
+            try:
+                if not self._evaluate(params):
+                    return False
+            except Exception as error:
+                if not (faults.is_failed_evaluation(error) or isinstance(error, IndexError)):
+                    raise
+                return False
+        self._known_to_hold = params
+        return True
+
+    def _evaluate(self, params: Sequence[Tensor]) -> bool:
+        from nlpbridge.compiler.stages.dense.ops import make_op  # slow to load
+        from nlpbridge.compiler.stages.dense.point import PointCache
+
+        leaves, point = params_by_node(params), PointCache({})
+        device = next((leaf.device for leaf in params if not leaf.is_cpu), CPU)
+        for node in self._nodes:
+            if node.kind is Kind.PARAM or node.is_constant:
+                value = node.tensor() if node.is_constant else leaves[node.data, node.shape]
+                point.values[node] = value.to(device, torch.float64)
+            else:
+                point.values[node] = make_op(node, device, set()).forward(point)
+        pairs = ((point.values[node], value.tensor().to(device)) for node, value, _ in self.listed)
+        return all(((now == then) | (now.isnan() & then.isnan())).all() for now, then in pairs)

@@ -1,0 +1,328 @@
+"""The user's functions as captures, each true to the Python state at one moment."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from nlpbridge import process
+from nlpbridge.compiler.pipeline import Build, Recording, build, run_passes
+from nlpbridge.compiler.runtime.engine import Engine
+from nlpbridge.errors import ModelError, PerformanceWarning, warn
+from nlpbridge.functions.digest import Known
+from nlpbridge.functions.function_mode import Function
+from nlpbridge.functions.plain_run import PlainFunctions, Probe, Values
+from nlpbridge.functions.user import UserFunction
+from nlpbridge.model.assumptions import Assumptions
+from nlpbridge.model.findings import findings, slower_route, unsteady
+from nlpbridge.model.guards import Engines
+from nlpbridge.nlp import Evaluator, Vector
+from nlpbridge.pytorch import faults
+from nlpbridge.pytorch.arguments import for_sharing
+from nlpbridge.pytorch.torch_internals import outside_inference
+
+MOST_CAPTURES = 8  # kept at once, for different Python values of params
+
+Near = Callable[[], tuple[Sequence[Tensor], ...]]  # gives the variables, params and room for a gradcheck
+
+
+class Compilation:
+    """A recording's engines. The Model keeps them alive, so that results which outlive it hold no native code.
+
+    If one of them then asks for derivatives, the same recording is compiled again.
+    """
+
+    def __init__(self, engines: Engines, on_branch: Callable[[UserFunction], None]) -> None:
+        self.recording, self._plain, self._on_branch = engines.built.recording, engines.plain, on_branch
+        self._alive: Callable[[], Engines | None] = weakref.ref(engines)
+        self.has_agreed = False  # with the functions, at the end of some solve
+
+    def get(self) -> Engines:
+        engines = self._alive()
+        if engines is None:
+            with outside_inference():
+                engines = Engines(run_passes(self.recording), self._plain, self._on_branch)
+            self._alive = lambda: engines
+        return engines
+
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    """The functions as they were at one moment, compiled. It never changes, so whoever holds one keeps to it.
+
+    The params that any method gets are contiguous, were not made in inference mode, and are never changed afterwards.
+    """
+
+    compilation: Compilation
+    plain: PlainFunctions
+    start: Vector
+    probe: Probe
+    shapes: dict[str, tuple[int, ...]]
+    assumptions: Assumptions
+    model: weakref.ref[Model]
+
+    @property
+    def recording(self) -> Recording:
+        return self.compilation.recording
+
+    @property
+    def built(self) -> Build:
+        return self.compilation.get().built
+
+    @property
+    def engines(self) -> dict[str, str]:
+        eager = self.recording.not_compiled
+        return {name: "eager" if name in eager else "compiled" for name in self.shapes}
+
+    def evaluator(self, params: Sequence[Tensor]) -> Evaluator:
+        """For params that break its assumptions, this is the evaluator of the model's capture for those."""
+        if self.assumptions.hold_for(params):
+            return self.compilation.get().evaluator(params)
+        model = self.model()
+        other = None if model is None else model.variant(params)
+        if other is None or other.shapes != self.shapes:
+            raise ModelError(
+                f"These params change a Python value, such as that at {self.assumptions.first_place}, "
+                "so they make another problem. Call refresh() first."
+            )
+        return other.compilation.get().evaluator(params)
+
+    def disagreement(self, x: Vector, params: Sequence[Tensor], called_back: bool = True) -> str | None:
+        """In words, where the capture differs from the functions themselves, after a solve that ended at `x`.
+
+        `called_back` says whether the solve ran a callback. If no code of the user's has run, nothing can have changed
+        since the digests were compared, and a capture whose values have agreed once needs no further run.
+        """
+        compiled = self.recording.captured
+        if not compiled or (self.compilation.has_agreed and not called_back and not self._live()):
+            return None
+        if not self.assumptions.hold_for(params):
+            return "the functions were captured for other values of the params"
+        now = self.plain.run(x, params, compiled)
+        for words in self.differences(x, params, now.values).values():
+            return words
+        # The program may also differ because the point does.
+        suspects = [name for name, digest in now.digests.items() if digest != self.probe.digests[name]]
+        for name in sorted(self.plain.changed_since(self.probe, suspects)) if suspects else ():
+            return f"{faults.function_label(name)} has changed since the solve began"
+        self.compilation.has_agreed = True
+        return None
+
+    def differences(self, x: Vector, params: Sequence[Tensor], plain: Values) -> dict[str, str]:
+        """For each function in `plain` whose evaluator gives other values at `x`, how they differ."""
+        if not plain:
+            return {}
+        evaluator, found, end = self.evaluator(params), {}, 0
+        flat = np.append(evaluator.objective(x), evaluator.constraints(x))
+        for name, node in self.recording.results.items():
+            start, end = end, end + node.size
+            if name in plain and (words := self.difference(name, flat[start:end], plain[name], x, params)):
+                found[name] = words
+        return found
+
+    def difference(self, name: str, ours: Vector, theirs: Vector, x: Vector, params: Sequence[Tensor]) -> str | None:
+        return self.plain.difference(name, ours, theirs, x, params, self.probe.unit(name))
+
+    def _live(self) -> set[str]:
+        """The functions whose evaluation calls the user's code, and so follows its changes."""
+        return {*self.recording.not_compiled, *(user.name for user in self.plain.users if user.needs.custom_functions)}
+
+    def is_intact(self) -> bool:
+        """Whether the evaluator still computes what it did."""
+        self.compilation.get().forget()
+        live = self._live()
+        return not live or not self.plain.changed_since(self.probe, live)
+
+    def is_current(self) -> bool:
+        """Whether the user's functions still are what was captured."""
+        return not self.plain.changed_since(self.probe)
+
+    def run_with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Every function, as it is now, on these leaves and with its graph."""
+        variables, params = for_sharing(variables), for_sharing(params)
+        with outside_inference():
+            return {user.name: user.with_autograd(variables, params) for user in self.plain.users}
+
+
+class Model:
+    """Keeps `capture` up to date with the functions. They are captured at `start`, which lies inside `bounds`.
+
+    The first function is the objective. Each takes the variables' leaves, which `leaves` makes of a flat
+    point, and the params' leaves.
+    """
+
+    def __init__(
+        self,
+        functions: Mapping[str, Function],
+        leaves: Callable[[Vector], list[Tensor]],
+        start: Vector,
+        bounds: tuple[Vector, Vector],
+        params: Sequence[Tensor],
+        engine: str,
+    ) -> None:
+        self._functions, self._route, self._bounds = functions, engine, bounds
+        self._leaves, self._start = leaves, start
+        self._lock = threading.RLock()
+        self._announced: set[object] = set()
+        self._branches: dict[str, str] = {}  # those that no trial showed, and an evaluation did
+        self._seconds = self._reported_seconds = 0.0
+        # The captures of the present Python state, the latest last. They differ in their assumptions about params.
+        self._kept: list[tuple[Capture, Engines]] = []
+        self.capture: Capture
+        self.recapture(params)
+
+    @property
+    def engine(self) -> Engine:
+        return self.capture.built.engine
+
+    @property
+    def setup_seconds(self) -> float:
+        """All time spent so far on capturing and compiling."""
+        return self._seconds + sum(engines.built.engine.build_seconds for _, engines in self._kept)
+
+    def claim_setup_seconds(self) -> float:
+        """The part of `setup_seconds` that no result has reported yet."""
+        with self._lock:
+            reported, self._reported_seconds = self._reported_seconds, self.setup_seconds
+            return self._reported_seconds - reported
+
+    def variant(self, params: Sequence[Tensor]) -> Capture:
+        """The capture whose assumptions hold for these params. The functions are run only if there is none yet."""
+        with self._lock:
+            for capture, _ in reversed(self._kept):
+                if capture.assumptions.hold_for(params):
+                    return capture
+            if len(self._kept) == MOST_CAPTURES:
+                self._announce(
+                    "params",
+                    f"The functions take Python values from params, as at {self.capture.assumptions.first_place}, "
+                    "and are compiled again for each new value. Keep it a tensor if it changes often.",
+                )
+            older = [pair for pair in self._kept if pair[0] is not self.capture][2 - MOST_CAPTURES :]
+            return self._add(params, older + [pair for pair in self._kept if pair[0] is self.capture])
+
+    def for_params(self, params: Sequence[Tensor]) -> Capture:
+        """`refresh`, for a caller who knows that no Python state has changed. It costs next to nothing."""
+        capture = self.capture
+        if capture.assumptions.hold_for(params):
+            return capture
+        with self._lock:
+            self.capture = self.variant(params)
+            return self.capture
+
+    def refresh(self, params: Sequence[Tensor]) -> Capture:
+        """The capture for these params, made anew if the functions no longer run the programs that they ran."""
+        with self._lock:
+            capture = self.for_params(params)
+            recording, probe = capture.recording, capture.probe
+            if not self._branches.keys() <= recording.not_compiled.keys():
+                return self.recapture(params)
+            try:
+                now = capture.plain.run(probe.x, probe.params)
+            except Exception:  # capturing either copes with what changed, or raises this again
+                return self.recapture(params)
+            changed = probe.changes(now)
+            if not (changed | probe.unsteady).isdisjoint(recording.captured):
+                return self.recapture(params)
+            engines = capture.compilation.get()
+            engines.forget()
+            if changed:  # eager functions need no new code, but they are no longer the same problem
+                self.capture = replace(capture, probe=replace(now, unsteady=probe.unsteady))
+                self._kept = [(self.capture if own is engines else other, own) for other, own in self._kept]
+            return self.capture
+
+    def recapture(self, params: Sequence[Tensor]) -> Capture:
+        with self._lock:
+            self.capture = self._add(params, [])
+            return self.capture
+
+    def _add(self, params: Sequence[Tensor], keeping: list[tuple[Capture, Engines]]) -> Capture:
+        started, earlier = time.perf_counter(), self.setup_seconds
+        with outside_inference():
+            capture, engines = process.holding([process.NO_COLLECTIONS], self._capture, params)
+        engines.forget()
+        self._kept, self._seconds = [*keeping, (capture, engines)], 0.0
+        self._seconds = earlier + time.perf_counter() - started - self.setup_seconds
+        return capture
+
+    def _capture(self, params: Sequence[Tensor]) -> tuple[Capture, Engines]:
+        users = [UserFunction(name, function) for name, function in self._functions.items()]
+        plain, point = PlainFunctions(users, self._leaves), self._leaves(self._start)
+        eager = dict.fromkeys(self._functions, "") if self._route == "eager" else {}
+        built = build(users, for_sharing(point), for_sharing(params), eager, self._branches)
+        recording = built.recording
+        known: Known = {}
+        any_params = not recording.not_compiled and not any(found.assumptions for found in recording.captured.values())
+        generic = plain.generic_probe(self._start, self._bounds, params, known, any_params)
+        # A digest must be of the path that was recorded, and only the start is sure to take that.
+        is_guarded = any(found.has_guards for found in recording.captured.values())
+        probe = plain.probe(self._start, params, known) if generic is None or is_guarded else generic
+        generic = generic or probe
+        # At the first capture of compiled functions, the comparison below and the next refresh serve as a second run.
+        is_repeated = bool(self._kept or recording.not_compiled)
+        if is_repeated:
+            probe = plain.repeated(probe, known)
+        near = partial(_near, self._leaves, self._bounds, generic)
+        on_branch = partial(_note_branch, self._branches, near)
+
+        def assembled(built: Build) -> tuple[Capture, Engines]:
+            engines, shapes = Engines(built, plain, on_branch), {n: r.shape for n, r in built.recording.results.items()}
+            compilation, assumptions = Compilation(engines, on_branch), Assumptions(built.recording, params)
+            return Capture(compilation, plain, self._start, probe, shapes, assumptions, weakref.ref(self)), engines
+
+        capture, engines = assembled(built)
+        wrong: dict[str, str] = {}
+        for run in [generic] if generic.x is probe.x else [generic, probe]:
+            wrong |= capture.differences(run.x, run.params, _only(run.values, recording.captured))
+        if wrong:
+            probe = probe if is_repeated else plain.repeated(probe, known)
+            reason = "its recording gives other values than it does, so some value must leave PyTorch unseen"
+            eager = recording.eager | dict.fromkeys(wrong, reason)
+            capture, engines = assembled(build(users, for_sharing(point), for_sharing(params), eager, self._branches))
+        self._check(capture, near)
+        return capture, engines
+
+    def _check(self, capture: Capture, near: Near) -> None:
+        """Test the derivatives that autograd supplies, announce or refuse the eager engine, and give other warnings."""
+        eager, captured = capture.recording.not_compiled, capture.recording.captured
+        for user in capture.plain.users:
+            name, reason = user.name, eager.get(user.name, "")
+            if reason and self._route == "compiled":
+                raise ModelError(f'{faults.subject(name)} cannot be compiled: {reason}. Or pass engine="auto".')
+            if name in eager or user.needs.gradcheck:
+                user.gradcheck_near(*near())
+            elif user.needs.custom_functions:
+                user.locate(*near())
+            if reason:
+                self._announce(name, slower_route(name, reason, is_recorded=name in captured))
+            if name in captured and name in capture.probe.unsteady:
+                self._announce((name, "unsteady"), unsteady(name))
+            for message, category in findings(name, captured[name].value) if name in captured else ():
+                self._announce(message, message, category)
+
+    def _announce(self, topic: object, message: str, category: type[Warning] = PerformanceWarning) -> None:
+        if topic not in self._announced:
+            self._announced.add(topic)
+            warn(message, category)
+
+
+def _near(
+    leaves: Callable[[Vector], list[Tensor]], bounds: tuple[Vector, Vector], probe: Probe
+) -> tuple[Sequence[Tensor], ...]:
+    return leaves(probe.x), probe.params, leaves(np.minimum(probe.x - bounds[0], bounds[1] - probe.x))
+
+
+def _note_branch(branches: dict[str, str], near: Near, user: UserFunction) -> None:
+    user.gradcheck_near(*near())
+    branches[user.name] = "it gives numbers at a point where one of its conditions fails; use torch.where"
+
+
+def _only(values: Values, names: Container[str]) -> Values:
+    return {name: vector for name, vector in values.items() if name in names}

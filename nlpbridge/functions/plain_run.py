@@ -13,6 +13,7 @@ from nlpbridge import process
 from nlpbridge.errors import ModelError
 from nlpbridge.functions.digest import Known
 from nlpbridge.functions.user import UserFunction
+from nlpbridge.irregular import irregular
 from nlpbridge.nlp import Vector
 from nlpbridge.pytorch import faults, patches
 from nlpbridge.pytorch.arguments import for_sharing
@@ -129,7 +130,7 @@ class PlainFunctions:
             return None
         wrong = _differs(ours, theirs, AGREEMENT * unit)
         if wrong.any():
-            moves = JITTER * x * np.random.default_rng(0).choice([-1.0, 1.0], (2, len(x)))
+            moves = JITTER * x * np.sign([irregular(len(x), variant) for variant in (0, 1)])
             here, *nearby = [self.values(x + move, params, {name})[name] for move in (0.0, *moves, *-moves)]
             with np.errstate(invalid="ignore"):
                 allowance = sum(np.nan_to_num(abs(values - here), nan=0.0) for values in nearby)
@@ -155,10 +156,9 @@ def _flat_value(user: UserFunction, variables: Sequence[Tensor], params: Sequenc
 
 def _generic_point(start: Vector, lower: Vector, upper: Vector) -> Vector:
     """A point near the start and inside the bounds, at which nothing vanishes or ties by accident."""
-    rng = np.random.default_rng(0)
-    move = PROBE_DISTANCE * np.where(start == 0, 1.0, np.abs(start)) * rng.uniform(0.2, 1.0, len(start))
-    room = np.minimum(start - lower, upper - start) / 2
-    return start + np.minimum(move, room * rng.uniform(0.2, 1.0, len(start))) * rng.choice([-1.0, 1.0], len(start))
+    move = PROBE_DISTANCE * np.where(start == 0, 1.0, np.abs(start)) * irregular(len(start))
+    room = np.minimum(start - lower, upper - start) / 2 * np.abs(irregular(len(start), 1))
+    return start + move.clip(-room, room)
 
 
 def _without_zeros(params: Sequence[Tensor]) -> list[Tensor]:

@@ -33,10 +33,11 @@ def flat(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0].reshape(-1) if len(tensors) == 1 else torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-def irregular_weights(like: Tensor) -> Tensor:
-    """Positive weights, of which no sum with slopes vanishes by accident. They take no random numbers."""
-    counter = torch.arange(like.numel(), dtype=torch.float64, device=like.device)
-    return (2 + counter.sin()).view(like.shape).to(like.dtype)
+def irregular_like(tensor: Tensor) -> Tensor:
+    """sin 1, sin 2, ...: weights that cancel nothing by accident. Unlike `irregular`, they are made on the device."""
+    dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
+    counter = torch.arange(1, tensor.numel() + 1, dtype=dtype, device=tensor.device)
+    return counter.sin().view(tensor.shape).to(tensor.dtype)
 
 
 def vjp(
@@ -117,9 +118,8 @@ class Linearization:
     def _backward_graph(self) -> tuple[Tensor, list[Tensor]]:
         """A weight w, and Jᵀw with its graph."""
         # In theory any w serves. Zero does not, since the backward pass of logcumsumexp takes log |w|, and
-        # `require_second_derivative` needs an irregular one. sin 1, sin 2, ... draws no random numbers.
-        counter = torch.arange(1, self.output.numel() + 1, dtype=torch.float32, device=self.output.device)
-        weight = counter.sin().to(self.output.dtype).reshape(self.output.shape).requires_grad_()
+        # `require_second_derivative` needs an irregular one.
+        weight = irregular_like(self.output).requires_grad_()
         with torch.enable_grad():
             return weight, self.vjp(weight, create_graph=True)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nlpbridge.pytorch import torch_internals
-from nlpbridge.pytorch.autograd_products import irregular_weights
+from nlpbridge.pytorch.autograd_products import irregular_like
 from nlpbridge.pytorch.torch_internals import names
 
 _SELECTIONS = names(
@@ -53,7 +53,7 @@ class _Gate:
             return None
         if self._gating.is_settling and self._is_pointwise and not self._selects:
             # An operand is used wherever the result is, even if the slope happens to be zero at this point.
-            return irregular_weights(adjoint).masked_fill(self._unused, 0.0)
+            return (2 + irregular_like(adjoint)).masked_fill(self._unused, 0.0)
         return torch.where(self._unused & ~adjoint.isfinite(), 0.0, adjoint)
 
 
@@ -91,7 +91,7 @@ class Gating(TorchFunctionMode):
         """Find the unused entries."""
         if output.requires_grad:
             self.is_settling = True
-            torch.autograd.grad(output, inputs, irregular_weights(output), retain_graph=True, allow_unused=True)
+            torch.autograd.grad(output, inputs, 2 + irregular_like(output), retain_graph=True, allow_unused=True)
             self.is_settling = False
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.pytorch.autograd_graph import leaves_behind
-from nlpbridge.pytorch.autograd_products import irregular_weights, vjp
+from nlpbridge.pytorch.autograd_products import irregular_like, vjp
 from nlpbridge.pytorch.corrections.scope import is_left_to_autograd
 
 # Below this, sinc's series is exact to rounding, and the second derivative of sin(y) / y would lose digits.
@@ -131,7 +131,7 @@ def square_root(func: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 def _is_stationary(tensor: Tensor, chosen: Tensor) -> bool:
     """Whether the chosen entries have no slope by any leaf of their graph."""
-    slopes = vjp([tensor], leaves_behind(tensor), [irregular_weights(tensor) * chosen])
+    slopes = vjp([tensor], leaves_behind(tensor), [(2 + irregular_like(tensor)) * chosen])
     return not any(slope.any() for slope in slopes)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -17,11 +18,11 @@ Mask = NDArray[np.bool_]
 Structure = tuple[Indices, Indices]
 
 NO_ENTRIES: Structure = (np.zeros(0, np.int32), np.zeros(0, np.int32))
-NO_LIMIT = 1e19  # a limit of this magnitude is none: IPOPT's convention, kept so that every solver sees one problem
+NO_LIMIT = 1e19  # IPOPT passes over a limit of this magnitude, so every solver does; the verdict does not
 PUSH = 0.01  # how far inside a bound a start is moved, relative to the bound or the gap; IPOPT does the same
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Bounds:
     """`lb <= x <= ub` and `cl <= g(x) <= cu`. The vectors are float64, free of NaN and never written to."""
 
@@ -39,17 +40,18 @@ class Bounds:
         return float(np.maximum(excess(constraints, self.cl, self.cu), excess(x, self.lb, self.ub)))
 
     def with_infinities(self) -> Bounds:
-        """The same, with an infinity for each limit that is none by NO_LIMIT."""
-        lb, cl = (np.where(lower > -NO_LIMIT, lower, -np.inf) for lower in (self.lb, self.cl))
-        ub, cu = (np.where(upper < NO_LIMIT, upper, np.inf) for upper in (self.ub, self.cu))
-        return Bounds(lb=lb, ub=ub, cl=cl, cu=cu)
+        """What a solver sees: an infinity for each limit of an inequality that is beyond NO_LIMIT."""
+        is_equality, n = self.lower == self.upper, self.lb.size
+        lower = np.where(is_equality | (self.lower > -NO_LIMIT), self.lower, -np.inf)
+        upper = np.where(is_equality | (self.upper < NO_LIMIT), self.upper, np.inf)
+        return Bounds(lb=lower[:n], ub=upper[:n], cl=lower[n:], cu=upper[n:])
 
-    @property
+    @cached_property
     def lower(self) -> Vector:
         """The variables' lower bounds, then the rows' lower limits."""
         return np.concatenate([self.lb, self.cl])
 
-    @property
+    @cached_property
     def upper(self) -> Vector:
         """The variables' upper bounds, then the rows' upper limits."""
         return np.concatenate([self.ub, self.cu])

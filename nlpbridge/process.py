@@ -1,4 +1,4 @@
-"""The one owner of state that the whole process shares: flags, patches, warning filters, the garbage collector.
+"""The one owner of state that the whole process shares: flags, patches, signals, warning filters, the collector.
 
     FAST = Setting(read=library.get_mode, change=lambda _: library.set_mode("fast"), restore=library.set_mode)
     result = holding([FAST], work, argument)
@@ -19,6 +19,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -26,6 +27,7 @@ Holder = tuple[int, object]  # a thread, and a token for one call of `holding`
 
 _UNREAD: Any = object()
 _SIGNALS = sorted(_signal.valid_signals())
+_ENDING_SIGNALS = [getattr(_signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(_signal, name)]
 _lock = threading.RLock()
 _held: set[Setting] = set()
 
@@ -104,26 +106,49 @@ def _end_abandoned_blocks(error: BaseException) -> None:
                 generator.close()  # type: ignore[union-attr]
 
 
-def uninterrupted(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Call `function`, and only then the handlers of any signals that came meanwhile."""
+def _with_handlers(numbers: Sequence[int], wrap: Callable[[Any], Any], function: Callable[[], Result]) -> Result:
+    """Call `function` with `wrap(handler)` in place of each of these signals' handlers."""
     if threading.current_thread() is not threading.main_thread():  # the only one that runs handlers
-        return function(*arguments)
-    handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
-    arrived: dict[int, Any] = {}
+        return function()
+    handlers = {number: handler for number in numbers if callable(handler := _signal.getsignal(number))}
 
     def work() -> Result:
-        for number in handlers:
-            _signal.signal(number, arrived.__setitem__)
-        return function(*arguments)
+        for number, handler in handlers.items():
+            _signal.signal(number, wrap(handler))
+        return function()
 
-    def deliver() -> None:
+    def restore() -> None:
         for number, handler in handlers.items():
             _signal.signal(number, handler)
-        while arrived:
-            number, frame = arrived.popitem()
-            handlers[number](number, frame)
 
-    return followed_by(deliver, work)
+    return followed_by(restore, work)
+
+
+def uninterrupted(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call `function`, and only then the handlers of any signals that came meanwhile."""
+    arrived: dict[int, tuple[Any, Any]] = {}
+
+    def postpone(handler: Any) -> Any:
+        return lambda number, frame: arrived.__setitem__(number, (handler, frame))
+
+    def deliver() -> None:
+        while arrived:
+            number, (handler, frame) = arrived.popitem()
+            handler(number, frame)
+
+    return followed_by(deliver, _with_handlers, _SIGNALS, postpone, lambda: function(*arguments))
+
+
+def diverting_signals(on_error: Callable[[BaseException], object], function: Callable[[], Result]) -> Result:
+    """Call `function`; whatever the handler of Ctrl-C or of a timeout raises meanwhile goes to `on_error`."""
+
+    def handle(handler: Any, number: int, frame: Any) -> None:
+        try:
+            handler(number, frame)
+        except BaseException as error:
+            on_error(error)
+
+    return _with_handlers(_ENDING_SIGNALS, lambda handler: partial(handle, handler), function)
 
 
 def ignoring_warnings(category: type[Warning] = Warning, message: Any = None, module: Any = None) -> Setting:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import nlpbridge as nb
-from nlpbridge.solvers.ipopt import library
+from nlpbridge.solvers.backends.ipopt import library
 
 FOLDER = Path(__file__).parent.parent / "examples"
 

@@ -28,6 +28,9 @@ class SolveArguments:
     recheck: bool = True
     callback: Callable[[State], object] | None = None
     settings: Settings = Settings()
+    # Only `minimize` gives these two; see Task.
+    keep_inside: bool = False
+    on_state: Callable[..., object] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.recheck, bool | np.bool_):
@@ -43,8 +46,9 @@ class SolveArguments:
         return cls(settings=settings, **{name: value for name, value in keywords.items() if name not in _SETTINGS})
 
 
+_NOT_OF_SOLVE = ("settings", "keep_inside", "on_state")
 _SETTINGS = [field.name for field in fields(Settings) if field.name != "may_switch_solver"]
-_NAMES = [*(field.name for field in fields(SolveArguments) if field.name != "settings"), *_SETTINGS]
+_NAMES = [*(field.name for field in fields(SolveArguments) if field.name not in _NOT_OF_SOLVE), *_SETTINGS]
 
 
 def require_known_names(names: Iterable[str], owner: str) -> None:

@@ -20,7 +20,7 @@ from nlpbridge.modeling.pytree import unflatten
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Vector
 from nlpbridge.pytorch.torch_internals import never_compiled
-from nlpbridge.solvers.dispatch import choose_solver
+from nlpbridge.solvers.strategy.dispatch import choose_solver
 
 
 class Layer(nn.Module):

@@ -12,12 +12,10 @@ from nlpbridge.api.scipy_forms.inputs import NOT_SCIPYS, read_inputs
 from nlpbridge.api.scipy_forms.reuse import problem_for
 from nlpbridge.errors import ModelError
 from nlpbridge.solvers import Settings
-from nlpbridge.solvers.settings import plain
+from nlpbridge.solvers.task.settings import plain
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
-
-_LEAVE_THE_BOUNDS = ("trust-constr", "cobyla")  # the others never evaluate outside them
 
 
 def minimize(
@@ -65,17 +63,15 @@ def minimize(
     options |= more_options
     shared = _take_shared_settings(options, name, tol)
     Settings(**shared)  # refuses wrong ones before anything is compiled
-    if inputs.keep_feasible and name in _LEAVE_THE_BOUNDS:
-        options["keep_feasible"] = True
 
     with problem_for(fun, inputs) as (problem, changes):
-        reporter, each_step = reports.Reporter(problem, bounds is not None, options.get("sparse_jacobian")), None
+        reporter = reports.Reporter(problem, bounds is not None, options.get("sparse_jacobian"))
         if callback is not None and name == "trust-constr" and reports.wants_state(callback):
-            options["on_state"] = reporter.each_state(callback)
+            changes["on_state"] = reporter.each_state(callback)
         elif callback is not None:
-            each_step = reports.each_step(callback)
+            changes["callback"] = reports.each_step(callback)
         settings = Settings(**shared, options=options, may_switch_solver=method is None)
-        arguments = SolveArguments(solver=solver, callback=each_step, settings=settings, **changes)
+        arguments = SolveArguments(solver=solver, settings=settings, keep_inside=inputs.keep_feasible, **changes)
         return reporter.result(problem._instance.solve(arguments, keep=lambda result: None))
 
 

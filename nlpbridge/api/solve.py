@@ -23,10 +23,9 @@ from nlpbridge.modeling.warm_start import KEYS, read_multipliers, require_state
 from nlpbridge.nlp import Vector, all_finite
 from nlpbridge.pytorch.torch_internals import outside_inference
 from nlpbridge.solvers import Iterate, Outcome, Settings, Status, Task
-from nlpbridge.solvers.residuals import Residuals
+from nlpbridge.solvers.task.residuals import Residuals
+from nlpbridge.solvers.task.types import CUT_SHORT
 
-# The user asked for these endings, so they are never answered with a second solve.
-_CUT_SHORT = (Status.ITERATION_LIMIT, Status.TIME_LIMIT, Status.STOPPED)
 # Rechecking is worth a warning once it has been most of this many solves in a row, and has cost this many seconds.
 _SOLVES_BEFORE_WARNING, _SECONDS_BEFORE_WARNING = 5, 0.1
 
@@ -35,7 +34,7 @@ class History:
     """What a problem and its `with_params` copies remember of their earlier solves."""
 
     def __init__(self) -> None:
-        self.kept: dict[Any, Any] = {}  # the solvers' own; see Task
+        self.workspaces: dict[type, Any] = {}  # the solvers' own; see Task
         self.has_solved = False
         self._has_warned = False
         self._costly_checks: list[float] = []
@@ -103,7 +102,7 @@ class Solve:
         capture = self._model.refresh(self._params) if self._recheck else self._model.for_params(self._params)
         self._checking_seconds, started = self._own_seconds() - checking_since, time.perf_counter()
         outcome, difference = self._solve(capture, settings)
-        if difference is not None and outcome.status not in _CUT_SHORT:
+        if difference is not None and outcome.status not in CUT_SHORT:
             self._finish(_unverified(outcome, difference))
             capture = self._model.recapture(self._params)
             if settings.max_time is not None:
@@ -137,7 +136,9 @@ class Solve:
             on_interrupt=self._finish,
             maximize=self._definition.maximize,
             scales=self._definition.scales(capture),
-            kept=self._history.kept,
+            workspaces=self._history.workspaces,
+            keep_inside=arguments.keep_inside,
+            on_state=arguments.on_state,
             residuals=residuals,
         )
         task.evaluator.jacobianstructure()  # builds all of first order now, so that no callback's time includes it
@@ -209,4 +210,4 @@ def _unverified(outcome: Outcome, difference: str) -> Outcome:
         f"{outcome.message} But the point cannot be trusted: {difference.rstrip('.')}. A function must give the same "
         "value whenever it is called at the same point; pass what changes through params, or use engine='eager'."
     )
-    return replace(outcome, status=outcome.status if outcome.status in _CUT_SHORT else Status.FAILED, message=message)
+    return replace(outcome, status=outcome.status if outcome.status in CUT_SHORT else Status.FAILED, message=message)

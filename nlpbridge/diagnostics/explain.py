@@ -29,11 +29,11 @@ _MEANINGS = {
         "If that is not enough, problem.check() may find bad scaling or a kink."
     ),
     Status.INFEASIBLE: (
-        "No point that satisfies the constraints was found. The search is local, so either the limits conflict, "
+        "The violation is at a minimum, and is not zero. That minimum is local, so either the limits conflict, "
         "or the solver needs another start."
     ),
     Status.DIVERGED: (
-        "The iterates grew without limit, so the problem is probably unbounded. "
+        "The objective fell without limit at feasible points, so the problem is probably unbounded. "
         "Look for a missing bound or constraint, or a wrong sign in the objective."
     ),
     Status.ITERATION_LIMIT: (
@@ -77,7 +77,7 @@ def explain(solution: Solution) -> Text:
     facts = ", ".join(f"{name} {value}" for name, value in measures(solution).items())
     sections = [[f"{headline(solution)}: {facts}.", wrapped(_MEANINGS[outcome.status]), wrapped(outcome.message)]]
     if outcome.success:
-        sections.append(_binding(solution))
+        sections += [[wrapped(_evidence(outcome.doubt))], _binding(solution)]
     elif outcome.status is Status.DIVERGED:
         largest = _largest(np.nan_to_num(np.abs(outcome.x), nan=np.inf))
         entries = [f"  {solution.variables.entry(k)} = {outcome.x[k]:.3g}" for k in largest]
@@ -87,6 +87,12 @@ def explain(solution: Solution) -> Text:
         sections.append(_causes(solution))
     sections += [_attempts(solution), _rescaling(solution), _times(solution), _cliffs(solution)]
     return Text("\n\n".join("\n".join(section) for section in sections if section))
+
+
+def _evidence(doubt: str | None) -> str:
+    if doubt is None:
+        return "It is certified: the optimality conditions hold to rounding, and the Hessian curves nowhere downward."
+    return f"It has no certificate, since {doubt}. It passed the weaker test, in both absolute and relative terms."
 
 
 def _largest(sizes: Vector) -> list[int]:
@@ -122,7 +128,7 @@ class _Limited(NamedTuple):
 
 def _rows_and_variables(solution: Solution) -> tuple[_Limited, _Limited]:
     outcome, bounds, n = solution.outcome, solution.bounds, solution.variables.size
-    sizes = np.abs(np.concatenate([outcome.x, outcome.constraints])) if outcome.sizes is None else outcome.sizes
+    sizes = np.abs(np.concatenate([outcome.x, outcome.constraints])) if outcome.magnitudes is None else outcome.magnitudes
     return (
         _Limited(
             "constraint", solution.rows, outcome.constraints, bounds.cl, bounds.cu, outcome.multipliers, sizes[n:]

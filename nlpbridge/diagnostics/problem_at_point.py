@@ -16,7 +16,7 @@ from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.nlp import Bounds, Evaluator, Indices, Vector, jacobian_matrix
 from nlpbridge.solvers import Scales, Task
-from nlpbridge.solvers.sizes import Sizes, infer_sizes
+from nlpbridge.solvers.optimality.sizes import Sizes, infer_sizes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -11,7 +11,7 @@ from nlpbridge.diagnostics.formatting import by_block, listed
 from nlpbridge.diagnostics.formulation import Derivatives, largest
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.nlp import Mask, Vector
-from nlpbridge.solvers.rescaling import in_other_units
+from nlpbridge.solvers.optimality.sizes import in_other_units
 
 WELL_SCALED = 1e6  # solvers' tolerances are absolute, near 1e-8, and so assume numbers within this factor of one
 _ADVICE = "A solve infers scales from the start. To be sure, give the typical magnitude as {}, or change the units."

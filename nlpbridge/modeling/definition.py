@@ -24,7 +24,7 @@ from nlpbridge.nlp import Bounds, Vector, pushed_inside
 from nlpbridge.pytorch.autograd_graph import leaves_behind
 from nlpbridge.pytorch.torch_internals import outside_inference
 from nlpbridge.solvers import Scales
-from nlpbridge.solvers.residuals import Loss
+from nlpbridge.solvers.task.residuals import Loss
 
 ENGINES = ("auto", "compiled", "eager")
 
@@ -112,13 +112,12 @@ class Definition:
         return Bounds(lb=lb, ub=ub, cl=cl, cu=cu)
 
     def scales(self, capture: Capture) -> Scales:
-        """What the user has said of sizes, outright or by the start."""
+        """The scales that the user has given."""
         rows, objective = self.rows(capture), self._objective_scale
         return Scales(
             variables=self._variable_scales,
             rows=rows.scales,
             objective=None if objective is None else objective.item(),
-            declared_start=self.variables.start,
             variable_blocks=self.variables.layout.edges,
             row_blocks=rows.layout.edges,
         )

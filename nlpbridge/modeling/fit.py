@@ -18,7 +18,7 @@ from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.companions import companion
 from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.nlp import Evaluator, Vector
-from nlpbridge.solvers.residuals import Loss, Residuals
+from nlpbridge.solvers.task.residuals import Loss, Residuals
 
 RESIDUALS = "residuals"
 

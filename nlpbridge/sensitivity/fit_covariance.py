@@ -10,9 +10,9 @@ from scipy import linalg, sparse
 from nlpbridge.errors import ModelError, counted
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Vector
-from nlpbridge.sensitivity.optimum import LEAST_MAGNITUDES, Optimum
-from nlpbridge.solvers.least_squares.gauss_newton import GaussNewton
-from nlpbridge.solvers.residuals import Residuals
+from nlpbridge.sensitivity.optimum import Optimum
+from nlpbridge.solvers.backends.least_squares.gauss_newton import GaussNewton
+from nlpbridge.solvers.task.residuals import Residuals
 
 # Forming JᵀJ squares the condition number, so a Jacobian within these limits is decomposed itself.
 MOST_DENSE_ENTRIES, MOST_DENSE_MULTIPLICATIONS = 10**7, 10**9
@@ -22,26 +22,20 @@ Product = Callable[[Vector], Vector]
 
 
 class FitOptimum(Optimum):
-    """A fit's solution and its active limits, found without any second derivative."""
+    """A fit's solution and its active limits, found without any second derivative.
+
+    Gauss-Newton steps need not converge where the residuals are large. The solve's own point then stands.
+    """
 
     def __init__(self, solution: Solution, residuals: Residuals) -> None:
         self._residuals = residuals
         super().__init__(solution, GaussNewton(solution.evaluator(), residuals, None))
 
-    def _settle(self, start: Vector, sides: Vector) -> bool:
-        # Gauss-Newton steps need not converge where the residuals are large. The first guess then stands.
-        has_choice = np.any((np.isfinite(self._lower) | np.isfinite(self._upper)) & ~self._is_fixed)
-        if not (has_choice and super()._settle(start, sides)):
-            self._sides, self._magnitudes = sides, np.maximum(np.abs(self.x), LEAST_MAGNITUDES[0] * self._sizes)
-            self._final = self._measure(self.x, self.multipliers * (sides[self.x.size :] != 0))
-        return True
-
     def covariance(self) -> Product:
         """The covariance, as its product with a matrix."""
-        if self._failure is not None:
-            raise self._failure
-        n, count = int(np.count_nonzero(self._unknowns[: self.x.size])), self._residuals.count
-        entries = n * (count + int(np.count_nonzero(self._unknowns)) - n)
+        unknowns, count = self._factorised.unknowns, self._residuals.count
+        n = int(np.count_nonzero(unknowns[: self.x.size]))
+        entries = n * (count + int(np.count_nonzero(unknowns)) - n)
         is_small = 0 < entries <= MOST_DENSE_ENTRIES and max(entries, n * n) * n <= MOST_DENSE_MULTIPLICATIONS
         inverse, fitted = self._by_svd() if is_small else self._by_factorising()
         if count <= fitted:
@@ -49,26 +43,26 @@ class FitOptimum(Optimum):
                 f"The fit has {counted(count, 'residual')} and {counted(fitted, 'free variable')}, so nothing is left "
                 "from which to estimate the residuals' variance. Standard errors need more data."
             )
-        variance = 2 * self._final.point.objective / (count - fitted)
+        variance = 2 * self._here.point.fun / (count - fitted)
         return lambda right: variance * inverse(right)
 
     def _by_factorising(self) -> tuple[Product, int]:
         """The reduced matrix's inverse, and the number of directions that the active limits leave free."""
-        kkt = self._final.kkt(self._unknowns)
-        if kkt is not None and kkt.is_flat():
+        kkt = self._factorised
+        if kkt.is_flat():
             raise _undetermined("some of the variables")
         n, m = self.x.size, self.multipliers.size
 
         def inverse(right: Vector) -> Vector:
-            return self._final.solve(kkt, self._unknowns, np.vstack([right, np.zeros((m, right.shape[1]))]))[:n]
+            return kkt.solve(np.vstack([right, np.zeros((m, right.shape[1]))]))[:n]
 
-        return inverse, 0 if kkt is None else kkt.free_directions()
+        return inverse, kkt.free_directions()
 
     def _by_svd(self) -> tuple[Product, int]:
-        point, n = self._final.point, self.x.size
-        free, active = np.flatnonzero(self._unknowns[:n]), np.flatnonzero(self._unknowns[n:])
-        jacobian = sparse.csr_array((point.jacobian, point.jacobian_at), (self.multipliers.size, n))
-        normals = jacobian[active][:, free].toarray() * self._final.scale[n + active, None]
+        point, n = self._here.point, self.x.size
+        free, active = np.flatnonzero(self._factorised.unknowns[:n]), np.flatnonzero(self._factorised.unknowns[n:])
+        jacobian = sparse.csr_array((point.jacobian, (point.rows, point.columns)), (self.multipliers.size, n))
+        normals = jacobian[active][:, free].toarray() * self._factorised.scale[n + active, None]
         factor = self._residuals.weighted_jacobian(self.x)[:, free].toarray()
         if not (np.isfinite(factor).all() and np.isfinite(normals).all()):
             raise ModelError("The fit has no standard errors: a derivative of the problem is not finite there.")

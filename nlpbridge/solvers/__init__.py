@@ -1,9 +1,9 @@
 """IPOPT, Uno and SciPy behind one call. Solvers see only the flat protocol: neither torch nor the compiler."""
 
-from nlpbridge.solvers.dispatch import scipy_arguments, solve
-from nlpbridge.solvers.settings import Settings
-from nlpbridge.solvers.table import SOLVERS
-from nlpbridge.solvers.types import Attempt, Iterate, Outcome, Scales, Status, Task, Timing
+from nlpbridge.solvers.strategy.dispatch import scipy_arguments, solve
+from nlpbridge.solvers.task.settings import Settings
+from nlpbridge.solvers.backends.table import SOLVERS
+from nlpbridge.solvers.task.types import Attempt, Iterate, Outcome, Scales, Status, Task, Timing
 
 __all__ = [
     "SOLVERS",

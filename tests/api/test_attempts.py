@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import nlpbridge as nb
 from nlpbridge.solvers import redundancy
-from nlpbridge.solvers.ipopt import driver
+from nlpbridge.solvers.backends.ipopt import driver
 from tests.api.problems import IPOPT, f64, hs071, squares
 
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize
 
 import nlpbridge as nb
-from nlpbridge.solvers.least_squares import methods
+from nlpbridge.solvers.backends.least_squares import methods
 from tests.solvers.conftest import IPOPT
 
 LOSSES = ["linear", "huber", "soft_l1", "cauchy", "arctan"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from nlpbridge import solvers
-from nlpbridge.solvers.ipopt import library
+from nlpbridge.solvers.backends.ipopt import library
 
 IPOPT = pytest.param("ipopt", marks=pytest.mark.ipopt)
 IPOPT_ROUTES = ["ipopt", "ipopt by cyipopt"]

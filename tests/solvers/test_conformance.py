@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from nlpbridge import solvers
 from nlpbridge.errors import HessianUnavailableError, PerformanceWarning, SolverError
 from nlpbridge.solvers import Status
-from nlpbridge.solvers.callbacks import Callbacks
+from nlpbridge.solvers.monitor.callbacks import Callbacks
 from tests.solvers import problems
 from tests.solvers.conftest import (
     BOUNDED,
@@ -273,7 +273,7 @@ def test_converging_on_the_last_allowed_iteration_is_a_success(solve):
 @over(EVERY)
 def test_max_time_returns_the_iterate_reached(solve, monkeypatch):
     seen = []
-    monkeypatch.setattr("nlpbridge.solvers.monitor.perf_counter", lambda: float(len(seen)))
+    monkeypatch.setattr("nlpbridge.solvers.monitor.monitor.perf_counter", lambda: float(len(seen)))
     outcome = solve(rosenbrock(max_time=2.5, callback=seen.append))
     assert (outcome.status, outcome.nit) == (Status.TIME_LIMIT, 2)
     assert_array_equal(outcome.x, seen[-1].x)

@@ -10,7 +10,7 @@ from threadpoolctl import ThreadpoolController
 from nlpbridge import solvers
 from nlpbridge.errors import PerformanceWarning, SolverError
 from nlpbridge.solvers import dispatch, threads
-from nlpbridge.solvers.ipopt import library
+from nlpbridge.solvers.backends.ipopt import library
 from tests.solvers import problems
 from tests.solvers.conftest import IPOPT_ROUTES, over
 from tests.solvers.problems import bowl, hs071, rosenbrock

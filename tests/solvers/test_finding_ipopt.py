@@ -11,7 +11,7 @@ import pytest
 
 from nlpbridge import solvers
 from nlpbridge.errors import PerformanceWarning, SolverError
-from nlpbridge.solvers.ipopt import library
+from nlpbridge.solvers.backends.ipopt import library
 from tests.solvers.problems import HS071_FUN, hs071
 
 pytestmark = [pytest.mark.ipopt, pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")]

@@ -10,7 +10,7 @@ import nlpbridge as nb
 from nlpbridge.errors import HessianUnavailableError
 from nlpbridge.nlp import hessian_matrix
 from nlpbridge.solvers import Task
-from nlpbridge.solvers.least_squares import gauss_newton
+from nlpbridge.solvers.backends.least_squares import gauss_newton
 
 
 def evaluator_of(problem):

@@ -10,7 +10,7 @@ import nlpbridge as nb
 from nlpbridge import solvers
 from nlpbridge.errors import PerformanceWarning, SolverError
 from nlpbridge.solvers import Status
-from nlpbridge.solvers.ipopt import c_route, library
+from nlpbridge.solvers.backends.ipopt import c_route, library
 from tests.solvers import problems
 from tests.solvers.conftest import IPOPT_ROUTES, over
 from tests.solvers.problems import INF, Dense, bowl, hs071, nearest, separable, warm

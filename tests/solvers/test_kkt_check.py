@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose
 from scipy import optimize
 
 from nlpbridge.solvers import Status, kkt_check, solve
-from nlpbridge.solvers.sizes import infer_sizes
-from nlpbridge.solvers.types import SUCCESSES, Claim, Tolerances
-from nlpbridge.solvers.verdict import judge
+from nlpbridge.solvers.optimality.sizes import infer_sizes
+from nlpbridge.solvers.task.types import SUCCESSES, Claim, Tolerances
+from nlpbridge.solvers.verdict.verdict import judge
 from tests.solvers import problems
 from tests.solvers.problems import INF, Dense, bowl, hs071, nearest, rosenbrock, separable
 

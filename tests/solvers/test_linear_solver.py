@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nlpbridge as nb
 from nlpbridge.linalg.ldl import Ldl
-from nlpbridge.solvers.ipopt import factorisations, library
+from nlpbridge.solvers.backends.ipopt import factorisations, library
 from tests.api.problems import hs071
 
 pytestmark = pytest.mark.ipopt
@@ -89,7 +89,7 @@ def test_large_fronts_go_to_mumps(monkeypatch):
 
 
 def test_without_the_hook(monkeypatch):
-    monkeypatch.setattr("nlpbridge.solvers.ipopt.linear_solver.ma27_hook", lambda library: 0)
+    monkeypatch.setattr("nlpbridge.solvers.backends.ipopt.linear_solver.ma27_hook", lambda library: 0)
     assert pendulum().solve().raw["linear_solver"] == "mumps"
     with pytest.raises(nb.SolverError, match="IPOPT 3.14"):
         pendulum().solve(options=OURS)

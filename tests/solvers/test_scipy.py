@@ -9,7 +9,7 @@ from scipy import optimize, sparse
 
 from nlpbridge.errors import ModelError, SolverError
 from nlpbridge.solvers import SOLVERS, Status, scipy_arguments, solve
-from nlpbridge.solvers.scipy.methods import METHODS
+from nlpbridge.solvers.backends.scipy.methods import METHODS
 from tests.solvers import problems
 from tests.solvers.conftest import BOUNDED, CONSTRAINED, FOR_LEAST_SQUARES
 from tests.solvers.problems import Dense, bowl, hs071, nearest

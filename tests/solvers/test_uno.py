@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose
 
 import nlpbridge as nb
 from nlpbridge.errors import SolverError
-from nlpbridge.solvers.types import Scales
+from nlpbridge.solvers.task.types import Scales
 from tests.solvers import problems
 from tests.solvers.conftest import UNO, over
 from tests.solvers.problems import INF, hs071, nearest, rosenbrock
@@ -122,7 +122,7 @@ CHATTY = """
 import sys
 import torch
 import nlpbridge as nb
-from nlpbridge.solvers.uno import driver
+from nlpbridge.solvers.backends.uno import driver
 
 def defects(v):
     drag = 310 * v["v"] ** 2 * torch.exp(-500 * (v["h"] - 1))

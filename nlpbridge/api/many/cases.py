@@ -15,7 +15,7 @@ from nlpbridge.api.result import Result
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.solvers import Status
-from nlpbridge.solvers.monitor import Monitor
+from nlpbridge.solvers.monitor.monitor import Monitor
 
 Case = Mapping[str, Any]
 

@@ -26,7 +26,7 @@ from nlpbridge.api.instance import Instance
 from nlpbridge.api.many.cases import Case, failed, merged, require_cases, solve_case
 from nlpbridge.api.result import Result
 from nlpbridge.errors import ModelError
-from nlpbridge.solvers.dispatch import choose_solver
+from nlpbridge.solvers.strategy.dispatch import choose_solver
 
 SECONDS_BETWEEN_REPORTS = 0.2
 CHUNKS_PER_WORKER = 8

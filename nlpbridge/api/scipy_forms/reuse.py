@@ -46,7 +46,7 @@ def problem_for(fun: Any, inputs: Inputs) -> Iterator[tuple[Problem, dict[str, A
     kept.functions[:] = [inputs.objective, *(constraint.fun for constraint in inputs.constraints)]
     try:
         if kept.problem is not None and _can_serve(kept.problem, inputs):
-            _forget_earlier_calls(kept.problem, inputs)
+            kept.problem._instance.history = History()  # its advice on rechecking is not for `minimize`
             yield kept.problem, _changes(inputs)
         else:
             kept.problem = _new_problem(kept.functions, inputs)
@@ -79,12 +79,6 @@ def _can_serve(problem: Problem, inputs: Inputs) -> bool:
     except Exception:  # at the first call's start, which this call need not allow; a new problem tells
         return False
     return problem._model.capture.shapes == shapes
-
-
-def _forget_earlier_calls(problem: Problem, inputs: Inputs) -> None:
-    """Sizes are inferred from a problem's own start and from its earlier solves too, and the verdict rests on them."""
-    problem._instance.history = History()
-    problem._definition.variables.start = inputs.start.cpu().numpy().flatten()
 
 
 def _new_problem(functions: list[Function], inputs: Inputs) -> Problem:

@@ -1,0 +1,1 @@
+"""Following a solve: its history, clocks, threads and exceptions."""

@@ -1,0 +1,1 @@
+"""The optimality conditions at a point, their KKT system, and Newton steps on them."""

@@ -1,0 +1,1 @@
+"""Which solver runs, on which form of the problem, and what follows a failure."""

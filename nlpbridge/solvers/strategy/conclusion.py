@@ -1,0 +1,87 @@
+"""Which attempt a solve reports, and at which point."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nlpbridge.nlp import Indices
+from nlpbridge.solvers.monitor.monitor import Monitor
+from nlpbridge.solvers.strategy.driver import judge
+from nlpbridge.solvers.task.types import CUT_SHORT, SUCCESSES, Claim, Outcome, Status, Tolerances, Units
+from nlpbridge.solvers.verdict.verdict import Trial, Verdict
+
+NEARLY_FEASIBLE = 1e-3
+
+
+@dataclass(frozen=True, slots=True)
+class Tried:
+    """What came of an attempt."""
+
+    solver: str
+    units: Units | None
+    dropped: Indices | None
+    claim: Claim
+    verdict: Verdict
+
+    @property
+    def is_nearly_feasible(self) -> bool:
+        here = self.verdict.conditions
+        return self.verdict.is_feasible or bool(np.all(here.violations <= NEARLY_FEASIBLE * here.magnitudes))
+
+
+def conclude(monitor: Monitor, tried: Sequence[Tried], is_cut_short: bool) -> Outcome:
+    """The last attempt if it succeeded, or else the failure that says most."""
+    chosen = tried[-1] if tried[-1].verdict.status in SUCCESSES else _most_telling_failure(tried, is_cut_short)
+    verdict = chosen.verdict
+    if verdict.status not in (*SUCCESSES, *CUT_SHORT, Status.DIVERGED):
+        verdict = _at_the_best_feasible_point(monitor, tried, verdict)
+    point, conditions = verdict.point, verdict.conditions
+    return monitor.outcome(
+        x=point.x,
+        fun=point.fun,
+        constraints=point.constraints,
+        multipliers=conditions.multipliers,
+        bound_multipliers=verdict.bound_multipliers,
+        status=verdict.status,
+        message=verdict.message,
+        solver=chosen.solver,
+        violation=verdict.violation,
+        optimality=verdict.optimality,
+        raw=tried[0].claim.raw if chosen.claim.raw is None else chosen.claim.raw,
+        doubt=verdict.doubt,
+        magnitudes=conditions.magnitudes,
+        units=chosen.units,
+        dropped=chosen.dropped,
+        ended_at=None if verdict.status in SUCCESSES else chosen.verdict.point.x,
+    )
+
+
+def _most_telling_failure(tried: Sequence[Tried], is_cut_short: bool) -> Tried:
+    """Evidence of an unbounded or infeasible problem outlasts a limit, but not the user's wish to stop."""
+    if tried[-1].verdict.status is Status.STOPPED:
+        return tried[-1]
+    has_been_feasible = any(each.verdict.is_feasible for each in tried)
+    for each in reversed(tried):
+        if each.verdict.status is Status.DIVERGED or (each.verdict.status is Status.INFEASIBLE and not has_been_feasible):
+            return each
+    if is_cut_short and tried[0].verdict.status is not Status.EVALUATION_ERROR:
+        return tried[-1]
+    return next((each for each in tried if each.claim.raw is not None), tried[0])
+
+
+def _at_the_best_feasible_point(monitor: Monitor, tried: Sequence[Tried], verdict: Verdict) -> Verdict:
+    """The failure, moved to the lowest feasible point that any attempt has seen."""
+    refutations = filter(None, (each.verdict.refutation for each in tried))
+    seen = monitor.lowest_iterates() + [(refutation.fun, refutation.x) for refutation in refutations]
+    bar = verdict.point.fun if verdict.is_feasible else math.inf
+    status = Status.FAILED if verdict.status is Status.INFEASIBLE else verdict.status
+    message = f"{verdict.message} The point returned is the best feasible one that was seen."
+    for _, x in sorted((pair for pair in seen if pair[0] < bar), key=lambda pair: pair[0]):
+        claim = Claim(monitor.task.bounds.clip(x), Status.STOPPED, message, None, Tolerances())
+        if Trial(monitor.task, claim, monitor.check_clock).as_claimed(status, message).is_feasible:
+            return replace(judge(claim, monitor), status=status, message=message)
+    return verdict

@@ -1,0 +1,1 @@
+"""What a solver gets and gives: the task, its settings, and transforms of it."""

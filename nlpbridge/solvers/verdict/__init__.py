@@ -1,0 +1,1 @@
+"""Whether a point is a solution. `verdict.py` has the whole argument."""

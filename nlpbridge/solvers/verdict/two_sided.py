@@ -1,0 +1,67 @@
+"""The weaker test, for a point that has no certificate. It must pass twice.
+
+The relative side measures each error against terms at the point itself, so small units excuse nothing. The absolute
+side measures it in the user's own units, down to rounding, so large values and far origins excuse nothing either.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nlpbridge.nlp import Mask, Vector
+from nlpbridge.solvers.optimality.conditions import GRADIENT_ROUNDING, ROW_ROUNDING, Conditions
+from nlpbridge.solvers.task.types import Task, Tolerances, Units
+
+ABSOLUTE = 10.0  # times each relative tolerance
+NEGLIGIBLE = 0.01  # times the optimality tolerance: the part of the largest effect that may be left to gain
+LARGEST_ROUNDED_ZERO = 1e-12
+
+
+class TwoSided:
+    """The test at these tolerances. A scale that the user gave is their unit."""
+
+    def __init__(self, task: Task, tolerances: Tolerances) -> None:
+        self.task, self.tolerances = task, tolerances
+        self.units = Units.given(task)
+
+    def allowed_violations(self, here: Conditions) -> Vector:
+        """For each row."""
+        point, terms, tolerance = here.point, here.terms[here.n :], self.tolerances.feasibility
+        allowed = np.minimum(tolerance * terms, ABSOLUTE * tolerance * self.units.rows + ROW_ROUNDING * here.own_terms[here.n :])
+        # Data may hold 1e-16 where zero is meant. That shows only in a row whose variables are all zero.
+        is_empty = here.own_terms[here.n :] == np.abs(point.constraints)
+        if np.any(is_empty & (here.violations[here.n :] > allowed)):
+            rounding = ROW_ROUNDING * np.abs(point.x).max() * np.maximum(np.bincount(point.rows, np.abs(point.jacobian), terms.size), 1.0)
+            allowed += is_empty * np.fmin(rounding, LARGEST_ROUNDED_ZERO * self.units.rows)
+        return allowed
+
+    def is_feasible(self, here: Conditions) -> bool:
+        return bool(np.all(here.violations[here.n :] <= self.allowed_violations(here)))
+
+    def negligible_gain(self, here: Conditions) -> float:
+        """A fall of the objective that refutes nothing."""
+        least = min(here.largest_effect, 100 * self.units.objective)
+        return NEGLIGIBLE * self.tolerances.optimality * least + ROW_ROUNDING * abs(here.point.fun)
+
+    def unexplained(self, here: Conditions) -> Mask:
+        """The variables and rows whose force is neither small nor taken up by a limit that is near."""
+        n, tolerance, units = here.n, self.tolerances.optimality, self.units
+        strengths, gaps, gain = np.abs(here.forces), np.maximum(here.gaps, 0.0), self.negligible_gain(here)
+        is_reached = (here.residuals == 0) | ((strengths > 0) & (gaps <= ROW_ROUNDING * here.magnitudes))
+        is_reached[n:] |= strengths[n:] == 0
+        gaps[strengths == 0] = np.inf
+        # Both sides take a force times the room that it has to act in for what is left to gain.
+        relative = strengths * gaps <= NEGLIGIBLE * tolerance * here.largest_effect
+        absolute = strengths * gaps <= tolerance * units.objective + ROW_ROUNDING * abs(here.point.fun)
+        relative |= gaps <= tolerance * here.magnitudes
+
+        forces, terms, stiffness = np.maximum(strengths, here.residuals)[:n], here.terms[:n], np.nan_to_num(here.stiffness, posinf=0.0)
+        is_rounding = forces <= GRADIENT_ROUNDING * (here.own_terms[:n] + np.sqrt(stiffness * abs(here.point.fun)))
+        is_dwarfed = forces * np.abs(here.point.x).max() < NEGLIGIBLE * tolerance * here.largest_effect
+        relative[:n] |= is_rounding | is_dwarfed | (forces <= tolerance * terms)
+        is_small = forces * units.variables <= ABSOLUTE * tolerance * units.objective
+        absolute[:n] |= is_rounding | is_small | (forces**2 <= 1e-3 * gain * stiffness)
+        return ~(is_reached | (relative & absolute))
+
+    def passes(self, here: Conditions) -> bool:
+        return here.error == here.error and self.is_feasible(here) and not self.unexplained(here).any()

@@ -26,6 +26,8 @@ from nlpbridge.solvers import Iterate, Outcome, Settings, Status, Task
 from nlpbridge.solvers.task.residuals import Residuals
 from nlpbridge.solvers.task.types import CUT_SHORT
 
+# The parts of a solve that may be the first to need some code. The time of compiling it is moved to the set-up.
+_COMPILING = ("solver", "hessian", "verdict")
 # Rechecking is worth a warning once it has been most of this many solves in a row, and has cost this many seconds.
 _SOLVES_BEFORE_WARNING, _SECONDS_BEFORE_WARNING = 5, 0.1
 
@@ -195,10 +197,9 @@ class Solve:
         return Solution(outcome, self._bounds, self._params, *layouts, self._definition, self._capture, self._residuals)
 
     def _finish(self, outcome: Outcome) -> Result:
-        setup, hessian = outcome.timings["setup"], outcome.timings["hessian"]
-        # Compiling that the solver's set-up does not account for was done in the first Hessian product.
-        late = min(max(self._model.claim_setup_seconds() - setup.seconds, 0.0), hessian.seconds)
-        hessian.seconds -= late
+        setup, (_, busiest) = outcome.timings["setup"], max((outcome.timings[part].seconds, part) for part in _COMPILING)
+        late = min(max(self._model.claim_setup_seconds() - setup.seconds, 0.0), outcome.timings[busiest].seconds)
+        outcome.timings[busiest].seconds -= late
         setup.seconds += late + self._setup_seconds
         result = Result(self._solution(outcome))
         self._keep(result)

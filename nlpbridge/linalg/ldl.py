@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nlpbridge.jit.routines import Table, are_compiled, c_functions, for_python
+from nlpbridge.jit.routines import Table, c_functions, for_python
 from nlpbridge.linalg import front, multifrontal
 from nlpbridge.linalg.analysis import Tree, analyse
 from nlpbridge.linalg.front import Factors
@@ -135,11 +135,6 @@ class Ldl:
 def native_routines() -> dict[Callable[..., Any], int]:
     """The addresses of `factorise` and `substitute`, as C functions."""
     return c_functions(factorise, substitute)
-
-
-def is_compiled() -> bool:
-    """Whether the native code costs only its loading."""
-    return are_compiled(factorise, substitute)
 
 
 def _allocate(tree: Tree) -> Factors:

@@ -51,21 +51,24 @@ class FitOptimum(Optimum):
         kkt = self._factorised
         if kkt.is_flat():
             raise _undetermined("some of the variables")
-        n, m = self.x.size, self.multipliers.size
+        n, m, fitted = self.x.size, self.multipliers.size, kkt.free_directions()
+        kkt.drop_the_shift()
 
         def inverse(right: Vector) -> Vector:
             return kkt.solve(np.vstack([right, np.zeros((m, right.shape[1]))]))[:n]
 
-        return inverse, kkt.free_directions()
+        return inverse, fitted
 
     def _by_svd(self) -> tuple[Product, int]:
         point, n = self._here.point, self.x.size
         free, active = np.flatnonzero(self._factorised.unknowns[:n]), np.flatnonzero(self._factorised.unknowns[n:])
         jacobian = sparse.csr_array((point.jacobian, (point.rows, point.columns)), (self.multipliers.size, n))
-        normals = jacobian[active][:, free].toarray() * self._factorised.scale[n + active, None]
+        normals = jacobian[active][:, free].toarray()
         factor = self._residuals.weighted_jacobian(self.x)[:, free].toarray()
         if not (np.isfinite(factor).all() and np.isfinite(normals).all()):
             raise ModelError("The fit has no standard errors: a derivative of the problem is not finite there.")
+        fitted_lengths = np.linalg.norm(factor, axis=0)
+        normals /= _lengths(normals / np.where(fitted_lengths > 0, fitted_lengths, np.inf), axis=1)[:, None]
         lengths = _lengths(np.vstack([factor, normals]), axis=0)
         normals = normals / lengths
         basis = linalg.null_space(normals / _lengths(normals, axis=1)[:, None], SINGULAR)

@@ -14,7 +14,7 @@ from nlpbridge.solvers.optimality.kkt_system import KktSystem
 from nlpbridge.solvers.optimality.newton import NEARLY_EXACT, NewtonSteps, unknowns_of
 from nlpbridge.solvers.optimality.point import Point
 
-BORDERLINE = 1e-8  # a gap or a force, relative to the least move that matters to some equation
+BORDERLINE = 1e-11  # a gap or a force, relative to the least move that matters to some equation
 
 
 class Optimum:
@@ -62,6 +62,7 @@ class Optimum:
             raise ModelError(
                 "The solver stopped at a saddle point or a maximum, not at a minimum. Solve again from another x0."
             )
+        self._factorised.drop_the_shift()
         return self._factorised
 
     def require_derivative(self) -> None:
@@ -82,6 +83,7 @@ class Optimum:
         of_values, of_forces = np.append(reaches[:n], here.terms[n:]), np.append(here.terms[:n], reaches[n:])
         is_weak = np.abs(here.forces) <= BORDERLINE * of_forces
         is_touched = (self._sides != 0) | (gaps <= BORDERLINE * of_values)
+        is_touched[:n] &= (bounds.lb == self._solution.bounds.lb) & (bounds.ub == self._solution.bounds.ub)  # not singular
         borderline = np.flatnonzero(is_weak & is_touched & (bounds.lower < bounds.upper))
         if borderline.size:
             first = int(borderline[0])

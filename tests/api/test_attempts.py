@@ -6,7 +6,6 @@ import torch
 from numpy.testing import assert_allclose
 
 import nlpbridge as nb
-from nlpbridge.solvers import redundancy
 from nlpbridge.solvers.backends.ipopt import driver
 from tests.api.problems import IPOPT, f64, hs071, squares
 
@@ -110,9 +109,7 @@ def test_mumps_gets_a_second_try_after_a_breakdown_on_ours(monkeypatch):
 
 
 @pytest.mark.parametrize("solver", [IPOPT, "SLSQP", "trust-constr"])
-@pytest.mark.parametrize("largest_dense", [0, redundancy.LARGEST_DENSE])
-def test_consistent_equalities_may_outnumber_the_variables(solver, largest_dense, monkeypatch):
-    monkeypatch.setattr(redundancy, "LARGEST_DENSE", largest_dense)
+def test_consistent_equalities_may_outnumber_the_variables(solver):
     rows = nb.Constraint(lambda x: f64([1, 2, -3, 0.5]) * (x.sum() - 3), equals=0)
     result = nb.Problem(lambda x: squares(x - f64([1, 2, 3])), [0.0] * 3, constraints=rows).solve(solver)
     assert result.success and "follow from the other" in result.explain()

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nlpbridge as nb
+from nlpbridge.linalg.ldl import Ldl
 from tests.solvers.conftest import IPOPT
 
 F64 = torch.float64
@@ -196,9 +197,8 @@ def test_a_saddle_that_a_first_order_solver_stops_at_raises():
     problem = nb.Problem(
         lambda x, p: (x - p["a"]).square().sum() - (x[0] - x[1]) ** 2, torch.zeros(30), params={"a": 1.0}
     )
-    x = nb.Layer(problem, solver="BFGS")({"a": tensor(1.0)})
-    with pytest.raises(nb.ModelError, match="saddle"):
-        x.sum().backward()
+    with pytest.raises(nb.SolverError, match="saddle"):
+        nb.Layer(problem, solver="BFGS")({"a": tensor(1.0)})
 
 
 def test_no_silent_gradient_for_what_a_layer_cannot_follow():
@@ -235,16 +235,14 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.ipopt
 def test_the_backward_pass_builds_nothing_dense_at_ten_thousand_variables(monkeypatch):
-    from nlpbridge.sensitivity import kkt
-
-    n, factor_sizes, factorise = 10_000, [], kkt.Ldl.factorise
+    n, factor_sizes, factorise = 10_000, [], Ldl.factorise
 
     def counting_factorise(ldl, *arguments):
         inertia = factorise(ldl, *arguments)
         factor_sizes.append(ldl.system.factors.eliminated @ ldl.system.factors.rows)
         return inertia
 
-    monkeypatch.setattr(kkt.Ldl, "factorise", counting_factorise)
+    monkeypatch.setattr(Ldl, "factorise", counting_factorise)
     # The row couples every variable, so careless pivoting would fill the factors.
     problem = projection(n, lower=0, constraints=nb.Constraint(lambda x, p: x.sum(), equals=n / 2))
     support = (torch.arange(n) % 2).to(F64)

@@ -95,7 +95,7 @@ def test_units_change_nothing(loss, given):
     assert result.success
     assert_allclose(result.x / units, expected.x, rtol=1e-7)
     assert_allclose(result.raw.x, result.x)
-    assert_allclose(result.raw.fun, result.residuals, rtol=1e-9)
+    assert_allclose(result.raw.fun, result.residuals, rtol=1e-7)  # SciPy's own, before the final Newton steps
     assert_allclose(result.raw.jac * units.numpy() / of_data, expected.jac, rtol=1e-4, atol=1e-6)
     errors = np.sqrt(np.linalg.inv(expected.jac.T @ expected.jac).diagonal() * 2 * expected.cost / 37)
     assert_allclose(result.standard_errors() / units, errors, rtol=1e-6)

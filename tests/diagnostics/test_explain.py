@@ -79,7 +79,7 @@ def test_divergence_names_the_runaway_variable():
 
 @pytest.mark.parametrize("solver", [IPOPT, "trust-exact"])
 def test_an_infinite_second_derivative_is_traced_to_its_variable(solver):
-    result = nb.Problem(lambda v: v["a"] ** 2 + v["b"].abs() ** 1.5, {"a": 1, "b": 0}).solve(solver)
+    result = nb.Problem(lambda v: (v["a"] - 2) ** 2 + v["b"].abs() ** 1.5, {"a": 1, "b": 0}).solve(solver)
     assert "second derivative with respect to b is not finite" in result.message
     assert "limited-memory" in result.explain()
 

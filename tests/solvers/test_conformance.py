@@ -46,27 +46,27 @@ def test_finds_a_minimum_in_silence_and_accounts_for_it(solve, capfd):
     elapsed = time.perf_counter() - started
 
     assert (outcome.status, outcome.success, outcome.solver) == (Status.SOLVED, True, solve.name)
-    assert_allclose(outcome.x, [1, -2, 0.5], atol=1e-5)
-    assert outcome.fun == pytest.approx(3)
+    assert_allclose(outcome.x, [1, -2, 0.5], rtol=1e-13)
+    assert outcome.fun == pytest.approx(3) and outcome.doubt is None
     assert outcome.optimality == pytest.approx(np.abs(task.evaluator.df(outcome.x)).max())
     assert capfd.readouterr() == ("", "")
 
     assert [state.iteration for state in seen] == list(range(outcome.nit + 1))
     assert_array_equal(seen[0].x, task.x0)
-    assert_array_equal(seen[-1].x, outcome.x)
+    assert_allclose(seen[-1].x, outcome.x, atol=1e-5)  # the final Newton steps are no iterations
     assert_allclose(outcome.history["fun"], [task.evaluator.f(state.x) for state in seen])
     assert_array_equal(outcome.history["fun"], [state.fun for state in seen])
     assert {len(column) for column in outcome.history.values()} == {len(seen)}
 
     timings = outcome.timings
-    assert timings["objective"].calls == task.evaluator.calls["objective"] - 1  # the verdict's is booked apart
+    assert 1 <= task.evaluator.calls["objective"] - timings["objective"].calls <= 5  # the verdict's are booked apart
     assert timings["callback"].calls == len(seen)
     assert timings["solver"].seconds > 0 and timings["setup"].seconds > 0
     assert sum(timing.seconds for timing in timings.values()) <= elapsed
 
     used = {name for name, calls in task.evaluator.calls.items() if calls}
     assert "jacobianstructure" not in used
-    assert bool(used & OF_SECOND_ORDER) == (solve.name in SECOND_ORDER)
+    assert (timings["hessian"].calls > 0) == (solve.name in SECOND_ORDER)
     assert (timings["gradient"].calls == 0) == (solve.name in DERIVATIVE_FREE)
 
 

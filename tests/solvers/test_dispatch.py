@@ -9,7 +9,8 @@ from threadpoolctl import ThreadpoolController
 
 from nlpbridge import solvers
 from nlpbridge.errors import PerformanceWarning, SolverError
-from nlpbridge.solvers import dispatch, threads
+from nlpbridge.solvers.monitor import threads
+from nlpbridge.solvers.strategy import dispatch
 from nlpbridge.solvers.backends.ipopt import library
 from tests.solvers import problems
 from tests.solvers.conftest import IPOPT_ROUTES, over

@@ -133,7 +133,8 @@ def test_the_hessian_option_wins_over_the_argument(solve):
 @both_routes
 def test_bounds_are_relaxed_only_on_request(solve):
     assert 1 <= solve(nearest([0], lb=1)).x[0] < 1 + 1e-8
-    assert solve(nearest([0], lb=1, options={"bound_relax_factor": 1e-5})).x[0] == pytest.approx(1 - 1e-5, abs=1e-7)
+    relaxed = solve(nearest([0], lb=1, options={"bound_relax_factor": 1e-5}))
+    assert relaxed.raw["x"][0] == pytest.approx(1 - 1e-5, abs=1e-7) and relaxed.x[0] == 1
 
 
 @both_routes

@@ -65,15 +65,6 @@ def test_native_callbacks_give_what_python_ones_do():
     assert native.timings["hessian"].seconds > 0
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
-def test_one_solve_of_a_tiny_problem_compiles_no_factorisation(is_compiled, monkeypatch):
-    monkeypatch.setattr("nlpbridge.linalg.ldl.is_compiled", lambda: is_compiled)
-    problem = hs071()
-    solves = problem.solve(), problem.solve(), hs071().solve(options=OURS)
-    assert [result.raw["linear_solver"] == "nlpbridge" for result in solves] == [is_compiled, True, True]
-    assert solves[2].nit == solves[0].nit and solves[2].fun == pytest.approx(solves[0].fun)
-
-
 def test_the_restoration_phase():
     result = pendulum().solve("ipopt", limits={"start": ([2, 3], [2, 3])}, options=OURS)
     assert result.status is nb.Status.INFEASIBLE

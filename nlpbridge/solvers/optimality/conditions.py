@@ -44,6 +44,7 @@ class Conditions:
         violations: How far each value is outside its limits.
         residuals: Each equation's error: a force that no bound takes up, or a row's violation or gap.
         error: The largest backward error, as a multiple of what counts as rounding. NaN if anything is not finite.
+        strict_error: The same, without an allowance for terms that cancel inside the objective.
     """
 
     def __init__(
@@ -64,16 +65,18 @@ class Conditions:
         require_lengths(size, bounds.lower, bounds.upper)
         require_lengths(size - self.n, multipliers)
         require_lengths(rows.size, columns, self.second.values)
-        self.forces, self.own_terms, self.gaps, self.violations, self.residuals, own, figures = np.empty((7, size))
+        self.forces, self.own_terms, self.gaps, self.violations, self.residuals, own = np.empty((6, size))
         self.forces[: self.n], self.forces[self.n :] = -point.gradient, multipliers
         state = self.n, size, point.values, self.forces
         direct(_add_up)(*state, self.own_terms, own, self.residuals, self.first, self.second, trust)
         self.stiffness = own[: self.n]
         self.terms = self.own_terms if least_terms is None else np.maximum(self.own_terms, least_terms)
+        figures = np.empty(2)
         errors = self.gaps, self.violations, self.residuals, figures
         direct(_compare)(*state, self.terms, own, point.fun, bounds.lower, bounds.upper, *errors)
         if hessian is None and least_terms is not None:
             self.stiffness = least_terms[: self.n] / np.where(point.x != 0, np.abs(point.x), np.inf)
+        self.strict_error: float = figures.item(1)
         self.error: float = figures.item(0) if math.isfinite(point.fun) else math.nan
 
     def with_trust(self, trust: float) -> Conditions:
@@ -152,7 +155,7 @@ def _compare(
     figures: Floats,
 ) -> None:
     """`residuals` comes in as that noise."""
-    worst = 0.0
+    worst = strict = 0.0
     for k in range(size):
         value, force = values[k], forces[k]
         gaps[k] = upper[k] - value if force > 0.0 else value - lower[k] if force < 0.0 else 0.0
@@ -166,6 +169,7 @@ def _compare(
         if residuals[k] > 0.0:
             # Terms may cancel unseen inside the objective. Those of a sum of squares are at most about this root.
             unseen = math.sqrt(_magnitude(stiffness[k] * fun))
-            error = residuals[k] / ((terms[k] + unseen) * (GRADIENT_ROUNDING if k < n else ROW_ROUNDING))
-            worst = error if error > worst else worst  # which keeps a NaN
-    figures[0] = worst
+            error = residuals[k] / (GRADIENT_ROUNDING if k < n else ROW_ROUNDING)
+            worst = error / (terms[k] + unseen) if error > worst * (terms[k] + unseen) else worst  # which keeps a NaN
+            strict = max(strict, error / terms[k])
+    figures[0], figures[1] = worst, strict

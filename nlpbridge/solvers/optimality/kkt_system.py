@@ -85,6 +85,10 @@ class KktSystem:
         values[-self.size :] += shifts
         self._inertia = self._ldl.factorise(values, threshold)
 
+    def drop_the_shift(self) -> None:
+        """For a matrix that is not flat. Refinement gets only the large entries of a solution right; this gets all."""
+        self._factorise(SHIFT * self._signs * (self._is_row if self.has_dependent_rows() else 0.0))
+
     def solve(self, right: Vector) -> Vector:
         """The solution for a vector, or for each column of a matrix. It is zero outside the unknowns."""
         if right.ndim > 1:
@@ -130,8 +134,8 @@ class KktSystem:
             return 1.0
         effect = self.changes(np.concatenate([np.zeros(n), held]))
         least = self._ldl.solve(np.where(self.unknowns & ~self._is_row, self.scale * effect, 0.0))[n:]
-        given = np.abs(held / self.scale[n:], where=held != 0, out=np.zeros(held.size))
-        ratio = float(np.abs(least).max() / given.max())
+        with np.errstate(all="ignore"):
+            ratio = float(np.abs(least).max() / np.nanmax(np.abs(held / self.scale[n:])))
         return min(1.0, MOST_CANCELLATION * ratio) if ratio < math.inf else 0.0
 
     def curves_downward(self) -> bool:

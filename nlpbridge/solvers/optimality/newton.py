@@ -39,7 +39,7 @@ class NewtonSteps:
         best: The point with the least error among those that are no worse than the start; None if there is none.
         sides: The limits that hold it.
         is_flat: Whether convergence was only linear, as it is at a flat minimum or a degenerate constraint.
-        first_step, last_step: The variables' parts.
+        upward_on: The unknowns in which the inertia of the step to `best` was that of a minimum; None if it was not.
     """
 
     def __init__(self, start: Conditions, system: KktSystem) -> None:
@@ -48,7 +48,7 @@ class NewtonSteps:
         self._singular = SingularBounds(start.bounds, start.point.x)
         self.best: Conditions | None = None
         self.sides = self.first_sides = self._is_equality * 1.0
-        self.first_step = self.last_step = np.zeros(start.n)
+        self.upward_on: Mask | None = None
         self.is_flat = False
 
     def run(self, most: int = MOST_STEPS, check_clock: Callable[[], None] = lambda: None) -> None:
@@ -69,16 +69,16 @@ class NewtonSteps:
             step, sides = self._step(here, corrected)
             if not count:
                 self.start = self.start.with_trust(min(self.start.trust, self._system.trust_in(self.start)))
-                self.first_step = step[: self._n] + here.point.x - self.start.point.x
             x = self._singular.advance(here.point.x, step[: self._n])
             sides[: self._n] = np.where(x < here.bounds.lb, -1, np.where(x > here.bounds.ub, 1, sides[: self._n]))
             there = self._move_to(x, here.multipliers + step[self._n :], sides, here)
             if there is None:
                 return
-            here, self.last_step = there, step[: self._n]
-            if (self.best is None or here.error <= self.best.error or self.best.error > NEARLY_EXACT) and self._is_no_worse(here):
+            here, best = there, self.best
+            if (best is None or best.error > NEARLY_EXACT or here.error <= max(best.error, 1)) and self._is_no_worse(here):
                 self.best, self.sides = here, sides
-            if here.error <= EXACT:
+                self.upward_on = None if self._system.curves_downward() else self._system.unknowns
+            if here.strict_error <= EXACT:
                 return
             if self._system.unknowns.tobytes() != unknowns_of(self._corrected(here, sides), self._n).tobytes():
                 errors = [math.inf]

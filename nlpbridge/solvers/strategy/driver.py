@@ -16,6 +16,7 @@ from nlpbridge.solvers.verdict.verdict import Trial, Verdict
 
 # A Hessian costs at most about one gradient for each variable. So many are affordable, or as many as the solver took.
 FEW_VARIABLES = 200
+FOR_A_FIT = {"objective": "residuals", "gradient": "residuals' Jacobian"}
 
 
 def drive(solver: Solver, monitor: Monitor) -> Claim:
@@ -48,7 +49,10 @@ def _not_finite_at(x: Vector, solver: Solver, monitor: Monitor) -> str:
     evaluator = monitor.task.evaluator
     needed = ["objective", "gradient"][: 1 + solver.derivatives]
     needed += ["constraints", "jacobian"][: 1 + solver.derivatives] if evaluator.m else []
-    return next((name for name in needed if not all_finite(np.asarray(monitor.call(name, getattr(evaluator, name), x)))), "")
+    for name in needed:
+        if not all_finite(np.asarray(monitor.call(name, getattr(evaluator, name), x))):
+            return FOR_A_FIT.get(name, name) if monitor.task.residuals else name
+    return ""
 
 
 def judge(claim: Claim, monitor: Monitor) -> Verdict:

@@ -17,14 +17,16 @@ from nlpbridge.nlp import Mask, Vector, all_finite
 from nlpbridge.solvers.optimality.conditions import GRADIENT_ROUNDING, Conditions
 from nlpbridge.solvers.optimality.kkt_system import PROJECTING, KktSystem
 from nlpbridge.solvers.optimality.newton import unknowns_of
-from nlpbridge.solvers.optimality.point import probe, probe_values
+from nlpbridge.solvers.optimality.point import Point, probe, probe_values
+from nlpbridge.solvers.task.types import Task
 from nlpbridge.solvers.verdict.two_sided import TwoSided
 
 SADDLE = "a saddle point or a maximum"
 STIFFENINGS = 10.0 ** np.arange(-7, 4)  # of the scaled Hessian; less than the first is taken for rounding
 LENGTHS = 10.0 ** np.arange(-10, 9)  # of a move off a saddle, relative to the point
-INVERSE_ITERATIONS, CORRECTIONS, MOST_PRODUCTS = 12, 8, 20
+INVERSE_ITERATIONS, CORRECTIONS, MOST_PRODUCTS, STEPS_FOR_FEW = 12, 8, 20, 6
 DIFFERENCE_STEP = 1e-7
+GROWN = 1e4
 FLAT = 1e-6  # of the largest effect: a variable with less may be on a plateau
 
 
@@ -35,19 +37,29 @@ class Refutation:
     reason: str  # completes "The point is ..."
 
 
+def has_run(task: Task, x: Vector, factor: float) -> Mask:
+    """The variables that are so many times larger than any was at the start. That only ever makes a point suspect."""
+    return np.abs(x) > factor * max(np.abs(task.x0).max(), 1.0)
+
+
 class Search:
-    """The searches from one point, which the limits in `sides` hold. `step` is Newton's from there, if it is known."""
+    """The searches from one point, which the limits in `sides` hold.
+
+    A point must be lower by `least_gain`. `upward_on` is as in `NewtonSteps`.
+    """
 
     def __init__(
         self,
         here: Conditions,
         sides: Vector,
-        step: Vector | None,
+        upward_on: Mask | None,
         system: Callable[[], KktSystem],
         test: TwoSided,
         check_clock: Callable[[], None],
+        least_gain: float,
     ) -> None:
-        self.here, self._step, self._system, self.test, self._check_clock = here, step, system, test, check_clock
+        self._least_gain = least_gain
+        self.here, self._upward_on, self._system, self.test, self._check_clock = here, upward_on, system, test, check_clock
         self._x, self._n, self._bounds = here.point.x, here.n, here.bounds
         # A limit that is touched but not pressed is free: leaving it costs nothing to first order.
         is_pressed = here.forces != 0
@@ -67,7 +79,7 @@ class Search:
         """The best of these points, if it is as feasible as the one judged, and clearly lower."""
         here, bounds, best = self.here, self._bounds, None
         allowed = np.maximum(self.test.allowed_violations(here), here.violations[self._n :])
-        bar = here.point.fun - self.test.negligible_gain(here) - allowed_gain
+        bar = here.point.fun - self._least_gain - allowed_gain
         for x in map(bounds.clip, points):
             self._check_clock()
             fun, rows = probe_values(here.point.evaluator, x)
@@ -80,7 +92,7 @@ class Search:
     def off_a_saddle(self) -> Refutation | None:
         """Along the direction that curves down most, among those that keep to the held limits."""
         if self.here.hessian is None:
-            direction = self._conjugate_gradients(None)[1]
+            direction = self._conjugate_gradients(self.here.point, None)[1]
         else:
             direction = self._least_curvature()
         if direction is None:
@@ -100,8 +112,7 @@ class Search:
     def _least_curvature(self) -> Vector | None:
         """H is stiffened until the inertia is that of a minimum; inverse iteration then finds the weakest direction."""
         system, here = self._system(), self.here
-        has_factors = self._step is not None and np.array_equal(system.unknowns, self.unknowns)
-        if not here.second.values.any() or (has_factors and not system.curves_downward()):
+        if (self._upward_on is not None and np.array_equal(self._upward_on, self.unknowns)) or not here.second.values.any():
             return None
         for stiffening in STIFFENINGS:
             self._check_clock()
@@ -131,18 +142,28 @@ class Search:
     def downhill(self) -> Refutation | None:
         """Along Newton's step: a small gradient may still lead far, down a narrow valley."""
         here = self.here
-        step = self._conjugate_gradients(here.forces[: self._n])[0] if self._step is None else self._step
+        if here.hessian is not None and self._n > MOST_PRODUCTS and self._is_held.any():
+            return None  # it would cost as much as the Newton steps, which have looked there
         in_reach = np.abs(here.forces) * here.gaps  # an interior point leaves this much to gain at each limit
         slackness = in_reach.sum(where=(in_reach > 0) & (in_reach <= 100 * self.test.negligible_gain(here)))
-        points = (self._x + length * step for length in (1.0, 0.25, 0.03))
-        return self.lowest(points, "not optimal, as a step downhill shows", slackness) if step.any() else None
+        return self.lowest(self._newton_points(), "not optimal, as a step downhill shows", slackness)
 
-    def _conjugate_gradients(self, forces: Vector | None) -> tuple[Vector, Vector | None]:
+    def _newton_points(self) -> Iterator[Vector]:
+        """A few variables get several steps: the first often climbs the side of a curved valley."""
+        point: Point | None = self.here.point
+        for _ in range(STEPS_FOR_FEW if self._n <= MOST_PRODUCTS else 1):
+            if point is None:
+                return
+            step = self._conjugate_gradients(point, -point.lagrangian_gradient(self.here.multipliers))[0]
+            yield from (point.x + length * step for length in (1.0, 0.25, 0.03))
+            point = probe(point.evaluator, self._bounds.clip(point.x + step)) if step.any() else None
+
+    def _conjugate_gradients(self, point: Point, forces: Vector | None) -> tuple[Vector, Vector | None]:
         """Newton's step for these forces, or for irregular ones, and any direction of negative curvature on the way.
 
         Differences of gradients stand in for the Hessian, so this takes a few gradients and vectors at any size.
         """
-        here, x, n = self.here, self._x, self._n
+        here, x, n, gradient = self.here, point.x, self._n, point.lagrangian_gradient(self.here.multipliers)
         weights = np.where(x != 0, np.abs(x) / here.terms[:n], np.nan)
         is_known = np.isfinite(weights)
         weights = np.where(is_known, weights, np.median(weights[is_known]) if is_known.any() else 1.0)
@@ -165,7 +186,7 @@ class Search:
             beside = probe(here.point.evaluator, self._bounds.clip(x + small * direction))
             if beside is None:
                 break
-            product = np.where(self._is_free, beside.lagrangian_gradient(here.multipliers) + here.forces[:n], 0.0) / small
+            product = np.where(self._is_free, beside.lagrangian_gradient(here.multipliers) - gradient, 0.0) / small
             curvature = float(direction @ product)
             if not curvature > 0:
                 return step, direction if curvature < 0 else None
@@ -174,6 +195,12 @@ class Search:
             size = float(residual @ preconditioned)
             direction = preconditioned + size / earlier * direction
         return step, None
+
+    def in_from_afar(self) -> Refutation | None:
+        """Nearer and further, for variables that have grown vastly. Their rounding may hide a slope that is real."""
+        far = self._x * has_run(self.test.task, self._x, GROWN)
+        points = (self._x + part * far for part in (-1.0, -0.5, -1e-3, 1e-3, 1.0))
+        return self.lowest(points, "far out, on a slope") if far.any() else None
 
     def off_a_plateau(self) -> Refutation | None:
         """Long moves of the variables that hardly affect anything: back towards the start, to zero, and either way."""

@@ -40,7 +40,7 @@ class TwoSided:
 
     def negligible_gain(self, here: Conditions) -> float:
         """A fall of the objective that refutes nothing."""
-        least = min(here.largest_effect, 100 * self.units.objective)
+        least = min(here.largest_effect, max(self.units.objective, 1e-3 * abs(here.point.fun)))
         return NEGLIGIBLE * self.tolerances.optimality * least + ROW_ROUNDING * abs(here.point.fun)
 
     def unexplained(self, here: Conditions) -> Mask:
@@ -60,7 +60,7 @@ class TwoSided:
         is_dwarfed = forces * np.abs(here.point.x).max() < NEGLIGIBLE * tolerance * here.largest_effect
         relative[:n] |= is_rounding | is_dwarfed | (forces <= tolerance * terms)
         is_small = forces * units.variables <= ABSOLUTE * tolerance * units.objective
-        absolute[:n] |= is_rounding | is_small | (forces**2 <= 1e-3 * gain * stiffness)
+        absolute[:n] |= is_rounding | is_small | (forces**2 <= 0.1 * gain * stiffness)
         return ~(is_reached | (relative & absolute))
 
     def passes(self, here: Conditions) -> bool:

@@ -17,21 +17,22 @@ from typing import NamedTuple
 import numpy as np
 
 from nlpbridge.irregular import irregular
-from nlpbridge.nlp import Vector, all_finite
+from nlpbridge.nlp import Mask, Vector, all_finite
 from nlpbridge.solvers.optimality.conditions import Conditions, conditions_at
 from nlpbridge.solvers.optimality.kkt_system import PROJECTING, KktSystem
 from nlpbridge.solvers.optimality.newton import MOST_STEPS, NewtonSteps, fit_multipliers, unknowns_of
 from nlpbridge.solvers.optimality.point import Point, probe, probe_values, reflected
 from nlpbridge.solvers.task.types import CUT_SHORT, SUCCESSES, Claim, Status, Task
 from nlpbridge.solvers.verdict.kinks import is_lowest_on_a_kink
-from nlpbridge.solvers.verdict.refutation import Refutation, Search
+from nlpbridge.solvers.verdict.refutation import GROWN, Refutation, Search, has_run
 from nlpbridge.solvers.verdict.two_sided import TwoSided
 
 STEP_BUDGET, LEAST_STEPS = 3e7, 2  # multiplications for all the Newton steps of one verdict
 NEAR = 1e-3  # of a value's magnitude: a limit within this may be given a multiplier
 FAR = 0.1  # of each variable: how far the gradient is probed for its curvature, without a Hessian
 MOST_CORRECTIONS = 12
-SLID, RUNAWAY = 1e4, 1e12  # times the start
+ON_A_KINK, NOT_CONVERGED = "it lies on a kink", "Newton's method did not reach rounding"
+RUNAWAY = 1e12  # times the start
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +69,7 @@ class Verdict:
 class _Candidate(NamedTuple):
     conditions: Conditions
     sides: Vector
-    step: Vector | None  # Newton's, from near it
+    upward_on: Mask | None = None
 
 
 class Trial:
@@ -109,14 +110,14 @@ class Trial:
         candidates: list[_Candidate] = []
         doubt = self._no_hessian or ""
         for start in self._starts():
-            found = [_Candidate(start, self._near_sides(start), None)]
+            found = [_Candidate(start, self._near_sides(start))]
             if self._no_hessian is None:
                 steps = NewtonSteps(start, self._system())
                 steps.run(int(np.clip(STEP_BUDGET / self._system().work, LEAST_STEPS, MOST_STEPS)), self._check_clock)
-                found = [_Candidate(steps.start, steps.first_sides, steps.first_step)]
-                doubt = "the minimum is flat or degenerate" if steps.is_flat else "Newton's method did not reach rounding"
+                found = [_Candidate(steps.start, steps.first_sides)]
+                doubt = "the minimum is flat or degenerate" if steps.is_flat else NOT_CONVERGED
                 if steps.best is not None:
-                    found.insert(0, _Candidate(steps.best, steps.sides, steps.last_step))
+                    found.insert(0, _Candidate(steps.best, steps.sides, steps.upward_on))
                     if steps.best.error <= 1 and not steps.is_flat and self._test.is_feasible(steps.best):
                         return self._unless_refuted(found[0], Status.SOLVED, None)
             candidates += found
@@ -130,7 +131,7 @@ class Trial:
         for here in self._with_zeros(candidates[-1].conditions):
             self._check_clock()
             if self._test.is_feasible(here) and is_lowest_on_a_kink(here, self._test):
-                return self._unless_refuted(_Candidate(here, candidates[-1].sides, None), Status.SOLVED, "it lies on a kink")
+                return self._unless_refuted(_Candidate(here, candidates[-1].sides), Status.SOLVED, ON_A_KINK)
         return None
 
     def _first_to_pass(self, candidates: list[_Candidate], test: TwoSided) -> _Candidate | None:
@@ -238,8 +239,13 @@ class Trial:
 
     def _unless_refuted(self, candidate: _Candidate, status: Status, doubt: str | None) -> Verdict | Refutation:
         here, claim = candidate.conditions, self._claim
-        search = Search(*candidate, self._system, self._test, self._check_clock)
-        searches = (Search.off_a_saddle, Search.off_a_plateau, *([Search.downhill] if doubt else []))
+        gain = self._test.negligible_gain(here)
+        if doubt == ON_A_KINK:
+            gain += claim.tolerances.step * float(np.abs(here.point.gradient) @ np.abs(here.point.x))
+        elif doubt == NOT_CONVERGED:  # so the end of a narrow valley may be far off, where the objective is near zero
+            gain = min(gain, max(NEAR * abs(here.point.fun), 1e-14 * self._test.units.objective))
+        search = Search(*candidate, self._system, self._test, self._check_clock, gain)
+        searches = (Search.in_from_afar, Search.off_a_saddle, Search.off_a_plateau, *([Search.downhill] if doubt else []))
         if refutation := search.first_of(*searches):
             return refutation
         if self._has_slid_away(here):
@@ -256,18 +262,19 @@ class Trial:
         A fit does so when it approaches a simpler model: an exponential with a vast time constant is a straight line.
         """
         x, (_, rows, columns, entries) = here.point.x, here.second
-        has_run = np.abs(x) > SLID * max(np.abs(self._task.x0).max(), 1.0)
-        if not has_run.any() or here.hessian is None or self._task.evaluator.is_quadratic():
+        is_far = has_run(self._task, x, GROWN)
+        if not is_far.any() or here.hessian is None or self._task.evaluator.is_quadratic():
             return False
-        has_run[here.point.columns] = False
-        terms = entries * (x * has_run)[rows] * (x * has_run)[columns] * np.where(rows == columns, 1, 2)
+        is_far[here.point.columns] = False
+        terms = entries * (x * is_far)[rows] * (x * is_far)[columns] * np.where(rows == columns, 1, 2)
         is_unlimited = np.isinf(here.bounds.lb) & np.isinf(here.bounds.ub)
         is_cancelled = abs(terms.sum()) < 1e-6 * np.abs(terms).sum()
-        return bool(np.any(has_run & is_unlimited) and is_cancelled and self._system().is_flat())
+        return bool(np.any(is_far & is_unlimited) and is_cancelled and self._system().is_flat())
 
     def _bound_multipliers(self, here: Conditions, sides: Vector | None = None) -> Vector:
         n, forces, given = here.n, here.forces[: here.n], self._claim.bound_multipliers
-        if given is not None and here.point is self._point:  # not every IPOPT reports those of fixed variables
+        is_as_claimed = here.point is self._point and np.array_equal(here.multipliers, self._claim.multipliers)  # type: ignore[arg-type]
+        if given is not None and is_as_claimed:  # not every IPOPT reports those of fixed variables
             return np.where(here.bounds.lb == here.bounds.ub, forces, given)
         sides = self._near_sides(here) if sides is None else sides
         return np.where((sides[:n] * forces > 0) | ((here.gaps[:n] <= 0) & (forces != 0)), forces, 0.0)
@@ -276,10 +283,10 @@ class Trial:
         """Whether some variables have run away, the objective has fallen, and it is no higher yet further out."""
         task, point = self._task, self._point
         start = task.bounds.clip(task.x0)
-        has_run = np.abs(point.x) > RUNAWAY * max(np.abs(start).max(), 1.0)
-        if not has_run.any():
+        is_far = has_run(task, point.x, RUNAWAY)
+        if not is_far.any():
             return point.fun == -math.inf
-        further = [task.bounds.clip(point.x * np.where(has_run, factor, 1.0)) for factor in (1e3, 1e10, 1e30)]
+        further = [task.bounds.clip(point.x * np.where(is_far, factor, 1.0)) for factor in (1e3, 1e10, 1e30)]
         return not any(probe_values(task.evaluator, x)[0] <= point.fun for x in [start]) and not any(
             probe_values(task.evaluator, x)[0] > point.fun or np.array_equal(x, point.x) for x in further
         )

@@ -7,21 +7,20 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize
 
-from nlpbridge.solvers import Status, kkt_check, solve
-from nlpbridge.solvers.optimality.sizes import infer_sizes
+from nlpbridge.solvers import Status, solve
 from nlpbridge.solvers.task.types import SUCCESSES, Claim, Tolerances
-from nlpbridge.solvers.verdict.verdict import judge
+from nlpbridge.solvers.verdict.verdict import Trial
 from tests.solvers import problems
 from tests.solvers.problems import INF, Dense, bowl, hs071, nearest, rosenbrock, separable
 
 
-def verdict(task, x, multipliers=None, bound_multipliers=None, claim=Status.SOLVED):
+def verdict(task, x, multipliers=None, bound_multipliers=None, claim=Status.SOLVED, hessian=False):
+    """Without a Hessian unless it is asked for, so that the point is judged where it is."""
     vectors = [None if v is None else np.array(v, float) for v in (x, multipliers, bound_multipliers)]
-    sizes = infer_sizes(task, task.x0, np.abs(task.bounds.clip(task.x0)))
-    found = judge(task, sizes, Claim(vectors[0], claim, "Done.", None, Tolerances(), *vectors[1:]))
-    facts = {name: getattr(found, name) for name in ("status", "message", "violation")}
-    duals = {name: getattr(found.conditions, name) for name in ("multipliers", "bound_multipliers")}
-    return SimpleNamespace(success=found.status in SUCCESSES, **facts, **duals)
+    trial = Trial(task, Claim(vectors[0], claim, "Done.", None, Tolerances(), *vectors[1:]), lambda: None)
+    found = trial.judge(lambda: None if hessian else "there is no Hessian")
+    facts = {name: getattr(found, name) for name in ("status", "message", "violation", "bound_multipliers", "doubt")}
+    return SimpleNamespace(success=found.status in SUCCESSES, x=found.point.x, multipliers=found.conditions.multipliers, **facts)
 
 
 @pytest.mark.parametrize("scale", [1, 1e6, 1e12])
@@ -50,21 +49,19 @@ def test_a_point_just_short_of_the_tolerance_is_acceptable():
 
 
 def test_an_infeasible_point():
-    outcome = verdict(nearest([1, 1], [[1, 1]], cu=1.999), [1, 1])
-    assert outcome.status is Status.INFEASIBLE and outcome.violation == pytest.approx(1e-3)
+    outcome = verdict(nearest([1, 1], [[1, 1]], cu=1.9), [1, 1])
+    assert outcome.status is Status.FAILED and outcome.violation == pytest.approx(0.1)
     assert verdict(nearest([1e9], [[1]], cu=1e9 - 1e-3), [1e9]).success
 
 
 def test_multipliers_that_cancel_the_gradient_but_should_not_exist():
-    assert not verdict(nearest([0], [[1]], cl=-5), [1], [-2]).success  # on a row that is not at its limit
-    assert not verdict(nearest([0], [[1]], cu=1), [1], [-2]).success  # pulling towards a limit
-    assert not verdict(nearest([0], lb=-5, ub=1), [1], [], [-2]).success
+    assert not verdict(nearest([2], [[1]], cl=-5), [3], [-2]).success  # on a row that is not at its limit
+    assert not verdict(nearest([2], [[1]], cu=3), [3], [-2]).success  # pulling towards a limit
+    assert not verdict(nearest([2], lb=-5, ub=3), [3], [], [-2]).success
     assert verdict(nearest([0], [[1]], cl=1), [1], [-2]).success
 
 
-@pytest.mark.parametrize("largest_dense", [0, kkt_check.LARGEST_DENSE_FIT])
-def test_poor_multipliers_at_a_right_point_are_replaced(largest_dense, monkeypatch):
-    monkeypatch.setattr(kkt_check, "LARGEST_DENSE_FIT", largest_dense)
+def test_poor_multipliers_at_a_right_point_are_replaced():
     outcome = verdict(hs071(), problems.HS071_X, [0, 0], [0, 0, 0, 0])
     assert outcome.status is Status.SOLVED
     assert_allclose(outcome.multipliers, problems.HS071_MULTIPLIERS, atol=1e-5)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture.function import Captured, capture
-from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, format_graph, toposort
+from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, toposort
 from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.lowering.batching import batched
 from nlpbridge.compiler.lowering.cuts import choose_cuts
@@ -61,16 +61,6 @@ class Recording(NamedTuple):
         return f"{counted(len(toposort(self.results.values())), 'node')} for {counted(len(self.results), 'function')}"
 
 
-@dataclass(frozen=True)
-class Build:
-    recording: Recording
-    engine: Engine
-    stages: list[Stage]
-
-    def __repr__(self) -> str:
-        return f"{format_graph(self.recording.results)}\n{self.engine.program}"
-
-
 def _offsets(leaves: Sequence[Tensor]) -> list[int]:
     return list(accumulate((leaf.numel() for leaf in leaves), initial=0))[:-1]
 
@@ -86,7 +76,7 @@ def build(
     params: Sequence[Tensor],
     eager: Mapping[str, str],
     branches: Mapping[str, str] | None = None,
-) -> Build:
+) -> tuple[Recording, Engine]:
     """Capture the functions and compile them.
 
     `eager` names those that are not to be captured, and `branches` those known to branch, each with the reason.
@@ -94,10 +84,10 @@ def build(
     log, graph = PassLog(logger), Graph()
     recording = _record(graph, functions, variables, params, eager, branches or {})
     log.done("capture", recording.summary)
-    return run_passes(recording, graph)
+    return recording, run_passes(recording, graph)
 
 
-def with_eager(recording: Recording, names: Container[str]) -> Build:
+def with_eager(recording: Recording, names: Container[str]) -> Engine:
     """The same recording, with these of its captured functions on the eager engine."""
     results = dict(recording.results)
     moved = [function for function in recording.functions if function.name in names]
@@ -108,8 +98,8 @@ def with_eager(recording: Recording, names: Container[str]) -> Build:
     return run_passes(recording._replace(captured=captured, eager=eager, results=results))
 
 
-def run_passes(recording: Recording, graph: Graph | None = None) -> Build:
-    """Every pass from a recording to an engine. Without its `graph`, the recording has been through them before."""
+def run_passes(recording: Recording, graph: Graph | None = None) -> Engine:
+    """Every pass from a recording to an engine. `graph` is given the first time only, when calls are batched in it."""
     log, n, n_params = PassLog(logger), *(_numel(recording.leaves, kind) for kind in (Kind.VARIABLE, Kind.PARAM))
 
     # On tensors
@@ -147,7 +137,7 @@ def run_passes(recording: Recording, graph: Graph | None = None) -> Build:
     log.done("prepare stages", counted, len(stages), "stage")
     engine = _make_engine(program, stages, steps, list(recording.results.values()))
     log.done("compile values", counted, len(program.element_sets), "kernel")
-    return Build(recording, engine, list(stages.values()))
+    return engine
 
 
 def _record(

@@ -13,6 +13,7 @@ from nlpbridge.compiler.ir.graph import Kind, toposort
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.costs import scalar_cost
 from nlpbridge.compiler.lowering.partition import LEAVES
+from nlpbridge.model.findings import slower_route
 from nlpbridge.model.model import Capture
 from nlpbridge.nlp import Vector
 from nlpbridge.pytorch import faults
@@ -43,11 +44,7 @@ def kinks(capture: Capture) -> list[Kink]:
 def slow_parts(capture: Capture, with_hessian: bool) -> list[str]:
     """A sentence or two on each thing that makes a function slow or dense, with its line and a way out."""
     recording = capture.recording
-    found = [
-        f"{faults.subject(name)} runs on the eager engine, which is slower and dense: {reason}."
-        for name, reason in recording.not_compiled.items()
-        if reason
-    ]
+    found = [slower_route(name, reason, is_recorded=False) for name, reason in recording.not_compiled.items() if reason]
     for name, captured in recording.captured.items():
         own = [*cliffs.slow_calls([captured.value]), *cliffs.large_blocks([captured.value], order=1)]
         lines = {cliff.line for cliff in own}
@@ -62,7 +59,7 @@ def first_nonfinite(capture: Capture, x: Vector, params: Sequence[Tensor]) -> li
 
     plain = capture.plain
     with outside_inference():
-        origins = [find_origin(user, capture.built, plain.leaves(x), params) for user in plain.users]
+        origins = [find_origin(user, capture.recording, plain.leaves(x), params) for user in plain.users]
     return [origin for origin in origins if origin]
 
 
@@ -72,7 +69,7 @@ def bytes_by_line(capture: Capture) -> dict[str, int]:
     from nlpbridge.diagnostics.nan_origin import run_reporting
 
     held: Counter[str] = Counter()
-    stages, recording = capture.built.stages, capture.recording
+    stages, recording = capture.compilation.engine.stages, capture.recording
     dense = {node for stage in stages for node in stage.region.nodes}
     for node in toposort(captured.guarded for captured in recording.captured.values()):
         if node.kind not in LEAVES and node.kind is not Kind.VIEW:
@@ -88,4 +85,4 @@ def bytes_by_line(capture: Capture) -> dict[str, int]:
         for user in capture.plain.users:
             if user.name in recording.not_compiled:
                 run_reporting(user, capture.plain.leaves(capture.start), capture.probe.params, report)
-    return {line: size for line, size in held.most_common() if size}
+    return held

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nlpbridge.compiler.capture.function import Captured
 from nlpbridge.compiler.ir.graph import Kind, Node, toposort
 from nlpbridge.compiler.lowering.partition import LEAVES
-from nlpbridge.compiler.pipeline import Build, params_by_node
-from nlpbridge.compiler.stages.dense.ops import DenseOp, Elementwise, OpaqueCall, make_op
-from nlpbridge.compiler.stages.dense.point import PointCache
+from nlpbridge.compiler.pipeline import Recording, params_by_node
+from nlpbridge.compiler.stages.dense.operations import replay
+from nlpbridge.compiler.stages.dense.ops import DenseOp, Elementwise, OpaqueCall
 from nlpbridge.errors import UNKNOWN_LINE, Line
 from nlpbridge.functions.autograd import AutogradMode, run_with_autograd
 from nlpbridge.functions.user import UserFunction
@@ -47,14 +48,14 @@ def _first_true_index(bad: Tensor) -> tuple[int, ...]:
 
 
 def find_origin(
-    user: UserFunction, built: Build, variables: Sequence[Tensor], params: Sequence[Tensor]
+    user: UserFunction, recording: Recording, variables: Sequence[Tensor], params: Sequence[Tensor]
 ) -> NonFinite | None:
     """None if the function's value and derivatives are finite here."""
     origin = None
     try:
-        if user.name in built.recording.not_compiled:
+        if user.name in recording.not_compiled:
             return _eager_origin(user, variables, params)
-        origin = _Replay(user.name, built, variables, params).origin()
+        origin = _Replay(user.name, recording.captured[user.name], variables, params).origin()
         user.plainly(variables, params)
     except Exception as error:
         if not faults.is_failed_evaluation(error):
@@ -69,18 +70,10 @@ class _Replay:
     In `log(x - 2).sum()` at x = 1, the sum and the log are NaN and `x - 2` is not, so the log is to blame.
     """
 
-    def __init__(self, name: str, built: Build, variables: Sequence[Tensor], params: Sequence[Tensor]) -> None:
-        captured = built.recording.captured[name]
-        self._name, self._result, device = name, captured.value, captured.device
+    def __init__(self, name: str, captured: Captured, variables: Sequence[Tensor], params: Sequence[Tensor]) -> None:
+        self._name, self._result = name, captured.value
         leaves = {Kind.VARIABLE: params_by_node(variables), Kind.PARAM: params_by_node(params)}
-        self._point, self._ops = PointCache({}), []
-        for node in toposort([self._result]):
-            if node.kind in LEAVES:
-                value = node.tensor() if node.is_constant else leaves[node.kind][node.data, node.shape]
-                self._point.values[node] = value.to(device, torch.float64)
-            else:
-                self._ops.append(make_op(node, device, set()))
-                self._point.values[node] = self._ops[-1].forward(self._point)
+        self._ops, self._point = replay(toposort([self._result]), leaves, captured.device)
 
     def origin(self) -> NonFinite | None:
         values = self._point.values

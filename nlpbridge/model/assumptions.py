@@ -10,6 +10,7 @@ from torch import Tensor
 from nlpbridge.compiler.ir.graph import Kind, toposort
 from nlpbridge.compiler.pipeline import CPU, Recording, params_by_node
 from nlpbridge.pytorch import faults
+from nlpbridge.pytorch.arguments import device_of
 
 
 class Assumptions:
@@ -41,16 +42,9 @@ class Assumptions:
         return True
 
     def _evaluate(self, params: Sequence[Tensor]) -> bool:
-        from nlpbridge.compiler.stages.dense.ops import make_op  # slow to load
-        from nlpbridge.compiler.stages.dense.point import PointCache
+        from nlpbridge.compiler.stages.dense.operations import replay  # slow to load
 
-        leaves, point = params_by_node(params), PointCache({})
-        device = next((leaf.device for leaf in params if not leaf.is_cpu), CPU)
-        for node in self._nodes:
-            if node.kind is Kind.PARAM or node.is_constant:
-                value = node.tensor() if node.is_constant else leaves[node.data, node.shape]
-                point.values[node] = value.to(device, torch.float64)
-            else:
-                point.values[node] = make_op(node, device, set()).forward(point)
+        device = device_of(params) or CPU
+        _, point = replay(self._nodes, {Kind.PARAM: params_by_node(params)}, device)
         pairs = ((point.values[node], value.tensor().to(device)) for node, value, _ in self.listed)
         return all(((now == then) | (now.isnan() & then.isnan())).all() for now, then in pairs)

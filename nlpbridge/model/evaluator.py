@@ -13,38 +13,38 @@ class BoundEvaluator:
     """Implements `nlp.Evaluator`."""
 
     def __init__(self, engine: Engine, params: Params) -> None:
-        self._engine, self._params = engine, params
+        self.engine, self._params = engine, params
         self.n, self.m = engine.n, engine.m
 
     def objective(self, x: Vector) -> float:
-        return self._engine.evaluate("objective", self._params, x, None).item()
+        return self.engine.evaluate("objective", self._params, x, None).item()
 
     def gradient(self, x: Vector, out: Vector | None = None) -> Vector:
-        return self._engine.evaluate("gradient", self._params, x, out)
+        return self.engine.evaluate("gradient", self._params, x, out)
 
     def constraints(self, x: Vector, out: Vector | None = None) -> Vector:
-        return self._engine.evaluate("constraints", self._params, x, out)
+        return self.engine.evaluate("constraints", self._params, x, out)
 
     def jacobian(self, x: Vector, out: Vector | None = None) -> Vector:
-        return self._engine.evaluate("jacobian", self._params, x, out)
+        return self.engine.evaluate("jacobian", self._params, x, out)
 
     def hessian(self, x: Vector, lagrange: Vector, obj_factor: float, out: Vector | None = None) -> Vector:
-        return self._engine.evaluate_weighted("hessian", self._params, x, lagrange, obj_factor, out)
+        return self.engine.evaluate_weighted("hessian", self._params, x, lagrange, obj_factor, out)
 
     def hessian_vector(self, x: Vector, v: Vector, lagrange: Vector, obj_factor: float) -> Vector:
-        return self._engine.hessian_vector(self._params, x, v, lagrange, obj_factor)
+        return self.engine.hessian_vector(self._params, x, v, lagrange, obj_factor)
 
     def jacobianstructure(self) -> Structure:
-        return self._engine.structure("jacobian")
+        return self.engine.structure("jacobian")
 
     def hessianstructure(self) -> Structure:
-        return self._engine.structure("hessian")
+        return self.engine.structure("hessian")
 
     def linear_rows(self) -> Mask:
-        return self._engine.linear_rows()
+        return self.engine.linear_rows()
 
     def is_quadratic(self) -> bool:
-        return self._engine.is_quadratic()
+        return self.engine.is_quadratic()
 
     def native(self, with_hessian: bool) -> AbstractContextManager[NativeFunctions | None]:
-        return self._engine.native(self._params, with_hessian)
+        return self.engine.native(self._params, with_hessian)

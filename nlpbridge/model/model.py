@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 import time
 import weakref
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from nlpbridge import process
-from nlpbridge.compiler.pipeline import Build, Recording, build, run_passes
+from nlpbridge.compiler.pipeline import build, run_passes
 from nlpbridge.compiler.runtime.engine import Engine
 from nlpbridge.errors import ModelError, PerformanceWarning, warn
 from nlpbridge.functions.digest import Known
@@ -21,8 +23,9 @@ from nlpbridge.functions.function_mode import Function
 from nlpbridge.functions.plain_run import PlainFunctions, Probe, Values
 from nlpbridge.functions.user import UserFunction
 from nlpbridge.model.assumptions import Assumptions
+from nlpbridge.model.compilation import Compilation
 from nlpbridge.model.findings import findings, slower_route, unsteady
-from nlpbridge.model.guards import Engines
+from nlpbridge.model.guards import evaluator_of
 from nlpbridge.nlp import Evaluator, Vector
 from nlpbridge.pytorch import faults
 from nlpbridge.pytorch.arguments import for_sharing
@@ -31,50 +34,56 @@ from nlpbridge.pytorch.torch_internals import outside_inference
 MOST_CAPTURES = 8  # kept at once, for different Python values of params
 
 Near = Callable[[], tuple[Sequence[Tensor], ...]]  # gives the variables, params and room for a gradcheck
+Derived = TypeVar("Derived")
 
 
-class Compilation:
-    """A recording's engines. The Model keeps them alive, so that results which outlive it hold no native code.
-
-    If one of them then asks for derivatives, the same recording is compiled again.
-    """
-
-    def __init__(self, engines: Engines, on_branch: Callable[[UserFunction], None]) -> None:
-        self.recording, self._plain, self._on_branch = engines.built.recording, engines.plain, on_branch
-        self._alive: Callable[[], Engines | None] = weakref.ref(engines)
-        self.has_agreed = False  # with the functions, at the end of some solve
-
-    def get(self) -> Engines:
-        engines = self._alive()
-        if engines is None:
-            with outside_inference():
-                engines = Engines(run_passes(self.recording), self._plain, self._on_branch)
-            self._alive = lambda: engines
-        return engines
-
-
-@dataclass(frozen=True, eq=False)
 class Capture:
-    """The functions as they were at one moment, compiled. It never changes, so whoever holds one keeps to it.
+    """The functions as they were at one moment, compiled. What it computes never changes.
 
     The params that any method gets are contiguous, were not made in inference mode, and are never changed afterwards.
     """
 
-    compilation: Compilation
-    plain: PlainFunctions
-    start: Vector
-    probe: Probe
-    shapes: dict[str, tuple[int, ...]]
-    assumptions: Assumptions
-    model: weakref.ref[Model]
+    def __init__(
+        self, model: Model, compilation: Compilation, start: Vector, params: Sequence[Tensor], probe: Probe
+    ) -> None:
+        self.model, self.start, self.probe = weakref.ref(model), start, probe
+        self.recording, self.plain, self._on_branch = compilation.recording, compilation.plain, compilation.on_branch
+        self.shapes = {name: node.shape for name, node in self.recording.results.items()}
+        self.assumptions = Assumptions(self.recording, params)
+        self._compilation: Callable[[], Compilation | None] = weakref.ref(compilation)
+        self._has_agreed = False  # whether its values were those of a plain run, at the end of some solve
+        self._derived: dict[tuple[tuple[str, ...], Hashable], Any] = {}
+        self._lock = threading.RLock()
 
     @property
-    def recording(self) -> Recording:
-        return self.compilation.recording
+    def compilation(self) -> Compilation:
+        """Only the Model keeps it alive, so that a result which outlives its problem holds no native code.
 
-    @property
-    def built(self) -> Build:
-        return self.compilation.get().built
+        If such a result asks for derivatives, the recording is compiled again.
+        """
+        found = self._compilation()
+        if found is None:
+            with outside_inference():
+                found = Compilation(self.recording, run_passes(self.recording), self.plain, self._on_branch)
+            self._compilation = lambda: found
+        return found
+
+    def derived(self, functions: tuple[str, ...], key: Hashable, make: Callable[[], Derived]) -> Derived:
+        """What `make` builds from the functions with these names, such as a further model. It is built only once.
+
+        The first call must find Python state as the capture did.
+        """
+        with self._lock:
+            if (functions, key) not in self._derived:
+                self._derived[functions, key] = make()
+            return self._derived[functions, key]
+
+    def after_changes_in(self, eager: set[str], probe: Probe) -> Capture:
+        """The capture once these eager functions have changed. They need no new code, but it is another problem."""
+        later = copy.copy(self)
+        later.probe = replace(probe, unsteady=self.probe.unsteady)
+        later._derived = {key: kept for key, kept in self._derived.copy().items() if eager.isdisjoint(key[0])}
+        return later
 
     @property
     def engines(self) -> dict[str, str]:
@@ -84,7 +93,7 @@ class Capture:
     def evaluator(self, params: Sequence[Tensor]) -> Evaluator:
         """For params that break its assumptions, this is the evaluator of the model's capture for those."""
         if self.assumptions.hold_for(params):
-            return self.compilation.get().evaluator(params)
+            return evaluator_of(self.compilation, params)
         model = self.model()
         other = None if model is None else model.variant(params)
         if other is None or other.shapes != self.shapes:
@@ -92,7 +101,7 @@ class Capture:
                 f"These params change a Python value, such as that at {self.assumptions.first_place}, "
                 "so they make another problem. Call refresh() first."
             )
-        return other.compilation.get().evaluator(params)
+        return evaluator_of(other.compilation, params)
 
     def disagreement(self, x: Vector, params: Sequence[Tensor], called_back: bool = True) -> str | None:
         """In words, where the capture differs from the functions themselves, after a solve that ended at `x`.
@@ -101,7 +110,7 @@ class Capture:
         since the digests were compared, and a capture whose values have agreed once needs no further run.
         """
         compiled = self.recording.captured
-        if not compiled or (self.compilation.has_agreed and not called_back and not self._live()):
+        if not compiled or (self._has_agreed and not called_back and not self._live()):
             return None
         if not self.assumptions.hold_for(params):
             return "the functions were captured for other values of the params"
@@ -112,7 +121,7 @@ class Capture:
         suspects = [name for name, digest in now.digests.items() if digest != self.probe.digests[name]]
         for name in sorted(self.plain.changed_since(self.probe, suspects)) if suspects else ():
             return f"{faults.function_label(name)} has changed since the solve began"
-        self.compilation.has_agreed = True
+        self._has_agreed = True
         return None
 
     def differences(self, x: Vector, params: Sequence[Tensor], plain: Values) -> dict[str, str]:
@@ -136,7 +145,7 @@ class Capture:
 
     def is_intact(self) -> bool:
         """Whether the evaluator still computes what it did."""
-        self.compilation.get().forget()
+        self.compilation.forget()
         live = self._live()
         return not live or not self.plain.changed_since(self.probe, live)
 
@@ -174,18 +183,18 @@ class Model:
         self._branches: dict[str, str] = {}  # those that no trial showed, and an evaluation did
         self._seconds = self._reported_seconds = 0.0
         # The captures of the present Python state, the latest last. They differ in their assumptions about params.
-        self._kept: list[tuple[Capture, Engines]] = []
+        self._kept: list[tuple[Capture, Compilation]] = []
         self.capture: Capture
         self.recapture(params)
 
     @property
     def engine(self) -> Engine:
-        return self.capture.built.engine
+        return self.capture.compilation.engine
 
     @property
     def setup_seconds(self) -> float:
         """All time spent so far on capturing and compiling."""
-        return self._seconds + sum(engines.built.engine.build_seconds for _, engines in self._kept)
+        return self._seconds + sum(compilation.engine.build_seconds for _, compilation in self._kept)
 
     def claim_setup_seconds(self) -> float:
         """The part of `setup_seconds` that no result has reported yet."""
@@ -231,11 +240,10 @@ class Model:
             changed = probe.changes(now)
             if not (changed | probe.unsteady).isdisjoint(recording.captured):
                 return self.recapture(params)
-            engines = capture.compilation.get()
-            engines.forget()
-            if changed:  # eager functions need no new code, but they are no longer the same problem
-                self.capture = replace(capture, probe=replace(now, unsteady=probe.unsteady))
-                self._kept = [(self.capture if own is engines else other, own) for other, own in self._kept]
+            capture.compilation.forget()
+            if changed:
+                self.capture = capture.after_changes_in(changed, now)
+                self._kept = [(self.capture if other is capture else other, own) for other, own in self._kept]
             return self.capture
 
     def recapture(self, params: Sequence[Tensor]) -> Capture:
@@ -243,21 +251,20 @@ class Model:
             self.capture = self._add(params, [])
             return self.capture
 
-    def _add(self, params: Sequence[Tensor], keeping: list[tuple[Capture, Engines]]) -> Capture:
+    def _add(self, params: Sequence[Tensor], keeping: list[tuple[Capture, Compilation]]) -> Capture:
         started, earlier = time.perf_counter(), self.setup_seconds
         with outside_inference():
-            capture, engines = process.holding([process.NO_COLLECTIONS], self._capture, params)
-        engines.forget()
-        self._kept, self._seconds = [*keeping, (capture, engines)], 0.0
+            capture, compilation = process.holding([process.NO_COLLECTIONS], self._capture, params)
+        compilation.forget()
+        self._kept, self._seconds = [*keeping, (capture, compilation)], 0.0
         self._seconds = earlier + time.perf_counter() - started - self.setup_seconds
         return capture
 
-    def _capture(self, params: Sequence[Tensor]) -> tuple[Capture, Engines]:
+    def _capture(self, params: Sequence[Tensor]) -> tuple[Capture, Compilation]:
         users = [UserFunction(name, function) for name, function in self._functions.items()]
         plain, point = PlainFunctions(users, self._leaves), self._leaves(self._start)
         eager = dict.fromkeys(self._functions, "") if self._route == "eager" else {}
-        built = build(users, for_sharing(point), for_sharing(params), eager, self._branches)
-        recording = built.recording
+        recording, engine = build(users, for_sharing(point), for_sharing(params), eager, self._branches)
         known: Known = {}
         any_params = not recording.not_compiled and not any(found.assumptions for found in recording.captured.values())
         generic = plain.generic_probe(self._start, self._bounds, params, known, any_params)
@@ -271,13 +278,8 @@ class Model:
             probe = plain.repeated(probe, known)
         near = partial(_near, self._leaves, self._bounds, generic)
         on_branch = partial(_note_branch, self._branches, near)
-
-        def assembled(built: Build) -> tuple[Capture, Engines]:
-            engines, shapes = Engines(built, plain, on_branch), {n: r.shape for n, r in built.recording.results.items()}
-            compilation, assumptions = Compilation(engines, on_branch), Assumptions(built.recording, params)
-            return Capture(compilation, plain, self._start, probe, shapes, assumptions, weakref.ref(self)), engines
-
-        capture, engines = assembled(built)
+        compilation = Compilation(recording, engine, plain, on_branch)
+        capture = Capture(self, compilation, self._start, params, probe)
         wrong: dict[str, str] = {}
         for run in [generic] if generic.x is probe.x else [generic, probe]:
             wrong |= capture.differences(run.x, run.params, _only(run.values, recording.captured))
@@ -285,9 +287,11 @@ class Model:
             probe = probe if is_repeated else plain.repeated(probe, known)
             reason = "its recording gives other values than it does, so some value must leave PyTorch unseen"
             eager = recording.eager | dict.fromkeys(wrong, reason)
-            capture, engines = assembled(build(users, for_sharing(point), for_sharing(params), eager, self._branches))
+            recording, engine = build(users, for_sharing(point), for_sharing(params), eager, self._branches)
+            compilation = Compilation(recording, engine, plain, on_branch)
+            capture = Capture(self, compilation, self._start, params, probe)
         self._check(capture, near)
-        return capture, engines
+        return capture, compilation
 
     def _check(self, capture: Capture, near: Near) -> None:
         """Test the derivatives that autograd supplies, announce or refuse the eager engine, and give other warnings."""

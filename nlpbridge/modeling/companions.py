@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,17 +9,9 @@ from torch import Tensor
 
 from nlpbridge.errors import PerformanceWarning
 from nlpbridge.functions.function_mode import Function
-from nlpbridge.model.guards import Engines
-from nlpbridge.model.model import Capture, Compilation, Model
+from nlpbridge.model.model import Capture, Model
 from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.nlp import Vector
-
-Sources = tuple[str, ...]
-
-_CAPTURES: weakref.WeakKeyDictionary[Compilation, dict[Sources, tuple[object, Capture]]] = weakref.WeakKeyDictionary()
-# A companion's native code lives as long as the problem's own, and not as long as the results.
-_MODELS: weakref.WeakKeyDictionary[Engines, dict[Sources, Model]] = weakref.WeakKeyDictionary()
-_LOCK = threading.RLock()
 
 
 class RowsModel(Model):
@@ -37,29 +27,24 @@ class RowsModel(Model):
 def companion(
     capture: Capture,
     rows: Mapping[str, Function],
-    sources: Sources,
+    sources: tuple[str, ...],
     bounds: tuple[Vector, Vector],
     params: Sequence[Tensor],
     engine: str,
 ) -> Capture:
-    """A capture of `rows`, which are the problem's functions `sources`, or parts of them, as `capture` has those.
+    """A capture of `rows`, which are the functions of `capture` that `sources` names, or parts of those."""
 
-    It is made once, by the first call, which must find the Python state as `capture` did.
-    """
-    # An eager function changes without a new compilation, and its residuals may then differ in number.
-    eager = [name for name in sources if name in capture.recording.not_compiled]
-    state = [(capture.probe.digests[name], capture.probe.values[name].tobytes()) for name in eager]
-    with _LOCK:
-        known = _CAPTURES.setdefault(capture.compilation, {})
-        if sources not in known or known[sources][0] != state:
-            # The problem's own model may have met a branch during a solve, which a new one would not know of.
-            made = RowsModel(rows, capture.plain.leaves, capture.start, bounds, params, "eager" if eager else engine)
-            _MODELS.setdefault(capture.compilation.get(), {})[sources] = made
-            known[sources] = state, made.capture
-        found = known[sources][1]
+    def make() -> Capture:
+        # The problem's own model may have met a branch during a solve, which a new one would not know of.
+        route = engine if capture.recording.not_compiled.keys().isdisjoint(sources) else "eager"
+        made = RowsModel(rows, capture.plain.leaves, capture.start, bounds, params, route)
+        capture.compilation.kept_alive[sources] = made  # so that a result does not keep its native code
+        return made.capture
+
+    found = capture.derived(sources, "rows", make)
     if (model := found.model()) is not None:
         found = model.for_params(params)
-    found.compilation.get().forget()
+    found.compilation.forget()
     return found
 
 

@@ -233,7 +233,7 @@ def test_a_result_does_not_keep_the_residuals_native_code():
     problem = nb.LeastSquares(lambda x: x - DATA, 0.0)
     result = problem.solve()
     rows = problem._definition.fit.capture_residuals(problem._model.capture, [])
-    engine = weakref.ref(rows.built.engine)
+    engine = weakref.ref(rows.compilation.engine)
     del problem
     gc.collect()
     assert engine() is None

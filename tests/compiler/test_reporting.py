@@ -59,22 +59,22 @@ def test_a_graph_prints_its_nodes():
 
 
 def test_large_forms_print_briefly_and_say_what_is_left_out():
-    built = compiled(recurrence, 500, torch.exp)
-    results = list(built.recording.results.values())
+    recording, engine = compiled(recurrence, 500, torch.exp)
+    results = list(recording.results.values())
     scalars, _ = scalarize(partition.partition(results, []), results, 500, 0)
-    for text in (format_graph(built.recording.results), repr(scalars), repr(built.engine.program)):
+    for text in (format_graph(recording.results), repr(scalars), repr(engine.program)):
         assert re.search(r"\.\.\. and [\d,]+ more$", text)
         assert len(text.splitlines()) < 3 * reporting.MAX_LINES
 
 
 def test_a_program_prints_a_stage_in_place_of_its_results():
-    lines = str(compiled(torch.lgamma, 2).engine.program).splitlines()
+    lines = str(compiled(torch.lgamma, 2)[1].program).splitlines()
     assert re.fullmatch(r"  stage at level 1 fills v\[2:4\]: 1 node \(opaque .*lgamma.*\)", lines[2])
     assert lines[3:] == ["linear forms", "  f = v[2] + v[3]", "  g[0] = v[0]"]
 
 
 def test_a_derivative_is_logged_once_when_it_is_built(caplog):
-    engine = compiled(torch.sin, 20, lambda x: x.square().sum().log()).engine
+    _, engine = compiled(torch.sin, 20, lambda x: x.square().sum().log())
     with caplog.at_level(logging.DEBUG, "nlpbridge"):
         engine.structure("jacobian")
         engine.structure("jacobian")
@@ -106,12 +106,12 @@ def test_a_slower_route_is_logged_with_its_reason(objective, n, limit, reason, c
     if limit:
         monkeypatch.setattr(*limit, 0)
     with caplog.at_level(logging.DEBUG, "nlpbridge"):
-        compiled(objective, n).engine.callback("gradient")
+        compiled(objective, n)[1].callback("gradient")
     assert any(re.match(f"slower route: .*{reason}", message) for message in caplog.messages), caplog.text
 
 
 def test_a_log_that_is_off_computes_no_summary(caplog):
     with caplog.at_level(logging.INFO, "nlpbridge"):
         reporting.PassLog(logging.getLogger("nlpbridge.compiler")).done("a pass", pytest.fail)
-        compiled(torch.lgamma, 2).engine.structure("jacobian")
+        compiled(torch.lgamma, 2)[1].structure("jacobian")
     assert not caplog.records

@@ -21,7 +21,7 @@ def entries(problem):
 
 
 def program_of(problem):
-    return problem._model.engine._program
+    return problem._model.engine.program
 
 
 def network(*sizes):

@@ -62,7 +62,7 @@ class Engine:
         self.n, self.m = program.n, program.m
         self.lock = threading.RLock()
         self.build_seconds = 0.0
-        self._program, self._native_params = program, native_params
+        self.program, self.stages, self._native_params = program, [stage for stage, _ in stages], native_params
         self._values = np.zeros(program.n_slots)
         self._values[program.n_stored] = 1.0
         self._tables = [Tables(element_set, self._values) for element_set in program.element_sets]
@@ -83,10 +83,6 @@ class Engine:
         self._callbacks: dict[str, Callback] = {}
         self._native: dict[bool, NativeFunctions] = {}
         self._run = runtime().run_job
-
-    @property
-    def program(self) -> Program:
-        return self._program
 
     def evaluate(self, name: str, params: Params, x: Vector, out: Vector | None) -> Vector:
         callback = self._callbacks.get(name) or self.callback(name)
@@ -170,11 +166,11 @@ class Engine:
 
     @cached_property
     def _first_order(self) -> FirstOrder:
-        return FirstOrder(self._program, self._tables, self._links)
+        return FirstOrder(self.program, self._tables, self._links)
 
     @cached_property
     def _linear_rows(self) -> Mask:
-        return self._timed(lambda: ~self._first_order.nonlinear()[self._program.n_stored + 1 :])
+        return self._timed(lambda: ~self._first_order.nonlinear()[self.program.n_stored + 1 :])
 
     @cached_property
     def _is_quadratic(self) -> bool:
@@ -226,7 +222,7 @@ class Engine:
         return Callback(size, job, plan, users, partials, structure)
 
     def _outputs(self, rows: slice, users: int) -> Callback:
-        matrix = self._program.forms[len(self._program.levels) :][rows]
+        matrix = self.program.forms[len(self.program.levels) :][rows]
         exports = [link.export for link in self._links if link.users & users]
         return self._finish(matrix.shape[0], Plan([*exports, csr_product(None, matrix, self._values)]), users, False)
 

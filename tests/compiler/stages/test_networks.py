@@ -23,7 +23,7 @@ def fixed(*layers):
 
 
 def stages_of(problem):
-    return [(own.height, own.width) for own in problem._instance.model.capture.built.stages]
+    return [(own.height, own.width) for own in problem._instance.model.capture.compilation.engine.stages]
 
 
 def normalised(norm, width=160):

@@ -21,7 +21,7 @@ N = 33
 
 
 def kinds_of(problem):
-    return {node.kind for node in toposort(problem._instance.model.capture.built.recording.results.values())}
+    return {node.kind for node in toposort(problem._instance.model.capture.recording.results.values())}
 
 
 @pytest.mark.parametrize("route", ["staged", "swept"])

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.ir.graph import Node
-from nlpbridge.compiler.lowering.partition import Region
+from nlpbridge.compiler.ir.graph import Kind, Node
+from nlpbridge.compiler.lowering.partition import LEAVES, Region
 from nlpbridge.compiler.stages.dense.formula import fused_nodes, magnitudes
 from nlpbridge.compiler.stages.dense.ops import DenseOp, make_op
 from nlpbridge.compiler.stages.dense.point import FactorCache, PointCache
+from nlpbridge.compiler.stages.stage import Params
 from nlpbridge.nlp import Indices
 
 
@@ -55,10 +56,7 @@ class Operations:
         return np.flatnonzero(np.repeat([node in reached for node in inputs], [node.size for node in inputs]))
 
     def forward(self, inputs: dict[Node, Tensor], factors: FactorCache, strong_zeros: bool = False) -> PointCache:
-        point = PointCache(self._constants | inputs, strong_zeros, factors)
-        for op in self.ops:
-            point.values[op.node] = op.forward(point)
-        return point
+        return _forward(self.ops, PointCache(self._constants | inputs, strong_zeros, factors))
 
     def backward(self, point: PointCache, seed: Tensor, keep: bool) -> dict[Node, Tensor]:
         """The adjoints of the inputs; with `keep`, of every operation."""
@@ -69,3 +67,24 @@ class Operations:
             for operand, part in op.backward(point, adjoints[op.node] if keep else adjoints.pop(op.node)):
                 adjoints[operand] = adjoints[operand] + part if operand in adjoints else part
         return adjoints
+
+
+def replay(
+    nodes: Sequence[Node], leaves: Mapping[Kind, Params], device: torch.device
+) -> tuple[list[DenseOp], PointCache]:
+    """Evaluate nodes, given in order, outside any stage. None is fused, so each has an operation and a value."""
+    ops = [make_op(node, device, set()) for node in nodes if node.kind not in LEAVES]
+    values = {
+        node: (node.tensor() if node.is_constant else leaves[node.kind][node.data, node.shape]).to(
+            device, torch.float64
+        )
+        for node in nodes
+        if node.kind in LEAVES
+    }
+    return ops, _forward(ops, PointCache(values))
+
+
+def _forward(ops: Sequence[DenseOp], point: PointCache) -> PointCache:
+    for op in ops:
+        point.values[op.node] = op.forward(point)
+    return point

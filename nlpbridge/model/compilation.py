@@ -1,0 +1,85 @@
+"""A recording as native code: its engine, and a second one that stands in at points where a guard fails."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
+
+import numpy as np
+from torch import Tensor
+
+from nlpbridge.compiler.pipeline import Recording, with_eager
+from nlpbridge.compiler.runtime.engine import Engine
+from nlpbridge.errors import ModelError
+from nlpbridge.functions.plain_run import PlainFunctions
+from nlpbridge.functions.user import UserFunction
+from nlpbridge.model.common_patterns import CommonPatterns
+from nlpbridge.nlp import Structure, Vector
+from nlpbridge.pytorch import faults
+from nlpbridge.pytorch.torch_internals import outside_inference
+
+logger = logging.getLogger(__name__)
+
+
+class Compilation:
+    """`on_branch` is called for a function that turns out to branch, though its other side had seemed only to raise."""
+
+    def __init__(
+        self, recording: Recording, engine: Engine, plain: PlainFunctions, on_branch: Callable[[UserFunction], None]
+    ) -> None:
+        self.recording, self.engine, self.plain, self.on_branch = recording, engine, plain, on_branch
+        sizes = [node.size for node in recording.results.values()]
+        ends = dict(zip(recording.results, accumulate(sizes), strict=True))
+        # The objective counts as row -1.
+        self.guarded_rows = {
+            name: slice(ends[name] - 1 - found.value.size, ends[name] - 1)
+            for name, found in recording.captured.items()
+            if found.has_guards and found.value.size
+        }
+        self.branching = [name for name in self.guarded_rows if recording.captured[name].branch]
+        self.patterns = CommonPatterns(engine, [self.guarded_rows[name] for name in self.branching])
+        self.kept_alive: dict[Hashable, object] = {}  # other native code, which is to be freed along with this
+        self._eager = set(self.branching)
+        self._fallback: Engine | None = None
+        self._branching_users = [user for user in plain.users if user.name in self._eager]
+
+    def forget(self) -> None:
+        for engine in (self.engine, self._fallback):
+            if engine is not None:
+                engine.forget()
+
+    def fallback(self, failed: Sequence[str], x: Vector, params: Sequence[Tensor]) -> Engine | None:
+        """The engine for a point at which these functions' compiled values are NaN; None if their true values are."""
+        with self.engine.lock, outside_inference():
+            for user in self.plain.users:
+                if user.name in failed and user.name not in self._eager:
+                    user.needs.expect_any_branch(user.name)
+                    if not np.isnan(self.plain.values(x, params, [user.name])[user.name]).all():
+                        self.on_branch(user)
+                        self._fallback = None
+                        self._eager.add(user.name)
+            if self._eager.isdisjoint(failed):
+                return None
+            if self._fallback is None:
+                logger.debug("slower route: the eager engine serves %s where a guard fails", ", ".join(self._eager))
+                self._fallback = with_eager(self.recording, self._eager)
+            return self._fallback
+
+    def pattern(self, name: str) -> Structure:
+        """The pattern of the "jacobian" or the "hessian" that covers both engines."""
+        found = self.patterns.of(name)
+        for user in self._branching_users if name == "hessian" else ():
+            user.gradcheck(2)
+        return found
+
+    def placed(self, name: str, engine: Engine, values: Vector, out: Vector | None) -> Vector:
+        """One engine's entries of the Jacobian or the Hessian, in the common pattern."""
+        placed = self.patterns.placed(name, engine, values, out)
+        if placed is None:
+            culprits = " or ".join(map(faults.function_label, sorted(self._eager.difference(self.branching))))
+            raise ModelError(
+                f"At this point {culprits} takes a branch that seemed only to raise, and its derivatives there do "
+                "not fit the sparsity pattern. Solve again, or call refresh(), for a pattern that covers it."
+            )
+        return placed

@@ -3,8 +3,8 @@
     total = direct(add_up)
     total(values, values.size)
 
-Asking Python for an array's address takes longer than that. So native code reads the arguments itself, from the fields
-that Python's and NumPy's C interfaces lay down. It holds the GIL, so one table of arguments serves every thread.
+Asking Python for an array's address takes longer than that, so native code reads the arguments itself
+(python_objects.py). It holds the GIL, so one table of arguments serves every thread.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, ParamSpec
 import numpy as np
 
 from nlpbridge.jit.interpreted import has_source
-from nlpbridge.jit.routines import Table, c_functions, entry_address
-from nlpbridge.jit.subset import ARRAY_TYPES, Longs, Routine, call_address, is_record, parameters, record_at
-from nlpbridge.jit.trampoline import CONTIGUOUS_AND_ALIGNED, HEADER_BYTES, TYPE_OFFSET
+from nlpbridge.jit.python_objects import CONTIGUOUS_AND_ALIGNED, data_of, dtype_of, is_vector, type_of
+from nlpbridge.jit.routines import Table, c_address, c_functions, entry_address
+from nlpbridge.jit.subset import ARRAY_TYPES, Longs, Routine, call_address, is_record, parameters
 
 Arguments = ParamSpec("Arguments")
 
@@ -50,7 +50,7 @@ def _caller(routine: Routine) -> Callable[[tuple[Any, ...]], int]:
         return in_python
     kinds = list(parameters(routine).values())
     expected = np.array([(TUPLE, id(tuple), len(kinds)), *(row for kind in kinds for row in _expected(kind))], np.int64)
-    functions = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in _PYTHON_FUNCTIONS]
+    functions = [c_address(getattr(ctypes.pythonapi, name)) for name in _PYTHON_FUNCTIONS]
     forms, types, details = expected.T.copy()
     table, counts = np.zeros(len(expected), np.int64), np.zeros(2, np.int64)
     signature = Table(_Signature(entry_address(routine, "scalar"), forms, types, details, table, counts, *functions))
@@ -102,22 +102,6 @@ class _Signature(NamedTuple):
     as_int: int
 
 
-class _Word(NamedTuple):
-    value: int
-
-
-class _Array(NamedTuple):
-    """NumPy's array struct after the object's header. `axes` and `flags` fill only the lower half of their words."""
-
-    data: int
-    axes: int
-    shape: int
-    strides: int
-    base: int
-    dtype: int
-    flags: int
-
-
 def _enter(s: _Signature, arguments: int) -> int:
     s.counts[0] = s.counts[1] = 0
     return call_address(s.entry, s.table, 0, 0, 0) if _read(s, arguments) else MISFIT
@@ -125,7 +109,7 @@ def _enter(s: _Signature, arguments: int) -> int:
 
 def _read(s: _Signature, value: int) -> int:
     """Put the Python object at this address into the table. Returns whether it is what the routine takes."""
-    at, own_type = s.counts[0], record_at(_Word, value + TYPE_OFFSET).value
+    at, own_type = s.counts[0], type_of(value)
     s.counts[0] += 1
     if own_type != s.types[at] and not call_address(s.is_subtype, own_type, s.types[at]) & 1:
         return 0
@@ -134,13 +118,8 @@ def _read(s: _Signature, value: int) -> int:
         for k in range(s.details[at]):
             fits = fits and _read(s, call_address(s.tuple_item, value, k))
         return fits
-    if s.forms[at] == ARRAY:
-        array = record_at(_Array, value + HEADER_BYTES)
-        is_vector = array.axes & 0xFFFFFFFF == 1 and array.flags & CONTIGUOUS_AND_ALIGNED == CONTIGUOUS_AND_ALIGNED
-        if not is_vector or array.dtype != s.details[at]:
-            return 0
-    # A float's bits, like an array's address, come first after the header.
-    word = call_address(s.as_int, value) if s.forms[at] == INT else record_at(_Word, value + HEADER_BYTES).value
-    s.table[s.counts[1]] = word
+    if s.forms[at] == ARRAY and not (is_vector(value, CONTIGUOUS_AND_ALIGNED) and dtype_of(value) == s.details[at]):
+        return 0
+    s.table[s.counts[1]] = call_address(s.as_int, value) if s.forms[at] == INT else data_of(value)
     s.counts[1] += 1
     return 1

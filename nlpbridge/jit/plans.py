@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nlpbridge.jit.routines import argument_table, entry_address
+from nlpbridge.jit.routines import Table, argument_table, entry_address
 from nlpbridge.jit.subset import Longs, Routine
-from nlpbridge.jit.trampoline import runtime
+from nlpbridge.jit.trampoline import JobTable, runtime
 from nlpbridge.nlp import Vector
 
 
@@ -83,8 +83,8 @@ class Job:
         calls = chained([*shared, *own])
         self._owners = calls, point, progress
         counts = len(calls.table), sum(len(part.table) for part in shared)
-        words = point.ctypes.data, len(point), size, progress.ctypes.data, calls.table.ctypes.data, *counts
-        self.words = np.array(words, np.int64)
+        table = JobTable(point.ctypes.data, len(point), size, progress, calls.table.ctypes.data, *counts)
+        self.words = Table(table).words
 
 
 def check_indices(indices: np.ndarray, length: int) -> None:

@@ -55,6 +55,11 @@ def _interpreted_functions(*routines: Routine) -> dict[Routine, int]:
     return {routine: interpreted.c_function(routine) for routine in routines}
 
 
+def c_address(function: Any) -> int:
+    """The address of a ctypes function, for `call_address`."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 def are_compiled(*routines: Routine) -> bool:
     """Whether `c_functions` would find them in this process or in the cache."""
     return routines in _exported or is_cached(_exported_assembly(*routines), "scalar")
@@ -98,8 +103,8 @@ class Table:
     """A named tuple as native code reads it. The arrays stay alive as long as this does."""
 
     def __init__(self, record: tuple[Any, ...]) -> None:
-        self._record, self._words = record, np.array(_encode(type(record), record), np.int64)
-        self.address: int = self._words.ctypes.data
+        self._record, self.words = record, np.array(_encode(type(record), record), np.int64)
+        self.address: int = self.words.ctypes.data
 
 
 def _encode(kind: Any, value: Any) -> list[int]:

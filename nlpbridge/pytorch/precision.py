@@ -167,10 +167,7 @@ class Precision:
                     found = dtype if dtype in WIDER else found
         return (asked[0] if asked[0] in WIDER else None) if asked else found
 
-    def note_narrow(self, result: Any, dtype: torch.dtype | None) -> None:
-        if dtype is None:
-            self.narrow.pop(id(result), None)
-            return
+    def note_narrow(self, result: Any, dtype: torch.dtype) -> None:
         for tensor in tensors_in([result]):
             if tensor.dtype in _WIDE:
                 plain = torch.complex64 if tensor.is_complex() else dtype.to_real()

@@ -57,11 +57,8 @@ class _Blocks:
 
 
 def _labels(node: Node, args: list[Indices], blocks: _Blocks) -> Indices:
-    if node.kind is Kind.VIEW:
-        return views.strided(np.ascontiguousarray(args[0]), node.shape, node.data)
-    if node.kind is Kind.GATHER:
-        joined = np.concatenate([arg.reshape(-1) for arg in args])
-        return joined[views.joined_positions(node.args, node.data)].reshape(node.shape)
+    if node.kind in (Kind.VIEW, Kind.GATHER):
+        return views.rearranged(node, args)
     if node.kind is Kind.SPARSE:
         entries, found = node.data.tocoo(), np.full(node.shape, NONE)
         np.maximum.at(found, entries.row, args[0][entries.col])

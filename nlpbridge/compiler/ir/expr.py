@@ -189,6 +189,11 @@ def factors_of(expr: Expr) -> tuple[Expr, ...]:
     return expr.args if expr.op == "mul" else expr.args[:1] if expr.op == "div" else ()
 
 
+def has_strong_zeros(roots: Iterable[Expr]) -> bool:
+    """Whether a `where` or the like ignores an operand at some points."""
+    return any(expr.args and OPERATORS[expr.op].has_strong_zeros for expr in toposort_exprs(roots))
+
+
 def is_steep(roots: Iterable[Expr]) -> bool:
     """Whether a first or second derivative may be infinite where the value is finite, as a square root's is."""
 

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from nlpbridge.compiler.ir.expr import SYMBOL, Expr, Pool, has_fixed_factor, toposort_exprs
-from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.ir.reporting import listing
 from nlpbridge.compiler.lowering.elements import ACTIVE_INPUT, PASSIVE_INPUT, TERM_TOKEN
 from nlpbridge.compiler.lowering.scalar_graph import ARITY, NAMES
@@ -56,9 +55,6 @@ class ElementSet:
 
     def term_slot(self, term: int) -> int:
         return self.first_slot + term * self.stride
-
-    def has_strong_zeros(self) -> bool:
-        return any(expr.args and OPERATORS[expr.op].has_strong_zeros for expr in toposort_exprs(self.terms))
 
     def has_param_factor(self) -> bool:
         """Whether a term has a factor that does not vary, yet is not known either, and so may be zero."""

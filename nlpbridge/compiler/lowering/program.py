@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from nlpbridge.compiler.ir.expr import is_steep
+from nlpbridge.compiler.ir.expr import has_strong_zeros, is_steep
 from nlpbridge.compiler.ir.reporting import MAX_LINES, listing
 from nlpbridge.compiler.lowering.cuts import Cuts
 from nlpbridge.compiler.lowering.element_sets import ElementSet
@@ -66,7 +66,9 @@ class Program:
         """Whether a `where` or the like may ignore a defined variable, whose NaN must then stay out of derivatives."""
         if len(self.levels) and self.with_zero_factors:
             return True
-        return any(each.has_strong_zeros() and (each.inputs >= self.first_defined).any() for each in self.element_sets)
+        return any(
+            has_strong_zeros(each.terms) and (each.inputs >= self.first_defined).any() for each in self.element_sets
+        )
 
     @cached_property
     def with_zero_factors(self) -> set[ElementSet]:

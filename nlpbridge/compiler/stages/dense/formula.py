@@ -12,7 +12,16 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.autodiff.symbolic import Calculus
-from nlpbridge.compiler.ir.expr import NUMBER, SYMBOL, Expr, Pool, has_fixed_factor, is_steep, toposort_exprs
+from nlpbridge.compiler.ir.expr import (
+    NUMBER,
+    SYMBOL,
+    Expr,
+    Pool,
+    has_fixed_factor,
+    has_strong_zeros,
+    is_steep,
+    toposort_exprs,
+)
 from nlpbridge.compiler.ir.graph import Kind, Node, toposort
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.partition import Region
@@ -64,9 +73,7 @@ class Formula:
         active, fixed = ([exprs[x] for x in self.operands if x.active is side] for side in (True, False))
         self.is_steep, self.has_fixed_factor = is_steep([self.value]), has_fixed_factor([self.value], active, fixed)
         self._calculus = Calculus(active, zero_factors=self.is_steep)
-        self.strong_zeros = any(
-            expr.args and OPERATORS[expr.op].has_strong_zeros for expr in toposort_exprs([self.value])
-        )
+        self.strong_zeros = has_strong_zeros([self.value])
         self._numbers: dict[Expr, Tensor] = {}
 
     @cached_property

@@ -14,13 +14,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
 from nlpbridge.compiler.stages.factors import LU, Cholesky, Inverse, Triangle, identities_like
+from nlpbridge.pytorch.determinants import Expansion, by_singular_values
 
 # A larger Cholesky factor is differentiated by halves, which takes a fifth of the multiplications but more calls.
 LARGEST_UNSPLIT = 96
@@ -156,28 +157,6 @@ def _cholesky_adjoint(lower: Tensor, adjoint: Tensor) -> Tensor:
     return torch.cat([top, torch.cat([of_below, of_last], -1)], -2)
 
 
-class Expansion(NamedTuple):
-    """A function of A to second order, in F = P dA Q, where P A Q is diagonal.
-
-    The second derivative is Σ cᵢⱼ (Fᵢᵢ F'ⱼⱼ - Fᵢⱼ F'ⱼᵢ) for a determinant, and -Σ Fᵢⱼ F'ⱼᵢ for its logarithm.
-    """
-
-    left: Tensor  # P
-    right: Tensor | None = None  # Q, unless it is the identity
-    pairs: Tensor | None = None  # a determinant's c
-
-    def turned(self, change: Tensor) -> Tensor:
-        return self.left @ change if self.right is None else self.left @ change @ self.right
-
-    def turned_back(self, adjoint: Tensor) -> Tensor:
-        return self.left.mT @ adjoint if self.right is None else self.left.mT @ adjoint @ self.right.mT
-
-    def hessian_times(self, turned: Tensor) -> Tensor:
-        if self.pairs is None:
-            return -turned.mT
-        return (self.pairs * turned.diagonal(0, -2, -1)[..., None, :]).sum(-1).diag_embed() - self.pairs * turned.mT
-
-
 class LogDeterminantRule(MatrixRule):
     def __init__(self, factors: LU) -> None:
         self._factors = factors
@@ -226,22 +205,4 @@ class DeterminantRule(LogDeterminantRule):
 
     @cached_property
     def _by_singular_values(self) -> tuple[Tensor, Expansion]:
-        """The gradient and the expansion, from products of all singular values but one or two. Nothing divides by one.
-
-        Rows and columns are scaled first, so that their units do not matter. Logarithms keep the products in range.
-        """
-        scaled, sizes = self._matrices.nan_to_num(0, 0, 0), []
-        for axis in (2, 1):
-            largest = scaled.abs().amax(axis, keepdim=True)
-            sizes.append(largest.masked_fill(largest == 0, 1.0))
-            scaled = scaled / sizes[-1]
-        left, values, right = torch.linalg.svd(scaled)
-        sign = LU(left @ right).sign[:, None, None] + 0 * self._matrices.sum((1, 2), keepdim=True)  # NaN stays NaN
-        scale = (sizes[0].log() + sizes[1].mT.log()).sum(1, keepdim=True)
-        is_own = torch.eye(values.shape[1], dtype=torch.bool, device=values.device)
-        others = torch.where(is_own, 0.0, values.log()[:, None])
-        before, after = (torch.nn.functional.pad(each, (1, -1)).cumsum(2) for each in (others, others.flip(2)))
-        singles = sign * (scale + others.sum(2, keepdim=True)).exp()
-        pairs = torch.where(is_own, 0.0, sign * (scale + before + after.flip(2)).exp())
-        expansion = Expansion((left / sizes[0]).mT, (right / sizes[1]).mT, pairs)
-        return expansion.turned_back(torch.where(is_own, singles, 0.0)), expansion
+        return by_singular_values(self._matrices)

@@ -97,7 +97,7 @@ class Problem:
 
     @property
     def _evaluator(self) -> Evaluator:
-        """The flat view's: on the latest capture, with the params as they were read since the last solve or refresh."""
+        """The flat view's evaluator, on the latest capture. The params are read once after each solve or refresh."""
         return self._flat_view[2]
 
     @property

@@ -27,12 +27,12 @@ WIDENING = 8
 CALL_COST, PASSIVE_CALL_COST, ENTRY_COST = 300_000, 60_000, 10
 # A cost under this is not worth a warning, whatever its share.
 NOTICEABLE = 5_000_000
-_FIXED_POINT = ("FixedPoint", "InverseProduct")  # its Functions, whose blocks are those of its step
+_FIXED_POINT = ("FixedPoint", "InverseProduct")  # `fixed_point`'s Functions, whose blocks are those of the step
 SWEEPS = 4  # over the rest of the function, for its value and derivatives
 
 
 class Cliff(NamedTuple):
-    """It reads as the rest of a sentence whose subject is the function."""
+    """A warning about one line. `words` completes a sentence whose subject is the function."""
 
     line: Line
     words: str
@@ -42,7 +42,7 @@ class Cliff(NamedTuple):
 
 
 def _has_no_rule(node: Node) -> bool:
-    """A subclass of Opaque has a stage of its own."""
+    """Whether autograd differentiates it. A subclass of Opaque does not count, since it has a stage of its own."""
     return node.kind is Kind.OPAQUE and type(node.data) is Opaque
 
 

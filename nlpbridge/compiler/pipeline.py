@@ -32,7 +32,7 @@ from nlpbridge.compiler.lowering.splitting import split_costly_types
 from nlpbridge.compiler.runtime.engine import CONSTRAINTS, OBJECTIVE, Engine
 from nlpbridge.compiler.stages import transfer
 from nlpbridge.compiler.stages.eager import EagerStage
-from nlpbridge.compiler.stages.stage import Params, Stage
+from nlpbridge.compiler.stages.stage import ParamLeaves, Stage
 from nlpbridge.errors import ModelError, counted
 from nlpbridge.functions.user import UserFunction
 from nlpbridge.pytorch import faults
@@ -54,7 +54,7 @@ class Recording(NamedTuple):
 
     @property
     def not_compiled(self) -> dict[str, str]:
-        """With the reason, the functions that have the eager engine's pattern. One that branches is compiled too."""
+        """The functions with a dense pattern, and why: the eager ones, and those compiled along one branch only."""
         return self.eager | {name: found.branch for name, found in self.captured.items() if found.branch}
 
     def summary(self) -> str:
@@ -65,7 +65,7 @@ def _offsets(leaves: Sequence[Tensor]) -> list[int]:
     return list(accumulate((leaf.numel() for leaf in leaves), initial=0))[:-1]
 
 
-def params_by_node(params: Sequence[Tensor]) -> Params:
+def params_by_node(params: Sequence[Tensor]) -> ParamLeaves:
     """The params' leaves, by the offset and shape that identify their nodes."""
     return {(offset, leaf.shape): leaf for offset, leaf in zip(_offsets(params), params, strict=True)}
 

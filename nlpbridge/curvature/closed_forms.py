@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nlpbridge.curvature.losses import CustomLoss, Loss, LossFunction, OutputProduct
+from nlpbridge.curvature.losses import BatchLoss, CustomLoss, LossFunction, OutputProduct
 from nlpbridge.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
 
-class KnownLoss(Loss):
+class KnownLoss(BatchLoss):
     """One of torch's loss functions with its keyword options."""
 
     def __init__(self, function: Callable[..., Tensor], reduction: str, options: dict[str, Any]) -> None:
@@ -147,7 +147,7 @@ KNOWN: list[tuple[type[nn.Module], Callable[..., Tensor], type[KnownLoss], tuple
 ]
 
 
-def as_loss(loss: LossFunction, adopt: Callable[[Any], Any]) -> Loss:
+def as_loss(loss: LossFunction, adopt: Callable[[Any], Any]) -> BatchLoss:
     """The closed form of `loss` if there is one. `adopt` brings its weights to the model's device and dtype."""
     callee, keywords = (loss.func, loss.keywords) if isinstance(loss, partial) and not loss.args else (loss, {})
     for module, function, closed_form, understood in KNOWN:

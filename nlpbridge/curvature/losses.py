@@ -19,8 +19,8 @@ LossFunction = Callable[[Tensor, Tensor], Tensor]
 OutputProduct = Callable[[Tensor], Tensor]
 
 
-class Loss:
-    """What every loss can do by autograd. Subclasses put closed forms in its place."""
+class BatchLoss:
+    """A loss on one batch, with its curvature by autograd. Subclasses replace that by closed forms."""
 
     is_mean: bool
     strong_zeros = False  # see `run_corrected`
@@ -61,7 +61,7 @@ class Loss:
         return point, vjp([batch_sum], [point], [torch.ones_like(batch_sum)], create_graph)[0]
 
 
-class CustomLoss(Loss):
+class CustomLoss(BatchLoss):
     """Any function of outputs and targets. Whether it is a mean or a sum is inferred from its values."""
 
     def __init__(self, function: LossFunction) -> None:

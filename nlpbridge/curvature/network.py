@@ -69,7 +69,7 @@ class Network:
         check_derivatives("model", outputs, lambda at: self._forward(self.adopt(inputs), at), self.weights, order)
 
     def turns_to_strong_zeros(self, vectors: Tensor, products: Tensor) -> bool:
-        """Whether the products have a NaN that strong zeros might remove. If so, later passes have those."""
+        """Switch strong zeros on if the products have a NaN that they might remove. Returns whether it did."""
         if self.strong_zeros or not products.isnan().any() or not vectors.isfinite().all():
             return False
         self.strong_zeros = True

@@ -25,7 +25,7 @@ _ADVICE = (
 
 @dataclass(frozen=True)
 class DerivativeClaim:
-    """That `product(d)` is the derivative of `function` at `x` along `d`."""
+    """The claim that `product(d)` is the derivative of `function` at `x` along `d`."""
 
     function: Callable[[Vector], Vector]
     product: Callable[[Vector], Vector]
@@ -103,7 +103,7 @@ def derivative_findings(
 
 
 def _random_weights(problem: ProblemAtPoint, is_constant: Mask, rng: np.random.Generator) -> Vector:
-    """For the objective and each row, such that none hides the others in a sum. A constant row's size is noise."""
+    """Weights for the objective and rows, so that none hides another in a sum. A constant row's size is ignored."""
     sizes = np.append(problem.sizes.objective, problem.sizes.rows * ~is_constant)
     return rng.uniform(0.5, 1.0, sizes.size) / np.where(sizes > 0, sizes, 1.0)
 

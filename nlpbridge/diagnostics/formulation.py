@@ -22,7 +22,7 @@ Derivatives: TypeAlias = scipy.sparse.csr_array
 
 
 def largest(derivatives: Sequence[Derivatives], axis: int) -> Vector:
-    """The largest magnitude in each row (axis 1) or column (axis 0), over several points."""
+    """The largest absolute value in each row (axis 1) or column (axis 0), over several points."""
     return np.array([abs(matrix).max(axis=axis).toarray().reshape(-1) for matrix in derivatives]).max(axis=0)
 
 
@@ -45,7 +45,7 @@ def unused_variables(problem: ProblemAtPoint, everywhere: Sequence[Derivatives])
 def is_constant(
     problem: ProblemAtPoint, everywhere: Sequence[Derivatives], x: Vector, rng: np.random.Generator
 ) -> Mask:
-    """Per row. Finite differences at `x` tell noise from slopes that are tiny because of the row's units."""
+    """Which rows are constant. Finite differences at `x` tell noise from slopes that are tiny in the row's units."""
     changes = largest([matrix.multiply(problem.lengths).tocsr() for matrix in everywhere], 1)[1:]
     is_tiny = changes <= _NOISE
     if (is_tiny & (changes > 0)).any():

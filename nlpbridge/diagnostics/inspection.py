@@ -13,8 +13,8 @@ from nlpbridge.compiler.ir.graph import Kind, toposort
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.costs import scalar_cost
 from nlpbridge.compiler.lowering.partition import LEAVES
-from nlpbridge.model.findings import slower_route
 from nlpbridge.model.model import Capture
+from nlpbridge.model.notices import slower_route
 from nlpbridge.nlp import Vector
 from nlpbridge.pytorch import faults
 from nlpbridge.pytorch.torch_internals import outside_inference

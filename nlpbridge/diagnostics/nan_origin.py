@@ -144,7 +144,7 @@ class _Replay:
         return all(_is_finite(self._point.masked(adjoint, op.formula.evaluate(expr, self._point))) for expr in exprs)  # type: ignore[attr-defined]
 
 
-class _Reporter(AutogradMode):
+class _ReportingMode(AutogradMode):
     """Shows each call's name and tensor result to `report`."""
 
     def __init__(self, user: UserFunction, inputs: Sequence[Tensor], report: Callable[[str, Tensor], None]) -> None:
@@ -162,7 +162,7 @@ def run_reporting(
     user: UserFunction, variables: Sequence[Tensor], params: Sequence[Tensor], report: Callable[[str, Tensor], None]
 ) -> tuple[Tensor, list[Tensor]]:
     leaves = [leaf.detach().requires_grad_() for leaf in variables]
-    return run_with_autograd(_Reporter(user, leaves, report), user.function, leaves, params), leaves
+    return run_with_autograd(_ReportingMode(user, leaves, report), user.function, leaves, params), leaves
 
 
 def _eager_origin(user: UserFunction, variables: Sequence[Tensor], params: Sequence[Tensor]) -> NonFinite | None:

@@ -28,10 +28,10 @@ from nlpbridge.pytorch.arguments import Copies, lent
 from nlpbridge.pytorch.precision import ATOMS, is_wide, tensors_in
 from nlpbridge.pytorch.torch_internals import names
 
-# These cut the graph, or change how it is made.
+# Calls that cut autograd's graph, or change how it is recorded.
 ABOUT_THE_GRAPH = EXPORTS | names("item __float__ __complex__ detach detach_ data grad register_hook requires_grad_")
 ABOUT_THE_GRAPH |= {"__set__", torch_internals.SETS_GRAD_MODE}
-# These read no value of their tensor argument, or give one that has no derivative.
+# Calls whose result rightly has no graph: they use only a tensor's shape or dtype, or read its `.grad`.
 _NO_DERIVATIVE = names(
     "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor new "
     "new_empty_strided grad type_as to expand_as view_as reshape_as"
@@ -51,7 +51,7 @@ class AutogradMode(FastMode):
         self._wants_gradients = True
         self._run_marker = object()  # marks the storage of each constant that this run makes
         self.largest_tensor = 0  # the entries of the largest tensor that needs a gradient
-        self.watched: type | None = None  # a custom Function whose results are to be kept
+        self.watched: type | None = None  # a custom Function whose results are collected, for in_context.py
         self.watched_results: list[Tensor] = []
 
     @cached_property
@@ -60,13 +60,13 @@ class AutogradMode(FastMode):
 
     @cached_property
     def _depends(self) -> dict[Any, bool]:
-        """For the nodes of autograd's graph that have been looked at, whether an input lies behind each."""
+        """For each node of autograd's graph that has been visited, whether it was computed from an input."""
         return {tensor.grad_fn: True for tensor in self._inputs if tensor.grad_fn is not None}
 
     def take_fast_path(self) -> None:
-        """For one of many runs. Then `largest_tensor` misses most calls, and float32 weights are not in the graph."""
+        """Make a repeated run cheaper. `largest_tensor` then misses most calls, and float32 weights get no gradient."""
         self.precision.lasting = self.needs.wide_weights
-        if not self.needs.draws:  # they are made in the dtype that plain PyTorch would use
+        if not self.needs.draws:  # random draws need plain PyTorch's dtypes, which the fast path does not track
             self.use(_TABLE)
 
     def depends(self, value: Any) -> bool:
@@ -112,7 +112,7 @@ class AutogradMode(FastMode):
         return self._run_custom(function, partial(forward, *args, **kwargs))
 
     def _custom_arguments(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """The arguments, widened. The first call of a Function on varying ones is noted for its gradcheck."""
+        """The arguments in double precision. A Function's first call on varying ones also sets up its gradcheck."""
         args = args if is_wide(args) else self.precision.widen(args)
         if function in self._gradchecks:
             return args
@@ -127,7 +127,7 @@ class AutogradMode(FastMode):
         return args
 
     def _run_custom(self, function: type, call: Callable[[], Any]) -> Any:
-        """The Function's own backward pass answers for its derivative, so its forward pass may cut the graph."""
+        """Run a custom Function without following the graph: its own backward pass supplies the derivative."""
         table = self.table
         try:
             self.follows_graph = self.watches_forward = False
@@ -159,7 +159,7 @@ class AutogradMode(FastMode):
         return result
 
     def inspect_constant(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
-        """Refuse numbers that were computed from the inputs and have no graph. Otherwise, note who made them."""
+        """Refuse a result that was computed from the inputs but has no graph. A true constant is adopted, if new."""
         if result.dtype is torch.bool or torch_internals.under_func_transform():
             return
         may_depend, is_new = bool(kwargs), True
@@ -183,7 +183,7 @@ class AutogradMode(FastMode):
     def _is_foreign(self, tensor: Any) -> bool:
         """Whether the tensor was there before the function ran.
 
-        One that shares a NumPy array's memory, and so cannot be resized, is of unknown age and is let through.
+        That is unknown for a tensor that shares a NumPy array's memory (and so cannot be resized). It counts as new.
         """
         if not isinstance(tensor, Tensor) or tensor.grad_fn is not None or torch_internals.under_func_transform():
             return False

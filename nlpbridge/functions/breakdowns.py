@@ -20,9 +20,9 @@ from nlpbridge.pytorch.precision import tensors_in
 
 
 class BreakdownWatch(FunctionMode):
-    """Follows the truth values and counts that are computed from a NaN, and the status of a failed factorisation."""
+    """Marks the boolean and integer tensors that come from a NaN or from a failed factorisation's status."""
 
-    has_seen_a_breakdown = False  # in the latest Python value that the function took from a tensor
+    has_seen_a_breakdown = False  # whether the function's latest Python value came from such a tensor, or from a NaN
 
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
@@ -45,7 +45,7 @@ def _shows_breakdown(name: str, tensor: Tensor) -> bool:
 
 
 def is_raised_by_a_library(error: BaseException) -> bool:
-    """Whether it comes from another package than the user's function does. The user's own exceptions are meant."""
+    """Whether a package other than that of the user's function raised it. The user's own exceptions always stand."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     packages = [
         str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -21,7 +21,7 @@ Check = Callable[[int], None]  # raises unless the derivative of that order is r
 
 
 def is_our_own(function: type) -> bool:
-    """Whether it is one of `fixed_point`'s.
+    """Whether the Function is one of those behind `fixed_point`.
 
     A fixed point need not be unique, so finite differences can check only the whole function that uses it.
     """
@@ -44,7 +44,7 @@ class CustomCall:
         self._needs, self._has_run = Needs(function_mode=is_our_own(function)), False
 
     def arguments(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-        """All of them, with copies of these tensors. Any further ones are ignored."""
+        """The call's arguments, with copies of `tensors` at the varying positions. Surplus tensors are ignored."""
         args = list(self._args)
         for k, dtype, tensor in zip(self._varying_at, self._dtypes, tensors, strict=False):
             args[k] = tensor.to(dtype, copy=True)
@@ -60,7 +60,7 @@ class CustomCall:
         return results if isinstance(results, tuple) else (results,)
 
     def _mode(self) -> FunctionMode | None:
-        """A first run shows whether it follows the conventions by itself."""
+        """The function mode for a call, or None once a first call has shown that the Function needs none."""
         if self._has_run and not self._needs.function_mode:
             return None
         mode = FastMode(self._name, self._needs)
@@ -73,14 +73,14 @@ class CustomCall:
         return call() if mode is None else mode.run(call)
 
     def result(self, number: int, shape: torch.Size, *operands: Tensor) -> Tensor:
-        """One of its results. A further operand says whether the guards before the call hold; if not, it is NaN."""
+        """The result with this number. An extra operand tells whether the guards before the call hold; if not, NaN."""
         tensors, guards = operands[: len(self._varying_at)], operands[len(self._varying_at) :]
         if all(guards):
             return self(tensors)[number].to(torch.float64)
         return tensors[0].new_full(shape, torch.nan)
 
     def gradcheck_at(self, tensors: Sequence[Tensor], needs: Needs) -> Check:
-        """A check of its derivatives at these arguments, or on those that the function with these `needs` gives it."""
+        """A check of its derivatives at these arguments. If that fails, `needs.context` gives a second opinion."""
         fixed = {k: tensor.detach().clone() for k, tensor in enumerate(tensors) if not tensor.is_floating_point()}
 
         def values(leaves: Sequence[Tensor]) -> Tensor:

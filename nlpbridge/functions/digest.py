@@ -2,8 +2,8 @@
 
     (radius - x.norm()).relu()      norm(#0), __rsub__(#1, 0.5), relu(#2)
 
-Each call is noted with its Python numbers, the contents of its constant tensors, and the number of the call that made
-each other tensor. Values at a point would miss whatever is inactive there, as this radius is for a distant x.
+Each call goes into the hash with its Python numbers, the contents of its constant tensors, and for any other tensor the
+number of the call that made it. Comparing values would not do: for a distant x, they do not depend on this radius.
 """
 
 from __future__ import annotations
@@ -34,41 +34,46 @@ from nlpbridge.pytorch.precision import WIDER, is_wide, tensors_in
 
 _ATOMS = frozenset({int, float, bool, complex, str, type(None), type(...)})
 _UNNOTED = (ABOUT_THE_OBJECT | {"__format__", "__repr__", "dtype", torch_internals.SETS_GRAD_MODE}) - {"__set__"}
-_LARGE = 4096  # entries, from which on it pays to hash only the part of a constant that is used
+_LARGE = 4096  # entries; of a constant this large, only the part that is used is hashed
 _CALLS_PER_BLOCK = 10_000
 _WORDS_PER_FOLD = 1024
 
-_LABELS: dict[Any, str] = {}  # of the calls that need no special treatment
+_LABELS: dict[Any, str] = {}  # by function, for the calls that need no special treatment
 
-# By `id`: a weak reference, what stands for the tensor in a digest, whether it varies, and the run that made it.
-Known = dict[int, tuple[Any, Any, bool, "_Run | None"]]
+# By a tensor's `id`, a tuple of:
+#   [0] a weak reference to it, since an `id` may be reused
+#   [1] its token: what goes into the hash when a call reads it
+#   [2] whether it depends on the variables or params
+#   [3] the run that made it; or _OUTSIDE; or None for a constant that is large or must be widened
+Known = dict[int, tuple[Any, Any, bool, "_Maker | None"]]
 
 
-class _Run:
-    """One run of the function with this name."""
+class _Maker:
+    """The run that made a tensor. `name` is that of its function."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
 
-_OUTSIDE = _Run("")  # stands for the maker of a shared argument, or of a small constant that needs no widening
+# For the tensors that no run made and that any may read as they are: shared arguments, and small wide constants.
+_OUTSIDE = _Maker("")
 
 
 class _PassThrough(torch_internals.DispatchMode):
-    """TorchScript bypasses the function mode. Called again from Python, its operations are seen."""
+    """TorchScript's operations bypass the function mode. This makes each from Python instead, where it is seen."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return func(*args, **(kwargs or {}))
 
 
 class DigestMode(FunctionMode):
-    """One run. The runs of one problem's functions share `known`, and so see when one reads what another made."""
+    """Hashes one run. A problem's functions share `known`, which shows when one reads a tensor that another made."""
 
     def __init__(self, name: str, needs: Needs, known: Known) -> None:
         super().__init__(name, needs)
-        self._known, self._run = known, _Run(name)
+        self._known, self._run = known, _Maker(name)
         self._hash, self._calls, self._count = hashlib.sha256(), [], 0  # type: ignore[var-annotated]
-        self._varies = False  # whether an argument of the present call does
+        self._varies = False  # whether any argument of the present call varies
         self._exported: list[Tensor] = []
         if needs.hidden_operations:
             self.dispatch_mode = _PassThrough()
@@ -84,12 +89,12 @@ class DigestMode(FunctionMode):
         return result
 
     def digest(self) -> bytes:
-        self._hash.update(marshal.dumps(self._calls, 2))  # later versions depend on reference counts
+        self._hash.update(marshal.dumps(self._calls, 2))  # the bytes of newer formats depend on reference counts
         self._calls.clear()
         return self._hash.digest()
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        """Every solve pays for this once per operation, so the usual call is written out here, with no further ones."""
+        """`_any_call`, inlined for the usual kind of call, since every solve pays for this once per operation."""
         label = _LABELS.get(func)
         if label is None or kwargs or self.precision.narrow or self.operations >= self.most_operations:
             return self._any_call(func, args, kwargs)
@@ -141,7 +146,7 @@ class DigestMode(FunctionMode):
             self._count += 1
             if is_wide((tensor,)):
                 self._known[id(tensor)] = ref(tensor), (self._count,), varies, self._run
-            else:  # it must be widened whenever it is used, as one from outside is
+            else:  # it must be widened at each use, so treat it as a tensor from outside
                 self._known.pop(id(tensor), None)
             if not self._count % _CALLS_PER_BLOCK:
                 self.digest()
@@ -150,7 +155,10 @@ class DigestMode(FunctionMode):
         return result
 
     def _is_part_of_a_constant(self, tensor: Tensor, index: Any) -> bool:
-        """Then the call is not noted, and its result is hashed where it is used."""
+        """Whether `tensor[index]` picks a fixed part of a large constant.
+
+        Such a call is left out of the digest, and the part is hashed when it is used. That spares hashing the whole.
+        """
         if tensor.numel() < _LARGE or torch_internals.under_func_transform():
             return False
         known = self._known.get(id(tensor))
@@ -194,7 +202,7 @@ class DigestMode(FunctionMode):
         return type(value).__qualname__
 
     def _outside_tensor(self, tensor: Tensor) -> Any:
-        """One that no call of this run has made."""
+        """The token of a tensor that no call of this run has made."""
         known = self._known.get(id(tensor))
         if known is not None and known[0]() is tensor:
             if known[3] is None or known[3] is _OUTSIDE:

@@ -1,7 +1,7 @@
 """The function mode for a function's later runs, which pay for it at every operation and at every point.
 
 A table says what to call in place of each of PyTorch's functions that has been met, so that the usual call takes one
-look-up and a glance at its arguments' dtypes. Any other goes the whole way through `FunctionMode.handle`.
+look-up and a glance at its arguments' dtypes. Any other call takes the slow path, `FunctionMode.handle`.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ from nlpbridge.pytorch.rewrites import REWRITES
 from nlpbridge.pytorch.torch_internals import names
 
 _ABOUT_THE_FORM = names("shape size dim ndim numel __len__ device is_cuda layout is_sparse requires_grad __hash__")
-_AS_IT_IS = object()  # stands for a call that needs nothing, whatever its arguments
+_AS_IT_IS = object()  # in a table: make the call unchanged, whatever its arguments
 _is_grad_enabled = torch.is_grad_enabled
 
 
 class CallTable:
-    """What to call for each function. None sends it the whole way, as it does those whose names are `watched`."""
+    """What to call in place of each function. None means the slow path, which all the `watched` names take."""
 
     def __init__(self, watched: frozenset[str] = frozenset()) -> None:
         self._watched = watched | {"type"}  # which can name a narrow dtype by a string
@@ -65,7 +65,7 @@ class FastMode(FunctionMode):
         return (super().intercept_apply if self.table is EMPTY_TABLE else self.apply_custom)(function, args, kwargs)
 
     def inspect_constant(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
-        """If it `follows_graph`, this sees each result that needs no gradient."""
+        """Called for each result that needs no gradient, if the mode `follows_graph`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         call = self._reading.get(func)

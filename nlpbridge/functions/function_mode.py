@@ -57,14 +57,14 @@ _REWRITES_SEEN_IN_VALUES = names("linspace cdist tensor instance_norm")
 # Calls that hand a tensor's values to code outside PyTorch.
 EXPORTS = names("tolist numpy __array__ __dlpack__ __cuda_array_interface__ apply_ map_")
 _ASSIGNMENTS = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__")
-# The rewrites of these switch flags that all threads share, so the flags are held around them.
+# The rewrites of these calls set PyTorch flags that all threads share, so each call holds its flag through process.py.
 _FLAGS = {
     **dict.fromkeys(names("scaled_dot_product_attention multi_head_attention_forward"), patches.UNFUSED_ATTENTION),
     **dict.fromkeys(AVOIDING_CUDNN, patches.NO_CUDNN),
 }
 _FROM_DATA = names("tensor as_tensor asarray")  # rewritten only if the data holds tensors
 _BATCH_NORM_FILE = torch.nn.modules.batchnorm.__file__
-_WRITING = names("add_ normalize embedding embedding_bag")  # as PyTorch's layers call them, these change the layer
+_WRITING = names("add_ normalize embedding embedding_bag")  # PyTorch's layers use these to change their own state
 _SPECIAL = frozenset({*_DROPOUTS, *_AMBIGUOUS, *_NARROWING_CASTS, *REWRITES, *_WRITING, *_FLAGS, "backward"})
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
 _MORE_THAN_REWRITTEN = (_REWRITES_SEEN_IN_VALUES, _FROM_DATA, _AMBIGUOUS, _WRITING, _FLAGS, ABOUT_THE_OBJECT)
@@ -78,7 +78,7 @@ def call_name(func: Any) -> str:
 
 @lru_cache(maxsize=4096)
 def describe(func: Any) -> tuple[str, str, bool]:
-    """A call's name, a longer one that tells it from its namesakes, and whether the mode leaves it as it is."""
+    """A call's short name, its qualified name, and whether it is *ordinary*: one that the mode does not replace."""
     name = call_name(func)
     label = f"{getattr(func, '__module__', '')}.{getattr(func, '__qualname__', '')}.{name}"
     is_special = (name in _SPECIAL or name in _ALWAYS_RANDOM) and not torch_internals.is_operator(func)
@@ -86,7 +86,7 @@ def describe(func: Any) -> tuple[str, str, bool]:
 
 
 def is_permanent(func: Any) -> bool:
-    """Whether it is one of PyTorch's own functions, so that a table of those that have been met stays small."""
+    """Whether it is one of PyTorch's own functions. Only those go into tables, which closures would fill up."""
     if isinstance(func, _BUILT_IN):
         return True
     return (
@@ -118,7 +118,7 @@ class FunctionMode(TorchFunctionMode):
         self.most_operations = MAX_OPERATIONS
         self.draws, self.has_new_draws, self.is_drawing = 0, False, False
         self.operations = 0
-        self.change = ""  # the first thing that the function did for which the mode changed its values
+        self.change = ""  # in words, the first thing that made the mode change the function's values
         self._turns: Counter[Line] | None = None
 
     def run(self, function: Callable[..., Any], *arguments: Any, first_run: bool = False) -> Any:
@@ -189,7 +189,7 @@ class FunctionMode(TorchFunctionMode):
         return self.handle(name, is_ordinary, func, args, kwargs)
 
     def handle(self, name: str, is_ordinary: bool, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        """Make a call by the conventions."""
+        """Make one call in double precision, with any rewrite, and count it."""
         kwargs = kwargs or {}
         if not is_ordinary:
             if name in ABOUT_THE_OBJECT:
@@ -278,10 +278,10 @@ class FunctionMode(TorchFunctionMode):
         return func
 
     def _sparing_the_layer(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A call with the same result that leaves the layer's own tensors as they are."""
+        """A replacement for a call by which a layer changes its own state. The result is the same."""
         if name == "add_" and args[0].dtype == torch.long and faults.is_called_from(_BATCH_NORM_FILE):
             self.changes_values("uses batch normalisation in training mode")
-            return Tensor.add  # it counts its calls
+            return Tensor.add  # the layer is counting its batches
         if name == "normalize" and kwargs.get("out") is not None and faults.is_called_from(faults.TORCH_HOOKS_FOLDER):
             self.changes_values("uses spectral normalisation in training mode")
             return lambda *args, **kwargs: func(*args, **kwargs | {"out": None})

@@ -28,9 +28,10 @@ STEPS = (1e-5, 1e-3, 1e-7)
 TOLERANCE = 1e-3
 # The relative move away from a given point, which may sit on a kink. It is longer than every step.
 NUDGE = 1e-2
-# The upper ends of the blocks, as shares of the heaviest. Below the last, rounding hides any error.
+# The weights at which one block ends and the next begins, relative to the heaviest. Below the last, rounding hides
+# any error.
 BLOCKS = (1e-2, 1e-5, 1e-9)
-# A light block is held to less, since an inexact solve in a heavy one reaches into it.
+# A light block gets a wider tolerance, since the error of an inexact solve in a heavy one spills into it.
 BLOCK_TOLERANCE = 2e-2
 # A block is wrong only if the differences with both these steps agree with each other, and not with autograd.
 BLOCK_STEPS = (1e-4, 1e-5)
@@ -83,7 +84,7 @@ class Gradcheck:
         return True
 
     def confirms(self, order: int, without: Callable[[Sequence[Tensor]], Tensor] | None = None) -> bool:
-        """Whether a trial proves the derivative right; a call only fails to prove it wrong.
+        """Whether a trial proves the derivative right. That is stricter than `holds`, which only finds no error.
 
         `without` is the same function with a part cut out of its graph. The error must then be small beside that part.
         """
@@ -92,12 +93,12 @@ class Gradcheck:
 
     def _confirms(self, order: int, without: Callable[[Sequence[Tensor]], Tensor] | None) -> bool:
         for seed, step in enumerate(STEPS):
-            trial, orders = _Trial(self._function, self._point, self._room, seed), range(1, order + 1)
+            trial, orders = _RandomLine(self._function, self._point, self._room, seed), range(1, order + 1)
             try:
                 shares = [trial.claimed(each) for each in orders]
                 error = abs(shares[-1] - (trial.probed(order, step) - trial.probed(order, -step)) / (2 * step))
                 if without is not None:
-                    rest = _Trial(without, self._point, self._room, seed)
+                    rest = _RandomLine(without, self._point, self._room, seed)
                     shares = [share - rest.claimed(each) for share, each in zip(shares, orders, strict=True)]
             except Exception:
                 continue
@@ -109,7 +110,7 @@ class Gradcheck:
         return any(self._holds(order, seed, step) for seed, step in enumerate(STEPS)) and self._holds_in_blocks(order)
 
     def _holds(self, order: int, seed: int, step: float) -> bool:
-        trial = _Trial(self._function, self._point, self._room, seed)
+        trial = _RandomLine(self._function, self._point, self._room, seed)
         try:
             claimed, ahead, behind = trial.claimed(order), trial.probed(order, step), trial.probed(order, -step)
         except Exception as error:
@@ -134,7 +135,7 @@ class Gradcheck:
         """False only if two trials find the same entry wrong: a kink or a cancellation can mislead one."""
         suspects: Tensor | bool = True
         for seed in (0, 1):
-            trial = _Trial(self._function, self._point, self._room, seed)
+            trial = _RandomLine(self._function, self._point, self._room, seed)
             try:
                 suspects = suspects & (trial.wrong_in_gradient() if order == 1 else trial.wrong_in_hessian())
             except Exception:  # `_holds` has reported all that an exception can prove
@@ -144,7 +145,7 @@ class Gradcheck:
         return False
 
 
-class _Trial:
+class _RandomLine:
     """A point near the given one, a direction there, and weights for the function's values, all random."""
 
     def __init__(
@@ -158,11 +159,11 @@ class _Trial:
         self._weights: Tensor | None = None
         # Moves are in proportion to each entry. That keeps its sign, and so stays inside the domain of log or sqrt.
         if room is None:
-            self._centre = [leaf + NUDGE * self._noise(leaf) * _scale(leaf) for leaf in point]
-            reach = [_scale(leaf) for leaf in self._centre]
+            self._centre = [leaf + NUDGE * self._noise(leaf) * _size(leaf) for leaf in point]
+            reach = [_size(leaf) for leaf in self._centre]
         else:
             self._centre = list(point)
-            reach = [_scale(leaf).minimum(own / (2 * max(STEPS))) for leaf, own in zip(point, room, strict=True)]
+            reach = [_size(leaf).minimum(own / (2 * max(STEPS))) for leaf, own in zip(point, room, strict=True)]
         self._direction = [self._noise(own) * own for own in reach]
 
     def terms(self, distance: float, moving: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
@@ -191,7 +192,7 @@ class _Trial:
         return (terms.sum() if order == 1 else self.slopes(terms.sum(), leaves, True).sum()), leaves
 
     def probed(self, order: int, distance: float) -> float:
-        """The weighted sum of the values, or for the second order its derivative along the direction."""
+        """s at this distance: the weighted sum of the values. For the second order, its slope s'."""
         return self._probe(order, distance)[0].item()
 
     def claimed(self, order: int) -> float:
@@ -228,7 +229,7 @@ class _Trial:
         return torch.stack(wrong).any(0)
 
     def _row_blocks(self) -> tuple[list[Tensor], float]:
-        """The values in blocks by how fast they change, and the fastest rate."""
+        """Masks that group the values by how fast they change along the line, and the fastest rate."""
         step = BLOCK_STEPS[0]
         rates = (self.terms(step)[0] - self.terms(-step)[0]).detach().abs() / (2 * step)
         return _blocks(rates), float(rates.max())
@@ -239,7 +240,7 @@ class _Trial:
         return (uniform + torch.where(uniform < 0, -0.5, 0.5)).to(like.device)
 
 
-def _scale(leaf: Tensor) -> Tensor:
+def _size(leaf: Tensor) -> Tensor:
     return torch.where(leaf == 0, 1.0, leaf.abs())
 
 

@@ -2,11 +2,11 @@
 
 That check moves the arguments freely, but a Function may be right only on those that it really gets: symmetric
 matrices, unit quaternions, a float and its successor. So here the variables move, and the user's whole function runs.
-The Function is accepted if that function's derivative is right, and one of these shows that it had a part in it:
+The Function is accepted if the whole derivative is right, and one of these shows that the check really tested it:
 
 - its own results change with the variables as autograd says;
-- the whole derivative's error is small beside the share that flows through the Function. This admits a backward pass in
-  a convention of its own, as for a Lie group, whose gradients mean something only once the group has been left again.
+- the whole derivative's error is small beside the share that flows through the Function. This admits a backward pass
+  with a convention of its own. A Lie group's, for one, passes on tangent vectors, which only the next Function reads.
 """
 
 from __future__ import annotations
@@ -55,7 +55,9 @@ class Context:
             if not self._vouches_for(custom, order):
                 raise
         else:
-            if order == 2 and self._verdicts.get((custom, 1)):  # it may only agree with a gradient that is wrong alone
+            if order == 2 and self._verdicts.get(
+                (custom, 1)
+            ):  # its gradient failed alone, so passing alone proves little
                 self.whole(order)
 
     def _vouches_for(self, custom: type, order: int) -> bool:

@@ -21,7 +21,7 @@ MAX_OPERATIONS_IN_WHILE = MAX_OPERATIONS // 2
 
 
 def is_in_a_while_loop() -> bool:
-    """Whether the user's function that is running now is in one, or may be, since its source is unknown."""
+    """Whether the user's running function is inside a `while` loop. Without its source, the answer is yes."""
     for frame in faults.user_frames():
         loops = _while_loops("".join(linecache.getlines(frame.f_code.co_filename)))
         if loops is None or any(frame.f_lineno in lines for lines in loops):

@@ -27,18 +27,18 @@ class Needs:
     gradcheck: bool = False  # a gradcheck of the whole function, even if it is compiled
     many_operations: bool = False  # it is long, but has been seen to end
     module_hooks: bool = False  # PyTorch's hooks store tensors in its modules
-    hidden_operations: bool = False  # some bypass the function mode, as TorchScript's do
+    hidden_operations: bool = False  # some of its operations bypass the function mode, as TorchScript's do
     narrow_script: bool = False  # TorchScript has failed in it, perhaps for having float32 weights
     index_check: bool = False  # its arguments or its result are on a device
     custom_functions: bool = False  # even when compiled, it calls the user's code
-    changed_arguments: Changed | None = None  # None if it may change any of them
+    changed_arguments: Changed | None = None  # the arguments that it writes to; None if that may be any
     context: Any = None  # its in_context.Context, once there is a point at which to check it
     wide_weights: Lasting = field(default_factory=dict)
-    # By line and turn, the generator's state before each draw of random numbers. Every run must find the same.
+    # The generator's state before each random draw, by its line and its count there. Every run must find the same.
     draws: dict[tuple[Line, int], int] = field(default_factory=dict)
 
     def learns_from(self, error: BaseException) -> bool:
-        """Whether another run may do without this error."""
+        """If TorchScript raised this, widen its operations from now on. Returns whether another run is worth trying."""
         if self.narrow_script or not scripts.is_from_a_script(error):
             return False
         self.narrow_script = self.function_mode = self.hidden_operations = True

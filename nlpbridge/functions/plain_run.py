@@ -18,10 +18,10 @@ from nlpbridge.nlp import Vector
 from nlpbridge.pytorch import faults, patches
 from nlpbridge.pytorch.arguments import for_sharing
 
-# Compiled values may differ from plain ones by this much, relatively, plus what moving each variable
-# by the second figure does to them; that allows for cancellation.
+# Compiled values may differ from plain ones by AGREEMENT, relatively. To allow for cancellation, they may also differ
+# by as much as the plain ones change when each variable moves by JITTER, relatively.
 AGREEMENT, JITTER = 1e-7, 1e-11
-# Values that are all below this may be what rounding left of a difference, and so tell nothing of their units.
+# Values that are all below this may be mere rounding errors, which say nothing of the function's size.
 ROUNDING = 1e-14
 PROBE_DISTANCE = 0.05  # from the start, relatively: off any kink there, but likely inside the functions' domain
 SHORT = 1000  # Python compares this many numbers sooner than NumPy does
@@ -39,8 +39,8 @@ class Probe:
     digests: dict[str, bytes]
     unsteady: frozenset[str] = frozenset()  # these give the same values, but by another program each time
 
-    def unit(self, name: str) -> float:
-        """What the function's values are measured against where they are near zero: its largest here, up to 1."""
+    def size(self, name: str) -> float:
+        """The size that errors in values near zero are measured against: the function's largest here, up to 1."""
         values = self.values[name]
         largest = np.abs(values[np.isfinite(values)]).max(initial=0.0)
         return float(largest) if ROUNDING < largest < 1 else 1.0
@@ -84,13 +84,13 @@ class PlainFunctions:
         return probe
 
     def probe(self, x: Vector, params: Sequence[Tensor], known: Known) -> Probe:
-        """A first run. It takes the functions backwards, to show any that reads what a later one stores."""
+        """A first run, in reverse order. That exposes a function which reads a tensor that a later one stores."""
         return self._run(self.users[::-1], x, params, known)
 
     def generic_probe(
         self, start: Vector, bounds: tuple[Vector, Vector], params: Sequence[Tensor], known: Known, any_params: bool
     ) -> Probe | None:
-        """A first run at a generic point, unless the functions fail there."""
+        """A first run near the start, where nothing vanishes or ties by accident. None if the functions fail there."""
         # A param that is zero would hide a fault in what it multiplies.
         generic_params = [_without_zeros(params)] if any_params and not all(leaf.all() for leaf in params) else []
         x = _generic_point(start, *bounds)
@@ -121,23 +121,24 @@ class PlainFunctions:
         return probe.changes(self.run(probe.x, probe.params, names))
 
     def difference(
-        self, name: str, ours: Vector, theirs: Vector, x: Vector, params: Sequence[Tensor], unit: float
+        self, name: str, ours: Vector, theirs: Vector, x: Vector, params: Sequence[Tensor], size: float
     ) -> str | None:
         """In words, where a function's compiled values at `x` differ from its plain ones, `theirs`."""
         if len(theirs) not in (1, len(ours)):
             return f"{faults.function_label(name)} now returns {len(theirs)} numbers, not {len(ours)}"
-        if len(ours) == len(theirs) <= SHORT and math.dist(ours.tolist(), theirs.tolist()) <= AGREEMENT * unit:
+        if len(ours) == len(theirs) <= SHORT and math.dist(ours.tolist(), theirs.tolist()) <= AGREEMENT * size:
             return None
-        wrong = _differs(ours, theirs, AGREEMENT * unit)
+        wrong = _differs(ours, theirs, AGREEMENT * size)
         if wrong.any():
             moves = JITTER * x * np.sign([irregular(len(x), variant) for variant in (0, 1)])
             here, *nearby = [self.values(x + move, params, {name})[name] for move in (0.0, *moves, *-moves)]
             with np.errstate(invalid="ignore"):
                 allowance = sum(np.nan_to_num(abs(values - here), nan=0.0) for values in nearby)
-            if _repeats(here, theirs):  # otherwise the function is random, and that is no allowance
-                # The unit is itself noise if the function is zero but for rounding, and then so is the allowance.
+            if _repeats(here, theirs):  # otherwise it is random, and its changes excuse nothing
+                # If the function is zero but for rounding, `size` is far too small a yardstick. The changes just
+                # measured then show how large that rounding is.
                 noise = min(AGREEMENT, 100 * float(np.max(allowance)))
-                wrong = _differs(ours, theirs, allowance + max(AGREEMENT * unit, noise))
+                wrong = _differs(ours, theirs, allowance + max(AGREEMENT * size, noise))
         if not wrong.any():
             return None
         entry = int(wrong.argmax())
@@ -171,8 +172,8 @@ def _repeats(a: Vector, b: Vector) -> bool:
         return False
     if a.tobytes() == b.tobytes():
         return True
-    scale = np.abs(b, where=np.isfinite(b), out=np.zeros(b.shape)).max(initial=0.0)
-    return bool(np.allclose(a, b, rtol=1e-12, atol=1e-14 * scale, equal_nan=True))
+    largest = np.abs(b, where=np.isfinite(b), out=np.zeros(b.shape)).max(initial=0.0)
+    return bool(np.allclose(a, b, rtol=1e-12, atol=1e-14 * largest, equal_nan=True))
 
 
 def _differs(ours: Vector, theirs: Vector, allowance: Vector | float) -> np.ndarray:

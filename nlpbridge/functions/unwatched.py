@@ -29,7 +29,7 @@ from nlpbridge.pytorch.corrections.indices import may_repeat
 from nlpbridge.pytorch.precision import holds_tensors, tensors_in
 from nlpbridge.pytorch.torch_internals import names
 
-# Their rewrites change only second derivatives, and first ones that would be NaN.
+# The rewrites of these calls change only second derivatives, and first ones that would be NaN.
 _SAME_GRADIENT = names("abs absolute clamp sqrt pow sum mean norm linalg_norm linalg_vector_norm")
 _SAME_WITHOUT_TENSOR_DATA = names("full full_like new_tensor")
 _ABOUT_THE_KIND = names("dtype device is_cuda is_cpu layout is_sparse requires_grad is_complex is_floating_point")

@@ -41,7 +41,7 @@ class UserFunction:
         return self._run_plainly(variables, params, None)
 
     def fill_caches(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> None:
-        """A run whose graph is dropped, so that the tensors which the function keeps can get their own dtype."""
+        """Run it once, so that any cache which it fills gets plain PyTorch's dtype and holds no graph."""
         with torch_internals.outside_inference(), suppress(Exception):  # the next run meets any fault again
             leaves = [leaf.detach().requires_grad_() for leaf in variables]
             copies = [leaf.clone() for leaf in leaves], [leaf.clone() for leaf in params]
@@ -54,7 +54,7 @@ class UserFunction:
 
     def digested(self, variables: Sequence[Tensor], params: Sequence[Tensor], known: Known) -> tuple[Tensor, bytes]:
         """Its value, and the digest of the program that gave it. Outside its domain, the value is one NaN."""
-        self.needs.wide_weights.clear()  # a write through `.data` shows in nothing but the contents
+        self.needs.wide_weights.clear()  # they may be stale: a write through `.data` raises no version
         mode = DigestMode(self.name, self.needs, known)
         try:
             value = self._run_plainly(variables, params, mode)
@@ -72,7 +72,7 @@ class UserFunction:
         mode = AutogradMode(self.name, self.needs, [*variables, *params], self._custom_gradchecks)
         return self._run(mode, variables, params)
 
-    # The eager engine's runs, at any point, for derivatives up to an order. No graph reaches float32 weights.
+    # The eager engine's runs, by the highest order of derivative that will be taken. Float32 weights get no gradient.
 
     def to_zeroth_order(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
         self.needs.expect_any_branch(self.name)
@@ -87,7 +87,7 @@ class UserFunction:
         survey = Survey(self.name, self.needs, [*variables, *params], self._custom_gradchecks)
         try:
             result = self._run(survey, variables, params)
-        except ModelError:  # either the survey's dispatch mode is at fault, or this is raised again
+        except ModelError:  # the survey's own dispatch mode may be the cause; if not, the next run raises too
             self._is_unwatched = False
             return self.to_second_order(variables, params)
         self._is_unwatched = not survey.objection

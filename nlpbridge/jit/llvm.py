@@ -47,7 +47,7 @@ class Code:
     """
 
     def __init__(self, assembly: str, passes: str = "none", cached: bool = False) -> None:
-        # llvmlite notes who owns an object only after handing it over, and one freed twice is a crash.
+        # Ctrl-C could land after llvmlite hands an object over and before it notes that, which would free it twice.
         process.uninterrupted(self._load, assembly, passes, cached)
 
     def _load(self, assembly: str, passes: str, cached: bool) -> None:

@@ -1,6 +1,6 @@
-"""Plans: lists of native calls, with Python steps between them where a stage needs PyTorch.
+"""Call plans: lists of native calls, with Python steps between them where a stage needs PyTorch.
 
-    Plan([bind(clear, 0, 3, None), python_step]).run(out)    # clear(0, 3, out) in native code, then python_step(out)
+    CallPlan([bind(clear, 0, 3, None), python_step]).run(out)    # clear(0, 3, out) natively, then python_step(out)
 
 Neighbouring native calls are joined into one table, which native code runs without returning to Python.
 """
@@ -48,7 +48,7 @@ def chained(parts: Iterable[Calls]) -> Calls:
     )
 
 
-class Plan:
+class CallPlan:
     def __init__(self, steps: Iterable[PlanStep]) -> None:
         self._steps: list[PlanStep] = []
         for is_native, run in groupby(steps, lambda step: isinstance(step, Calls)):

@@ -21,7 +21,7 @@ from nlpbridge.jit.translate import symbol, translate
 ENTRY_PARAMETERS = "ptr %table, i64 %begin, i64 %end, ptr %out"
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
-# Up to this many items, Python runs a routine sooner than LLVM compiles it.
+# Up to this many items, running a routine in Python is faster than compiling it.
 INTERPRETED_UP_TO = 1500
 
 _compiled: dict[Routine, Code] = {}
@@ -29,7 +29,7 @@ _exported: dict[tuple[Routine, ...], tuple[Code, dict[Routine, int]]] = {}  # C 
 
 
 def entry_address(routine: Routine, passes: str = "all") -> int:
-    """Compiled once per process."""
+    """The address of the routine's `entry`, which is compiled once per process."""
     if not interpreted.has_source():
         return _interpreted_entry(routine)
     if routine not in _compiled:
@@ -94,7 +94,7 @@ def _entry(routine: Routine) -> str:
 
 
 def argument_table(routine: Routine, arguments: tuple[Any, ...]) -> Longs:
-    """The caller keeps the arrays alive for as long as the table is used."""
+    """The arguments as words. The caller must keep the arrays alive for as long as the table is used."""
     kinds = [kind for name, kind in parameters(routine).items() if name not in ("begin", "end")]
     return np.array([word for pair in zip(kinds, arguments, strict=True) for word in _encode(*pair)], np.int64)
 

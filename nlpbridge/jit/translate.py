@@ -38,7 +38,7 @@ def translate(*routines: Routine, exported: bool = False) -> str:
     return "\n".join([DECLARATIONS, *done.values()])
 
 
-class _Loop(NamedTuple):
+class _LoopLabels(NamedTuple):
     bottom: str
     after: str
     assigned_at_breaks: list[set[str] | None]
@@ -57,7 +57,7 @@ class _Translator:
         self._kinds: dict[str, Any] = {}
         self._assigned: set[str] | None = set()
         self._code = Builder(self._refuse)
-        self._loops: list[_Loop] = []
+        self._loops: list[_LoopLabels] = []
         self.callees: list[Routine] = []
 
     def definition(self, exported: bool) -> str:
@@ -158,7 +158,11 @@ class _Translator:
         self._loop(test, [ast.Assign([target], counter, lineno=0), *body], [ast.AugAssign(counter, ast.Add(), step)])
 
     def _loop(self, test: ast.expr, body: list[ast.stmt], advance: list[ast.stmt]) -> None:
-        top, inside, loop = self._code.fresh(), self._code.fresh(), _Loop(self._code.fresh(), self._code.fresh(), [])
+        top, inside, loop = (
+            self._code.fresh(),
+            self._code.fresh(),
+            _LoopLabels(self._code.fresh(), self._code.fresh(), []),
+        )
         self._code.jump(top, top)
         self._branch(test, inside, loop.after, then_start=inside)
         before = self._assigned_now()

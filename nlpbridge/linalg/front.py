@@ -18,7 +18,7 @@ BLOCK = 16  # columns that are pivoted among before the later ones are updated; 
 DEPTH = 48  # pivots per pass over what they update, so that their columns stay in the cache
 PREFERRED = 0.01  # pivots this good give solutions that need no refinement, which costs more than finding them
 MOST_DELAYED, MOST_CARRIED = 24, 32  # columns that may wait for such a pivot: for the parent, and for the next block
-NEGLIGIBLE = 1e-20  # a scaled column below this is zero; tiny pivots that come of no cancellation are often right
+NEGLIGIBLE = 1e-20  # a scaled column below this is zero; tiny pivots are often right, if nothing cancelled
 # Positions in `Factors.tallies`: the counts of negative and of zero pivots, and whether `scale` has been set.
 NEGATIVE, ZERO, SCALED, TALLIES = range(4)
 

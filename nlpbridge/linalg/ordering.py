@@ -22,7 +22,7 @@ NONE = -1
 DENSE_FACTOR = 10  # a node with this times √n neighbours goes last: updating it at each step would be quadratic
 
 
-class Graph(NamedTuple):
+class QuotientGraph(NamedTuple):
     size: int
     start: Longs  # of a node's list in `lists`, or of a clique's in `members`
     length: Ints  # of that list; NONE for a clique that another has absorbed
@@ -46,14 +46,14 @@ class Graph(NamedTuple):
     order: Ints
 
 
-def make_graph(size: int, starts: Longs, neighbours: Ints) -> Graph:
+def make_graph(size: int, starts: Longs, neighbours: Ints) -> QuotientGraph:
     """`neighbours` is overwritten. It has no duplicates and no diagonal."""
 
     def ints(value: int = 0) -> Ints:
         return np.full(size + 1, value, np.int32)
 
     capacity = 2 * (len(neighbours) + size)  # live cliques never hold more than the graph did
-    return Graph(
+    return QuotientGraph(
         size=size,
         start=starts.copy(),
         length=np.diff(starts).astype(np.int32),
@@ -78,7 +78,7 @@ def make_graph(size: int, starts: Longs, neighbours: Ints) -> Graph:
     )
 
 
-def minimum_degree(graph: Graph, waits: Bytes) -> None:
+def minimum_degree(graph: QuotientGraph, waits: Bytes) -> None:
     """Fill `graph.order`. A node that `waits`, having a zero diagonal, is taken only after one of its neighbours."""
     size, weight = graph.size, graph.weight
     remaining = _set_dense_nodes_aside(graph)
@@ -119,7 +119,7 @@ def minimum_degree(graph: Graph, waits: Bytes) -> None:
         top = first + graph.length[pivot]
 
 
-def _set_dense_nodes_aside(graph: Graph) -> int:
+def _set_dense_nodes_aside(graph: QuotientGraph) -> int:
     """They go to the end of the order. Returns how many other nodes there are."""
     remaining, dense = graph.size, max(16.0, float(DENSE_FACTOR) * math.sqrt(float(graph.size)))
     for node in range(graph.size - 1, -1, -1):
@@ -130,7 +130,7 @@ def _set_dense_nodes_aside(graph: Graph) -> int:
     return remaining
 
 
-def _follow_dense_nodes(graph: Graph, placed: int, first_dense: int) -> None:
+def _follow_dense_nodes(graph: QuotientGraph, placed: int, first_dense: int) -> None:
     """The nodes that still wait have only dense neighbours, and so must come after them."""
     for at in range(first_dense, graph.size):
         graph.order[placed] = graph.order[at]
@@ -141,7 +141,7 @@ def _follow_dense_nodes(graph: Graph, placed: int, first_dense: int) -> None:
             placed += 1
 
 
-def _enlist(graph: Graph, node: int) -> None:
+def _enlist(graph: QuotientGraph, node: int) -> None:
     head = graph.first_of_degree[graph.degree[node]]
     graph.after[node], graph.before[node] = head, NONE
     graph.first_of_degree[graph.degree[node]] = node
@@ -149,7 +149,7 @@ def _enlist(graph: Graph, node: int) -> None:
         graph.before[head] = node
 
 
-def _delist(graph: Graph, node: int) -> None:
+def _delist(graph: QuotientGraph, node: int) -> None:
     before, after = graph.before[node], graph.after[node]
     if before == node:
         return
@@ -162,7 +162,7 @@ def _delist(graph: Graph, node: int) -> None:
     graph.before[node] = node
 
 
-def _compact(graph: Graph, steps: int) -> int:
+def _compact(graph: QuotientGraph, steps: int) -> int:
     top = 0
     for step in range(steps):
         clique = graph.cliques[step]
@@ -174,7 +174,7 @@ def _compact(graph: Graph, steps: int) -> int:
     return top
 
 
-def _form_clique(graph: Graph, pivot: int, first: int) -> int:
+def _form_clique(graph: QuotientGraph, pivot: int, first: int) -> int:
     """The pivot's neighbours, direct or through its cliques, which it absorbs. Returns the end of their list."""
     _delist(graph, pivot)
     graph.weight[pivot] = 0
@@ -189,7 +189,7 @@ def _form_clique(graph: Graph, pivot: int, first: int) -> int:
     return top
 
 
-def _take(graph: Graph, nodes: Ints, first: int, last: int, top: int) -> int:
+def _take(graph: QuotientGraph, nodes: Ints, first: int, last: int, top: int) -> int:
     for at in range(first, last):
         node = nodes[at]
         if graph.weight[node] > 0:
@@ -200,7 +200,7 @@ def _take(graph: Graph, nodes: Ints, first: int, last: int, top: int) -> int:
     return top
 
 
-def _measure_older_cliques(graph: Graph, pivot: int, stamp: int) -> None:
+def _measure_older_cliques(graph: QuotientGraph, pivot: int, stamp: int) -> None:
     for at in range(graph.start[pivot], graph.start[pivot] + graph.length[pivot]):
         node = graph.members[at]
         for entry in range(graph.start[node], graph.start[node] + graph.clique_count[node]):
@@ -209,7 +209,7 @@ def _measure_older_cliques(graph: Graph, pivot: int, stamp: int) -> None:
             graph.outside[clique] = (so_far if so_far >= stamp else stamp + graph.degree[clique]) + graph.weight[node]
 
 
-def _update_list(graph: Graph, node: int, pivot: int, stamp: int) -> None:
+def _update_list(graph: QuotientGraph, node: int, pivot: int, stamp: int) -> None:
     """Drop what the pivot's clique covers, add that clique, and bound the node's degree outside it."""
     lists, first = graph.lists, graph.start[node]
     kept, degree, digest = first, 0, 0
@@ -241,13 +241,13 @@ def _update_list(graph: Graph, node: int, pivot: int, stamp: int) -> None:
     graph.first_of_hash[digest] = node
 
 
-def _merge(graph: Graph, leader: int, node: int) -> None:
+def _merge(graph: QuotientGraph, leader: int, node: int) -> None:
     graph.follower[graph.last_follower[leader]] = node
     graph.last_follower[leader] = graph.last_follower[node]
     graph.weight[node] = 0
 
 
-def _merge_equal_nodes(graph: Graph, member: int, stamp: int) -> None:
+def _merge_equal_nodes(graph: QuotientGraph, member: int, stamp: int) -> None:
     """Among the nodes that share this one's hash."""
     if not graph.weight[member]:
         return
@@ -267,14 +267,14 @@ def _merge_equal_nodes(graph: Graph, member: int, stamp: int) -> None:
         node = graph.same_hash[node]
 
 
-def _all_seen(graph: Graph, node: int, mark: int) -> int:
+def _all_seen(graph: QuotientGraph, node: int, mark: int) -> int:
     for at in range(graph.start[node], graph.start[node] + graph.length[node]):
         if graph.seen[graph.lists[at]] != mark:
             return 0
     return 1
 
 
-def _settle_degrees(graph: Graph, pivot: int, remaining: int) -> int:
+def _settle_degrees(graph: QuotientGraph, pivot: int, remaining: int) -> int:
     """Drop the merged nodes from the pivot's clique, and list the others again. Returns their least degree."""
     first = graph.start[pivot]
     kept, total, least = first, 0, graph.size

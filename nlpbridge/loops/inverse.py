@@ -38,7 +38,7 @@ class Inverse:
 
     def __init__(self, tol: float, max_iter: int, expected_passes: int) -> None:
         self._tol = tol
-        # Iterating from a good start takes few steps, but the derivative has no such start.
+        # A small `max_iter` may rely on a good start, which the series for the derivative does not have.
         self._max_iter = max(1000, 4 * max_iter)
         self._passes = expected_passes
         self._matrix: Tensor | None = None
@@ -63,13 +63,13 @@ class Inverse:
 
     def _sum_series(self, product: Callable[[Tensor], Tensor], vector: Tensor) -> tuple[Tensor, Tensor | None]:
         """The Neumann series Σ (Jᵏv - limit), and the limit of Jᵏv unless it is zero."""
-        scale = max_abs(vector)
-        if scale == 0 or not math.isfinite(scale):
+        unit = max_abs(vector)
+        if unit == 0 or not math.isfinite(unit):
             return vector.clone(), None
         eps = torch.finfo(vector.dtype).eps
         goal = max(self._tol, eps)
         # Scaled to size one, so that the terms cannot underflow.
-        term = vector / scale
+        term = vector / unit
         # Each entry is summed to its own precision, down to a size of `eps` beside the largest.
         series, peaks, last_change = term.clone(), term.abs().clamp(min=eps), math.inf
         for count in range(2, self._max_iter + 2):
@@ -79,17 +79,17 @@ class Inverse:
             peaks = peaks.maximum(term.abs())
             size, change = max_abs(term), max_abs(term - previous)
             if size <= goal and (term.abs() <= goal * peaks).all():
-                return scale * series, None
+                return unit * series, None
             if not math.isfinite(size):
                 break
             # The terms have stopped shrinking: what is left is the limit, once it is as exact as it will get.
             if change <= unit_eigenvalue_tolerance(vector.dtype) * size and (
                 change >= last_change or (count * (term - previous).abs() <= goal * peaks).all()
             ):
-                return scale * (series - count * term), scale * term
+                return unit * (series - count * term), unit * term
             last_change = change
         if size <= goal:
-            return scale * series, None
+            return unit * series, None
         raise not_differentiable()
 
     def _invert(self, step: Linearization) -> None:
@@ -104,7 +104,7 @@ class Inverse:
 
 
 def group_inverse(jacobian: Tensor) -> tuple[Tensor, Tensor]:
-    """That of I - J, and the projector onto the directions that it drops, for one J or a batch of them."""
+    """The group inverse of I - J, and the projector onto the directions that it drops, for one J or a batch."""
     projector = limit_of_powers(jacobian)
     identity = torch.eye(jacobian.shape[-1], dtype=jacobian.dtype, device=jacobian.device)
     return torch.linalg.inv(identity - jacobian + projector) - projector, projector

@@ -16,7 +16,7 @@ from torch import Tensor
 from nlpbridge.errors import ModelError
 from nlpbridge.loops.implicit import SharedContext, attach
 from nlpbridge.loops.inverse import DENSE_LIMIT, ConvergenceError, Inverse, max_abs
-from nlpbridge.loops.progress import Progress
+from nlpbridge.loops.settling import Settling
 from nlpbridge.pytorch.autograd_products import vjp
 
 # A fixed point this small is inverted as a matrix at once; iterating would take about as many passes.
@@ -101,7 +101,7 @@ class Loop:
         return pack(parts)
 
     def for_many_rows(self) -> SharedContext:
-        """For a Problem, which asks for many rows of the Jacobian, so that inverting at once pays.
+        """The context for a Problem, which asks for so many rows of the Jacobian that it pays to invert at once.
 
         A single row may depend on which fixed point was found although the whole function does not, so uniqueness is
         not checked.
@@ -109,12 +109,12 @@ class Loop:
         return SharedContext(Inverse(self.tol, self.max_iter, expected_passes=DENSE_LIMIT), checks_uniqueness=False)
 
     def settle(self, point: Tensor, args: Sequence[Any]) -> Tensor:
-        progress = Progress(lambda at: self.advance(at, args), point, self.tol)
+        settling = Settling(lambda at: self.advance(at, args), point, self.tol)
         for count in range(1, self.max_iter + 1):
             point, previous = self.advance(point, args), point
             if not math.isfinite(max_abs(point)):
                 raise ConvergenceError(f"fixed_point did not converge: step {count} gave a NaN or an infinity")
-            if progress.has_settled(previous, point, is_last=count == self.max_iter):
+            if settling.has_settled(previous, point, is_last=count == self.max_iter):
                 return point
         raise ConvergenceError(
             f"fixed_point did not converge in {self.max_iter} iterations: the last step moved by "

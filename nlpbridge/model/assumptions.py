@@ -14,7 +14,7 @@ from nlpbridge.pytorch.arguments import device_of
 
 
 class Assumptions:
-    """Those of a recording that was made with `params`."""
+    """The Python values that the functions took from `params` while they were recorded."""
 
     def __init__(self, recording: Recording, params: Sequence[Tensor]) -> None:
         self.listed = [assumption for found in recording.captured.values() for assumption in found.assumptions]

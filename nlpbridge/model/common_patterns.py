@@ -15,7 +15,7 @@ from nlpbridge.nlp import Indices, Mask, Structure, Vector
 
 
 class CommonPatterns:
-    """`branching` has the rows of each function that branches. The objective's is -1."""
+    """`branching` has the rows of each function that branches. The objective counts as row -1."""
 
     def __init__(self, compiled: Engine, branching: Sequence[slice]) -> None:
         self._compiled, self._has_branches = compiled, bool(branching)
@@ -27,7 +27,7 @@ class CommonPatterns:
         self._places: dict[tuple[str, bool], tuple[Structure, Indices, Mask]] = {}
 
     def of(self, name: str) -> Structure:
-        """That of the "jacobian" or the "hessian"."""
+        """The pattern of the "jacobian" or the "hessian"."""
         if name not in self._patterns:
             rows, columns = self._filled_in(name)
             rows.flags.writeable = columns.flags.writeable = False

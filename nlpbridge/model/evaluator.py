@@ -5,14 +5,14 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 
 from nlpbridge.compiler.runtime.engine import Engine
-from nlpbridge.compiler.stages.stage import Params
+from nlpbridge.compiler.stages.stage import ParamLeaves
 from nlpbridge.nlp import Mask, NativeFunctions, Structure, Vector
 
 
 class BoundEvaluator:
     """Implements `nlp.Evaluator`."""
 
-    def __init__(self, engine: Engine, params: Params) -> None:
+    def __init__(self, engine: Engine, params: ParamLeaves) -> None:
         self.engine, self._params = engine, params
         self.n, self.m = engine.n, engine.m
 

@@ -24,8 +24,8 @@ from nlpbridge.functions.plain_run import PlainFunctions, Probe, Values
 from nlpbridge.functions.user import UserFunction
 from nlpbridge.model.assumptions import Assumptions
 from nlpbridge.model.compilation import Compilation
-from nlpbridge.model.findings import findings, slower_route, unsteady
 from nlpbridge.model.guards import evaluator_of
+from nlpbridge.model.notices import notices, slower_route, unsteady
 from nlpbridge.nlp import Evaluator, Vector
 from nlpbridge.pytorch import faults
 from nlpbridge.pytorch.arguments import for_sharing
@@ -91,7 +91,7 @@ class Capture:
         return {name: "eager" if name in eager else "compiled" for name in self.shapes}
 
     def evaluator(self, params: Sequence[Tensor]) -> Evaluator:
-        """For params that break its assumptions, this is the evaluator of the model's capture for those."""
+        """The flat protocol for these params. If they break an assumption, the model's capture for them serves."""
         if self.assumptions.hold_for(params):
             return evaluator_of(self.compilation, params)
         model = self.model()
@@ -117,7 +117,7 @@ class Capture:
         now = self.plain.run(x, params, compiled)
         for words in self.differences(x, params, now.values).values():
             return words
-        # The program may also differ because the point does.
+        # A digest may differ just because the point does, so run the suspects again at the probe's point.
         suspects = [name for name, digest in now.digests.items() if digest != self.probe.digests[name]]
         for name in sorted(self.plain.changed_since(self.probe, suspects)) if suspects else ():
             return f"{faults.function_label(name)} has changed since the solve began"
@@ -137,7 +137,7 @@ class Capture:
         return found
 
     def difference(self, name: str, ours: Vector, theirs: Vector, x: Vector, params: Sequence[Tensor]) -> str | None:
-        return self.plain.difference(name, ours, theirs, x, params, self.probe.unit(name))
+        return self.plain.difference(name, ours, theirs, x, params, self.probe.size(name))
 
     def _live(self) -> set[str]:
         """The functions whose evaluation calls the user's code, and so follows its changes."""
@@ -180,7 +180,7 @@ class Model:
         self._leaves, self._start = leaves, start
         self._lock = threading.RLock()
         self._announced: set[object] = set()
-        self._branches: dict[str, str] = {}  # those that no trial showed, and an evaluation did
+        self._branches: dict[str, str] = {}  # functions that were found to branch only during a solve, with the reason
         self._seconds = self._reported_seconds = 0.0
         # The captures of the present Python state, the latest last. They differ in their assumptions about params.
         self._kept: list[tuple[Capture, Compilation]] = []
@@ -218,7 +218,7 @@ class Model:
             return self._add(params, older + [pair for pair in self._kept if pair[0] is self.capture])
 
     def for_params(self, params: Sequence[Tensor]) -> Capture:
-        """`refresh`, for a caller who knows that no Python state has changed. It costs next to nothing."""
+        """Like `refresh`, but it trusts that no Python state has changed, and so costs next to nothing."""
         capture = self.capture
         if capture.assumptions.hold_for(params):
             return capture
@@ -272,7 +272,8 @@ class Model:
         is_guarded = any(found.has_guards for found in recording.captured.values())
         probe = plain.probe(self._start, params, known) if generic is None or is_guarded else generic
         generic = generic or probe
-        # At the first capture of compiled functions, the comparison below and the next refresh serve as a second run.
+        # A second run shows randomness. If this is the first capture and all is compiled, it can be saved: the
+        # comparison below and the next refresh show the same.
         is_repeated = bool(self._kept or recording.not_compiled)
         if is_repeated:
             probe = plain.repeated(probe, known)
@@ -308,7 +309,7 @@ class Model:
                 self._announce(name, slower_route(name, reason, is_recorded=name in captured))
             if name in captured and name in capture.probe.unsteady:
                 self._announce((name, "unsteady"), unsteady(name))
-            for message, category in findings(name, captured[name].value) if name in captured else ():
+            for message, category in notices(name, captured[name].value) if name in captured else ():
                 self._announce(message, message, category)
 
     def _announce(self, topic: object, message: str, category: type[Warning] = PerformanceWarning) -> None:

@@ -42,7 +42,7 @@ def as_array(value: Any, what: str, none: float | None = None) -> Array:
 
 
 def as_scale(value: Any, what: str) -> Array:
-    """Typical magnitudes, as a fresh array with zero for each None."""
+    """Checked scales, as a fresh array with zero for each None."""
     array, is_given = as_array(value, what, none=1.0), as_array(value, what, none=0.0) != 0
     if not np.all((array > 0) & (array < np.inf)):
         raise ModelError(f"{what} must be positive and finite: it is a typical magnitude. Leave out what is unknown.")

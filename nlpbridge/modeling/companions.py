@@ -15,7 +15,7 @@ from nlpbridge.nlp import Vector
 
 
 class RowsModel(Model):
-    """The functions, under an objective of zero if they have none. It gives no warning: the problem's own model has."""
+    """A model of these functions, with a zero objective if they have none. It leaves warnings to the problem's own."""
 
     def __init__(self, rows: Mapping[str, Function], *arguments: Any) -> None:
         super().__init__({OBJECTIVE: _zero, **rows}, *arguments)

@@ -112,7 +112,7 @@ class Definition:
         return Bounds(lb=lb, ub=ub, cl=cl, cu=cu)
 
     def scales(self, capture: Capture) -> Scales:
-        """What the user has said of sizes, outright or by the start."""
+        """The scales that the user gave, and the start and the blocks, from which sizes are inferred."""
         rows, objective = self.rows(capture), self._objective_scale
         return Scales(
             variables=self._variable_scales,

@@ -22,7 +22,7 @@ from nlpbridge.solvers.residuals import Loss, Residuals
 
 RESIDUALS = "residuals"
 
-# Twice each residual's cost, for the scale c. None takes the root of a square, which has no curvature at zero.
+# Twice each residual's cost, for the scale c. The root of a square is avoided, as it would lose the curvature at zero.
 _COSTS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "linear": lambda r, c: r.square(),
     "huber": lambda r, c: torch.where(r.abs() <= c, r.square(), c * (2 * r.abs() - c)),
@@ -68,7 +68,7 @@ class Fit:
         return companion(capture, {RESIDUALS: self.function}, (OBJECTIVE,), self.bounds, params, self.engine)
 
     def residuals(self, capture: Capture, params: Sequence[Tensor]) -> tuple[Residuals, tuple[int, ...]]:
-        """The same for a solver, and their shape."""
+        """The residuals as a solver takes them, and their shape."""
         rows, alone = self.capture_residuals(capture, params), partial(self._constraints_alone, capture, params)
         return Residuals(rows.evaluator(params), self.loss, alone), rows.shapes[RESIDUALS]
 

@@ -42,7 +42,7 @@ def entries(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 class _Template:
-    """Nested dicts, which are copied far sooner than they are built. `places` is told where each leaf belongs."""
+    """Nested dicts to copy, which is far faster than building them. It notes each leaf's dict and key in `places`."""
 
     def __init__(
         self, tree: dict[Any, Tree], name: str, modules: Mapping[str, nn.Module], places: dict[Any, Any]
@@ -67,7 +67,7 @@ class _Template:
 
 
 class _Arrangement:
-    """What all the functions that share some leaves can share of the work of arranging them."""
+    """Puts leaves into the user's structure. Functions that share their leaves also share one of these."""
 
     def __init__(self, structure: PyTree, leaves: Sequence[Tensor]) -> None:
         self._places: dict[int, tuple[dict[Any, Any], Any]] = {}

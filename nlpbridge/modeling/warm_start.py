@@ -30,7 +30,7 @@ def require_state(state: Any) -> None:
 def read_multipliers(
     state: Mapping[str, Any], variables: Variables, rows: Layout
 ) -> tuple[Vector, Vector] | tuple[None, None]:
-    """Those of the rows and of the bounds, zero where they are left out or not finite; None if all are left out."""
+    """The rows' and the bounds' multipliers, zero where left out or not finite; None if the state has neither."""
     of_rows, of_bounds = state.get("multipliers"), state.get("bound_multipliers")
     if of_rows is None and of_bounds is None:
         return None, None

@@ -1,1 +1,1 @@
-"""Corrections to PyTorch, and every use of its private interface. Nothing here knows what a problem is."""
+"""Corrections to PyTorch, tools for working with it, and every use of its private interface."""

@@ -2,7 +2,7 @@
 
 A function may overwrite its arguments, so it gets copies. But a thousand constraints over a thousand named variables
 would make a million. So where there are many leaves, one set of copies serves all functions, and only those that a
-capture has seen a function change are made afresh. One that begins to write to others has another digest, and is
+capture has seen a function change are made afresh. If a function later writes to others, its digest changes, and it is
 captured again.
 """
 
@@ -16,21 +16,21 @@ from torch import Tensor
 
 from nlpbridge import process
 
-FEW_LEAVES = 16  # these take less time to copy than a short function takes to run
+FEW_LEAVES = 16  # up to this many are not shared: copying them takes less time than a short function does
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 Changed = tuple[Sequence[int], Sequence[int]]  # the positions of the variables and params that a function changes
 
 
 class Copies(list[Tensor]):
-    """`make` copies a leaf, given its position too."""
+    """The shared copies. `make` gets a leaf's position and the leaf, and returns its copy."""
 
     def __init__(self, leaves: Sequence[Tensor], make: Callable[[int, Tensor], Tensor]) -> None:
         self._leaves, self._make, self.device = list(leaves), make, device_of(leaves)
         self._made = list(range(len(leaves)))
         super().__init__(map(make, self._made, leaves))
         self._told: dict[str, int] = {}
-        self.arranged: Any = None  # for whoever puts them in the user's structure
+        self.arranged: Any = None  # modeling/pytree.py keeps here its work of putting them in the user's structure
 
     def renew(self, positions: Iterable[int]) -> None:
         for position in positions:
@@ -55,7 +55,7 @@ class Leaves(list[Tensor]):
 
 
 def device_of(leaves: Sequence[Tensor]) -> torch.device | None:
-    """That of a leaf which is not on the CPU, if there is one."""
+    """The device of a leaf that is not on the CPU, if there is one."""
     if isinstance(leaves, Copies):
         return leaves.device
     return next((leaf.device for leaf in reversed(leaves) if not leaf.is_cpu), None)
@@ -66,7 +66,7 @@ def for_sharing(leaves: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def new_positions(leaves: Sequence[Tensor], reader: str) -> Iterable[int]:
-    """Those of the leaves that this reader may not have seen."""
+    """The positions of the leaves that this reader may not have seen yet."""
     return leaves.news(reader) if isinstance(leaves, Copies) else range(len(leaves))
 
 
@@ -78,8 +78,8 @@ def lent(
     arguments: tuple[Sequence[Tensor], Sequence[Tensor]],
     changed: Changed | None,
     copy: Callable[[Tensor], Tensor],
-    call: Callable[[list[Tensor], list[Tensor]], Result],
-) -> Result:
+    call: Callable[[list[Tensor], list[Tensor]], Returned],
+) -> Returned:
     """`call` on copies of the variables and params. If it is known which of them it changes, the rest are shared."""
     if changed is None or not any(type(leaves) is Leaves for leaves in arguments):
         return call(list(map(copy, arguments[0])), list(map(copy, arguments[1])))
@@ -93,5 +93,5 @@ def lent(
             if isinstance(own, Copies):
                 own.renew(positions)
 
-    renew()  # an earlier function's result may be a view of one
+    renew()  # beforehand too, since an earlier function's result may be a view of a copy
     return process.followed_by(renew, call, *copies)

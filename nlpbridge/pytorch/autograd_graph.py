@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def nodes_behind(value: Tensor) -> Iterator[Any]:
-    """Each node once."""
+    """The nodes of autograd's graph that led to `value`, each once."""
     seen, stack = set(), [value.grad_fn]
     while stack:
         node = stack.pop()

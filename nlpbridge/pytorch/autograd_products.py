@@ -29,7 +29,7 @@ MAX_BATCH = 512
 
 
 def flat(tensors: Sequence[Tensor]) -> Tensor:
-    """The tensors' entries as one vector. That of a single tensor may be a view of it."""
+    """The tensors' entries as one vector. For a single tensor, it may be a view."""
     return tensors[0].reshape(-1) if len(tensors) == 1 else torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 

@@ -54,7 +54,7 @@ def require_in_range(name: str, args: Sequence[Any]) -> None:
 
 
 class IndexCheck(torch_internals.DispatchMode):
-    """Checks the indices of one run, from when it first computes integers from numbers or from truth values.
+    """Checks the indices of one run, once that has made integers from floats or booleans: until then, none can vary.
 
     It also makes each write on a device keep the value that the CPU would.
     """

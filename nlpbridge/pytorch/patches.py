@@ -76,7 +76,7 @@ def _function_attribute(function: type, name: str) -> Any:
 
     @wraps(found)
     def forward(*args: Any, **kwargs: Any) -> Any:
-        if _running.mode is None or torch.is_grad_enabled():  # `apply` is not the caller
+        if _running.mode is None or torch.is_grad_enabled():  # called directly, since `apply` turns gradients off
             return found(*args, **kwargs)
         context = args[: torch_internals.forward_takes_context(function)]
         return _running.mode.forward_custom(function, partial(found, *context), args[len(context) :], kwargs)

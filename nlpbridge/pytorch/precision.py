@@ -24,9 +24,9 @@ WIDER = {
 }
 _WIDE = (torch.float64, torch.complex128)
 ATOMS = frozenset({int, float, bool, str, slice, type(None), type(...)})
-LARGE_CONSTANT = 10_000  # entries, from which on a copy takes longer than an operation's fixed cost
+LARGE_CONSTANT = 10_000  # entries; copying more takes longer than an operation's fixed cost
 
-# By a tensor's `id`: a weak reference to it, the state that it and its wide copy were in, and that copy.
+# Wide copies that serve many runs. By a tensor's `id`: a weak reference to it, the `_state` when copied, and the copy.
 Lasting = dict[int, tuple[weakref.ref[Tensor], tuple[Any, ...], Tensor]]
 
 
@@ -45,7 +45,7 @@ def holds_tensors(data: Any) -> bool:
 
 
 def is_wide(values: Any) -> bool:
-    """Whether all of these can be used as they are."""
+    """Whether none of these values needs widening, or copying out of inference mode."""
     for value in values:
         kind = type(value)
         if kind in ATOMS:
@@ -62,7 +62,7 @@ def is_wide(values: Any) -> bool:
 
 
 def _is_worth_keeping(tensor: Tensor) -> bool:
-    """Whether it is a weight or a large constant, and its version counts the writes to it, as it does not NumPy's."""
+    """Whether it is a weight or a large constant. One that shares NumPy's memory could change unnoticed, so is not."""
     if type(tensor) is nn.Parameter:
         return True
     is_constant = type(tensor) is Tensor and not tensor.requires_grad and not tensor.is_inference()
@@ -76,7 +76,7 @@ def _state(weight: Tensor, copy: Tensor) -> tuple[Any, ...]:
 
 
 class Precision:
-    """That of one run. `keeps_graph` says whether its copies need a graph."""
+    """Widens the tensors of one run. `keeps_graph` says whether the copies need a graph."""
 
     def __init__(self, keeps_graph: bool) -> None:
         self._keeps_graph = keeps_graph
@@ -91,7 +91,7 @@ class Precision:
         return [copy for _, _, copy in self._widened.values()]
 
     def widen_all(self, values: Sequence[Any]) -> list[Any]:
-        """A float32 layer pays for this at each call, so its weights and its input are dealt with here."""
+        """`widen` for each value, inlined for tensors, since a float32 layer pays for this at each call."""
         found = list(values)
         for k, value in enumerate(values):
             kind = type(value)
@@ -129,7 +129,7 @@ class Precision:
             return tensor.to(WIDER.get(tensor.dtype, tensor.dtype), copy=True)
 
     def _lasting_copy(self, weight: Tensor) -> Tensor:
-        """Widening a network's weights takes longer than running it on one sample."""
+        """A copy that is kept between runs: widening a network takes longer than running it on one sample."""
         assert self.lasting is not None
         known = self.lasting.get(id(weight))
         if known is not None and known[0]() is weight and known[1] == _state(weight, known[2]):
@@ -174,9 +174,9 @@ class Precision:
                 self.narrow[id(tensor)] = weakref.ref(tensor), plain
 
     def hand_back(self, result: Any, is_constant: Callable[[Tensor], bool] | None = None) -> bool:
-        """After a run without autograd, give what the function has kept its plain dtype. Says whether there was any.
+        """After a run without autograd, narrow the tensors that the function has kept. Returns whether any changed.
 
-        Constants that it wrote into copies go to the originals, if `is_constant` can tell them.
+        If it wrote to a wide copy and `is_constant` holds for that, the values are also written to the original.
         """
         changed = False
         for original, _, copy in self._widened.values():

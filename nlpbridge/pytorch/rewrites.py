@@ -113,7 +113,7 @@ def _converting_reduction(func: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _view_as_real(func: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Its backward pass fails on an adjoint that starts at an odd place in memory, as a part of a longer one may."""
+    """Its backward pass fails on an adjoint with an odd storage offset, as a slice may have. So that is copied."""
     result = func(*args, **kwargs)
     if is_left_to_autograd(result):
         result.register_hook(lambda adjoint: None if adjoint is None else adjoint.clone())

@@ -1,7 +1,7 @@
 """Every use of PyTorch's private interface, so that a new release has one place to break.
 
-Each name is looked up when nlpbridge is imported. Inside a run, the error for a missing one could be taken for a fault
-of the user's function at a trial point, and a check would be skipped.
+Each name is looked up when nlpbridge is imported. If a missing one were first met inside a run, the error could be
+mistaken for a failure of the user's function at a trial point, and a check would be skipped.
 
 The rules also name private ATen operations. Most need no look-up: under another name an operation has no rule, and is
 decomposed or left to autograd like any other.
@@ -89,7 +89,7 @@ _is_setup_context_defined = _private("torch.autograd.function:_is_setup_context_
 _disable_dynamo = _private("torch:_disable_dynamo")
 _frame_callback = _private("torch._C._dynamo.eval_frame:get_eval_frame_callback")
 
-# These are recognised by name, and would go unnoticed under another: a correction, a guard or a check would be lost.
+# These are only matched by name. If PyTorch renamed one, a correction, a guard or a check would silently be lost.
 _private("torch:_weight_norm")
 _private("torch:ops.aten._linalg_check_errors")
 _private("torch:ops.aten._assert_async")
@@ -113,7 +113,7 @@ class DispatchMode(_TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    # PyTorch's own also save and restore flags that all threads share.
+    # Unlike PyTorch's own `__enter__` and `__exit__`, these touch no flags that threads share.
     def __enter__(self) -> None:
         _push_dispatch_mode(self)
 
@@ -149,9 +149,9 @@ def function_of(node: Any) -> type:
 
 
 def bypasses_function_mode(outer_modes: int) -> bool:
-    """Whether the operation that is being dispatched does, as TorchScript's do. The mode was pushed on `outer_modes`.
+    """Whether the operation that is being dispatched has bypassed our function mode, as TorchScript's do.
 
-    A function mode is off the stack while it makes a call.
+    A mode is off the stack while it makes a call. So if there are still more than `outer_modes`, it did not make this.
     """
     return function_modes() > outer_modes and _function_modes_are_on()
 
@@ -201,7 +201,7 @@ def decomposition(func: Any) -> Callable[..., Any] | None:
 
 
 def draws_numbers(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether an operation that is tagged as random is so with these arguments. Attention without dropout is not."""
+    """Whether an operation tagged as random really draws with these arguments. Attention without dropout does not."""
     arguments = func._schema.arguments
     given = {argument.name: argument.default_value for argument in arguments if argument.has_default_value()}
     given |= {argument.name: value for argument, value in zip(arguments, args, strict=False)} | kwargs
@@ -280,12 +280,12 @@ def own_tensors(module: nn.Module) -> dict[str, Any]:
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
-    """Where it keeps its buffers. One that is still being built has none."""
+    """The dict of a module's buffers. A module that is still being built has none yet."""
     return vars(module).get("_buffers", {})
 
 
 def settle_shallow_copy(copy: nn.Module) -> None:
-    """Make a module that was given another's attributes use its own weights, and leave those that it shares alone."""
+    """Make a shallow copy of a module use its own weights, and never change those that it shares with the original."""
     state, itself = vars(copy), weakref.ref(copy)
     state.pop("_compiled_call_impl", None)
     # `.to()` and `.double()` would rewrite the shared tensors, and all runs in float64 on their device anyway.

@@ -36,7 +36,7 @@ def _is_pointwise(name: str) -> bool:
 
 
 class _Gate:
-    """Holds no tensor of the graph, since the graph holds it."""
+    """The hooks around one operation. It must hold no tensor of the graph: the graph holds it, so both would leak."""
 
     def __init__(self, gating: Gating, is_pointwise: bool, selects: bool, zero_factor: Tensor | None) -> None:
         self._gating, self._is_pointwise, self._selects, self._zero_factor = gating, is_pointwise, selects, zero_factor

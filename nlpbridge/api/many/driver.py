@@ -100,7 +100,7 @@ def _on_workers(instance: Instance, cases: Sequence[Case], executor: Executor) -
     # An executor does not say which worker will get a task. So the first chunks carry the problem, one for each
     # worker, and a later one carries it only when it has come back from a worker that has none.
     waiting = deque((list(chunk), k < workers) for k, chunk in enumerate(_chunks(len(cases), workers)))
-    most_pending = 2 * workers  # few at first, or such a worker would send them all back
+    most_pending = 2 * workers  # few at first, or a worker without the problem would send them all back
     pending: dict[Future[bytes | None], list[int]] = {}
 
     def submit(chunk: Sequence[int], with_problem: bool) -> Finished:

@@ -63,7 +63,7 @@ class Shipment:
     key: str
     pickled: bytes
     params: bytes
-    probe: bytes  # what the functions do at home
+    probe: bytes  # what the functions do in the sending process
 
     @classmethod
     def of(cls, instance: Instance, capture: Capture) -> Shipment:

@@ -52,7 +52,7 @@ class Calculus:
     def _terms_at_kinks(self, seeds: dict[Expr, Expr]) -> list[tuple[Expr, Expr]]:
         """For each magnitude under the weighted sum g of the seeds: its square, and g'' / 2 where it is zero."""
         exprs = toposort_exprs(seeds)
-        # What divides by a magnitude is not smooth at zero, and need not pay for this.
+        # A function that divides by a magnitude, or takes its log, is not smooth at zero anyway.
         singular = {expr.args[-1] for expr in exprs if expr.op in ("div", "log")}
         magnitudes = [e for e in exprs if e.args and OPERATORS[e.op].squared and e not in singular]
         adjoints, found = self._adjoints(seeds) if magnitudes else {}, []
@@ -72,7 +72,10 @@ class Calculus:
         return any(expr.op == "safe_sqrt" and expr.args[0].op == SYMBOL for expr in toposort_exprs(roots))
 
     def _with_slopes_at_kinks(self, root: Expr) -> Expr:
-        """A wide sum of squares is a symbol here. Its term is then linear, and belongs to the first derivative."""
+        """Add the terms at kinks for norms whose sum of squares is a symbol, having been cut for its width.
+
+        Such a term is linear in that symbol, so it belongs to the first derivative.
+        """
         terms = self._terms_at_kinks({root: root.pool.one})
         return sum((square * weight for square, weight in terms if square.op == SYMBOL), root)
 

@@ -33,7 +33,7 @@ class Triplets(NamedTuple):
         return self._replace(rows=self.cols, cols=self.rows)
 
     def folded(self) -> Triplets:
-        """In the lower triangle."""
+        """The same, with each moved into the lower triangle."""
         return self._replace(rows=np.maximum(self.rows, self.cols), cols=np.minimum(self.rows, self.cols))
 
     def mirrored(self) -> Triplets:

@@ -20,7 +20,7 @@ from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Shape, Strides
 from nlpbridge.pytorch import faults, torch_internals
 from nlpbridge.pytorch.faults import NotCapturable
 
-Layout = tuple[Shape, tuple[int, ...], int]  # shape, strides and offset
+StorageLayout = tuple[Shape, tuple[int, ...], int]  # shape, strides and offset
 
 
 SHARED = ""  # the name of the Memory that holds arguments which several functions get
@@ -35,12 +35,12 @@ class Content:
 
     __slots__ = ("addresses", "layout", "memory", "pieces", "views", "width")
 
-    def __init__(self, memory: Memory, node: Node, layout: Layout, width: int) -> None:
+    def __init__(self, memory: Memory, node: Node, layout: StorageLayout, width: int) -> None:
         self.memory, self.pieces, self.layout, self.width = memory, [node], layout, width
         self.addresses: NDArray[np.int64] | None = None
-        self.views: dict[Layout, Node] = {}
+        self.views: dict[StorageLayout, Node] = {}
 
-    def read(self, layout: Layout) -> Node:
+    def read(self, layout: StorageLayout) -> Node:
         if self.addresses is not None:
             return views.gather(self.pieces, self._window(layout))
         if layout == self.layout:
@@ -50,14 +50,14 @@ class Content:
             found = self.views[layout] = views.view(self._in_storage_order(), *layout)
         return found
 
-    def write(self, layout: Layout, node: Node) -> None:
+    def write(self, layout: StorageLayout, node: Node) -> None:
         if self.addresses is None:
             self.pieces = [self._in_storage_order()]
             self.addresses = views.addresses(0, (self.pieces[0].size,))
         self._window(layout)[...] = views.addresses(len(self.pieces), node.shape)
         self.pieces.append(node)
 
-    def _window(self, layout: Layout) -> NDArray[np.int64]:
+    def _window(self, layout: StorageLayout) -> NDArray[np.int64]:
         assert self.addresses is not None
         return views.strided(self.addresses, layout[0], Strides(*layout[1:]))
 
@@ -66,7 +66,7 @@ class Content:
         return node if node.ndim < 2 else views.permute(node, sorted(range(node.ndim), key=lambda axis: -strides[axis]))
 
 
-def _real_layout(tensor: Tensor) -> Layout:
+def _real_layout(tensor: Tensor) -> StorageLayout:
     shape, strides, offset = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
     if tensor.is_complex():
         return (*shape, 2), (*(2 * stride for stride in strides), 1), 2 * offset
@@ -78,7 +78,7 @@ def _width(tensor: Tensor) -> int:
     return tensor.element_size() // 2 if tensor.is_complex() else tensor.element_size()
 
 
-def _fills(layout: Layout, count: int) -> bool:
+def _fills(layout: StorageLayout, count: int) -> bool:
     """Whether the layout reaches each of `count` entries exactly once."""
     expected = 1
     for stride, length in sorted(zip(layout[1], layout[0], strict=True)):
@@ -112,7 +112,7 @@ class Memory:
         return None
 
     def claim(self, tensor: Tensor) -> None:
-        """The function may be about to change this tensor, so no other can have it."""
+        """Take a shared argument for this run alone, since the function may be about to change it."""
         content = self.content(tensor)
         if content is not None and content.memory is not self:
             self.claimed.append(content.memory.arguments[content.pieces[0]])

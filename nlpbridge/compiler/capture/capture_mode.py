@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 MANY_OPERATIONS = 200_000
 
 _READ_ONLY_EXPORTS = {"tolist", "numpy", "__array__"}
-_UNSEEN_CHANGES = EXPORTS - {"tolist"} | {"__set__", "requires_grad_"}  # ways to change a tensor past the recorder
+_UNSEEN_CHANGES = EXPORTS - {"tolist"} | {"__set__", "requires_grad_"}  # changes that the recorder would miss
 _ABOUT_GRADIENTS = {"requires_grad", "register_hook", "retain_grad"}
 _OBSERVED = EXPORTS | _UNSEEN_CHANGES | _ABOUT_GRADIENTS | {"__format__", "__repr__", "__bool__", "__getitem__", "grad"}
 
@@ -152,7 +152,7 @@ class CaptureMode(FunctionMode):
                 self.needs.custom_functions = True
                 logger.debug("%s: autograd will run the custom Function %s", recorder.graph.line, function.__name__)
             versions = [torch_internals.version(copies[k]) for k in varying_at]
-            # It must not be called on arguments that an earlier condition keeps from it.
+            # Where an earlier guard fails, the user's code might never call it, so compiled code must not either.
             guards = [recorder.decisions.all_hold()] if varying_at and recorder.decisions.guards else []
         with recorder.unrecorded(sealed=True):
             result = torch_internals.apply_function(function, copies, kwargs)
@@ -184,7 +184,7 @@ class CaptureMode(FunctionMode):
         return results if isinstance(result, tuple) else results[0]
 
     def _in_blocks(self, repeat: CustomCall, tensors: list[Tensor], point: Tensor, nodes: list[Node]) -> Tensor | None:
-        """A fixed point with the sparsity of its step, if that has any."""
+        """Record a fixed point so that it keeps its step's sparsity; None if that has no independent blocks."""
         with self._recorder.unrecorded():
             with torch_internals.no_function_modes():
                 copies = list(map(plain_copy, tensors))

@@ -34,7 +34,7 @@ class TookOtherBranch(BaseException):
 
 
 class Decisions:
-    """Those of one run. Number `reverse` gets the opposite answer, to show what its other side does."""
+    """The decisions of one run. Number `reverse` gets the opposite answer, to show what its other side does."""
 
     def __init__(self, reverse: int | None) -> None:
         self.guards: list[Node] = []
@@ -56,7 +56,7 @@ class Decisions:
         if not self.depends_on_variables(truth):
             self.assume(truth, truth.graph.number(answer))
             return answer
-        if self._reversed is not None:  # on its way to raising, code may only ask the same again
+        if self._reversed is not None:  # code that is only about to raise takes no new decision
             if truth is not self._reversed:
                 raise TookOtherBranch
             return not answer
@@ -70,7 +70,7 @@ class Decisions:
         return answer
 
     def all_hold(self) -> Node:
-        """Whether every guard so far does. There must be one."""
+        """The node that says whether every guard so far holds. There must be at least one."""
         if self._joined < len(self.guards):
             truths = [*self._all_hold, *self.guards[self._joined :]]
             failures = algebra.sum_over(call("not", views.concatenate(list(map(views.flatten, truths)), 0)), [0])

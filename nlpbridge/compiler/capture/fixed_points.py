@@ -33,7 +33,7 @@ LARGEST_BLOCK = 128
 # Up to this size, a block's product is written entry by entry, which keeps it native for any number of blocks.
 SMALL_BLOCK = 8
 
-# Records a function apart from all others. None unless the recording holds for all values of its arguments.
+# Records a function in a graph of its own. It gives None unless the recording holds for all arguments.
 Record = Callable[[Function, Sequence[Tensor], Sequence[Tensor]], Node | None]
 
 
@@ -66,7 +66,7 @@ class BlockedLoop:
 
     @classmethod
     def of(cls, name: str, call: CustomCall, operands: list[Tensor], point: Tensor, record: Record) -> Any:
-        """The loop and its `constants` here, where it ends at `point`; None if it is to be one opaque operation."""
+        """The loop that ended at `point`, and its `constants` there; None if it is to be one opaque operation."""
         stepped = record(partial(_step, call), [point], operands) if len(point) > 1 else None
         if stepped is None:
             return None

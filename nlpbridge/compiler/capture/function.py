@@ -37,7 +37,7 @@ from nlpbridge.pytorch.faults import NotCapturable
 
 logger = logging.getLogger(__name__)
 
-# The first decision at each place is always tried. Later ones are while their trials repeat fewer operations than this.
+# The first decision at each place always gets a trial. Repeats do until their trials have cost this many operations.
 TRIAL_OPERATIONS = 1_000
 
 
@@ -52,7 +52,7 @@ class Captured:
 
 
 class _FilledACache(BaseException):
-    """The function kept tensors in a precision that has been taken from them, so later runs will see other numbers."""
+    """The function cached wide tensors, which have now been narrowed. Later runs see those numbers, so record again."""
 
 
 def capture(user: UserFunction, graph: Graph, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Captured:
@@ -110,7 +110,7 @@ def _record_step(function: Function, variables: Sequence[Tensor], params: Sequen
 
 
 def _first_branch(decisions: Decisions, only_raises: Callable[[int], bool]) -> str:
-    """In words, a decision whose other side computes. One that is not tried is left to the function, when it fails."""
+    """In words, the first decision whose other side does more than raise. Untried ones are left to model/guards.py."""
     budget = TRIAL_OPERATIONS
     for number, decision in enumerate(decisions.taken):
         budget -= 0 if decision.is_first_here else decision.operations_before

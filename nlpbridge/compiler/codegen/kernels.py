@@ -107,7 +107,7 @@ def over_all_elements(kernels: list[Kernel]) -> Calls:
 
 
 def _definition(name: str, kernel: Kernel, support: dict[str, str]) -> str:
-    """The last round may run past `end`, into padding or into elements that a later call computes afresh."""
+    """The kernel's LLVM. Its last round may run past `end`, into padding or elements that a later call recomputes."""
     code = Instructions(kernel.width, support, kernel.tables.element_set.lookup_tables.ctypes.data)
     names: dict[Expr, str] = {}
     targets: dict[Expr, list[int]] = {}

@@ -18,7 +18,7 @@ from nlpbridge.nlp import Indices
 
 # A constant matrix is treated as sparse below this share of non-zeros; above it, a dense BLAS product is the faster.
 SPARSE_DENSITY = 0.1
-# Times a single vector BLAS gains little, so there almost any zeros are worth keeping out of the patterns.
+# In a product with a single vector BLAS gains little, so almost any zeros are worth keeping out of the patterns.
 SPARSE_DENSITY_FOR_A_VECTOR = 0.95
 # But a sparse product is expanded at two scalars per non-zero. This keeps one to a twentieth of SCALAR_BUDGET.
 MODERATE_NONZEROS = 500_000
@@ -110,7 +110,7 @@ def matrix_product(a: Node, b: Node) -> Node:
 
 
 def _product_by_solving(a: Node, b: Node) -> Node | None:
-    """If either operand is the inverse of a large matrix."""
+    """The product as a solve, if either operand is the inverse of a large matrix."""
     for inverse, other, is_last in ((a, b, False), (b, a, True)):
         if solve := a.graph.facts.get(("inverse", inverse)):
             other, axes = views.reshape(other, (1, *other.shape)[-3:]), (0, 2, 1) if is_last else (0, 1, 2)

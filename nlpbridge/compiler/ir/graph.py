@@ -41,7 +41,7 @@ class Kind(IntEnum):
     SOLVE = auto()  # the third argument holds the right sides
     CHOLESKY = auto()
     DET = auto()
-    LOGDET = auto()  # of the determinant's size
+    LOGDET = auto()  # log |det|
     SIGN = auto()  # the determinant's; no second argument
     INFO = auto()  # 0 unless the factorisation fails; no second argument
 

@@ -66,7 +66,7 @@ class Cuts(NamedTuple):
         return f"{counted(int(defined), 'defined variable')}, {counted(int(terms), 'term')}, {counted(levels, 'level')}"
 
 
-class _Sizes(NamedTuple):
+class _Counts(NamedTuple):
     """Upper bounds for the expression under each node, down to stored values; and scratch space."""
 
     nodes: Shorts
@@ -83,7 +83,7 @@ def choose_cuts(graph: ScalarGraph, fineness: Bytes | None = None) -> Cuts:
     if fineness is None:
         fineness = np.full(size, WHEN_LARGE, np.uint8)
     cuts = Cuts(np.zeros(size, np.uint8), fineness, np.zeros(size, np.int32))
-    sizes = _Sizes(
+    counts = _Counts(
         nodes=np.zeros(size, np.uint16),
         inputs=np.zeros(size, np.uint16),
         paths=np.zeros(size, np.uint16),
@@ -92,7 +92,7 @@ def choose_cuts(graph: ScalarGraph, fineness: Bytes | None = None) -> Cuts:
         visited=np.zeros(size, np.int32),
         stack=np.zeros(10 * MAX_NODES, np.int32),
     )
-    run(_choose, graph, cuts, sizes, work=size)
+    run(_choose, graph, cuts, counts, work=size)
     return cuts
 
 
@@ -103,37 +103,37 @@ def refine(graph: ScalarGraph, cuts: Cuts, terms: Ints, fineness: int) -> Cuts:
     return choose_cuts(graph, cuts.fineness)
 
 
-def _choose(graph: ScalarGraph, cuts: Cuts, sizes: _Sizes) -> None:
-    if _cut(graph, cuts, sizes):
+def _choose(graph: ScalarGraph, cuts: Cuts, counts: _Counts) -> None:
+    if _cut(graph, cuts, counts):
         _spread_fineness(graph, cuts, 1)
-        _cut(graph, cuts, sizes)
+        _cut(graph, cuts, counts)
     _find_terms(graph, cuts)
-    _find_levels(graph, cuts, sizes.visited)
+    _find_levels(graph, cuts, counts.visited)
 
 
-def _cut(graph: ScalarGraph, cuts: Cuts, sizes: _Sizes) -> int:
+def _cut(graph: ScalarGraph, cuts: Cuts, counts: _Counts) -> int:
     """Mark the stored nodes. Returns whether it found a recurrence, whose first steps must then be cut again."""
     operands, flags, roles = graph.operands, graph.flags, cuts.roles
     recurrent = 0
     for node in range(graph.size):
-        roles[node], sizes.visited[node] = 0, 0
+        roles[node], counts.visited[node] = 0, 0
         if graph.codes[node] < FIRST_OPERATOR:
             roles[node] = STORED
             continue
         if not graph.uses[node]:
             continue
         shared = graph.uses[node] > 1
-        if _is_too_large(graph, cuts, sizes, node):
+        if _is_too_large(graph, cuts, counts, node):
             if not flags[node] & LINEAR:
                 for at in range(3 * node, 3 * node + 3):
                     if operands[at] >= 0:
                         roles[operands[at]] = STORED
-                _is_too_large(graph, cuts, sizes, node)
+                _is_too_large(graph, cuts, counts, node)
             elif shared or flags[node] & FEEDS_NONLINEAR:
                 roles[node] = STORED
             else:
-                sizes.paths[node] = MAX_PATHS + 1  # a partial sum: cut later, where it is shared or used
-        in_recurrence = sizes.cuts_below[node] >= RECURRENT_CUTS and sizes.shared_below[node] >= RECURRENT_SHARING
+                counts.paths[node] = MAX_PATHS + 1  # a partial sum: cut later, where it is shared or used
+        in_recurrence = counts.cuts_below[node] >= RECURRENT_CUTS and counts.shared_below[node] >= RECURRENT_SHARING
         if shared and in_recurrence and cuts.fineness[node] == WHEN_LARGE:
             cuts.fineness[node] = WHEN_SHARED
             recurrent = 1
@@ -144,7 +144,7 @@ def _cut(graph: ScalarGraph, cuts: Cuts, sizes: _Sizes) -> int:
     return recurrent
 
 
-def _is_too_large(graph: ScalarGraph, cuts: Cuts, sizes: _Sizes, node: int) -> int:
+def _is_too_large(graph: ScalarGraph, cuts: Cuts, counts: _Counts, node: int) -> int:
     """Adds up the operands' sizes, and counts exactly only where that bound is over a limit."""
     nodes, inputs, paths, cuts_below, shared_below = 1, 0, 0, 0, 0
     for at in range(3 * node, 3 * node + 3):
@@ -153,39 +153,39 @@ def _is_too_large(graph: ScalarGraph, cuts: Cuts, sizes: _Sizes, node: int) -> i
             continue
         is_stored = cuts.roles[operand] & STORED
         if graph.codes[operand] >= FIRST_OPERATOR:
-            cuts_below = max(cuts_below, sizes.cuts_below[operand] + is_stored)
-            shared_below = max(shared_below, sizes.shared_below[operand] + (graph.uses[operand] > 1))
+            cuts_below = max(cuts_below, counts.cuts_below[operand] + is_stored)
+            shared_below = max(shared_below, counts.shared_below[operand] + (graph.uses[operand] > 1))
         if is_stored:
             inputs += 1
         else:
-            nodes += sizes.nodes[operand]
-            inputs += sizes.inputs[operand]
+            nodes += counts.nodes[operand]
+            inputs += counts.inputs[operand]
         if is_stored or not graph.flags[operand] & LINEAR:
             paths += 1
         else:
-            paths += sizes.paths[operand]
-    sizes.cuts_below[node], sizes.shared_below[node] = min(cuts_below, 100), min(shared_below, 100)  # fit a byte
-    sizes.paths[node] = min(paths, MAX_PATHS + 1)
+            paths += counts.paths[operand]
+    counts.cuts_below[node], counts.shared_below[node] = min(cuts_below, 100), min(shared_below, 100)  # fit a byte
+    counts.paths[node] = min(paths, MAX_PATHS + 1)
     if graph.flags[node] & LINEAR:
         if paths > MAX_PATHS:
             return 1
         if paths > MAX_SUMMANDS:
-            _count_exactly(graph, cuts, sizes, node, 1)
-            summands = sizes.inputs[node]
+            _count_exactly(graph, cuts, counts, node, 1)
+            summands = counts.inputs[node]
             if summands > MAX_SUMMANDS_OF_FEW_INPUTS:
                 return 1
             if summands > MAX_SUMMANDS:
-                _count_exactly(graph, cuts, sizes, node, 0)
-                return sizes.nodes[node] > MAX_NODES or sizes.inputs[node] > MAX_SUMMANDS
-    sizes.nodes[node], sizes.inputs[node] = nodes, inputs
+                _count_exactly(graph, cuts, counts, node, 0)
+                return counts.nodes[node] > MAX_NODES or counts.inputs[node] > MAX_SUMMANDS
+    counts.nodes[node], counts.inputs[node] = nodes, inputs
     if nodes > MAX_NODES or inputs > MAX_INPUTS:
-        _count_exactly(graph, cuts, sizes, node, 0)
-    return sizes.nodes[node] > MAX_NODES or sizes.inputs[node] > MAX_INPUTS
+        _count_exactly(graph, cuts, counts, node, 0)
+    return counts.nodes[node] > MAX_NODES or counts.inputs[node] > MAX_INPUTS
 
 
-def _count_exactly(graph: ScalarGraph, cuts: Cuts, sizes: _Sizes, root: int, only_linear: int) -> None:
+def _count_exactly(graph: ScalarGraph, cuts: Cuts, counts: _Counts, root: int, only_linear: int) -> None:
     """Count the different nodes under `root`, and the stored values (or summands) at which they end."""
-    stack, visited, visit = sizes.stack, sizes.visited, 2 * root + only_linear + 1
+    stack, visited, visit = counts.stack, counts.visited, 2 * root + only_linear + 1
     stack[0] = root
     depth, nodes, ends = 1, 0, 0
     while depth and nodes <= MAX_NODES:
@@ -201,7 +201,7 @@ def _count_exactly(graph: ScalarGraph, cuts: Cuts, sizes: _Sizes, root: int, onl
                 else:
                     stack[depth] = operand
                     depth += 1
-    sizes.nodes[root], sizes.inputs[root] = nodes, ends
+    counts.nodes[root], counts.inputs[root] = nodes, ends
 
 
 def _spread_fineness(graph: ScalarGraph, cuts: Cuts, past_stored: int) -> None:

@@ -19,7 +19,7 @@ from nlpbridge.jit.routines import run
 from nlpbridge.jit.subset import Floats, Ints, Longs
 
 
-class _Expansion(NamedTuple):
+class _Coefficients(NamedTuple):
     starts: Longs
     slots: Ints
     factors: Floats
@@ -33,7 +33,7 @@ def expand_forms(graph: ScalarGraph, cuts: Cuts, slots: Slots, roots: Ints, n_sl
     room = graph.size
     while True:
         lists = np.zeros(len(roots) + 1, np.int64), np.empty(room, np.int32), np.empty(room)
-        found = _Expansion(*lists, room, np.empty(graph.size + 1, np.int32), np.empty(graph.size + 1))
+        found = _Coefficients(*lists, room, np.empty(graph.size + 1, np.int32), np.empty(graph.size + 1))
         count = run(_expand, graph, cuts, slots, roots, len(roots), found, work=graph.size)
         if count <= room:
             break
@@ -44,13 +44,13 @@ def expand_forms(graph: ScalarGraph, cuts: Cuts, slots: Slots, roots: Ints, n_sl
     return matrix
 
 
-def _append(found: _Expansion, count: int, slot: int, factor: float) -> int:
+def _append(found: _Coefficients, count: int, slot: int, factor: float) -> int:
     if count < found.room:
         found.slots[count], found.factors[count] = slot, factor
     return count + 1
 
 
-def _expand(graph: ScalarGraph, cuts: Cuts, slots: Slots, roots: Ints, form_count: int, found: _Expansion) -> int:
+def _expand(graph: ScalarGraph, cuts: Cuts, slots: Slots, roots: Ints, form_count: int, found: _Coefficients) -> int:
     stack, factors, count = found.stack, found.stack_factors, 0
     for form in range(form_count):
         root = roots[form]

@@ -155,10 +155,10 @@ def _with_wide_results(nodes: list[Node], heavy: set[Node], users: Users) -> set
 
 
 def _cheaper_than_a_cut(wide: Node, found: Iterable[Node], dense: set[Node]) -> list[Node] | None:
-    """The native ones of these nodes, unless they would cost a stage more than handing over the wide tensor does.
+    """The native nodes among `found`; None if running them in a stage costs more than splitting it at `wide`.
 
-    The stage that gets the tensor needs a direction for each entry along an axis. Each goes through at least one
-    product, and the chain rule reads and writes it a few times.
+    After a split, the second stage needs a tangent direction for each entry along an axis of `wide`. Each direction
+    goes through at least one product, and the chain rule reads and writes it a few times.
     """
     budget, native = STAGE_COST + max(wide.shape) * (NODE_COST + 4 * wide.size), []
     for node in found:
@@ -180,7 +180,7 @@ def _walk(first: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -
 
 
 def _level(node: Node, level: dict[Node, int], dense: set[Node]) -> int:
-    """It rises wherever a native result enters a dense node, since a stage cannot wait for native work."""
+    """A node's level rises wherever a native result enters a dense node, as a stage cannot pause for native work."""
     return max((level.get(arg, 0) + (node in dense and arg not in dense) for arg in node.args), default=0)
 
 
@@ -229,9 +229,9 @@ def _add_wide_arguments(nodes: list[Node], dense: set[Node], users: Users) -> No
 
 
 def _add_narrowing_tail(nodes: list[Node], dense: set[Node], users: Users, constraints: Sequence[Node]) -> None:
-    """Take in the first narrow nodes after the stages, as far as each output fewer saves the Jacobian a costly pass.
+    """Take in the first narrow nodes after the stages, if that leaves fewer outputs: each costs the Jacobian a pass.
 
-    Curved nodes stay out of a piecewise linear stage, whose Hessian would else take a pass for each input.
+    Curved nodes stay out of a piecewise linear stage, whose Hessian would then take a pass for each input.
     """
     one_pass = pass_cost(dense)
     if one_pass < STAGE_COST:

@@ -17,7 +17,7 @@ from nlpbridge.compiler.lowering.partition import Region, partition, region_of
 def partition_around_solves(
     results: Sequence[Node], given: Sequence[Region]
 ) -> tuple[list[Node | Region], list[Region]]:
-    """What `partition` gives, and which of those steps are a factorisation's."""
+    """The steps, as from `partition`, and the regions among them that are linear stages."""
     provided = {node for region in given for node in region.outputs}
     nodes = [
         node for node in toposort(results, lambda node: node not in provided) if node.args and node not in provided

@@ -29,9 +29,9 @@ from nlpbridge.compiler.runtime.forward import forward_plan
 from nlpbridge.compiler.runtime.placement import StageLink
 from nlpbridge.compiler.runtime.second_order import SecondOrder
 from nlpbridge.compiler.runtime.spmv import csr_product
-from nlpbridge.compiler.stages.stage import Params, Stage
+from nlpbridge.compiler.stages.stage import ParamLeaves, Stage
 from nlpbridge.errors import counted
-from nlpbridge.jit.plans import Job, Plan
+from nlpbridge.jit.plans import CallPlan, Job
 from nlpbridge.jit.trampoline import as_vector, runtime
 from nlpbridge.nlp import FUNCTIONS, Mask, NativeFunctions, Structure, Vector
 from nlpbridge.pytorch.torch_internals import outside_inference
@@ -49,8 +49,8 @@ class Callback:
 
     size: int
     job: Job  # copies x in; if the program has no stages, it also computes the whole output
-    plan: Plan  # computes the output from current values and local derivatives; run from Python if there are stages
-    users: int  # whose stages it needs
+    plan: CallPlan  # computes the output from current values and local derivatives; run from Python if there are stages
+    users: int  # OBJECTIVE, CONSTRAINTS or BOTH: the functions whose stages it needs
     needs_partials: bool  # whether it reads the local first derivatives
     structure: Structure | None
 
@@ -79,12 +79,12 @@ class Engine:
         self._progress = np.zeros(1, np.int64)  # work done at this point; a job sets it to 0 when x changes
         # With stages: the users whose values are current, and whether the local derivatives are.
         self._valued = self._differentiated = 0
-        self._params: Params | None = None
+        self._params: ParamLeaves | None = None
         self._callbacks: dict[str, Callback] = {}
         self._native: dict[bool, NativeFunctions] = {}
         self._run = runtime().run_job
 
-    def evaluate(self, name: str, params: Params, x: Vector, out: Vector | None) -> Vector:
+    def evaluate(self, name: str, params: ParamLeaves, x: Vector, out: Vector | None) -> Vector:
         callback = self._callbacks.get(name) or self.callback(name)
         if out is None:
             out = np.empty(callback.size)
@@ -102,7 +102,7 @@ class Engine:
         return out
 
     def evaluate_weighted(
-        self, name: str, params: Params, x: Vector, lagrange: Vector, obj_factor: float, out: Vector | None
+        self, name: str, params: ParamLeaves, x: Vector, lagrange: Vector, obj_factor: float, out: Vector | None
     ) -> Vector:
         """Like `evaluate`, for an output of the Lagrangian with these multipliers."""
         with self.lock:
@@ -112,13 +112,13 @@ class Engine:
                 second.multipliers[1:] = as_vector(lagrange, self.m, "lagrange")
             return self.evaluate(name, params, x, out)
 
-    def hessian_vector(self, params: Params, x: Vector, v: Vector, lagrange: Vector, obj_factor: float) -> Vector:
+    def hessian_vector(self, params: ParamLeaves, x: Vector, v: Vector, lagrange: Vector, obj_factor: float) -> Vector:
         with self.lock:
             self.second_order.direction[:] = as_vector(v, self.n, "v")
             return self.evaluate_weighted("product", params, x, lagrange, obj_factor, None)
 
     @contextmanager
-    def native(self, params: Params, with_hessian: bool) -> Iterator[NativeFunctions | None]:
+    def native(self, params: ParamLeaves, with_hessian: bool) -> Iterator[NativeFunctions | None]:
         """See `nlp.Evaluator.native`."""
         if self._links:
             yield None
@@ -184,7 +184,7 @@ class Engine:
         finally:
             self.build_seconds = before + time.perf_counter() - start
 
-    def _set_params(self, params: Params) -> None:
+    def _set_params(self, params: ParamLeaves) -> None:
         if self._params is not None and all(self._params[key] is leaf for key, leaf in params.items()):
             self._params = params
             return
@@ -213,7 +213,7 @@ class Engine:
             self._first_order.compute.run(out)
             self._differentiated = 1
 
-    def _finish(self, size: int, plan: Plan, users: int, partials: bool, structure: Any = None) -> Callback:
+    def _finish(self, size: int, plan: CallPlan, users: int, partials: bool, structure: Any = None) -> Callback:
         point = self._values[: self.n]
         if self._links:
             return Callback(size, Job(point, self._progress, size), plan, users, partials, structure)
@@ -224,7 +224,9 @@ class Engine:
     def _outputs(self, rows: slice, users: int) -> Callback:
         matrix = self.program.forms[len(self.program.levels) :][rows]
         exports = [link.export for link in self._links if link.users & users]
-        return self._finish(matrix.shape[0], Plan([*exports, csr_product(None, matrix, self._values)]), users, False)
+        return self._finish(
+            matrix.shape[0], CallPlan([*exports, csr_product(None, matrix, self._values)]), users, False
+        )
 
     def _build_objective(self) -> Callback:
         return self._outputs(slice(1), OBJECTIVE)

@@ -21,7 +21,7 @@ from nlpbridge.compiler.runtime import sweeps
 from nlpbridge.compiler.runtime.placement import StageLink
 from nlpbridge.compiler.runtime.spmv import Sources, assemble, clear
 from nlpbridge.errors import counted
-from nlpbridge.jit.plans import Calls, Plan, PlanStep, bind
+from nlpbridge.jit.plans import CallPlan, Calls, PlanStep, bind
 from nlpbridge.nlp import Mask, Structure, Vector
 
 logger = logging.getLogger(__name__)
@@ -46,12 +46,12 @@ def derivative_kernels(
     return Calls(calls.table, (calls.owners, values))
 
 
-def matrix_plan(steps: list[PlanStep], triplets: Triplets, sources: Sources, order: int) -> tuple[Structure, Plan]:
+def matrix_plan(steps: list[PlanStep], triplets: Triplets, sources: Sources, order: int) -> tuple[Structure, CallPlan]:
     """The pattern of a Jacobian (order 1) or Hessian (order 2), and a plan that runs `steps` and sums the triplets."""
     structure, targets = pattern_of(triplets.rows, triplets.cols)
     size = len(structure[0])
     check_size(size, order, bytes_each=BYTES_TO_FINISH)
-    return structure, Plan([*steps, assemble(None, size, targets, triplets.factors, triplets.sources, sources)])
+    return structure, CallPlan([*steps, assemble(None, size, targets, triplets.factors, triplets.sources, sources)])
 
 
 class FirstOrder:
@@ -69,7 +69,7 @@ class FirstOrder:
         log.done("first derivatives", self._local.summary)
         self.partials = np.zeros(self._local.layout.size)
         self.partials[ONE] = 1.0
-        self.compute = Plan([derivative_kernels(self._local.layout, tables, self.partials)])
+        self.compute = CallPlan([derivative_kernels(self._local.layout, tables, self.partials)])
         log.done("compile first derivatives", counted, len(self._local.layout.columns), "kernel")
         self._constraints = program.n_stored + 1 + np.arange(program.m)
 
@@ -81,7 +81,7 @@ class FirstOrder:
         blocks = [link.jacobian(needed, sources) for link in self.needed_links(needed)]
         return joined([self.triplets.take(among), *(found for found, _ in blocks)]), [step for _, step in blocks]
 
-    def gradient(self) -> Plan:
+    def gradient(self) -> CallPlan:
         """One backward sweep, so that no Jacobian of an intermediate result is ever formed."""
         program, (rows, cols, _, _) = self.program, self.triplets
         objective, n = program.n_stored, program.n
@@ -97,9 +97,9 @@ class FirstOrder:
             steps.append(bind(clear, n, objective, adjoints))
             steps += sweeps.sweep(inner, self.partials, adjoints, stages, self.strong_zeros, backward=True)
             steps.append(sweeps.triplet_product(last, self.partials, adjoints, None, n, self.strong_zeros))
-        return Plan(steps)
+        return CallPlan(steps)
 
-    def jacobian(self) -> tuple[Structure, Plan]:
+    def jacobian(self) -> tuple[Structure, CallPlan]:
         program, (rows, cols, _, _) = self.program, self.triplets
         sources = Sources(self.partials)
         steps: list[PlanStep] = []

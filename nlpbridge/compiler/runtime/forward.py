@@ -14,14 +14,14 @@ import numpy as np
 from nlpbridge.compiler.codegen.kernels import Kernel, Tables, column_address, compile_kernels, width_for
 from nlpbridge.compiler.lowering.program import Program
 from nlpbridge.compiler.runtime.placement import StageLink
-from nlpbridge.jit.plans import Calls, Plan, PlanStep, bind, calls_of, chained, check_indices
+from nlpbridge.jit.plans import CallPlan, Calls, PlanStep, bind, calls_of, chained, check_indices
 from nlpbridge.jit.subset import Floats, Ints, Longs
 from nlpbridge.nlp import Indices, Vector
 
 logger = logging.getLogger(__name__)
 
 
-def forward_plan(program: Program, values: Vector, tables: Sequence[Tables], links: Sequence[StageLink]) -> Plan:
+def forward_plan(program: Program, values: Vector, tables: Sequence[Tables], links: Sequence[StageLink]) -> CallPlan:
     kernels, runs = [], [_runs(table.element_set.levels) for table in tables]
     for table, (levels, _, _) in zip(tables, runs, strict=True):
         element_set = table.element_set
@@ -48,7 +48,7 @@ def forward_plan(program: Program, values: Vector, tables: Sequence[Tables], lin
     steps: list[PlanStep] = []
     for k, piece in enumerate(pieces):
         steps += [Calls(piece, calls.owners), *(link.forward for link in links[k : k + 1])]
-    return Plan(steps)
+    return CallPlan(steps)
 
 
 def _runs(levels: Ints) -> tuple[Indices, Indices, Indices]:

@@ -15,7 +15,7 @@ from nlpbridge.nlp import Mask, Vector
 
 
 def _as_slice(slots: Ints) -> slice | Ints:
-    """A slice reads without a copy."""
+    """The slots as a slice if they are consecutive, since a slice reads without a copy."""
     is_run = len(slots) > 0 and bool((np.diff(slots) == 1).all())
     return slice(int(slots[0]), int(slots[-1]) + 1) if is_run else slots
 

@@ -22,7 +22,7 @@ from nlpbridge.compiler.runtime import sweeps
 from nlpbridge.compiler.runtime.first_order import FirstOrder, derivative_kernels, matrix_plan
 from nlpbridge.compiler.runtime.spmv import Sources, assemble, clear, csr_product
 from nlpbridge.errors import counted
-from nlpbridge.jit.plans import Job, Plan, PlanStep, bind
+from nlpbridge.jit.plans import CallPlan, Job, PlanStep, bind
 from nlpbridge.nlp import Structure
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class SecondOrder:
         weigh = csr_product(weights, program.forms[:, first_term:].T.tocsr(), self._adjoints[program.first_defined :])
         return [weigh, derivative_kernels(self._local.layout, tables, self._second_partials, addresses)]
 
-    def hessian(self) -> tuple[Structure, Plan]:
+    def hessian(self) -> tuple[Structure, CallPlan]:
         first, n = self._first, self._program.n
         sources = Sources(first.partials)
         local = self._local.triplets
@@ -95,7 +95,7 @@ class SecondOrder:
             found = joined([local.take(is_direct), through_defined])
         return matrix_plan(steps, found, sources, order=2)
 
-    def product(self) -> Plan:
+    def product(self) -> CallPlan:
         """The Hessian times `direction`: tangents forward, local second derivatives, and adjoints backward."""
         first, program, tangents = self._first, self._program, self._tangents
         second, result = self._local.triplets.mirrored(), np.zeros(program.n_stored)
@@ -105,7 +105,7 @@ class SecondOrder:
         jvps = [(link.results.start, link.jvp_step(tangents)) for link in links]
         vjps = [(link.results.start, link.vjp_step(result)) for link in links]
         copy = np.arange(program.n)
-        return Plan(
+        return CallPlan(
             [
                 *self._local_steps,
                 bind(clear, program.n, program.n_stored, tangents),

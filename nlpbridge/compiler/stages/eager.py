@@ -25,8 +25,8 @@ from nlpbridge.pytorch.unused_entries import Gating
 
 logger = logging.getLogger(__name__)
 
-# Each point is run for the highest order of derivative that one of the last few has needed, as a second forward pass
-# is wasted, and so is a graph that nothing uses. This many points are enough to outlast a short line search.
+# The functions run before it is known which derivatives a point will need. Too low a guess wastes a forward pass, and
+# too high a one a graph. So the guess is the highest order at this many recent points, which outlast a line search.
 RECENT_POINTS = 4
 
 
@@ -39,7 +39,7 @@ class EagerStage(TensorStage):
         self._variables, self._param_nodes = (
             [node for node in region.inputs if node.kind is kind] for kind in (Kind.VARIABLE, Kind.PARAM)
         )
-        self._points_since = {1: RECENT_POINTS, 2: RECENT_POINTS}  # each order was last needed
+        self._points_since = {1: RECENT_POINTS, 2: RECENT_POINTS}  # by order, the points since it was last needed
         self._is_first_order = self._has_met_a_nan = False  # at this point
 
     def forget(self) -> None:

@@ -21,7 +21,7 @@ class LU:
 
     @cached_property
     def sign(self) -> Tensor:
-        """The determinant's."""
+        """The sign of each determinant."""
         unmoved = torch.arange(1, self.pivots.shape[1] + 1, device=self.pivots.device)
         signs = self._diagonal.sign()
         return torch.where(self.pivots == unmoved, signs, -signs).prod(1)
@@ -58,7 +58,7 @@ class Triangle:
         return torch.linalg.solve_triangular(matrices, right, upper=self._upper != transposed)
 
 
-class Inverse:
+class KnownInverse:
     def __init__(self, inverse: Tensor) -> None:
         self._inverse = inverse
 

@@ -21,7 +21,7 @@ from nlpbridge.compiler.ir.graph import Kind, Node, Shape
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.nlp import Indices, Mask, Structure, Vector
 
-Params = Mapping[tuple[int, Shape], Tensor]  # by their nodes' offsets and shapes
+ParamLeaves = Mapping[tuple[int, Shape], Tensor]  # by their nodes' offsets and shapes
 
 
 class SparseBlock(NamedTuple):
@@ -44,11 +44,11 @@ class Stage(ABC):
         self.active = [node for node in region.inputs if node.active]
         self.height, self.width = sum(node.size for node in region.outputs), sum(node.size for node in self.active)
 
-    def own_params(self, params: Params) -> dict[Node, Tensor]:
+    def own_params(self, params: ParamLeaves) -> dict[Node, Tensor]:
         return {node: params[node.data, node.shape] for node in self.region.inputs if node.kind is Kind.PARAM}
 
     @abstractmethod
-    def set_params(self, params: Params) -> None: ...
+    def set_params(self, params: ParamLeaves) -> None: ...
 
     @abstractmethod
     def forget(self) -> None:

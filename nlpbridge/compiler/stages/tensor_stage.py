@@ -14,7 +14,7 @@ from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.lowering.partition import Region
 from nlpbridge.compiler.stages import transfer
 from nlpbridge.compiler.stages.colouring import Colouring
-from nlpbridge.compiler.stages.stage import Params, SparseBlock, Stage
+from nlpbridge.compiler.stages.stage import ParamLeaves, SparseBlock, Stage
 from nlpbridge.nlp import Structure, Vector
 from nlpbridge.pytorch.autograd_products import Linearization, flat
 from nlpbridge.pytorch.faults import is_failed_evaluation
@@ -32,7 +32,7 @@ class TensorStage(Stage):
         self._gradient_linearization: tuple[Tensor, Linearization] | None = None
         self._seeds: dict[int, tuple[Vector, Tensor]] = {}
 
-    def set_params(self, params: Params) -> None:
+    def set_params(self, params: ParamLeaves) -> None:
         self._params = self.own_params(params)
 
     def forget(self) -> None:

@@ -1,4 +1,4 @@
-"""Derivatives of the values for writes to repeated indices, and for embeddings.
+"""True derivatives for writes to repeated indices, and for embeddings.
 
 In `y[[0, 0]] = x` one entry of x is overwritten, yet autograd gives both a derivative. On a GPU the two also race.
 So all writes to one place get the value of the last, and the others are cut out of the graph.

@@ -16,7 +16,7 @@ NEARLY_SINGULAR = 1e-4
 
 
 def determinant(func: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """With derivatives that hold at singular matrices too."""
+    """`det`, with derivatives that hold at singular matrices too."""
     result = func(*args, **kwargs)
     matrix = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
     if not is_left_to_autograd(result) or not matrix.numel() or not matrix.isfinite().all():

@@ -27,7 +27,7 @@ _roots: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()
 
 
 def _identity(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What two calls have in common if they are the same. Tensors that autograd does not follow count as different."""
+    """A key that is equal for repeats of one call. Tensors without a `grad_fn` always count as different."""
 
     def of(value: Any) -> Any:
         return (value.grad_fn or object(), value.output_nr) if isinstance(value, Tensor) else repr(value)
@@ -36,9 +36,9 @@ def _identity(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _with_curvature(root: Tensor, square: Tensor, zero: Tensor, identity: Any, is_passive: bool = False) -> Tensor:
-    """`root` is the square root of `square`, except where that is `zero`.
+    """The square root of `square`, with the term above where the mask `zero` is set. Elsewhere it is `root`.
 
-    A passive one gets curvature only if the same root is also asked for in its own right.
+    `clamp` passes `is_passive`. Its |u| then gets the term only if the function also calls `abs` on the same u.
     """
     root, half_square = _roots.setdefault(identity, torch.where(zero, 0.0, root)), torch.where(zero, square, 0.0) / 2
     if not is_passive:
@@ -119,7 +119,7 @@ def deviation(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def square_root(func: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """The root of a sum of squares is a norm. But where a slope reaches it at zero, its own stays undefined."""
+    """Treats the root of a sum of squares as a norm. A gradient that is not zero still becomes infinite at zero."""
     result = func(*args, **kwargs)
     if not args or not _has_zeros(result) or result.is_complex() or not _is_stationary(args[0], result == 0):
         return result
@@ -130,7 +130,7 @@ def square_root(func: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _is_stationary(tensor: Tensor, chosen: Tensor) -> bool:
-    """Whether the chosen entries have no slope by any leaf of their graph."""
+    """Whether the chosen entries have a zero gradient with respect to every leaf of their graph."""
     slopes = vjp([tensor], leaves_behind(tensor), [(2 + irregular_like(tensor)) * chosen])
     return not any(slope.any() for slope in slopes)
 

@@ -8,7 +8,7 @@ import nlpbridge as nb
 from nlpbridge.compiler.runtime import spmv
 from nlpbridge.compiler.runtime.periodic_rows import periodic_product
 from nlpbridge.compiler.runtime.spmv import Sources, assemble, csr_product
-from nlpbridge.jit.plans import Plan
+from nlpbridge.jit.plans import CallPlan
 from tests.compiler.checks import assert_close
 
 
@@ -31,7 +31,7 @@ def test_assembly_is_a_sparse_product(seed, adds, monkeypatch):
     rng = np.random.default_rng(seed)
     matrix, values = mixed_matrix(rng, 600), rng.random(600)
     out = np.ones(matrix.shape[0])
-    Plan([csr_product(None, matrix, values, adds)]).run(out)
+    CallPlan([csr_product(None, matrix, values, adds)]).run(out)
     assert_close(out, matrix @ values + adds)
     assert periodic_product(None, matrix, values, adds)[1].any()
 

@@ -103,7 +103,7 @@ def _has_a_product(x: Node, depth: int = 6) -> bool:
 
 
 def square(x: Node) -> Node:
-    """A squared norm is smooth at zero although the norm is not, so it is written without the square root."""
+    """x². A squared norm is smooth at zero although the norm is not, so it is written without the square root."""
     if not _is_norm(x):
         return x * x
     if x.kind is Kind.VIEW:

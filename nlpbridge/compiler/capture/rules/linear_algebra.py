@@ -83,7 +83,7 @@ def _solve(site: Site, a: Tensor, b: Tensor, left: bool = True, check_errors: bo
 
 @_matrix_rule("linalg_lu_factor_ex")
 def _lu_factor(site: Site, a: Tensor, pivot: bool = True, check_errors: bool = False) -> Any:
-    """The factors have no rule, but solves go around them."""
+    """The factors have no rule. But the matrix is noted, so that `lu_solve` can solve with it instead."""
     if not pivot or a.shape[-1] != a.shape[-2]:
         return NotImplemented
     factors, pivots = (without_rule(site, k, site.memory.name, {}) for k in range(2))
@@ -110,7 +110,7 @@ def _inverse(site: Site, a: Tensor, check_errors: bool = False) -> Any:
     matrices = _batch_of(site.read(a))
     solve = partial(routes.solution, a.is_cpu, matrices)
     found = views.reshape(solve(_batch_of(_identity(site, a))), a.shape)
-    if a.shape[-1] > routes.TINY:  # a product with it becomes a solve, so that it may go unused
+    if a.shape[-1] > routes.TINY:  # a product with the inverse becomes a solve, so it may never be computed
         found.graph.facts["inverse", found] = solve
     return found, _checked(site, a, routes.info(a.is_cpu, matrices), check_errors)
 

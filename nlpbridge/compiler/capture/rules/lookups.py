@@ -21,8 +21,8 @@ from nlpbridge.compiler.ir.operators import WithTable
 from nlpbridge.compiler.ir.symbolic import call
 from nlpbridge.nlp import Indices
 
-# A sum of masks costs an operation for each entry that an index can reach. Past both of these, a call of PyTorch is
-# faster: the entries for one index, and those for all together. The dense block is then large enough for a warning.
+# A sum of masks costs an operation for each entry that an index can reach. PyTorch is faster once one index reaches
+# over FEW_CHOICES entries and all together over FEW_MASKS. The dense block is then large enough for a warning.
 FEW_CHOICES, FEW_MASKS = 64, 9_999
 
 

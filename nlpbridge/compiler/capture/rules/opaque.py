@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture.rules.site import Arguments, Site
+from nlpbridge.compiler.capture.rules.site import CallTemplate, Site
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.functions.gradcheck import Gradcheck, describe_call
@@ -32,8 +32,7 @@ _PER_MATRIX = names(
     "linalg_cholesky_ex linalg_inv_ex linalg_pinv linalg_matrix_exp linalg_solve_triangular linalg_lu_factor_ex "
     "linalg_lu cholesky cholesky_solve cholesky_inverse triangular_solve"
 )
-# Operations on each sample of their first argument, or on each channel: how many leading axes they treat separately,
-# or if negative, how many last axes they do not.
+# Operations on each sample or channel of their first argument, with the axis at which the independent ones end.
 _PER_SAMPLE = {
     **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d"), 1),
     **dict.fromkeys(("max_pool2d_with_indices", "adaptive_max_pool2d"), -2),
@@ -54,7 +53,7 @@ _LINEAR = _TRANSFORMS | {"_adaptive_avg_pool3d"}
 _STEP_FUNCTIONS = names("argmax argmin searchsorted bucketize")
 # These are never decomposed. They also get no gradcheck, which would fail falsely at ties and ill-conditioned matrices.
 _KEPT_WHOLE = _PER_MATRIX | _PIECEWISE_LINEAR | _LINEAR | _STEP_FUNCTIONS | {*_PER_SAMPLE, *_ALONG_AXES}
-# But only a gradcheck finds and reports a second derivative that an old PyTorch lacks.
+# Except where an older PyTorch lacks the second derivative, which only a gradcheck would report.
 _TRUSTED = _KEPT_WHOLE - names("" if torch_internals.GRID_SAMPLE_HAS_HESSIAN else "grid_sampler_2d grid_sampler_3d")
 # A capture runs with gradients off, where PyTorch picks variants that have no derivative. These are the ones that do.
 _DIFFERENTIABLE_VARIANTS = {torch.ops.aten._embedding_bag_forward_only.default: torch.ops.aten._embedding_bag.default}
@@ -131,7 +130,7 @@ def _from_real(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _operation_gradcheck(
     subject: str, function: Callable[..., Tensor], tensors: list[Tensor], active: list[int]
 ) -> Gradcheck:
-    """Needed because PyTorch silently gives some operations no derivative, and an extension's may be wrong."""
+    """A check of one operation. PyTorch silently gives some no derivative, and an extension's may be wrong."""
     passive = {k: _as_real(tensor).clone() for k, tensor in enumerate(tensors) if k not in active}
 
     def values(leaves: Sequence[Tensor]) -> Tensor:
@@ -150,7 +149,7 @@ def without_rule(site: Site, number: int, user: str, gradchecks: dict[Any, Gradc
     if torch.Tag.dynamic_output_shape in func.tags and name != "index":
         raise NotCapturable(f"calls {name}, whose result has a shape that varies; use torch.where")
     args, kwargs = _arguments(site)
-    arguments, tensors = Arguments(args, kwargs), list(tensors_in([args, list(kwargs.values())]))
+    arguments, tensors = CallTemplate(args, kwargs), list(tensors_in([args, list(kwargs.values())]))
     if any(tensor.layout is not torch.strided for tensor in tensors):
         raise NotCapturable(f"calls {name} on a sparse tensor")
     result = list(tensors_in([site.result]))[number]

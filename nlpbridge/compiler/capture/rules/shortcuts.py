@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture.rules.site import RULES, Arguments, Rule, Site
+from nlpbridge.compiler.capture.rules.site import RULES, CallTemplate, Rule, Site
 from nlpbridge.compiler.ir.graph import Kind, Shortcut
 from nlpbridge.pytorch.precision import tensors_in
 from nlpbridge.pytorch.torch_internals import names
@@ -24,7 +24,7 @@ def add_shortcuts(operations: str, fewest_entries: int = 0) -> None:
 
 
 def with_shortcut(expand: Rule, fewest_entries: int = 0) -> Rule:
-    """The rule, made to note its call as a shortcut to its first result, if that has so many entries."""
+    """The rule, made to note its call as a shortcut to its first result, if that has at least `fewest_entries`."""
 
     def noting(site: Site, *args: Any, **kwargs: Any) -> Any:
         nodes = expand(site, *args, **kwargs)
@@ -34,7 +34,7 @@ def with_shortcut(expand: Rule, fewest_entries: int = 0) -> Rule:
         tensors = list(tensors_in([args, list(kwargs.values())]))
         if any(tensor.dtype is not torch.float64 for tensor in tensors):
             return nodes
-        func, arguments = site.func, Arguments(args, kwargs)
+        func, arguments = site.func, CallTemplate(args, kwargs)
 
         def function(*operands: Tensor) -> Tensor:
             positional, named = arguments.filled([operand.contiguous() for operand in operands])

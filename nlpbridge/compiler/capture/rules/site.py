@@ -79,7 +79,7 @@ def axes_of(node: Node, dim: int | Sequence[int] | None) -> list[int]:
 _PLACE = object()
 
 
-class Arguments:
+class CallTemplate:
     """A call's arguments without their tensors, so that it can be made again on others."""
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -122,7 +122,7 @@ def _resample(site: Site, x: Tensor, lengths: Sequence[int], *options: Any) -> A
         return site.func(images[:, None].to(x.device).contiguous(), lengths, *options)[:, 0].cpu()
 
     def matrix_of(k: int, length: int) -> Tensor:
-        """The other axes are short, and the unit vectors constant along them."""
+        """The weights along axis k, from images that are unit vectors along it, and constant along the others."""
         units = torch.eye(length, dtype=torch.float64, device="cpu").view(length, length, *[1] * (count - 1))
         units = units.expand(-1, -1, *[2] * (count - 1)).movedim(1, 1 + k)
         found = resampled(units, [lengths[k] if j == k else 3 for j in range(count)])

@@ -12,7 +12,7 @@ from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.ir.symbolic import call
 
-LARGEST_BY_COFACTORS = 4  # those of n x n take n! terms
+LARGEST_BY_COFACTORS = 4  # a determinant by cofactors has n! terms
 
 
 class _Eliminated(NamedTuple):
@@ -74,7 +74,7 @@ def _tail(row: Node) -> Node:
 
 
 def solution(matrix: Node, right: Node) -> Node:
-    """For operands with the same batch."""
+    """The solution of each system. Both operands have the same batch."""
     eliminated, count = _eliminate(views.concatenate([matrix, right], -1)), right.shape[-1]
     solved: list[Node] = []
     for row in reversed(eliminated.rows):
@@ -86,7 +86,7 @@ def solution(matrix: Node, right: Node) -> Node:
 
 
 def info(matrix: Node) -> Node:
-    """0 unless the matrix is singular. As scalars, its work is shared with a solution's."""
+    """0 unless the matrix is singular. It repeats the elimination of `solution`, which `simplify` then shares."""
     return _eliminate(matrix).first_zero
 
 
@@ -100,7 +100,7 @@ def slogdet(matrix: Node) -> tuple[Node, Node]:
 
 
 def determinant(matrix: Node) -> Node:
-    """With derivatives that are right at singular matrices too, as those of cofactors are.
+    """The determinant, with derivatives that are right at singular matrices too, as those of cofactors are.
 
     A larger matrix is first reduced to 2 x 2 with complete pivoting. Then a pivot is zero only if a block of 3 x 3 or
     more is, and there the first and second derivatives are zero as well.

@@ -49,11 +49,11 @@ class Entries:
 
     @property
     def pattern(self) -> Mask:
-        """Of a batch of matrices, where any can be other than zero."""
+        """The places where any matrix of the batch can be other than zero."""
         return self.addresses.any(0)
 
     def lower_source(self) -> Node | None:
-        """Of a batch of matrices, a source or its transpose that has the same lower triangles."""
+        """A source, or its transpose, that has the same lower triangles as this batch of matrices; or None."""
         read = np.tri(self.addresses.shape[-1], dtype=bool)
         used = self.addresses[:, read]
         number, shape = int(used[0, 0]) >> views.SOURCE_SHIFT, self.addresses.shape
@@ -68,7 +68,7 @@ class Entries:
 
 
 def entries_of(matrices: Node) -> Entries:
-    """Those of a (batch, m, n) node. It looks into each tensor on the way that is about as large as one matrix."""
+    """The entries of a (batch, m, n) node, traced back through each tensor that is about as large as one matrix."""
     _, height, width = matrices.shape
 
     def is_opened(node: Node) -> bool:
@@ -82,7 +82,7 @@ def entries_of(matrices: Node) -> Entries:
     found: dict[Node, Indices] = {}
 
     def used(node: Node) -> Indices:
-        """An array is made when first used, and dropped when last used, as a loop may pass through very many."""
+        """A node's addresses. They are dropped at their last use, as a loop may pass through very many nodes."""
         if node not in found:
             found[node] = _added(sources, node)
             if node.is_constant:

@@ -19,7 +19,7 @@ from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Kind, Node
 from nlpbridge.compiler.ir.matrices import elimination, triangles, whole
 from nlpbridge.compiler.ir.matrices.entries import Entries, entries_of
-from nlpbridge.compiler.ir.matrices.systems import SmallSystem, System
+from nlpbridge.compiler.ir.matrices.systems import MatrixSystem, SmallSystem
 
 # Up to SMALL rows, scalar code beats a call of PyTorch even where it must pivot. Up to TINY, it can be differentiated
 # as it stands; beyond, the second derivatives of its row exchanges take too long to compile.
@@ -65,7 +65,7 @@ class Definite(NamedTuple):
 
 
 def cholesky(is_cpu: bool, matrices: Node) -> Definite:
-    """From the lower triangles. Solves go around a large factor, whose derivatives cost more and may go unused."""
+    """Factorise from the lower triangles. Solves use the matrix itself, as a large factor's derivatives cost more."""
     symmetric = entries_of(matrices).rearranged(lambda places: np.tril(places) + np.tril(places, -1).swapaxes(1, 2))
     by_entries = is_cpu and _is_manageable(symmetric)
     is_light = by_entries and _is_light(triangles.cholesky_work(symmetric.pattern), matrices.shape)
@@ -74,7 +74,7 @@ def cholesky(is_cpu: bool, matrices: Node) -> Definite:
     lower, failures = triangles.cholesky(symmetric) if read is None else whole.cholesky(read)
     system = None
     if by_entries and matrices.shape[-1] > SMALL:
-        system = matrices.graph.facts.setdefault(("definite", matrices), System(symmetric, is_definite=True))
+        system = matrices.graph.facts.setdefault(("definite", matrices), MatrixSystem(symmetric, is_definite=True))
 
     def solve(right: Node) -> Node:
         if system is not None and system.can_solve(right.shape[-1]):
@@ -104,19 +104,19 @@ def substitution(is_cpu: bool, matrices: Node, right: Node, upper: bool, is_unit
     if size <= TINY or (is_cpu and (size <= SMALL or _is_manageable(triangle))):
         if _is_light(int(np.count_nonzero(triangle.pattern)), (batch * width, size)):
             return triangles.substitute(triangle, right, upper)
-        if (system := System(triangle)).can_solve(width):
+        if (system := MatrixSystem(triangle)).can_solve(width):
             return system.solve(right)
     return whole.substitution(triangle[...], right, upper)
 
 
-def _system(is_cpu: bool, matrices: Node, width: int = 1) -> System | None:
-    """If one suits that many right sides. All calls on this batch get the same, and share its factorisation."""
+def _system(is_cpu: bool, matrices: Node, width: int = 1) -> MatrixSystem | None:
+    """The batch's system, if one suits that many right sides. All calls get the same, and share its factorisation."""
     if not is_cpu or matrices.shape[-1] <= TINY:
         return None
     facts = matrices.graph.facts
     if ("system", matrices) not in facts:
         entries = entries_of(matrices)
-        kind = SmallSystem if _suits_pivoting_in_scalars(matrices) else System
+        kind = SmallSystem if _suits_pivoting_in_scalars(matrices) else MatrixSystem
         facts["system", matrices] = kind(entries) if _is_manageable(entries) else None
     system = facts["system", matrices]
     return system if system and system.can_solve(width) else None

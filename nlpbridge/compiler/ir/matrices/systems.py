@@ -1,7 +1,7 @@
 """Solves with a matrix A, whose derivatives all come from one factorisation.
 
-G is the inverse at this point, and has no derivative by A. That comes from E = A - stop_gradient(A),
-which is zero here but has all of A's derivatives. With e made likewise from b, to second order:
+G is the inverse at this point, taken as a constant. The derivatives by A come from E = A - stop_gradient(A), which is
+zero here but has all of A's derivatives. With e made likewise from b, to second order:
 
     A⁻¹ b = u + v + w,    u = G b,  v = G (e - E u),  w = -G E v
     log |det A| = its value + tr(Y) - tr(Y Y) / 2,    Y = G E
@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -33,16 +34,16 @@ MOST_FOR_MANY_SIDES = 2_000_000
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Factorised(Opaque):
-    """What a system's factorisation gives: a `Solve`, or by its name "info" or "slogdet".
+    """What a system's factorisation gives: an `InverseTimes`, or by its name "info" or "slogdet".
 
     The node's last argument is the system's entries. `function` serves inside a dense stage, and to trace a NaN.
     """
 
-    system: System
+    system: MatrixSystem
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Solve(Factorised):
+class InverseTimes(Factorised):
     """G or its transpose, times a matrix of that `width` which has the first argument at the flat `places`."""
 
     places: Indices = field(repr=False)
@@ -67,7 +68,7 @@ def _product(a: Node, b: Node) -> Node:
     return views.reshape(algebra.sum_over(terms, [2]), (*a.shape[:2], b.shape[2]))
 
 
-class System:
+class MatrixSystem:
     """A batch of (n, n) matrices. If `is_definite`, they are symmetric, and fail unless positive definite."""
 
     def __init__(self, matrix: Entries, is_definite: bool = False) -> None:
@@ -121,11 +122,11 @@ class System:
         return value + first - times_inverse(change_times(first, changed), changed, is_stationary=True)
 
     def has_slogdet(self) -> bool:
-        """Whether its derivatives are few enough."""
+        """Whether the expansion of `slogdet` is small enough for this route."""
         return self.batch * self.size * len(self._active[0]) <= MOST_FOR_MANY_SIDES
 
     def slogdet(self) -> tuple[Node, Node]:
-        """The sign and the logarithm of the determinant's size."""
+        """The determinant's sign, and log |det|."""
         rows, cols = self._active
         sign, value = (views.select(self._fact("slogdet", 2), 1, k) for k in range(2))
         if not len(rows):
@@ -157,8 +158,8 @@ class System:
 
     def _times_inverse(self, values: Node, places: Indices, width: int, transposed: bool, is_stationary: bool) -> Node:
         function = partial(self._solve_densely, places, width, transposed)
-        traits = {"places": places, "width": width, "transposed": transposed}
-        data = Solve("solve", function, values.active, curved=False, is_stationary=is_stationary, system=self, **traits)  # type: ignore[arg-type]
+        traits: dict[str, Any] = {"system": self, "places": places, "width": width, "transposed": transposed}
+        data = InverseTimes("solve", function, values.active, curved=False, is_stationary=is_stationary, **traits)
         args = views.reshape(values, (self.batch, len(places))), self._entries
         key = self, places.tobytes(), transposed, is_stationary
         node = values.graph.node(Kind.OPAQUE, args, (self.batch, self.size * width), data, key)
@@ -170,8 +171,8 @@ class System:
         return torch.linalg.solve_ex(matrices.mT if transposed else matrices, right.view(self.batch, -1, width)).result
 
 
-class SmallSystem(System):
-    """One that is factorised by scalar code."""
+class SmallSystem(MatrixSystem):
+    """A system that is factorised by scalar code."""
 
     def __init__(self, matrix: Entries) -> None:
         super().__init__(matrix)

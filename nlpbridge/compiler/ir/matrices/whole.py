@@ -66,7 +66,7 @@ def _one_each(matrices: Node) -> Shape:
 
 
 def _upright(matrices: Node) -> Node:
-    """The same for the matrices and for their transposes, which can thus share their factors."""
+    """The matrices with any transpose undone, so that A and Aᵀ share their factors."""
     is_turned = matrices.kind is Kind.VIEW and matrices.data.steps[1] < matrices.data.steps[2]
     return views.transpose(matrices) if is_turned else matrices
 

@@ -117,7 +117,7 @@ class Formula:
         return point.masked(factor, product) if self.strong_zeros or self.has_fixed_factor else product
 
     def adjoint(self, adjoint: Tensor, operand: Node, point: PointCache) -> Tensor:
-        """The operand's, from the result's."""
+        """The operand's adjoint, given the result's."""
         if operand.shape == self.node.shape:
             return self.scale(adjoint, operand, point)
         if not operand.shape and not point.strong_zeros:  # a dot product needs no temporary

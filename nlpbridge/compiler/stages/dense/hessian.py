@@ -38,7 +38,7 @@ SLOW = 20_000_000_000  # scalar operations: a Hessian that takes about ten secon
 
 
 def hessian_route(forward: ForwardMode, curved: Sequence[DenseOp], is_network: bool) -> Route:
-    """`curved` are the operations that have a second derivative."""
+    """Choose how to compute the Hessian. `curved` are the operations that have a second derivative."""
     operations = forward.operations
     operands = [operand for op in curved for operand in curved_operands(op)]
     if is_network and curved:

@@ -21,7 +21,7 @@ from nlpbridge.pytorch.autograd_products import flat
 
 
 def jacobian_route(forward: ForwardMode, wanted: Mask, is_network: bool) -> Route:
-    """For at least the wanted rows."""
+    """Choose how to compute the Jacobian, with at least the wanted rows."""
     operations, rows = forward.operations, np.flatnonzero(wanted)
     every = operations.region.outputs
     starts = accumulate((node.size for node in every), initial=0)
@@ -83,7 +83,7 @@ def _pattern_of_rows(operations: Operations, rows: Indices) -> Structure:
 
 
 def _pattern_of_long_rows(operations: Operations, rows: Indices, height: int) -> Structure | None:
-    """The pattern, if that of a few evenly spaced rows shows it to need under half as many passes as tangents."""
+    """The pattern, if a sample of rows shows that backward passes would be under half as many as tangent directions."""
     few = _pattern_of_rows(operations, rows[:: -(-len(rows) // reach.BITS)])
     directions = np.bincount(few[0]).max(initial=0)
     if len(rows) > reach.BITS:

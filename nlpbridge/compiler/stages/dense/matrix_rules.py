@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from nlpbridge.compiler.stages.factors import LU, Cholesky, Inverse, Triangle, identities_like
+from nlpbridge.compiler.stages.factors import LU, Cholesky, KnownInverse, Triangle, identities_like
 from nlpbridge.pytorch.determinants import Expansion, by_singular_values
 
 # A larger Cholesky factor is differentiated by halves, which takes a fifth of the multiplications but more calls.
@@ -64,7 +64,7 @@ class _Recorded(torch.autograd.Function):
 
 
 class SolveRule(MatrixRule):
-    def __init__(self, factors: LU | Cholesky | Triangle | Inverse, transposed: bool) -> None:
+    def __init__(self, factors: LU | Cholesky | Triangle | KnownInverse, transposed: bool) -> None:
         self._factors, self._transposed = factors, transposed
 
     def value(self, *operands: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ class InverseRule(SolveRule):
     """A solve whose right side is the identity. Then each further solve is a product, which is faster."""
 
     def __init__(self, factors: LU, transposed: bool) -> None:
-        super().__init__(Inverse(factors.inverse), transposed)
+        super().__init__(KnownInverse(factors.inverse), transposed)
         self._inverse = factors.inverse.mT if transposed else factors.inverse
 
     def value(self, *operands: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from nlpbridge.compiler.lowering.partition import LEAVES, Region
 from nlpbridge.compiler.stages.dense.formula import fused_nodes, magnitudes
 from nlpbridge.compiler.stages.dense.ops import DenseOp, make_op
 from nlpbridge.compiler.stages.dense.point import FactorCache, PointCache
-from nlpbridge.compiler.stages.stage import Params
+from nlpbridge.compiler.stages.stage import ParamLeaves
 from nlpbridge.nlp import Indices
 
 
@@ -70,7 +70,7 @@ class Operations:
 
 
 def replay(
-    nodes: Sequence[Node], leaves: Mapping[Kind, Params], device: torch.device
+    nodes: Sequence[Node], leaves: Mapping[Kind, ParamLeaves], device: torch.device
 ) -> tuple[list[DenseOp], PointCache]:
     """Evaluate nodes, given in order, outside any stage. None is fused, so each has an operation and a value."""
     ops = [make_op(node, device, set()) for node in nodes if node.kind not in LEAVES]

@@ -271,7 +271,7 @@ class Factored(DenseOp):
                 yield operand, point.where_used(adjoint, part)
 
     def adjoints(self, point: PointCache, adjoint: Tensor) -> Sequence[Tensor]:
-        """Those of the matrix and any right sides. The latest are kept, since the Hessian needs them again."""
+        """The adjoints of the matrix and any right sides. The latest are kept, since the Hessian needs them again."""
         matrix, latest = self.operands[1], point.scratch.get((self, "adjoints"))
         if latest is None or latest[0] is not adjoint:
             found = self.rule(point).vjp(adjoint, point.values[self.node], point.values[matrix], matrix.active)
@@ -301,7 +301,7 @@ class CholeskyFactor(Factored):
 
 
 class Determinant(Factored):
-    """Or its logarithm."""
+    """A determinant, or the logarithm of its absolute value."""
 
     def _make_rule(self, point: PointCache) -> MatrixRule:
         if self.node.kind is Kind.LOGDET:

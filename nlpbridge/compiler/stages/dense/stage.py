@@ -34,7 +34,7 @@ from nlpbridge.compiler.stages.dense.operations import Operations
 from nlpbridge.compiler.stages.dense.ops import Elementwise, Factored, OpaqueCall
 from nlpbridge.compiler.stages.dense.point import FactorCache, PointCache
 from nlpbridge.compiler.stages.dense.tape import Tape, gradient, usable_shortcuts
-from nlpbridge.compiler.stages.stage import Params, SparseBlock
+from nlpbridge.compiler.stages.stage import ParamLeaves, SparseBlock
 from nlpbridge.compiler.stages.tensor_stage import TensorStage
 from nlpbridge.errors import warn
 from nlpbridge.nlp import Mask, Structure, Vector
@@ -55,7 +55,8 @@ class DenseStage(TensorStage):
         self._forward_mode, ops = ForwardMode(self._operations), self._operations.ops
         has_shortcuts = bool(usable_shortcuts(region))
         self._is_network = has_shortcuts or sum(node.size for node in region.nodes) > LARGE
-        # Until a matrix needs tangents, and so the values of all nodes. Around a factorisation, the sweeps are faster.
+        # A network runs under autograd (tape.py), unless it factorises a matrix, where our own sweeps are faster.
+        # `_from_tangents` turns this off, since tangents need the value of every node and the tape drops those.
         self._is_taped = has_shortcuts or (self._is_network and not any(isinstance(op, Factored) for op in ops))
         formulas = [op.formula for op in ops if isinstance(op, Elementwise)]
         may_cancel = any(each.is_steep for each in formulas) and any(each.has_fixed_factor for each in formulas)
@@ -70,7 +71,7 @@ class DenseStage(TensorStage):
     def is_affine(self) -> bool:  # type: ignore[override]
         return all(op.has_constant_jacobian for op in self._operations.differentiated)
 
-    def set_params(self, params: Params) -> None:
+    def set_params(self, params: ParamLeaves) -> None:
         super().set_params(params)
         self._params = {node: tensor.to(self.device, torch.float64) for node, tensor in self._params.items()}
 

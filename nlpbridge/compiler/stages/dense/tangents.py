@@ -301,7 +301,7 @@ def row_jacobians(linearization: Linearization, batch: int) -> Tensor:
 
 
 def few_directions(op: ops.OpaqueCall, columns: Columns, passes: int) -> TangentPlan | None:
-    """The operand's tangent with one list of columns per row, if autograd had better work along its directions.
+    """The operand's tangent, with one list of columns per row, if a pass for each of its directions is cheaper.
 
     The other way is each row's whole Jacobian or Hessian, in `passes` backward passes. A direction counts as two.
     """

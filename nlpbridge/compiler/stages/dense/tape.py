@@ -18,12 +18,12 @@ from nlpbridge.compiler.stages.dense.ops import DenseOp, make_op
 from nlpbridge.compiler.stages.dense.point import FactorCache, PointCache
 from nlpbridge.pytorch.autograd_products import Linearization, flat
 
-# Of backward passes. Fewer do not repay vmap's overhead, and more only take memory.
+# The backward passes in one batch. Fewer do not repay vmap's overhead, and more only take memory.
 SMALLEST_BATCH, LARGEST_BATCH = 4, 128
 
 
 def usable_shortcuts(region: Region) -> dict[Node, Shortcut]:
-    """Those of the region's nodes whose operands it has, or can take as views of what it has."""
+    """The shortcuts of the region's nodes whose operands the region has, or can take as views of what it has."""
     known, at_hand = region.nodes[0].graph.shortcuts, {*region.nodes, *region.inputs}
 
     def is_at_hand(node: Node) -> bool:
@@ -92,7 +92,7 @@ class _Vectorised(Linearization):
 
 
 def gradient(linearization: Linearization, seed: Tensor) -> list[Tensor]:
-    """`linearization.vjp(seed)`, as the gradient of a sum. Given weights, autograd would spend a second on SymPy."""
+    """`linearization.vjp(seed)`, as the gradient of a sum. Given weights, autograd takes a second to import SymPy."""
     if not linearization.output.requires_grad:
         return linearization.vjp(seed)
     with torch.enable_grad():

@@ -13,7 +13,7 @@ from scipy.linalg import lapack
 from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import splu
 
-from nlpbridge.compiler.ir.matrices.systems import System
+from nlpbridge.compiler.ir.matrices.systems import MatrixSystem
 from nlpbridge.compiler.stages.factors import LU, Cholesky
 from nlpbridge.nlp import Indices, Mask, Vector
 
@@ -26,7 +26,7 @@ class SparseFactors:
 
     is_regular = True
 
-    def __init__(self, system: System, entries: Vector) -> None:
+    def __init__(self, system: MatrixSystem, entries: Vector) -> None:
         matrix = sp.csc_array((entries, (system.rows, system.cols)), (system.size, system.size))
         if system.is_definite:  # with every pivot on the diagonal, this is LDLᵀ
             self._lu = lu = splu(matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0.0, options={"SymmetricMode": True})
@@ -47,9 +47,9 @@ class SparseFactors:
 
 
 class DenseFactors:
-    """Of a batch. They are regular if every matrix is finite and has its factors."""
+    """LAPACK's factors of a batch. `is_regular` says that every matrix is finite and could be factorised."""
 
-    def __init__(self, system: System, entries: Vector) -> None:
+    def __init__(self, system: MatrixSystem, entries: Vector) -> None:
         matrices = system.dense(torch.from_numpy(entries).view(system.batch, -1))
         self._factors = Cholesky(matrices) if system.is_definite else LU(matrices)
         self.info = self._factors.info.double().numpy()
@@ -75,7 +75,7 @@ class DenseFactors:
         return torch.stack([self._factors.sign, self._factors.log_determinant()], 1).reshape(-1).numpy()
 
 
-Factors = DenseFactors | SparseFactors
+AnyFactors = DenseFactors | SparseFactors
 
 
 def _components(rows: Indices, cols: Indices, size: int) -> Any:
@@ -85,17 +85,17 @@ def _components(rows: Indices, cols: Indices, size: int) -> Any:
 class Factorisation:
     """Keeps the factors of the latest entries."""
 
-    def __init__(self, system: System) -> None:
+    def __init__(self, system: MatrixSystem) -> None:
         self._system, size = system, system.size
         self._is_sparse = system.batch == 1 and size >= FEWEST_SPARSE_ROWS and len(system.rows) < SPARSE_SHARE * size**2
-        self._latest: tuple[bytes, Factors] | None = None
+        self._latest: tuple[bytes, AnyFactors] | None = None
 
-    def at(self, entries: Vector, is_constant: bool) -> Factors:
+    def at(self, entries: Vector, is_constant: bool) -> AnyFactors:
         if self._latest is None or not (is_constant or self._latest[0] == entries.tobytes()):
             self._latest = entries.tobytes(), self._factorise(entries)
         return self._latest[1]
 
-    def _factorise(self, entries: Vector) -> Factors:
+    def _factorise(self, entries: Vector) -> AnyFactors:
         if self._is_sparse and np.isfinite(entries).all():
             try:
                 return SparseFactors(self._system, entries)
@@ -104,7 +104,7 @@ class Factorisation:
         return DenseFactors(self._system, entries)
 
     def inverse_pattern(self, cols: Indices, transposed: bool) -> Mask:
-        """These columns of it. It has the matrix's independent blocks, and is triangular if that is."""
+        """These columns of the inverse's pattern, which has the matrix's blocks, and is triangular if that is."""
         system, rows = self._system, np.arange(self._system.size)[:, None]
         pattern = self._blocks[rows] == self._blocks[cols]
         offsets = (system.rows - system.cols) * (-1 if transposed else 1)

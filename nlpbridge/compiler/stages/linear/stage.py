@@ -12,10 +12,10 @@ import numpy as np
 from torch import Tensor
 
 from nlpbridge.compiler.autodiff.triplets import check_size
-from nlpbridge.compiler.ir.matrices.systems import Solve
+from nlpbridge.compiler.ir.matrices.systems import InverseTimes
 from nlpbridge.compiler.lowering.partition import Region
-from nlpbridge.compiler.stages.linear.factors import Factorisation, Factors
-from nlpbridge.compiler.stages.stage import Params, SparseBlock, Stage
+from nlpbridge.compiler.stages.linear.factors import AnyFactors, Factorisation
+from nlpbridge.compiler.stages.stage import ParamLeaves, SparseBlock, Stage
 from nlpbridge.nlp import Mask, Vector
 
 _EMPTY = SparseBlock(np.zeros(0, np.int64), np.zeros(0, np.int64), lambda *_: np.zeros(0))
@@ -31,9 +31,9 @@ class LinearStage(Stage):
         self._batch, self._size = self._data.system.batch, self._data.system.size
         self.is_affine = self._node.args[-1].is_constant
         self._inputs = {node: _as_array(node.tensor()) for node in self._node.args if node.is_constant}
-        self._factors_here: Factors | None = None
+        self._factors_here: AnyFactors | None = None
 
-    def set_params(self, params: Params) -> None:
+    def set_params(self, params: ParamLeaves) -> None:
         self._inputs |= {node: _as_array(tensor) for node, tensor in self.own_params(params).items()}
 
     def forget(self) -> None:
@@ -44,7 +44,7 @@ class LinearStage(Stage):
 
     def values(self) -> Vector:
         factors = self._factors()
-        if not isinstance(self._data, Solve):
+        if not isinstance(self._data, InverseTimes):
             return factors.info if self._data.name == "info" else factors.slogdet()
         right = self._inputs[self._node.args[0]]
         if self._node.active and not self.is_affine and factors.is_regular and not np.count_nonzero(right):
@@ -92,7 +92,7 @@ class LinearStage(Stage):
         outputs = matrices * size * data.width + rows * data.width + columns[inputs]
         return SparseBlock(outputs.reshape(-1), (matrices * len(sides) + inputs).reshape(-1), compute)
 
-    def _factors(self) -> Factors:
+    def _factors(self) -> AnyFactors:
         if self._factors_here is None:
             self._factors_here = self._factorisation.at(self._inputs[self._node.args[-1]], self.is_affine)
         return self._factors_here

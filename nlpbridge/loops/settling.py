@@ -1,4 +1,4 @@
-"""When a loop has settled: each entry is judged on its own scale, so that a large one cannot hide a small one."""
+"""When a loop has settled: each entry is judged by its own size, so that a large one cannot hide a small one."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ ROUNDING = 8  # units in the last place
 PATIENCE = 25
 
 
-class Progress:
+class Settling:
     """Follows the iterates of `step` from `start`."""
 
     def __init__(self, step: Callable[[Tensor], Tensor], start: Tensor, tol: float) -> None:
@@ -46,12 +46,12 @@ class Progress:
         if move < self._least_move:
             self._least_move = self._most_move = move
         self._most_move = max(move, self._most_move)
-        if is_last and has_trend:  # still under way, so a loop in small units must be judged in those
+        if is_last and has_trend:  # still converging, so small values must not pass just for being small
             is_near = moves <= tol * (min(1.0, max_abs(self._peaks)) + sizes)
         return (is_last or self._steps_without_trend >= PATIENCE) and bool((is_near | ~is_moving).all())
 
     def _probe(self, previous: Tensor, point: Tensor, rounding: float) -> None:
-        """Measure how much each entry of the step moves when those that are not yet still are rounded otherwise."""
+        """Measure the step's rounding noise: how far its result moves when unsettled entries change by a few ulps."""
         self._probes += 1
         counter = torch.arange(1, len(point) + 1, dtype=torch.float32, device=point.device)
         shares = (counter * self._probes).sin().square().to(point.dtype) * (point != previous)

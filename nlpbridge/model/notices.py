@@ -1,4 +1,4 @@
-"""What a recording shows that its author would want to be told."""
+"""The warnings about a captured function: slower routes, and gradients that rounding makes zero."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _INDEXING = names("index index_select gather take embedding index_put index_add 
 _LARGE_BLOCK = 10_000  # entries of a Jacobian
 
 
-class Finding(NamedTuple):
+class Notice(NamedTuple):
     message: str
     category: type[Warning]
 
@@ -38,7 +38,7 @@ def unsteady(name: str) -> str:
     )
 
 
-def findings(name: str, result: Node) -> Iterator[Finding]:
+def notices(name: str, result: Node) -> Iterator[Notice]:
     subject = faults.subject(name)
     steps: dict[Node, Node] = {}  # for each node without a derivative, the rounding of a variable that it comes from
     from_variables: set[Node] = set()
@@ -49,7 +49,7 @@ def findings(name: str, result: Node) -> Iterator[Finding]:
                 flat = _step_left_by_cancelling(node, steps)
             if node.kind is Kind.OPAQUE and _is_dense_by_a_param(node, from_variables):
                 named.add(node.line)
-                yield Finding(
+                yield Notice(
                     f"{subject} uses a param as an index at {faults.quote_line(node.line)}. Sparsity must hold for "
                     f"all params, so that operation's Jacobian is full, with {node.size * node.args[0].shape[-1]:,} "
                     "entries. If the index seldom changes, make it a constant; otherwise use a mask with torch.where.",
@@ -65,10 +65,10 @@ def findings(name: str, result: Node) -> Iterator[Finding]:
                 steps[node] = steps[arg]
     for cliff in (*cliffs.slow_calls([result]), *cliffs.large_blocks([result], order=1)):
         if cliff.line not in named:
-            yield Finding(f"{subject} {cliff}", PerformanceWarning)
+            yield Notice(f"{subject} {cliff}", PerformanceWarning)
     flat = flat or steps.get(result)
     if flat is not None:
-        yield Finding(
+        yield Notice(
             f"{subject} has a gradient of zero through `{flat.data}` at {faults.quote_line(flat.line)}, so a solver "
             "cannot tell which way to move. Derivatives are those of the values, which `.detach()` does not change. "
             "Solve without rounding, and round afterwards.",

@@ -65,9 +65,11 @@ def problem_of(rows, x0, **keywords):
     return nb.Problem(lambda x: rows(x).sin().sum(), x0, constraints=nb.Constraint(rows, upper=np.inf), **keywords)
 
 
-def assert_close(ours, theirs, tolerance=1e-9):
+def assert_close(ours, theirs, tolerance=1e-9, noise=None):
+    """Each entry is held to its own size. `noise`, a share of the largest entry or of 1, is for those that cancel."""
     theirs = np.asarray(theirs)
-    np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance * max(1.0, np.abs(theirs).max(initial=0)))
+    noise = min(tolerance, max(tolerance / 1000, 1e-14)) if noise is None else noise
+    np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=noise * max(1.0, np.abs(theirs).max(initial=0)))
 
 
 def assert_matches_autograd(problem, rows, x, tolerance=1e-9):

@@ -203,8 +203,9 @@ def assert_true_at(point, cases, engine):
         first, second = differences(lambda z, case=case: case(z).reshape(-1), x)
         try:
             assert_close(values[own], expected, 1e-12)
-            assert_close(jacobian[own], first, 1e-5)
-            assert_close(problem.hessian_matrix(point, weights).toarray(), np.tensordot(weights[own], second, 1), 1e-4)
+            assert_close(jacobian[own], first, 1e-5, noise=1e-6)  # that of the differences, where a derivative is zero
+            hessian = problem.hessian_matrix(point, weights).toarray()
+            assert_close(hessian, np.tensordot(weights[own], second, 1), 1e-4, noise=1e-5)
         except AssertionError as error:
             raise AssertionError(f"case {number}, at line {case.__code__.co_firstlineno}") from error
 

@@ -228,10 +228,11 @@ def test_a_determinant_at_a_singular_matrix(n, missing):
         nb.Problem(lambda t: linalg.det(mixing @ ((diagonal + t[0]).diag() + t[1] * across)), [1.0, 0.5]),
         torch.zeros(2).double(),
     )
-    assert_close(problem.gradient(at.numpy()), torch.autograd.functional.jacobian(polynomial, at))
+    noise = 1e-10  # of a singular value decomposition with up to 90 rows
+    assert_close(problem.gradient(at.numpy()), torch.autograd.functional.jacobian(polynomial, at), noise=noise)
     hessian = torch.autograd.functional.hessian(polynomial, at)
-    assert_close(problem.hessian_matrix(at.numpy(), np.zeros(0)).toarray(), hessian)
-    assert_close(problem.hessian_vector(at.numpy(), np.ones(2), np.zeros(0)), hessian.sum(1))
+    assert_close(problem.hessian_matrix(at.numpy(), np.zeros(0)).toarray(), hessian, noise=noise)
+    assert_close(problem.hessian_vector(at.numpy(), np.ones(2), np.zeros(0)), hessian.sum(1), noise=noise)
 
 
 def test_the_stiffest_bar_for_its_volume():

@@ -171,7 +171,7 @@ def _record(
         if name in eager or captured[name].branch:
             why = (eager[name] or "it was asked for") if name in eager else captured[name].branch
             logger.debug("slower route: %s runs on the eager engine: %s", name, why)
-            function.needs.expect_any_branch(name)
+            function.needs.expect_any_branch()
             function.fill_caches(variables, params)
             value = function.with_autograd([leaf.detach().requires_grad_() for leaf in variables], params)
             if name in eager:

@@ -148,7 +148,7 @@ class _ReportingMode(AutogradMode):
     """Shows each call's name and tensor result to `report`."""
 
     def __init__(self, user: UserFunction, inputs: Sequence[Tensor], report: Callable[[str, Tensor], None]) -> None:
-        super().__init__(user.name, user.needs, inputs, {})
+        super().__init__(user.needs, inputs, {})
         self._report = report
 
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -44,8 +44,8 @@ class AutogradMode(FastMode):
 
     differentiates = watches_forward = follows_graph = True
 
-    def __init__(self, name: str, needs: Needs, inputs: Sequence[Tensor], gradchecks: dict[type, Check]) -> None:
-        super().__init__(name, needs)
+    def __init__(self, needs: Needs, inputs: Sequence[Tensor], gradchecks: dict[type, Check]) -> None:
+        super().__init__(needs)
         self._inputs, self._gradchecks = inputs, gradchecks
         # The grad mode that the user's code last set. Inside a custom Function's forward pass, PyTorch's is always off.
         self._wants_gradients = True
@@ -258,7 +258,7 @@ def run_with_autograd(
             cause = f"this works on plain tensors, but not on ones that are differentiated ({error})"
             raise faults.model_error(mode.name, cause, faults.STAY_IN_TORCH, faults.raising_line(error)) from error
     if mode.has_new_draws:  # a second run shows whether they repeat
-        run_plainly(mode.name, function, mode.needs, [leaf.detach() for leaf in variables], params)
+        run_plainly(function, mode.needs, [leaf.detach() for leaf in variables], params)
     return result
 
 
@@ -266,7 +266,7 @@ def _runs_plainly(
     mode: FunctionMode, function: Function, variables: Sequence[Tensor], params: Sequence[Tensor]
 ) -> bool:
     try:
-        run_plainly(mode.name, function, Needs(function_mode=True), variables, [leaf.detach() for leaf in params])
+        run_plainly(function, Needs(mode.name, function_mode=True), variables, [leaf.detach() for leaf in params])
     except Exception:
         return False
     return True

@@ -41,7 +41,7 @@ class CustomCall:
         self._name, self._function, self._kwargs, self._varying_at = name, function, kwargs, varying_at
         self._dtypes = [args[k].dtype for k in varying_at]
         self._args: list[Any] = [None if k in varying_at else arg for k, arg in enumerate(args)]
-        self._needs, self._has_run = Needs(function_mode=is_our_own(function)), False
+        self._needs, self._has_run = Needs(name, function_mode=is_our_own(function)), False
 
     def arguments(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         """The call's arguments, with copies of `tensors` at the varying positions. Surplus tensors are ignored."""
@@ -54,7 +54,7 @@ class CustomCall:
         try:
             results = self._apply(tensors, self._mode())
         except Exception as error:
-            note_breakdown(error, BreakdownWatch(self._name, self._needs), partial(self._apply, tensors))
+            note_breakdown(error, BreakdownWatch(self._needs), partial(self._apply, tensors))
             raise
         self._has_run = True
         return results if isinstance(results, tuple) else (results,)
@@ -63,7 +63,7 @@ class CustomCall:
         """The function mode for a call, or None once a first call has shown that the Function needs none."""
         if self._has_run and not self._needs.function_mode:
             return None
-        mode = FastMode(self._name, self._needs)
+        mode = FastMode(self._needs)
         if self._has_run and not self._needs.draws:
             mode.use(PLAIN_TABLE)
         return mode

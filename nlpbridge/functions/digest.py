@@ -69,9 +69,9 @@ class _PassThrough(torch_internals.DispatchMode):
 class DigestMode(FunctionMode):
     """Hashes one run. A problem's functions share `known`, which shows when one reads a tensor that another made."""
 
-    def __init__(self, name: str, needs: Needs, known: Known) -> None:
-        super().__init__(name, needs)
-        self._known, self._run = known, _Maker(name)
+    def __init__(self, needs: Needs, known: Known) -> None:
+        super().__init__(needs)
+        self._known, self._run = known, _Maker(self.name)
         self._hash, self._calls, self._count = hashlib.sha256(), [], 0  # type: ignore[var-annotated]
         self._varies = False  # whether any argument of the present call varies
         self._exported: list[Tensor] = []

@@ -54,8 +54,8 @@ class FastMode(FunctionMode):
 
     follows_graph = False  # whether calls under `no_grad`, and results without a graph, need a closer look
 
-    def __init__(self, name: str, needs: Needs) -> None:
-        super().__init__(name, needs)
+    def __init__(self, needs: Needs) -> None:
+        super().__init__(needs)
         self.use(EMPTY_TABLE)
 
     def use(self, table: CallTable) -> None:

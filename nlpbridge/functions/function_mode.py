@@ -111,9 +111,9 @@ class FunctionMode(TorchFunctionMode):
     watches_forward = False  # whether `forward_custom` has work to do
     dispatch_mode: Any = None  # runs beneath this mode
 
-    def __init__(self, name: str, needs: Needs) -> None:
+    def __init__(self, needs: Needs) -> None:
         super().__init__()
-        self.name, self.needs = name, needs
+        self.name, self.needs = needs.name, needs
         self.precision = Precision(needs.autograd)
         self.most_operations = MAX_OPERATIONS
         self.draws, self.has_new_draws, self.is_drawing = 0, False, False
@@ -135,7 +135,7 @@ class FunctionMode(TorchFunctionMode):
         under_modes = partial(torch_internals.under_modes, self, beneath, function, *arguments)
         work = partial(scripts.saving_wide, under_modes) if widens else under_modes
         for leaves in arguments if first_run else ():
-            self.needs.note_device(self.name, leaves)
+            self.needs.note_device(leaves)
         if self.needs.index_check:
             work = partial(IndexCheck().run, work)
         try:
@@ -144,13 +144,13 @@ class FunctionMode(TorchFunctionMode):
             if self.precision.why_widened:
                 self.changes_values(self.precision.why_widened)
         if first_run and isinstance(result, Tensor):
-            self.needs.note_device(self.name, [result])
+            self.needs.note_device([result])
         return result
 
     def changes_values(self, reason: str) -> None:
         """Note that the function's values would differ without the mode."""
         self.change = self.change or reason
-        self.needs.require_function_mode(self.name, reason)
+        self.needs.require_function_mode(reason)
 
     def observe(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make one call, whose arguments are in double precision already."""

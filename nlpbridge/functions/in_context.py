@@ -33,15 +33,14 @@ class Context:
 
     def __init__(
         self,
-        name: str,
         function: Function,
         needs: Needs,
         variables: Sequence[Tensor],
         params: Sequence[Tensor],
         room: Sequence[Tensor],
     ) -> None:
-        self._name, self._function, self._needs, self._params = name, function, needs, params
-        self._check_of = partial(Gradcheck, faults.subject(name), point=variables, room=room)
+        self._function, self._needs, self._params = function, needs, params
+        self._check_of = partial(Gradcheck, faults.subject(needs.name), point=variables, room=room)
         self.whole = self._check_of(lambda leaves: self._run(None, leaves)[0])
         self._verdicts: dict[tuple[type, int], bool] = {}
 
@@ -72,7 +71,7 @@ class Context:
 
     def _run(self, custom: type | None, leaves: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """The function's value, and the results of its calls of `custom`."""
-        mode = AutogradMode(self._name, self._needs, leaves, {})
+        mode = AutogradMode(self._needs, leaves, {})
         mode.watched = custom
         mode.take_fast_path()
         value = run_with_autograd(mode, self._function, leaves, self._params).double()

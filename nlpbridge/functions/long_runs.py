@@ -41,8 +41,8 @@ def _while_loops(source: str) -> list[range] | None:
 class CountingMode(FunctionMode):
     """Runs a function only to see it end. If it has needed nothing of the mode so far, the calls are just counted."""
 
-    def __init__(self, name: str, needs: Needs) -> None:
-        super().__init__(name, needs)
+    def __init__(self, needs: Needs) -> None:
+        super().__init__(needs)
         self.most_operations = MAX_OPERATIONS_IN_WHILE
         self._only_counts = not needs.function_mode
 

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 class Needs:
     """What a function has been seen to need, beyond plain PyTorch without gradients."""
 
+    name: str  # the function's
     function_mode: bool = False  # its values differ, or may differ, without the mode
     autograd: bool = False  # it calls autograd.grad itself
     numpy_operands: bool = False  # it combines tensors with NumPy arrays
@@ -44,16 +45,16 @@ class Needs:
         self.narrow_script = self.function_mode = self.hidden_operations = True
         return True
 
-    def note_device(self, name: str, tensors: Sequence[Tensor]) -> None:
+    def note_device(self, tensors: Sequence[Tensor]) -> None:
         if device_of(tensors) is not None:
             self.index_check = True
-            self.require_function_mode(name, "runs on a device, where its indices must be checked")
+            self.require_function_mode("runs on a device, where its indices must be checked")
 
-    def expect_any_branch(self, name: str) -> None:
+    def expect_any_branch(self) -> None:
         self.changed_arguments = None
-        self.require_function_mode(name, "may take a branch that has not been seen")
+        self.require_function_mode("may take a branch that has not been seen")
 
-    def require_function_mode(self, name: str, reason: str) -> None:
+    def require_function_mode(self, reason: str) -> None:
         if not self.function_mode:
-            self.function_mode = True
-            logger.debug("%s needs the function mode in every plain run, as it %s", faults.function_label(name), reason)
+            self.function_mode, label = True, faults.function_label(self.name)
+            logger.debug("%s needs the function mode in every plain run, as it %s", label, reason)

@@ -39,8 +39,8 @@ _ABOUT_THE_SHAPE = names("shape size dim ndim ndimension numel nelement __len__ 
 class Survey(AutogradMode):
     """One run under autograd. Afterwards `objection` says why the function must be watched, if it must."""
 
-    def __init__(self, name: str, needs: Needs, inputs: Sequence[Tensor], gradchecks: dict[type, Check]) -> None:
-        super().__init__(name, needs, inputs, gradchecks)
+    def __init__(self, needs: Needs, inputs: Sequence[Tensor], gradchecks: dict[type, Check]) -> None:
+        super().__init__(needs, inputs, gradchecks)
         self.objection, self._shapes = "", _ShapeWatch()
         if needs.numpy_operands or needs.module_hooks or needs.index_check or needs.hidden_operations:
             self._object("it has NumPy operands, module hooks or TorchScript, or runs on a device")

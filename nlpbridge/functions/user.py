@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 class UserFunction:
     def __init__(self, name: str, function: Function) -> None:
-        self.name, self.function, self.needs = name, function, Needs()
+        self.name, self.function, self.needs = name, function, Needs(name)
         self.largest_tensor = 0  # the size of the largest tensor that it has been seen to make under autograd
         self._custom_gradchecks: dict[type, Check] = {}
         self._own_gradcheck: Check | None = None
@@ -45,7 +45,7 @@ class UserFunction:
         with torch_internals.outside_inference(), suppress(Exception):  # the next run meets any fault again
             leaves = [leaf.detach().requires_grad_() for leaf in variables]
             copies = [leaf.clone() for leaf in leaves], [leaf.clone() for leaf in params]
-            mode = AutogradMode(self.name, self.needs, leaves, {})
+            mode = AutogradMode(self.needs, leaves, {})
             torch.set_grad_enabled(False)  # the mode turns it on for what depends on the variables, and only that
             try:
                 mode.run(self.function, *copies, first_run=True)
@@ -55,7 +55,7 @@ class UserFunction:
     def digested(self, variables: Sequence[Tensor], params: Sequence[Tensor], known: Known) -> tuple[Tensor, bytes]:
         """Its value, and the digest of the program that gave it. Outside its domain, the value is one NaN."""
         self.needs.wide_weights.clear()  # they may be stale: a write through `.data` raises no version
-        mode = DigestMode(self.name, self.needs, known)
+        mode = DigestMode(self.needs, known)
         try:
             value = self._run_plainly(variables, params, mode)
         except Exception as error:
@@ -69,13 +69,13 @@ class UserFunction:
 
     def with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
         """Its value, with a graph."""
-        mode = AutogradMode(self.name, self.needs, [*variables, *params], self._custom_gradchecks)
+        mode = AutogradMode(self.needs, [*variables, *params], self._custom_gradchecks)
         return self._run(mode, variables, params)
 
     # The eager engine's runs, by the highest order of derivative that will be taken. Float32 weights get no gradient.
 
     def to_zeroth_order(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
-        self.needs.expect_any_branch(self.name)
+        self.needs.expect_any_branch()
         return self.plainly(variables, params)
 
     def to_first_order(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
@@ -84,7 +84,7 @@ class UserFunction:
             return run_unwatched(self.function, variables, params).double()
         if self.is_watched or not self._has_run_with_autograd:
             return self.to_second_order(variables, params)
-        survey = Survey(self.name, self.needs, [*variables, *params], self._custom_gradchecks)
+        survey = Survey(self.needs, [*variables, *params], self._custom_gradchecks)
         try:
             result = self._run(survey, variables, params)
         except ModelError:  # the survey's own dispatch mode may be the cause; if not, the next run raises too
@@ -96,7 +96,7 @@ class UserFunction:
         return result
 
     def to_second_order(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
-        mode = AutogradMode(self.name, self.needs, [*variables, *params], self._custom_gradchecks)
+        mode = AutogradMode(self.needs, [*variables, *params], self._custom_gradchecks)
         if self._has_run_with_autograd:
             mode.take_fast_path()
         return self._run(mode, variables, params)
@@ -117,19 +117,19 @@ class UserFunction:
 
     def _run_plainly(self, variables: Sequence[Tensor], params: Sequence[Tensor], mode: DigestMode | None) -> Tensor:
         try:
-            return run_plainly(self.name, self.function, self.needs, variables, params, mode)
+            return run_plainly(self.function, self.needs, variables, params, mode)
         except Exception as error:
             self._note_breakdown(error, variables, params)
             raise
 
     def _note_breakdown(self, error: Exception, variables: Sequence[Tensor], params: Sequence[Tensor]) -> None:
         if is_raised_by_a_library(error):
-            run_again = partial(run_plainly, self.name, self.function, self.needs, variables, params)
-            note_breakdown(error, BreakdownWatch(self.name, self.needs), run_again)
+            run_again = partial(run_plainly, self.function, self.needs, variables, params)
+            note_breakdown(error, BreakdownWatch(self.needs), run_again)
 
     def locate(self, variables: Sequence[Tensor], params: Sequence[Tensor], room: Sequence[Tensor]) -> None:
         """Set the point, clear of kinks, for any check of the whole function. Each entry may move by its `room`."""
-        self.needs.context = Context(self.name, self.function, self.needs, variables, params, room)
+        self.needs.context = Context(self.function, self.needs, variables, params, room)
 
     def gradcheck_near(self, variables: Sequence[Tensor], params: Sequence[Tensor], room: Sequence[Tensor]) -> None:
         """Check autograd's gradient now, and its second derivative when `gradcheck` is asked for that."""

@@ -14,7 +14,6 @@ from nlpbridge.pytorch.arguments import lent, plain_copy
 
 
 def run_plainly(
-    name: str,
     function: Function,
     needs: Needs,
     variables: Sequence[Tensor],
@@ -23,23 +22,18 @@ def run_plainly(
 ) -> Tensor:
     """The function's value, with no graph behind it. It gets copies, which it may overwrite."""
     try:
-        return _run_plainly(name, function, needs, variables, params, mode)
+        return _run_plainly(function, needs, variables, params, mode)
     except RuntimeError as error:
         if not needs.learns_from(error):
             raise
-    return _run_plainly(name, function, needs, variables, params, mode)
+    return _run_plainly(function, needs, variables, params, mode)
 
 
 def _run_plainly(
-    name: str,
-    function: Function,
-    needs: Needs,
-    variables: Sequence[Tensor],
-    params: Sequence[Tensor],
-    mode: FunctionMode | None,
+    function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor], mode: FunctionMode | None
 ) -> Tensor:
     if mode is None and (needs.function_mode or needs.numpy_operands or needs.module_hooks):
-        mode = FunctionMode(name, needs)
+        mode = FunctionMode(needs)
         mode.precision.lasting = needs.wide_weights
 
     def call(own_variables: list[Tensor], own_params: list[Tensor]) -> Tensor:
@@ -58,5 +52,5 @@ def _run_plainly(
         torch.set_grad_enabled(needs.autograd)  # until the block ends
         result = lent((variables, params), None if needs.autograd else needs.changed_arguments, plain_copy, call)
     if mode is not None and mode.has_new_draws:  # a second run shows whether they repeat
-        run_plainly(name, function, needs, variables, params)
+        run_plainly(function, needs, variables, params)
     return result.detach().double()

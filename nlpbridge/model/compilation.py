@@ -1,4 +1,7 @@
-"""A recording as native code: its engine, and a second one that stands in at points where a guard fails."""
+"""A recording as native code: its engine, and a second one that stands in at points where a guard fails.
+
+The two share their patterns: the compiled ones, filled in wherever a function that is known to branch could reach.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,11 @@ from torch import Tensor
 
 from nlpbridge.compiler.pipeline import Recording, with_eager
 from nlpbridge.compiler.runtime.engine import Engine
+from nlpbridge.compiler.stages.stage import full_rectangle, full_triangle
 from nlpbridge.errors import ModelError
 from nlpbridge.functions.plain_run import PlainFunctions
 from nlpbridge.functions.user import UserFunction
-from nlpbridge.model.common_patterns import CommonPatterns
-from nlpbridge.nlp import Structure, Vector
+from nlpbridge.nlp import Indices, Mask, Structure, Vector
 from nlpbridge.pytorch import faults
 from nlpbridge.pytorch.torch_internals import outside_inference
 
@@ -38,11 +41,14 @@ class Compilation:
             if found.has_guards and found.value.size
         }
         self.branching = [name for name in self.guarded_rows if recording.captured[name].branch]
-        self.patterns = CommonPatterns(engine, [self.guarded_rows[name] for name in self.branching])
+        is_dense = np.repeat([name in self.branching for name in recording.results], sizes)
+        self.dense_rows: Mask = is_dense[1:]
         self.kept_alive: dict[Hashable, object] = {}  # other native code, which is to be freed along with this
         self._eager = set(self.branching)
         self._fallback: Engine | None = None
         self._branching_users = [user for user in plain.users if user.name in self._eager]
+        self._patterns: dict[str, Structure] = {}
+        self._places: dict[tuple[str, bool], tuple[Structure, Indices, Mask]] = {}
 
     def forget(self) -> None:
         for engine in (self.engine, self._fallback):
@@ -54,7 +60,7 @@ class Compilation:
         with self.engine.lock, outside_inference():
             for user in self.plain.users:
                 if user.name in failed and user.name not in self._eager:
-                    user.needs.expect_any_branch(user.name)
+                    user.needs.expect_any_branch()
                     if not np.isnan(self.plain.values(x, params, [user.name])[user.name]).all():
                         self.on_branch(user)
                         self._fallback = None
@@ -68,18 +74,46 @@ class Compilation:
 
     def pattern(self, name: str) -> Structure:
         """The pattern of the "jacobian" or the "hessian" that covers both engines."""
-        found = self.patterns.of(name)
+        if name not in self._patterns:
+            rows, columns = self._filled_in(name)
+            rows.flags.writeable = columns.flags.writeable = False
+            self._patterns[name] = rows, columns
         for user in self._branching_users if name == "hessian" else ():
             user.gradcheck(2)
-        return found
+        return self._patterns[name]
+
+    def _filled_in(self, name: str) -> Structure:
+        n = self.engine.n
+        if name == "hessian" and self.branching:
+            return full_triangle(np.arange(n))
+        compiled, dense = self.engine.structure(name), np.flatnonzero(self.dense_rows)
+        if name == "hessian" or not dense.size:
+            return compiled
+        return np.divmod(np.union1d(self._keys(compiled), self._keys(full_rectangle(dense, np.arange(n)))), n)
+
+    def _keys(self, structure: Structure) -> Indices:
+        return structure[0].astype(np.int64) * self.engine.n + structure[1]
 
     def placed(self, name: str, engine: Engine, values: Vector, out: Vector | None) -> Vector:
-        """One engine's entries of the Jacobian or the Hessian, in the common pattern."""
-        placed = self.patterns.placed(name, engine, values, out)
-        if placed is None:
-            culprits = " or ".join(map(faults.function_label, sorted(self._eager.difference(self.branching))))
-            raise ModelError(
-                f"At this point {culprits} takes a branch that seemed only to raise, and its derivatives there do "
-                "not fit the sparsity pattern. Solve again, or call refresh(), for a pattern that covers it."
-            )
-        return placed
+        """Either engine's entries of the Jacobian or the Hessian, in the common `pattern`."""
+        own, pattern, key = engine.structure(name), self.pattern(name), (name, engine is self.engine)
+        known = self._places.get(key)
+        if known is None or known[0] is not own:
+            keys, wanted = self._keys(pattern), self._keys(own)
+            inside = np.isin(wanted, keys)
+            known = self._places[key] = own, np.searchsorted(keys, wanted[inside]), inside
+        _, places, inside = known
+        if len(places) < len(values):
+            if (np.abs(values[~inside]) > 0).any():
+                culprits = " or ".join(map(faults.function_label, sorted(self._eager.difference(self.branching))))
+                raise ModelError(
+                    f"At this point {culprits} takes a branch that seemed only to raise, and its derivatives there do "
+                    "not fit the sparsity pattern. Solve again, or call refresh(), for a pattern that covers it."
+                )
+            values = values[inside]
+        out = np.empty(len(pattern[0])) if out is None else out
+        if out.shape != pattern[0].shape:
+            raise ValueError(f"out must be a vector of length {len(pattern[0])}.")
+        out.fill(0.0)
+        out[places] = values
+        return out

@@ -2,7 +2,7 @@
 
 A compiled function is NaN throughout where a guard fails. It is then run in plain PyTorch, and if that gives numbers,
 values and derivatives come from a second engine, on which the function is eager. Both engines' entries are placed in
-one pattern (common_patterns.py).
+one pattern (compilation.py).
 """
 
 from __future__ import annotations
@@ -123,7 +123,7 @@ class GuardedEvaluator:
         return self._compilation.pattern("hessian")
 
     def linear_rows(self) -> Mask:
-        return self._compiled.linear_rows() & ~self._compilation.patterns.dense_rows
+        return self._compiled.linear_rows() & ~self._compilation.dense_rows
 
     def is_quadratic(self) -> bool:
         return not self._compilation.branching and self._compiled.is_quadratic()

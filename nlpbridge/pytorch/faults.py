@@ -132,15 +132,8 @@ def model_error(name: str, cause: str, fix: str, line: Line | None = None) -> Mo
     return ModelError(f"In {function_label(name)}, at {quote_line(line or user_line())}: {cause}. {fix}")
 
 
-def check_result(name: str, result: object) -> None:
+def check_result(name: str, result: torch.Tensor) -> None:
     label = subject(name)
-    if not isinstance(result, torch.Tensor):
-        raise ModelError(f"{label} must return a tensor, not {type(result).__name__}.")
-    if result.dtype is torch.bool:
-        raise ModelError(
-            f"{label} returns booleans, which have no derivative. Return the quantity itself and give its "
-            "limits: Constraint(lambda x: x.sum(), upper=1), not x.sum() <= 1."
-        )
     if result.is_complex():
         raise ModelError(f"{label} returns complex numbers. Return their .real and .imag parts, or .abs().")
     if name == "objective" and result.numel() != 1:

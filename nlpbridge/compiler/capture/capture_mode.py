@@ -57,8 +57,8 @@ class CaptureMode(FunctionMode):
 
     differentiates = watches_forward = True
 
-    def __init__(self, name: str, needs: Needs, recorder: Recorder, record_step: Record) -> None:
-        super().__init__(name, needs)
+    def __init__(self, needs: Needs, recorder: Recorder, record_step: Record) -> None:
+        super().__init__(needs)
         self._record_step = record_step
         self._recorder = self.dispatch_mode = recorder
         recorder.may_draw = partial(getattr, weakref.proxy(self), "is_drawing")  # a proxy, to make no cycle

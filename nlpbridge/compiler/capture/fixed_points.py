@@ -53,7 +53,7 @@ class LoopCall(CustomCall):
         def attached(copies: Sequence[Tensor], _: Sequence[Tensor]) -> Tensor:
             return attach(lambda z: _step(self, [z], copies), point, self._args[0].for_many_rows())
 
-        mode = AutogradMode(self._name, Needs(function_mode=True), tensors, {})
+        mode = AutogradMode(Needs(self._name, function_mode=True), tensors, {})
         return (run_with_autograd(mode, attached, tensors, []),)
 
 
@@ -92,7 +92,7 @@ class BlockedLoop:
 
     def _constants_at(self, point: Tensor, operands: Sequence[Tensor]) -> Tensor:
         leaf = point.detach().requires_grad_()
-        mode = AutogradMode(self._name, Needs(function_mode=True), [leaf], {})
+        mode = AutogradMode(Needs(self._name, function_mode=True), [leaf], {})
         mode.take_fast_path()
         stepped = run_with_autograd(mode, partial(_step, self._call), [leaf], operands)
         # One backward pass gives the same row of every block.

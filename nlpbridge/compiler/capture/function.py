@@ -58,7 +58,7 @@ class _FilledACache(BaseException):
 def capture(user: UserFunction, graph: Graph, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Captured:
     """Raises NotCapturable if only the eager engine can serve the function."""
     try:
-        return _capture(user.name, user.function, user.needs, graph, variables, params)
+        return _capture(user.function, user.needs, graph, variables, params)
     except NotCapturable as reason:
         user.needs.changed_arguments = None
         logger.debug("%s cannot be captured: %s", faults.function_label(user.name), str(reason))
@@ -66,9 +66,9 @@ def capture(user: UserFunction, graph: Graph, variables: Sequence[Tensor], param
 
 
 def _capture(
-    name: str, function: Function, needs: Needs, graph: Graph, variables: Sequence[Tensor], params: Sequence[Tensor]
+    function: Function, needs: Needs, graph: Graph, variables: Sequence[Tensor], params: Sequence[Tensor]
 ) -> Captured:
-    label, is_first = faults.function_label(name), True
+    name, label, is_first = needs.name, faults.function_label(needs.name), True
     while True:
         recorder = Recorder(name, graph)
         try:
@@ -83,7 +83,7 @@ def _capture(
         except RunsLong:
             logger.debug("%s is run to its end and then captured again, as it has many operations", label)
             needs.many_operations = True
-            _require_an_end(name, function, needs, variables, params)
+            _require_an_end(function, needs, variables, params)
     needs.hidden_operations |= recorder.has_hidden_operations
     decisions = recorder.decisions
     if not decisions.guards:
@@ -102,7 +102,7 @@ def _capture(
 
 def _record_step(function: Function, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Node | None:
     try:
-        found = _capture("step", function, needs := Needs(), Graph(), variables, params)
+        found = _capture(function, needs := Needs("step"), Graph(), variables, params)
     except (NotCapturable, ModelError) as reason:
         logger.debug("slower route: fixed_point is one dense block, as its step cannot be captured: %s", str(reason))
         return None
@@ -119,11 +119,9 @@ def _first_branch(decisions: Decisions, only_raises: Callable[[int], bool]) -> s
     return ""
 
 
-def _require_an_end(
-    name: str, function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]
-) -> None:
+def _require_an_end(function: Function, needs: Needs, variables: Sequence[Tensor], params: Sequence[Tensor]) -> None:
     try:
-        run_plainly(name, function, needs, variables, params, long_runs.CountingMode(name, needs))
+        run_plainly(function, needs, variables, params, long_runs.CountingMode(needs))
     except ModelError:
         raise
     except Exception:  # only the limit matters here: the capture will report any other fault that it meets
@@ -154,7 +152,7 @@ def _run(
         torch.set_grad_enabled(needs.autograd)  # until the block ends
         own_variables = _recorded_copies(recorder, Kind.VARIABLE, variables, needs)
         own_params = _recorded_copies(recorder, Kind.PARAM, params, needs)
-        mode = CaptureMode(recorder.name, needs, recorder, _record_step)
+        mode = CaptureMode(needs, recorder, _record_step)
         result: Any = None
         try:
             result = mode.run(function, own_variables, own_params, first_run=True)

@@ -197,7 +197,10 @@ class Solve:
         return Solution(outcome, self._bounds, self._params, *layouts, self._definition, self._capture, self._residuals)
 
     def _finish(self, outcome: Outcome) -> Result:
-        setup, (_, busiest) = outcome.timings["setup"], max((outcome.timings[part].seconds, part) for part in _COMPILING)
+        setup, (_, busiest) = (
+            outcome.timings["setup"],
+            max((outcome.timings[part].seconds, part) for part in _COMPILING),
+        )
         late = min(max(self._model.claim_setup_seconds() - setup.seconds, 0.0), outcome.timings[busiest].seconds)
         outcome.timings[busiest].seconds -= late
         setup.seconds += late + self._setup_seconds

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture.function import Captured, capture
-from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, format_graph, toposort
+from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, toposort
 from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.lowering.batching import batched
 from nlpbridge.compiler.lowering.cuts import choose_cuts
@@ -32,7 +32,7 @@ from nlpbridge.compiler.lowering.splitting import split_costly_types
 from nlpbridge.compiler.runtime.engine import CONSTRAINTS, OBJECTIVE, Engine
 from nlpbridge.compiler.stages import transfer
 from nlpbridge.compiler.stages.eager import EagerStage
-from nlpbridge.compiler.stages.stage import Params, Stage
+from nlpbridge.compiler.stages.stage import ParamLeaves, Stage
 from nlpbridge.errors import ModelError, counted
 from nlpbridge.functions.user import UserFunction
 from nlpbridge.pytorch import faults
@@ -54,28 +54,18 @@ class Recording(NamedTuple):
 
     @property
     def not_compiled(self) -> dict[str, str]:
-        """With the reason, the functions that have the eager engine's pattern. One that branches is compiled too."""
+        """The functions with a dense pattern, and why: the eager ones, and those compiled along one branch only."""
         return self.eager | {name: found.branch for name, found in self.captured.items() if found.branch}
 
     def summary(self) -> str:
         return f"{counted(len(toposort(self.results.values())), 'node')} for {counted(len(self.results), 'function')}"
 
 
-@dataclass(frozen=True)
-class Build:
-    recording: Recording
-    engine: Engine
-    stages: list[Stage]
-
-    def __repr__(self) -> str:
-        return f"{format_graph(self.recording.results)}\n{self.engine.program}"
-
-
 def _offsets(leaves: Sequence[Tensor]) -> list[int]:
     return list(accumulate((leaf.numel() for leaf in leaves), initial=0))[:-1]
 
 
-def params_by_node(params: Sequence[Tensor]) -> Params:
+def params_by_node(params: Sequence[Tensor]) -> ParamLeaves:
     """The params' leaves, by the offset and shape that identify their nodes."""
     return {(offset, leaf.shape): leaf for offset, leaf in zip(_offsets(params), params, strict=True)}
 
@@ -86,7 +76,7 @@ def build(
     params: Sequence[Tensor],
     eager: Mapping[str, str],
     branches: Mapping[str, str] | None = None,
-) -> Build:
+) -> tuple[Recording, Engine]:
     """Capture the functions and compile them.
 
     `eager` names those that are not to be captured, and `branches` those known to branch, each with the reason.
@@ -94,10 +84,10 @@ def build(
     log, graph = PassLog(logger), Graph()
     recording = _record(graph, functions, variables, params, eager, branches or {})
     log.done("capture", recording.summary)
-    return run_passes(recording, graph)
+    return recording, run_passes(recording, graph)
 
 
-def with_eager(recording: Recording, names: Container[str]) -> Build:
+def with_eager(recording: Recording, names: Container[str]) -> Engine:
     """The same recording, with these of its captured functions on the eager engine."""
     results = dict(recording.results)
     moved = [function for function in recording.functions if function.name in names]
@@ -108,8 +98,8 @@ def with_eager(recording: Recording, names: Container[str]) -> Build:
     return run_passes(recording._replace(captured=captured, eager=eager, results=results))
 
 
-def run_passes(recording: Recording, graph: Graph | None = None) -> Build:
-    """Every pass from a recording to an engine. Without its `graph`, the recording has been through them before."""
+def run_passes(recording: Recording, graph: Graph | None = None) -> Engine:
+    """Every pass from a recording to an engine. `graph` is given the first time only, when calls are batched in it."""
     log, n, n_params = PassLog(logger), *(_numel(recording.leaves, kind) for kind in (Kind.VARIABLE, Kind.PARAM))
 
     # On tensors
@@ -147,7 +137,7 @@ def run_passes(recording: Recording, graph: Graph | None = None) -> Build:
     log.done("prepare stages", counted, len(stages), "stage")
     engine = _make_engine(program, stages, steps, list(recording.results.values()))
     log.done("compile values", counted, len(program.element_sets), "kernel")
-    return Build(recording, engine, list(stages.values()))
+    return engine
 
 
 def _record(
@@ -181,7 +171,7 @@ def _record(
         if name in eager or captured[name].branch:
             why = (eager[name] or "it was asked for") if name in eager else captured[name].branch
             logger.debug("slower route: %s runs on the eager engine: %s", name, why)
-            function.needs.expect_any_branch(name)
+            function.needs.expect_any_branch()
             function.fill_caches(variables, params)
             value = function.with_autograd([leaf.detach().requires_grad_() for leaf in variables], params)
             if name in eager:

@@ -128,7 +128,9 @@ class _Limited(NamedTuple):
 
 def _rows_and_variables(solution: Solution) -> tuple[_Limited, _Limited]:
     outcome, bounds, n = solution.outcome, solution.bounds, solution.variables.size
-    sizes = np.abs(np.concatenate([outcome.x, outcome.constraints])) if outcome.magnitudes is None else outcome.magnitudes
+    sizes = (
+        np.abs(np.concatenate([outcome.x, outcome.constraints])) if outcome.magnitudes is None else outcome.magnitudes
+    )
     return (
         _Limited(
             "constraint", solution.rows, outcome.constraints, bounds.cl, bounds.cu, outcome.multipliers, sizes[n:]

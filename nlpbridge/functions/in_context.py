@@ -2,11 +2,11 @@
 
 That check moves the arguments freely, but a Function may be right only on those that it really gets: symmetric
 matrices, unit quaternions, a float and its successor. So here the variables move, and the user's whole function runs.
-The Function is accepted if that function's derivative is right, and one of these shows that it had a part in it:
+The Function is accepted if the whole derivative is right, and one of these shows that the check really tested it:
 
 - its own results change with the variables as autograd says;
-- the whole derivative's error is small beside the share that flows through the Function. This admits a backward pass in
-  a convention of its own, as for a Lie group, whose gradients mean something only once the group has been left again.
+- the whole derivative's error is small beside the share that flows through the Function. This admits a backward pass
+  with a convention of its own. A Lie group's, for one, passes on tangent vectors, which only the next Function reads.
 """
 
 from __future__ import annotations
@@ -33,15 +33,14 @@ class Context:
 
     def __init__(
         self,
-        name: str,
         function: Function,
         needs: Needs,
         variables: Sequence[Tensor],
         params: Sequence[Tensor],
         room: Sequence[Tensor],
     ) -> None:
-        self._name, self._function, self._needs, self._params = name, function, needs, params
-        self._check_of = partial(Gradcheck, faults.subject(name), point=variables, room=room)
+        self._function, self._needs, self._params = function, needs, params
+        self._check_of = partial(Gradcheck, faults.subject(needs.name), point=variables, room=room)
         self.whole = self._check_of(lambda leaves: self._run(None, leaves)[0])
         self._verdicts: dict[tuple[type, int], bool] = {}
 
@@ -55,7 +54,9 @@ class Context:
             if not self._vouches_for(custom, order):
                 raise
         else:
-            if order == 2 and self._verdicts.get((custom, 1)):  # it may only agree with a gradient that is wrong alone
+            if order == 2 and self._verdicts.get(
+                (custom, 1)
+            ):  # its gradient failed alone, so passing alone proves little
                 self.whole(order)
 
     def _vouches_for(self, custom: type, order: int) -> bool:
@@ -70,7 +71,7 @@ class Context:
 
     def _run(self, custom: type | None, leaves: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """The function's value, and the results of its calls of `custom`."""
-        mode = AutogradMode(self._name, self._needs, leaves, {})
+        mode = AutogradMode(self._needs, leaves, {})
         mode.watched = custom
         mode.take_fast_path()
         value = run_with_autograd(mode, self._function, leaves, self._params).double()

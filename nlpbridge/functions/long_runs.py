@@ -21,7 +21,7 @@ MAX_OPERATIONS_IN_WHILE = MAX_OPERATIONS // 2
 
 
 def is_in_a_while_loop() -> bool:
-    """Whether the user's function that is running now is in one, or may be, since its source is unknown."""
+    """Whether the user's running function is inside a `while` loop. Without its source, the answer is yes."""
     for frame in faults.user_frames():
         loops = _while_loops("".join(linecache.getlines(frame.f_code.co_filename)))
         if loops is None or any(frame.f_lineno in lines for lines in loops):
@@ -41,8 +41,8 @@ def _while_loops(source: str) -> list[range] | None:
 class CountingMode(FunctionMode):
     """Runs a function only to see it end. If it has needed nothing of the mode so far, the calls are just counted."""
 
-    def __init__(self, name: str, needs: Needs) -> None:
-        super().__init__(name, needs)
+    def __init__(self, needs: Needs) -> None:
+        super().__init__(needs)
         self.most_operations = MAX_OPERATIONS_IN_WHILE
         self._only_counts = not needs.function_mode
 

@@ -29,7 +29,7 @@ from nlpbridge.pytorch.corrections.indices import may_repeat
 from nlpbridge.pytorch.precision import holds_tensors, tensors_in
 from nlpbridge.pytorch.torch_internals import names
 
-# Their rewrites change only second derivatives, and first ones that would be NaN.
+# The rewrites of these calls change only second derivatives, and first ones that would be NaN.
 _SAME_GRADIENT = names("abs absolute clamp sqrt pow sum mean norm linalg_norm linalg_vector_norm")
 _SAME_WITHOUT_TENSOR_DATA = names("full full_like new_tensor")
 _ABOUT_THE_KIND = names("dtype device is_cuda is_cpu layout is_sparse requires_grad is_complex is_floating_point")
@@ -39,8 +39,8 @@ _ABOUT_THE_SHAPE = names("shape size dim ndim ndimension numel nelement __len__ 
 class Survey(AutogradMode):
     """One run under autograd. Afterwards `objection` says why the function must be watched, if it must."""
 
-    def __init__(self, name: str, needs: Needs, inputs: Sequence[Tensor], gradchecks: dict[type, Check]) -> None:
-        super().__init__(name, needs, inputs, gradchecks)
+    def __init__(self, needs: Needs, inputs: Sequence[Tensor], gradchecks: dict[type, Check]) -> None:
+        super().__init__(needs, inputs, gradchecks)
         self.objection, self._shapes = "", _ShapeWatch()
         if needs.numpy_operands or needs.module_hooks or needs.index_check or needs.hidden_operations:
             self._object("it has NumPy operands, module hooks or TorchScript, or runs on a device")

@@ -1,6 +1,6 @@
-"""Plans: lists of native calls, with Python steps between them where a stage needs PyTorch.
+"""Call plans: lists of native calls, with Python steps between them where a stage needs PyTorch.
 
-    Plan([bind(clear, 0, 3, None), python_step]).run(out)    # clear(0, 3, out) in native code, then python_step(out)
+    CallPlan([bind(clear, 0, 3, None), python_step]).run(out)    # clear(0, 3, out) natively, then python_step(out)
 
 Neighbouring native calls are joined into one table, which native code runs without returning to Python.
 """
@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nlpbridge.jit.routines import argument_table, entry_address
+from nlpbridge.jit.routines import Table, argument_table, entry_address
 from nlpbridge.jit.subset import Longs, Routine
-from nlpbridge.jit.trampoline import runtime
+from nlpbridge.jit.trampoline import JobTable, runtime
 from nlpbridge.nlp import Vector
 
 
@@ -48,7 +48,7 @@ def chained(parts: Iterable[Calls]) -> Calls:
     )
 
 
-class Plan:
+class CallPlan:
     def __init__(self, steps: Iterable[PlanStep]) -> None:
         self._steps: list[PlanStep] = []
         for is_native, run in groupby(steps, lambda step: isinstance(step, Calls)):
@@ -83,8 +83,8 @@ class Job:
         calls = chained([*shared, *own])
         self._owners = calls, point, progress
         counts = len(calls.table), sum(len(part.table) for part in shared)
-        words = point.ctypes.data, len(point), size, progress.ctypes.data, calls.table.ctypes.data, *counts
-        self.words = np.array(words, np.int64)
+        table = JobTable(point.ctypes.data, len(point), size, progress, calls.table.ctypes.data, *counts)
+        self.words = Table(table).words
 
 
 def check_indices(indices: np.ndarray, length: int) -> None:

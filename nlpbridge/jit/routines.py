@@ -21,7 +21,7 @@ from nlpbridge.jit.translate import symbol, translate
 ENTRY_PARAMETERS = "ptr %table, i64 %begin, i64 %end, ptr %out"
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
-# Up to this many items, Python runs a routine sooner than LLVM compiles it.
+# Up to this many items, running a routine in Python is faster than compiling it.
 INTERPRETED_UP_TO = 1500
 
 _compiled: dict[Routine, Code] = {}
@@ -29,7 +29,7 @@ _exported: dict[tuple[Routine, ...], tuple[Code, dict[Routine, int]]] = {}  # C 
 
 
 def entry_address(routine: Routine, passes: str = "all") -> int:
-    """Compiled once per process."""
+    """The address of the routine's `entry`, which is compiled once per process."""
     if not interpreted.has_source():
         return _interpreted_entry(routine)
     if routine not in _compiled:
@@ -53,6 +53,11 @@ _interpreted_entry = functools.cache(interpreted.entry)
 @functools.cache
 def _interpreted_functions(*routines: Routine) -> dict[Routine, int]:
     return {routine: interpreted.c_function(routine) for routine in routines}
+
+
+def c_address(function: Any) -> int:
+    """The address of a ctypes function, for `call_address`."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def are_compiled(*routines: Routine) -> bool:
@@ -89,7 +94,7 @@ def _entry(routine: Routine) -> str:
 
 
 def argument_table(routine: Routine, arguments: tuple[Any, ...]) -> Longs:
-    """The caller keeps the arrays alive for as long as the table is used."""
+    """The arguments as words. The caller must keep the arrays alive for as long as the table is used."""
     kinds = [kind for name, kind in parameters(routine).items() if name not in ("begin", "end")]
     return np.array([word for pair in zip(kinds, arguments, strict=True) for word in _encode(*pair)], np.int64)
 
@@ -98,8 +103,8 @@ class Table:
     """A named tuple as native code reads it. The arrays stay alive as long as this does."""
 
     def __init__(self, record: tuple[Any, ...]) -> None:
-        self._record, self._words = record, np.array(_encode(type(record), record), np.int64)
-        self.address: int = self._words.ctypes.data
+        self._record, self.words = record, np.array(_encode(type(record), record), np.int64)
+        self.address: int = self.words.ctypes.data
 
 
 def _encode(kind: Any, value: Any) -> list[int]:

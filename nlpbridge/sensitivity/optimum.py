@@ -26,7 +26,9 @@ class Optimum:
     def __init__(self, solution: Solution, evaluator: Evaluator | None = None) -> None:
         outcome, self._solution = solution.outcome, solution
         with np.errstate(all="ignore"):
-            start = conditions_at(Point(evaluator or solution.evaluator(), outcome.x), solution.bounds, outcome.multipliers, True)
+            start = conditions_at(
+                Point(evaluator or solution.evaluator(), outcome.x), solution.bounds, outcome.multipliers, True
+            )
         self._system = KktSystem(start)
         steps = NewtonSteps(start, self._system)
         steps.run()
@@ -41,7 +43,9 @@ class Optimum:
         try:
             self._system.factorise(self._here, unknowns_of(self._sides, self.x.size))
         except FloatingPointError:
-            raise ModelError("The solution has no derivative: a derivative of the problem is not finite there.") from None
+            raise ModelError(
+                "The solution has no derivative: a derivative of the problem is not finite there."
+            ) from None
         return self._system
 
     @cached_property
@@ -83,7 +87,9 @@ class Optimum:
         of_values, of_forces = np.append(reaches[:n], here.terms[n:]), np.append(here.terms[:n], reaches[n:])
         is_weak = np.abs(here.forces) <= BORDERLINE * of_forces
         is_touched = (self._sides != 0) | (gaps <= BORDERLINE * of_values)
-        is_touched[:n] &= (bounds.lb == self._solution.bounds.lb) & (bounds.ub == self._solution.bounds.ub)  # not singular
+        is_touched[:n] &= (bounds.lb == self._solution.bounds.lb) & (
+            bounds.ub == self._solution.bounds.ub
+        )  # not singular
         borderline = np.flatnonzero(is_weak & is_touched & (bounds.lower < bounds.upper))
         if borderline.size:
             first = int(borderline[0])

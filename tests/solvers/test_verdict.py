@@ -20,7 +20,9 @@ def verdict(task, x, multipliers=None, bound_multipliers=None, claim=Status.SOLV
     trial = Trial(task, Claim(vectors[0], claim, "Done.", None, Tolerances(), *vectors[1:]), lambda: None)
     found = trial.judge(lambda: None if hessian else "there is no Hessian")
     facts = {name: getattr(found, name) for name in ("status", "message", "violation", "bound_multipliers", "doubt")}
-    return SimpleNamespace(success=found.status in SUCCESSES, x=found.point.x, multipliers=found.conditions.multipliers, **facts)
+    return SimpleNamespace(
+        success=found.status in SUCCESSES, x=found.point.x, multipliers=found.conditions.multipliers, **facts
+    )
 
 
 @pytest.mark.parametrize("scale", [1, 1e6, 1e12])

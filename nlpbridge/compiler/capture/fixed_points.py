@@ -33,7 +33,7 @@ LARGEST_BLOCK = 128
 # Up to this size, a block's product is written entry by entry, which keeps it native for any number of blocks.
 SMALL_BLOCK = 8
 
-# Records a function apart from all others. None unless the recording holds for all values of its arguments.
+# Records a function in a graph of its own. It gives None unless the recording holds for all arguments.
 Record = Callable[[Function, Sequence[Tensor], Sequence[Tensor]], Node | None]
 
 
@@ -53,7 +53,7 @@ class LoopCall(CustomCall):
         def attached(copies: Sequence[Tensor], _: Sequence[Tensor]) -> Tensor:
             return attach(lambda z: _step(self, [z], copies), point, self._args[0].for_many_rows())
 
-        mode = AutogradMode(self._name, Needs(function_mode=True), tensors, {})
+        mode = AutogradMode(Needs(self._name, function_mode=True), tensors, {})
         return (run_with_autograd(mode, attached, tensors, []),)
 
 
@@ -66,7 +66,7 @@ class BlockedLoop:
 
     @classmethod
     def of(cls, name: str, call: CustomCall, operands: list[Tensor], point: Tensor, record: Record) -> Any:
-        """The loop and its `constants` here, where it ends at `point`; None if it is to be one opaque operation."""
+        """The loop that ended at `point`, and its `constants` there; None if it is to be one opaque operation."""
         stepped = record(partial(_step, call), [point], operands) if len(point) > 1 else None
         if stepped is None:
             return None
@@ -92,7 +92,7 @@ class BlockedLoop:
 
     def _constants_at(self, point: Tensor, operands: Sequence[Tensor]) -> Tensor:
         leaf = point.detach().requires_grad_()
-        mode = AutogradMode(self._name, Needs(function_mode=True), [leaf], {})
+        mode = AutogradMode(Needs(self._name, function_mode=True), [leaf], {})
         mode.take_fast_path()
         stepped = run_with_autograd(mode, partial(_step, self._call), [leaf], operands)
         # One backward pass gives the same row of every block.

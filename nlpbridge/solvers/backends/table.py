@@ -15,12 +15,12 @@ from nlpbridge.solvers.backends.ipopt.driver import solve_with_ipopt
 from nlpbridge.solvers.backends.ipopt.library import why_ipopt_is_missing
 from nlpbridge.solvers.backends.ipopt.options import checked_options
 from nlpbridge.solvers.backends.least_squares import methods as least_squares
-from nlpbridge.solvers.monitor.monitor import Monitor
 from nlpbridge.solvers.backends.scipy.methods import METHODS, Method
 from nlpbridge.solvers.backends.scipy.options import options_for
 from nlpbridge.solvers.backends.scipy.units import OPTIONS_WITH_UNITS, restore_report
-from nlpbridge.solvers.task.types import Claim, Task, Units
 from nlpbridge.solvers.backends.uno import entry as uno
+from nlpbridge.solvers.monitor.monitor import Monitor
+from nlpbridge.solvers.task.types import Claim, Task, Units
 
 LARGEST_DENSE_ARRAY = 10**8
 
@@ -40,7 +40,9 @@ class Solver:
     options_with_units: frozenset[str] = frozenset()  # in lower case
     limit_options: frozenset[str] = frozenset()  # those that end a long run
     derivatives: bool = True
-    checks_its_start: bool = False  # whether it copes by itself with fixed variables, and with a start that has no value
+    checks_its_start: bool = (
+        False  # whether it copes by itself with fixed variables, and with a start that has no value
+    )
     bounds: bool = True
     constraints: bool = True
     dense: bool = False  # whether it keeps an n × n array

@@ -12,8 +12,8 @@ import numpy as np
 from nlpbridge.nlp import Vector
 from nlpbridge.process import diverting_signals
 from nlpbridge.solvers.monitor.progress import Progress
-from nlpbridge.solvers.monitor.threads import Threads
 from nlpbridge.solvers.monitor.stalls import STALL, has_stalled
+from nlpbridge.solvers.monitor.threads import Threads
 from nlpbridge.solvers.task.transforms import Transform, Values
 from nlpbridge.solvers.task.types import Attempt, Claim, Iterate, Outcome, Status, Task, Timing
 

@@ -113,7 +113,16 @@ def conditions_at(
 
 
 def _add_up(
-    n: int, size: int, values: Floats, forces: Floats, terms: Floats, stiffness: Floats, noise: Floats, first: Triplets, second: Triplets, trust: float
+    n: int,
+    size: int,
+    values: Floats,
+    forces: Floats,
+    terms: Floats,
+    stiffness: Floats,
+    noise: Floats,
+    first: Triplets,
+    second: Triplets,
+    trust: float,
 ) -> None:
     """`forces` comes in as -∇f and λ. `noise` gets the rounding of the terms that are not trusted."""
     for k in range(size):

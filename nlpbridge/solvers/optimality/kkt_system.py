@@ -76,7 +76,9 @@ class KktSystem:
         added, scaled = np.zeros(self.size) if diagonal is None else diagonal, self._scaled.values
         entries = np.concatenate([conditions.second.values, conditions.first.values, added])
         self._whole, self.scale, self.unknowns = self._scaled._replace(values=entries), np.empty(self.size), unknowns
-        direct(_equilibrate)(self.size, self._whole, unknowns, conditions.terms, np.empty(self.size), self.scale, scaled)
+        direct(_equilibrate)(
+            self.size, self._whole, unknowns, conditions.terms, np.empty(self.size), self.scale, scaled
+        )
         scaled[-self.size :] += np.where(unknowns, stiffening * ~self._is_row, self._signs)
         self._factorise(shift / max(stiffening, 1.0) * self._signs)
 

@@ -75,7 +75,9 @@ class NewtonSteps:
             if there is None:
                 return
             here, best = there, self.best
-            if (best is None or best.error > NEARLY_EXACT or here.error <= max(best.error, 1)) and self._is_no_worse(here):
+            if (best is None or best.error > NEARLY_EXACT or here.error <= max(best.error, 1)) and self._is_no_worse(
+                here
+            ):
                 self.best, self.sides = here, sides
                 self.upward_on = None if self._system.curves_downward() else self._system.unknowns
             if here.strict_error <= EXACT:

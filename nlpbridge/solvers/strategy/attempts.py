@@ -68,7 +68,9 @@ class Attempts:
         if first.solver.constraints and feasibility.is_overdetermined(task):
             yield from self._by_way_of_feasibility(first, "there are more equalities than variables")
             if self._rescaled(first) and not self._has_been_feasible():
-                yield from self._by_way_of_feasibility(self._rescaled(first), "there are more equalities than variables")
+                yield from self._by_way_of_feasibility(
+                    self._rescaled(first), "there are more equalities than variables"
+                )
             return
         yield first
         if not self._monitor.iterates or np.array_equal(task.bounds.lb, task.bounds.ub):  # no solver could move
@@ -95,10 +97,18 @@ class Attempts:
     def _onward(self, plan: Plan, last: Tried) -> Iterator[Plan]:
         """Continuations from a point that was refuted, or where the solver stopped short."""
         for _ in range(MOST_CONTINUATIONS):
-            refutation, x, note = last.verdict.refutation, last.claim.x, "from the last point, which was not accurate enough"
+            refutation, x, note = (
+                last.verdict.refutation,
+                last.claim.x,
+                "from the last point, which was not accurate enough",
+            )
             if refutation is not None:
                 x, note = refutation.x, f"from a lower point, since the last one was {refutation.reason}"
-            elif not (last.verdict.status is Status.FAILED and self._may_rescale and (last.claim.status in SUCCESSES or last.verdict.is_feasible)):
+            elif not (
+                last.verdict.status is Status.FAILED
+                and self._may_rescale
+                and (last.claim.status in SUCCESSES or last.verdict.is_feasible)
+            ):
                 return
             elif plan.start is not None and np.all(np.abs(x - plan.start) <= 0.5 * np.abs(plan.start)):
                 return  # it would only repeat the last one
@@ -107,7 +117,10 @@ class Attempts:
                 # A variable that has ended at zero keeps a part of its earlier size.
                 earlier = self._sizes.variables if units is None else np.minimum(self._sizes.variables, units.variables)
                 sizes = infer_sizes(self._task, x, np.maximum(np.abs(x), 1e-3 * earlier))
-                units, note = inferred_units(self._task, sizes, plan.solver.name), f"{note}, rescaled to the sizes there"
+                units, note = (
+                    inferred_units(self._task, sizes, plan.solver.name),
+                    f"{note}, rescaled to the sizes there",
+                )
             plan = replace(plan, start=x, units=units, note=note)
             yield plan
             last = self._tried[-1]
@@ -133,7 +146,11 @@ class Attempts:
         """Another method, and then the solver's own remedies."""
         task = self._task
         if self._may_switch and not self._options:
-            names = ["SLSQP"] * (task.evaluator.n + task.evaluator.m <= LARGEST_FOR_SLSQP) + ["ipopt", "uno", "L-BFGS-B"]
+            names = ["SLSQP"] * (task.evaluator.n + task.evaluator.m <= LARGEST_FOR_SLSQP) + [
+                "ipopt",
+                "uno",
+                "L-BFGS-B",
+            ]
             others = (SOLVERS[name] for name in names if name != plan.solver.name)
             if other := next((each for each in others if not (each.why_unfit(task) or each.why_missing())), None):
                 units = plan.units and inferred_units(task, self._sizes, other.name)
@@ -186,14 +203,20 @@ class Attempts:
             task = replace(task, x0=plan.start, multipliers=None, bound_multipliers=None)
         if task.settings.hessian == "gauss-newton":
             task = with_gauss_newton(task)
-        run: Callable[[Monitor], Claim] = partial(feasibility.least_violation if plan.only_feasibility else drive, plan.solver)
+        run: Callable[[Monitor], Claim] = partial(
+            feasibility.least_violation if plan.only_feasibility else drive, plan.solver
+        )
         outer = Transform(task) if plan.dropped is None else WithoutRows(task, plan.dropped)
         if plan.units is not None:
-            run = partial(Monitor.through, transform=Scaling(outer.task, plan.units, plan.solver.restore_report), run=run)
+            run = partial(
+                Monitor.through, transform=Scaling(outer.task, plan.units, plan.solver.restore_report), run=run
+            )
         monitor.begin_attempt(plan.solver.name, plan.note)
         claim = monitor.through(outer, run)
         verdict = judge(claim, monitor)
-        is_least = (plan.only_feasibility and claim.status is Status.INFEASIBLE) or np.array_equal(task.bounds.lb, task.bounds.ub)
+        is_least = (plan.only_feasibility and claim.status is Status.INFEASIBLE) or np.array_equal(
+            task.bounds.lb, task.bounds.ub
+        )
         if is_least and verdict.status is Status.FAILED and not verdict.is_feasible:
             verdict = replace(verdict, status=Status.INFEASIBLE, message=feasibility.LEAST_VIOLATION)
         elif is_least and (verdict.status in SUCCESSES or verdict.is_feasible):

@@ -66,7 +66,9 @@ def _most_telling_failure(tried: Sequence[Tried], is_cut_short: bool) -> Tried:
         return tried[-1]
     has_been_feasible = any(each.verdict.is_feasible for each in tried)
     for each in reversed(tried):
-        if each.verdict.status is Status.DIVERGED or (each.verdict.status is Status.INFEASIBLE and not has_been_feasible):
+        if each.verdict.status is Status.DIVERGED or (
+            each.verdict.status is Status.INFEASIBLE and not has_been_feasible
+        ):
             return each
     if is_cut_short and tried[0].verdict.status is not Status.EVALUATION_ERROR:
         return tried[-1]

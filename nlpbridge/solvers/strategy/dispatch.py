@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.errors import SolverError, suggestion, warn
-from nlpbridge.solvers.strategy.attempts import LARGEST_FOR_SLSQP, Attempts
 from nlpbridge.solvers.backends.ipopt import library as ipopt_library
 from nlpbridge.solvers.backends.least_squares.methods import defeats_lsmr
-from nlpbridge.solvers.monitor.monitor import Monitor
 from nlpbridge.solvers.backends.scipy.methods import BY_NAME
 from nlpbridge.solvers.backends.table import SOLVERS, Solver
+from nlpbridge.solvers.monitor.monitor import Monitor
+from nlpbridge.solvers.strategy.attempts import LARGEST_FOR_SLSQP, Attempts
 from nlpbridge.solvers.task.types import Outcome, Task
 
 

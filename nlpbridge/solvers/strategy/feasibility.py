@@ -35,7 +35,9 @@ def dependent_equalities(task: Task, x: Vector, sizes: Vector) -> Indices:
     bounds, is_equality = task.bounds, task.bounds.cl == task.bounds.cu
     point = probe(task.evaluator, reflected(bounds, x, 1e-3 * sizes * irregular(x.size))) if is_equality.any() else None
     if point is not None:
-        here = Conditions(point, bounds, np.zeros(is_equality.size), least_terms=np.append(1 / sizes, 0 * point.constraints))
+        here = Conditions(
+            point, bounds, np.zeros(is_equality.size), least_terms=np.append(1 / sizes, 0 * point.constraints)
+        )
         system = KktSystem(here)
         with suppress(FloatingPointError):
             system.factorise(here, np.concatenate([bounds.lb < bounds.ub, is_equality]), stiffening=1.0)
@@ -65,7 +67,9 @@ def least_violation(solver: Solver, monitor: Monitor) -> Claim:
         if status in SUCCESSES:
             least = (CLEAR if verdict.doubt else CLEAR**3) * verdict.conditions.largest_effect
             is_clear = least < verdict.point.fun <= (1 + CLEAR) * at_start
-            status, message = (Status.INFEASIBLE, LEAST_VIOLATION) if is_clear else (Status.FAILED, "Hardly any violation is left.")
+            status, message = (
+                (Status.INFEASIBLE, LEAST_VIOLATION) if is_clear else (Status.FAILED, "Hardly any violation is left.")
+            )
         return Claim(verdict.point.x, status, message, None, Tolerances(), used_hessian=claim.used_hessian)
 
     start = task.bounds.clip(task.x0)

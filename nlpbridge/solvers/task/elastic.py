@@ -25,7 +25,9 @@ class Elastic(Transform):
         start = np.concatenate([x0, np.nan_to_num(rows_at_start - np.clip(rows_at_start, bounds.cl, bounds.cu))])
         bounds = replace(bounds, lb=np.concatenate([bounds.lb, -free]), ub=np.concatenate([bounds.ub, free]))
         fresh: dict[str, Any] = dict.fromkeys(["multipliers", "bound_multipliers", "residuals", "on_state"])
-        super().__init__(replace(task, evaluator=evaluator, x0=start, bounds=bounds, scales=Scales(), workspaces={}, **fresh))
+        super().__init__(
+            replace(task, evaluator=evaluator, x0=start, bounds=bounds, scales=Scales(), workspaces={}, **fresh)
+        )
 
     def restore_values(self, x: Vector, fun: float, constraints: Vector) -> Values:
         own, slacks = np.split(x, [self._evaluator.n])

@@ -57,7 +57,11 @@ def _number(value: object) -> float:
 
 
 def scipy_options(
-    solver: str, given: Mapping[str, Any] | None, known: Collection[str], reals: Collection[str], counts: Collection[str]
+    solver: str,
+    given: Mapping[str, Any] | None,
+    known: Collection[str],
+    reals: Collection[str],
+    counts: Collection[str],
 ) -> dict[str, Any]:
     """The user's options for a SciPy method, as plain values. Raises SolverError, naming the option, for a wrong one."""
     options = {name: plain(value) for name, value in (given or {}).items()}

@@ -59,7 +59,13 @@ class Search:
         least_gain: float,
     ) -> None:
         self._least_gain = least_gain
-        self.here, self._upward_on, self._system, self.test, self._check_clock = here, upward_on, system, test, check_clock
+        self.here, self._upward_on, self._system, self.test, self._check_clock = (
+            here,
+            upward_on,
+            system,
+            test,
+            check_clock,
+        )
         self._x, self._n, self._bounds = here.point.x, here.n, here.bounds
         # A limit that is touched but not pressed is free: leaving it costs nothing to first order.
         is_pressed = here.forces != 0
@@ -103,7 +109,9 @@ class Search:
             self._system().factorise(self.here, self.unknowns, stiffening=PROJECTING)
         best = None
         for length in LENGTHS:
-            found = self.lowest((self._onto_the_held_rows(self._x + way * direction) for way in (length, -length)), SADDLE)
+            found = self.lowest(
+                (self._onto_the_held_rows(self._x + way * direction) for way in (length, -length)), SADDLE
+            )
             if best is not None and not (found is not None and found.fun < best.fun):
                 break
             best = found
@@ -112,7 +120,9 @@ class Search:
     def _least_curvature(self) -> Vector | None:
         """H is stiffened until the inertia is that of a minimum; inverse iteration then finds the weakest direction."""
         system, here = self._system(), self.here
-        if (self._upward_on is not None and np.array_equal(self._upward_on, self.unknowns)) or not here.second.values.any():
+        if (
+            self._upward_on is not None and np.array_equal(self._upward_on, self.unknowns)
+        ) or not here.second.values.any():
             return None
         for stiffening in STIFFENINGS:
             self._check_clock()

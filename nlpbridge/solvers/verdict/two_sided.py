@@ -27,11 +27,17 @@ class TwoSided:
     def allowed_violations(self, here: Conditions) -> Vector:
         """For each row."""
         point, terms, tolerance = here.point, here.terms[here.n :], self.tolerances.feasibility
-        allowed = np.minimum(tolerance * terms, ABSOLUTE * tolerance * self.units.rows + ROW_ROUNDING * here.own_terms[here.n :])
+        allowed = np.minimum(
+            tolerance * terms, ABSOLUTE * tolerance * self.units.rows + ROW_ROUNDING * here.own_terms[here.n :]
+        )
         # Data may hold 1e-16 where zero is meant. That shows only in a row whose variables are all zero.
         is_empty = here.own_terms[here.n :] == np.abs(point.constraints)
         if np.any(is_empty & (here.violations[here.n :] > allowed)):
-            rounding = ROW_ROUNDING * np.abs(point.x).max() * np.maximum(np.bincount(point.rows, np.abs(point.jacobian), terms.size), 1.0)
+            rounding = (
+                ROW_ROUNDING
+                * np.abs(point.x).max()
+                * np.maximum(np.bincount(point.rows, np.abs(point.jacobian), terms.size), 1.0)
+            )
             allowed += is_empty * np.fmin(rounding, LARGEST_ROUNDED_ZERO * self.units.rows)
         return allowed
 
@@ -55,7 +61,11 @@ class TwoSided:
         absolute = strengths * gaps <= tolerance * units.objective + ROW_ROUNDING * abs(here.point.fun)
         relative |= gaps <= tolerance * here.magnitudes
 
-        forces, terms, stiffness = np.maximum(strengths, here.residuals)[:n], here.terms[:n], np.nan_to_num(here.stiffness, posinf=0.0)
+        forces, terms, stiffness = (
+            np.maximum(strengths, here.residuals)[:n],
+            here.terms[:n],
+            np.nan_to_num(here.stiffness, posinf=0.0),
+        )
         is_rounding = forces <= GRADIENT_ROUNDING * (here.own_terms[:n] + np.sqrt(stiffness * abs(here.point.fun)))
         is_dwarfed = forces * np.abs(here.point.x).max() < NEGLIGIBLE * tolerance * here.largest_effect
         relative[:n] |= is_rounding | is_dwarfed | (forces <= tolerance * terms)

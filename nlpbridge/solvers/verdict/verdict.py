@@ -63,7 +63,9 @@ class Verdict:
             errors = np.where(here.forces[: here.n] == own, 0.0, np.abs(here.forces[: here.n] - own))
             signed, values = np.concatenate([own, here.multipliers]), here.point.values
             gaps = np.where(signed > 0, here.bounds.upper - values, values - here.bounds.lower)
-            return float(np.maximum(errors.max(), np.max(np.abs(signed) * np.minimum(gaps, 1), where=gaps > 0, initial=0)))
+            return float(
+                np.maximum(errors.max(), np.max(np.abs(signed) * np.minimum(gaps, 1), where=gaps > 0, initial=0))
+            )
 
 
 class _Candidate(NamedTuple):
@@ -86,7 +88,9 @@ class Trial:
         """A verdict on the solver's own point, which makes no further test."""
         here = self._claimed
         with np.errstate(all="ignore"):
-            is_feasible = all_finite(here.point.values) and TwoSided(self._task, self._claim.tolerances.looser()).is_feasible(here)
+            is_feasible = all_finite(here.point.values) and TwoSided(
+                self._task, self._claim.tolerances.looser()
+            ).is_feasible(here)
             return Verdict(status, message, here, self._bound_multipliers(here), is_feasible, None, refutation)
 
     def judge(self, why_no_hessian: Callable[[], str | None]) -> Verdict:
@@ -142,7 +146,9 @@ class Trial:
                 if test.is_feasible(here):
                     return candidate._replace(conditions=here)
                 mended = self._mended(here, candidate.sides)
-                if mended and (abs(mended.point.fun - here.point.fun) <= 100 * test.negligible_gain(here) or test.passes(mended)):
+                if mended and (
+                    abs(mended.point.fun - here.point.fun) <= 100 * test.negligible_gain(here) or test.passes(mended)
+                ):
                     return candidate._replace(conditions=mended)
         return None
 
@@ -176,7 +182,9 @@ class Trial:
                 move, changes = FAR * x * irregular(x.size, variant), []
                 for side in (move, -move):  # the lesser change counts, since an exponential is far steeper on one side
                     beside = probe(point.evaluator, reflected(bounds, x, side))
-                    changes.append(np.nan if beside is None else np.abs(beside.lagrangian_gradient(multipliers) - gradient))
+                    changes.append(
+                        np.nan if beside is None else np.abs(beside.lagrangian_gradient(multipliers) - gradient)
+                    )
                 curvature[: x.size] = np.fmax(curvature[: x.size], np.fmin(*changes) / FAR)
             curvature[~np.isfinite(curvature)] = 0.0
             least_terms = curvature if least_terms is None else np.maximum(curvature, least_terms)
@@ -192,7 +200,11 @@ class Trial:
         """Without Newton's method: a limit is held if it is nearer, relatively, than its force is weak."""
         n, effects = here.n, np.abs(here.forces) * here.magnitudes
         is_held = here.is_near_its_limit(NEAR) & (effects * here.magnitudes >= here.gaps * here.largest_effect)
-        is_held[:n] |= np.isfinite(here.gaps[:n]) & (np.abs(here.forces[:n]) > NEAR * here.terms[:n]) & (here.gaps[:n] <= np.abs(here.point.x))
+        is_held[:n] |= (
+            np.isfinite(here.gaps[:n])
+            & (np.abs(here.forces[:n]) > NEAR * here.terms[:n])
+            & (here.gaps[:n] <= np.abs(here.point.x))
+        )
         return np.where(here.bounds.lower == here.bounds.upper, 1.0, np.sign(here.forces) * is_held)
 
     def _with_zeros(self, here: Conditions) -> Iterator[Conditions]:
@@ -204,7 +216,9 @@ class Trial:
         target = here.bounds.clip(np.where(here.gaps[:n] <= 2 * np.abs(x), limits, 0.0))
         is_tiny = np.abs(x) <= NEAR * np.abs(x).max()
         for is_moved in (is_wrong, is_tiny):
-            point = probe(here.point.evaluator, np.where(is_moved, target, x)) if np.any(is_moved & (x != target)) else None
+            point = (
+                probe(here.point.evaluator, np.where(is_moved, target, x)) if np.any(is_moved & (x != target)) else None
+            )
             if point is not None and point.fun <= here.point.fun:
                 yield self._conditions(point, here.multipliers).with_trust(here.trust)
 
@@ -222,13 +236,20 @@ class Trial:
                 self._check_clock()
                 point, x = there.point, there.point.x.copy()
                 is_violated = there.violations[n:] > self._test.allowed_violations(there)
-                zeros = point.columns[(is_violated & (there.own_terms[n:] <= NEAR * self._test.units.rows) & (there is not here))[point.rows]]
+                zeros = point.columns[
+                    (is_violated & (there.own_terms[n:] <= NEAR * self._test.units.rows) & (there is not here))[
+                        point.rows
+                    ]
+                ]
                 zeros = zeros[np.abs(x[zeros]) <= NEAR * self._test.units.variables[zeros]]
                 x[zeros], sides[zeros] = 0.0, 1.0
                 if np.array_equal(bounds.clip(x), point.x):
                     sides[n:][is_violated] = 1.0
                     self._system().factorise(here, unknowns_of(sides, n), stiffening=PROJECTING)
-                    x = point.x + self._system().solve(np.clip(point.values, bounds.lower, bounds.upper) - point.values)[:n]
+                    x = (
+                        point.x
+                        + self._system().solve(np.clip(point.values, bounds.lower, bounds.upper) - point.values)[:n]
+                    )
                     sides[:n][x != bounds.clip(x)] = 1.0
                 if (moved := probe(point.evaluator, bounds.clip(x))) is None:
                     return None
@@ -245,15 +266,24 @@ class Trial:
         elif doubt == NOT_CONVERGED:  # so the end of a narrow valley may be far off, where the objective is near zero
             gain = min(gain, max(NEAR * abs(here.point.fun), 1e-14 * self._test.units.objective))
         search = Search(*candidate, self._system, self._test, self._check_clock, gain)
-        searches = (Search.in_from_afar, Search.off_a_saddle, Search.off_a_plateau, *([Search.downhill] if doubt else []))
+        searches = (
+            Search.in_from_afar,
+            Search.off_a_saddle,
+            Search.off_a_plateau,
+            *([Search.downhill] if doubt else []),
+        )
         if refutation := search.first_of(*searches):
             return refutation
         if self._has_slid_away(here):
-            return self.as_claimed(Status.FAILED, "The variables ran off along a valley that has no lowest point. Try another start.")
+            return self.as_claimed(
+                Status.FAILED, "The variables ran off along a valley that has no lowest point. Try another start."
+            )
         if search.curves_downward and doubt is None:
             doubt = "the Hessian curves downward, though no lower point was found that way"
         quality = "locally optimal" if status is Status.SOLVED else "nearly optimal"
-        message = claim.message if status is claim.status else f"The point is {quality}. The solver reported: {claim.message}"
+        message = (
+            claim.message if status is claim.status else f"The point is {quality}. The solver reported: {claim.message}"
+        )
         return Verdict(status, message, here, self._bound_multipliers(here, candidate.sides), True, doubt)
 
     def _has_slid_away(self, here: Conditions) -> bool:

@@ -23,14 +23,14 @@ from nlpbridge.errors import SolverError
 from nlpbridge.jit.routines import Table, c_functions
 from nlpbridge.linalg.ldl import native_routines
 from nlpbridge.nlp import FUNCTIONS, Indices, NativeFunctions, Vector
-from nlpbridge.solvers.monitor.callbacks import Callbacks
-from nlpbridge.solvers.monitor.stalls import STALL
 from nlpbridge.solvers.backends.ipopt import native_callbacks as native
 from nlpbridge.solvers.backends.ipopt import native_ma27
 from nlpbridge.solvers.backends.ipopt import session as layout
 from nlpbridge.solvers.backends.ipopt.factorisations import Factorisations
 from nlpbridge.solvers.backends.ipopt.library import add_option, address_of, ma27_hook
 from nlpbridge.solvers.backends.ipopt.request import Request
+from nlpbridge.solvers.monitor.callbacks import Callbacks
+from nlpbridge.solvers.monitor.stalls import STALL
 
 # Creating an IPOPT object takes as long as a few iterations on a small problem. Its limits cannot be changed, nor its
 # options taken back, so a problem keeps a few: for cold and for warm solves, say.
@@ -200,7 +200,10 @@ class _Run:
         if code == layout.GROW:
             return callbacks.monitor.guarded(factorisations.grow, a, b) or 0
         size, count = session.words[layout.MATRIX_SIZE : layout.JOBS].tolist()
-        return callbacks.monitor.guarded(factorisations.analyse, a, size, count, b, c, session.m, self.request.is_forced) or 0
+        return (
+            callbacks.monitor.guarded(factorisations.analyse, a, size, count, b, c, session.m, self.request.is_forced)
+            or 0
+        )
 
 
 @CFUNCTYPE(c_int64, py_object, c_int64, c_int64, c_int64, c_int64)

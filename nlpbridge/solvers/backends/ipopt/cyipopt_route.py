@@ -9,8 +9,8 @@ import cyipopt
 import numpy as np
 
 from nlpbridge.nlp import Structure, Vector
-from nlpbridge.solvers.monitor.callbacks import Callbacks
 from nlpbridge.solvers.backends.ipopt.request import Request, Value
+from nlpbridge.solvers.monitor.callbacks import Callbacks
 
 
 class Adapter:

@@ -11,7 +11,6 @@ import numpy as np
 
 from nlpbridge.errors import SolverError, warn
 from nlpbridge.nlp import Bounds, Vector
-from nlpbridge.solvers.monitor.callbacks import Callbacks
 from nlpbridge.solvers.backends.ipopt import c_route
 from nlpbridge.solvers.backends.ipopt import library as ipopt_library
 from nlpbridge.solvers.backends.ipopt.defaults import default_options
@@ -19,6 +18,7 @@ from nlpbridge.solvers.backends.ipopt.factorisations import LargeFronts
 from nlpbridge.solvers.backends.ipopt.linear_solver import FOR_OURS, OURS, wants_ours
 from nlpbridge.solvers.backends.ipopt.options import checked_options, default_linear_solver
 from nlpbridge.solvers.backends.ipopt.request import Request, Value
+from nlpbridge.solvers.monitor.callbacks import Callbacks
 from nlpbridge.solvers.monitor.monitor import Monitor
 from nlpbridge.solvers.task.settings import has_exact_hessian
 from nlpbridge.solvers.task.types import Claim, Status, Task, Tolerances

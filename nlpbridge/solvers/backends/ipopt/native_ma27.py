@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 from nlpbridge.jit.subset import Floats, Ints, Longs, call_address, record_at, static_words
 from nlpbridge.linalg.multifrontal import DONE, NOT_FINITE
-from nlpbridge.solvers.backends.ipopt.session import ANALYSE, GROW, HOOK, MATRIX_ENTRIES, MATRIX_SIZE, Hook, Session, ask_python
+from nlpbridge.solvers.backends.ipopt.session import (
+    ANALYSE,
+    GROW,
+    HOOK,
+    MATRIX_ENTRIES,
+    MATRIX_SIZE,
+    Hook,
+    Session,
+    ask_python,
+)
 
 SINGULAR, FATAL = 3, -1  # MA27's own codes
 

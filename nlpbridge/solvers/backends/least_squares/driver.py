@@ -125,5 +125,7 @@ class _Run:
             return
         monitor.check_iterations()
         fun = self._monitor.call("objective", task.evaluator.objective, x)
-        constraints = self._monitor.call("constraints", task.evaluator.constraints, x) if task.evaluator.m else np.zeros(0)
+        constraints = (
+            self._monitor.call("constraints", task.evaluator.constraints, x) if task.evaluator.m else np.zeros(0)
+        )
         monitor.record(x, fun, constraints, task.bounds.violation(x, constraints))

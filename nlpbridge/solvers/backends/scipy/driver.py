@@ -11,11 +11,11 @@ import numpy as np
 from scipy.optimize import Bounds, OptimizeResult
 
 from nlpbridge.nlp import Vector, pushed_inside
-from nlpbridge.solvers.monitor.monitor import Monitor
 from nlpbridge.solvers.backends.scipy.methods import Method
 from nlpbridge.solvers.backends.scipy.options import options_for, tolerances_for
 from nlpbridge.solvers.backends.scipy.run import Run
 from nlpbridge.solvers.backends.scipy.units import restore_report
+from nlpbridge.solvers.monitor.monitor import Monitor
 from nlpbridge.solvers.task.transforms import Scaling
 from nlpbridge.solvers.task.types import Claim, Units
 

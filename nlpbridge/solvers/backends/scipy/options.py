@@ -22,7 +22,9 @@ def options_for(method: Method, task: Task) -> dict[str, Any]:
         options |= dict.fromkeys(method.limits, NEVER_REACHED)
     reals = [method.feasibility_option, *(name for name, _, _ in method.tolerances)]
     given = scipy_options(method.name, task.settings.options, method.options.split(), reals, COUNTS)
-    return options | {name: value for name, value in given.items() if value is not None or name not in (*reals, *COUNTS)}
+    return options | {
+        name: value for name, value in given.items() if value is not None or name not in (*reals, *COUNTS)
+    }
 
 
 def tolerances_for(method: Method, options: dict[str, Any]) -> Tolerances:

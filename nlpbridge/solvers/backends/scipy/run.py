@@ -13,11 +13,11 @@ from scipy import optimize
 from nlpbridge.errors import SolverError
 from nlpbridge.nlp import FUNCTIONS, Evaluator, Vector, all_finite
 from nlpbridge.process import holding, ignoring_warnings
-from nlpbridge.solvers.monitor.monitor import Halt, Monitor
 from nlpbridge.solvers.backends.scipy.arguments import Arguments
 from nlpbridge.solvers.backends.scipy.functions import NotFiniteError
 from nlpbridge.solvers.backends.scipy.methods import Method
 from nlpbridge.solvers.backends.scipy.options import options_for, tolerances_for
+from nlpbridge.solvers.monitor.monitor import Halt, Monitor
 from nlpbridge.solvers.task.types import Claim, Status
 
 HALTED = 99  # SciPy's own status for a run that its callback stopped
@@ -31,7 +31,11 @@ class _TimedEvaluator:
     def __init__(self, monitor: Monitor) -> None:
         self._task = monitor.task
         for name in (*FUNCTIONS, "hessian_vector"):
-            setattr(self, name, partial(_timed, monitor, name.removesuffix("_vector"), getattr(monitor.task.evaluator, name)))
+            setattr(
+                self,
+                name,
+                partial(_timed, monitor, name.removesuffix("_vector"), getattr(monitor.task.evaluator, name)),
+            )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._task.evaluator, name)

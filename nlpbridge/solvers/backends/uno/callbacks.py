@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.nlp import Vector, all_finite
+from nlpbridge.solvers.backends.uno import interrupts
 from nlpbridge.solvers.monitor.callbacks import Callbacks
 from nlpbridge.solvers.monitor.monitor import Halt, Monitor
 from nlpbridge.solvers.task.types import Status
-from nlpbridge.solvers.backends.uno import interrupts
 
 
 class NoValue(Exception):

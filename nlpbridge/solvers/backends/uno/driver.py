@@ -12,13 +12,13 @@ import unopy
 from nlpbridge.errors import SolverError
 from nlpbridge.nlp import Vector
 from nlpbridge.process import holding
-from nlpbridge.solvers.monitor.monitor import Halt, Monitor
-from nlpbridge.solvers.task.settings import has_exact_hessian
-from nlpbridge.solvers.task.types import Claim, Status, Task, Tolerances
 from nlpbridge.solvers.backends.uno.callbacks import NoValue, UnoCallbacks
 from nlpbridge.solvers.backends.uno.interrupts import USUAL_HANDLER
 from nlpbridge.solvers.backends.uno.options import Value, checked_options, default_options
 from nlpbridge.solvers.backends.uno.silence import silence_fortran
+from nlpbridge.solvers.monitor.monitor import Halt, Monitor
+from nlpbridge.solvers.task.settings import has_exact_hessian
+from nlpbridge.solvers.task.types import Claim, Status, Task, Tolerances
 
 DERIVATIVES = ("gradient", "jacobian")
 # By the name of Uno's optimization status or, where that is SUCCESS, of its solution status.

@@ -9,12 +9,14 @@ import numpy as np
 from nlpbridge.errors import ModelError, SolverError, warn
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Evaluator, Vector
-from nlpbridge.solvers.optimality.conditions import conditions_at
-from nlpbridge.solvers.optimality.kkt_system import KktSystem
-from nlpbridge.solvers.optimality.newton import NEARLY_EXACT, NewtonSteps, unknowns_of
+from nlpbridge.solvers.optimality.conditions import Conditions, lagrangian_hessian
+from nlpbridge.solvers.optimality.equations import DUST
+from nlpbridge.solvers.optimality.kkt_system import KktSystem, unknowns_of
+from nlpbridge.solvers.optimality.newton import Newton
+from nlpbridge.solvers.optimality.newton_loops import IS_FLAT, NEARLY_EXACT
 from nlpbridge.solvers.optimality.point import Point
 
-BORDERLINE = 1e-11  # a gap or a force, relative to the least move that matters to some equation
+BORDERLINE = 1e-11  # a gap or a force, relative to its terms
 
 
 class Optimum:
@@ -25,17 +27,19 @@ class Optimum:
 
     def __init__(self, solution: Solution, evaluator: Evaluator | None = None) -> None:
         outcome, self._solution = solution.outcome, solution
-        with np.errstate(all="ignore"):
-            start = conditions_at(
-                Point(evaluator or solution.evaluator(), outcome.x), solution.bounds, outcome.multipliers, True
+        evaluator, x, multipliers = evaluator or solution.evaluator(), outcome.x, outcome.multipliers
+        newton = Newton(evaluator)
+        newton.run(evaluator, solution.bounds, x, multipliers, is_thorough=True)
+        best, steps, self._system = newton.best(evaluator), newton.record, newton.system
+        self._has_converged = best is not None and best.error <= NEARLY_EXACT and not steps.words[IS_FLAT]
+        if best is not None and self._has_converged:
+            self._here, self._sides = best, steps.best.sides
+        else:  # the point is still of use to a caller who wants no derivative
+            hessian = lagrangian_hessian(evaluator, x, multipliers)
+            self._here, self._sides = (
+                Conditions(Point(evaluator, x), solution.bounds, multipliers, hessian),
+                steps.start.sides,
             )
-        self._system = KktSystem(start)
-        steps = NewtonSteps(start, self._system)
-        steps.run()
-        # Without convergence, the point is still of use to a caller who wants no derivative.
-        self._here, self._sides, self._has_converged = start, steps.first_sides, False
-        if steps.best is not None and steps.best.error <= NEARLY_EXACT and not steps.is_flat:
-            self._here, self._sides, self._has_converged = steps.best, steps.sides, True
         self.x, self.multipliers = self._here.point.x, self._here.multipliers
 
     @cached_property
@@ -83,13 +87,17 @@ class Optimum:
         """Warn if a limit is touched without being pressed, since the solution has a kink there."""
         here, bounds, n = self._here, self._here.bounds, self.x.size
         gaps = np.minimum(here.point.values - bounds.lower, bounds.upper - here.point.values)
-        reaches = self._system.reaches(here)
-        of_values, of_forces = np.append(reaches[:n], here.terms[n:]), np.append(here.terms[:n], reaches[n:])
-        is_weak = np.abs(here.forces) <= BORDERLINE * of_forces
-        is_touched = (self._sides != 0) | (gaps <= BORDERLINE * of_values)
-        is_touched[:n] &= (bounds.lb == self._solution.bounds.lb) & (
-            bounds.ub == self._solution.bounds.ub
-        )  # not singular
+        # A multiplier is weak if it is so in the equation of each of its variables.
+        point, terms = here.point, here.terms + here.equations.unseen_terms
+        is_felt = np.abs(point.jacobian * here.multipliers[point.rows]) > BORDERLINE * terms[point.columns]
+        is_weak = np.append(
+            np.abs(here.forces[:n]) <= BORDERLINE * terms[:n], np.bincount(point.rows, is_felt, terms.size - n) == 0
+        )
+        is_touched = (self._sides != 0) | (
+            gaps <= BORDERLINE * np.append(np.abs(self.x) + DUST * np.abs(self.x).max(), terms[n:])
+        )
+        given = self._solution.bounds
+        is_touched[:n] &= (bounds.lb == given.lb) & (bounds.ub == given.ub)  # at a singular bound there is no kink
         borderline = np.flatnonzero(is_weak & is_touched & (bounds.lower < bounds.upper))
         if borderline.size:
             first = int(borderline[0])

@@ -17,12 +17,9 @@ from tests.solvers.problems import INF, Dense, bowl, hs071, nearest, rosenbrock,
 def verdict(task, x, multipliers=None, bound_multipliers=None, claim=Status.SOLVED, hessian=False):
     """Without a Hessian unless it is asked for, so that the point is judged where it is."""
     vectors = [None if v is None else np.array(v, float) for v in (x, multipliers, bound_multipliers)]
-    trial = Trial(task, Claim(vectors[0], claim, "Done.", None, Tolerances(), *vectors[1:]), lambda: None)
-    found = trial.judge(lambda: None if hessian else "there is no Hessian")
-    facts = {name: getattr(found, name) for name in ("status", "message", "violation", "bound_multipliers", "doubt")}
-    return SimpleNamespace(
-        success=found.status in SUCCESSES, x=found.point.x, multipliers=found.conditions.multipliers, **facts
-    )
+    made = Claim(vectors[0], claim, "Done.", None, Tolerances(), *vectors[1:])
+    found = Trial(task, made, lambda: None if hessian else "there is no Hessian", lambda: None).judge()
+    return SimpleNamespace(success=found.status in SUCCESSES, **found._asdict())
 
 
 @pytest.mark.parametrize("scale", [1, 1e6, 1e12])

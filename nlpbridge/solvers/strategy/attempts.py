@@ -133,9 +133,9 @@ class Attempts:
 
     def _by_way_of_feasibility(self, plan: Plan, reason: str) -> Iterator[Plan]:
         known = [each.verdict for each in self._tried if math.isfinite(each.verdict.violation)]
-        nearest = min(known, key=lambda verdict: verdict.violation).point.x if known else None
+        nearest = min(known, key=lambda verdict: verdict.violation).x if known else None
         yield replace(plan, start=nearest, only_feasibility=True, note=f"minimised the violation alone, since {reason}")
-        if self._tried[-1].is_nearly_feasible:
+        if self._tried[-1].is_nearly_feasible(self._task.bounds):
             x = self._tried[-1].claim.x
             dropped = feasibility.dependent_equalities(self._task, x, self._sizes.variables)
             note = "from that point" + ", without the equalities that follow from the others" * bool(dropped.size)
@@ -218,10 +218,10 @@ class Attempts:
             task.bounds.lb, task.bounds.ub
         )
         if is_least and verdict.status is Status.FAILED and not verdict.is_feasible:
-            verdict = replace(verdict, status=Status.INFEASIBLE, message=feasibility.LEAST_VIOLATION)
+            verdict = verdict._replace(status=Status.INFEASIBLE, message=feasibility.LEAST_VIOLATION)
         elif is_least and (verdict.status in SUCCESSES or verdict.is_feasible):
             optimal = "and locally optimal" if verdict.status in SUCCESSES else "but not optimal"
-            verdict = replace(verdict, message=f"The point is feasible {optimal}.")
+            verdict = verdict._replace(message=f"The point is feasible {optimal}.")
         self._tried.append(Tried(plan.solver.name, plan.units, plan.dropped, claim, verdict))
         monitor.attempts.append(Attempt(plan.solver.name, plan.note, verdict.status, monitor.iterations - before))
         return verdict.status

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from nlpbridge.nlp import Indices
+from nlpbridge.nlp import Bounds, Indices
 from nlpbridge.solvers.monitor.monitor import Monitor
 from nlpbridge.solvers.strategy.driver import judge
 from nlpbridge.solvers.task.types import CUT_SHORT, SUCCESSES, Claim, Outcome, Status, Tolerances, Units
-from nlpbridge.solvers.verdict.verdict import Trial, Verdict
+from nlpbridge.solvers.verdict.findings import Verdict
+from nlpbridge.solvers.verdict.verdict import Trial
 
 NEARLY_FEASIBLE = 1e-3
 
@@ -27,10 +28,10 @@ class Tried:
     claim: Claim
     verdict: Verdict
 
-    @property
-    def is_nearly_feasible(self) -> bool:
-        here = self.verdict.conditions
-        return self.verdict.is_feasible or bool(np.all(here.violations <= NEARLY_FEASIBLE * here.magnitudes))
+    def is_nearly_feasible(self, bounds: Bounds) -> bool:
+        verdict = self.verdict
+        violations = np.maximum(bounds.cl - verdict.constraints, verdict.constraints - bounds.cu)
+        return verdict.is_feasible or bool(np.all(violations <= NEARLY_FEASIBLE * verdict.magnitudes[verdict.x.size :]))
 
 
 def conclude(monitor: Monitor, tried: Sequence[Tried], is_cut_short: bool) -> Outcome:
@@ -39,12 +40,11 @@ def conclude(monitor: Monitor, tried: Sequence[Tried], is_cut_short: bool) -> Ou
     verdict = chosen.verdict
     if verdict.status not in (*SUCCESSES, *CUT_SHORT, Status.DIVERGED):
         verdict = _at_the_best_feasible_point(monitor, tried, verdict)
-    point, conditions = verdict.point, verdict.conditions
     return monitor.outcome(
-        x=point.x,
-        fun=point.fun,
-        constraints=point.constraints,
-        multipliers=conditions.multipliers,
+        x=verdict.x,
+        fun=verdict.fun,
+        constraints=verdict.constraints,
+        multipliers=verdict.multipliers,
         bound_multipliers=verdict.bound_multipliers,
         status=verdict.status,
         message=verdict.message,
@@ -53,10 +53,10 @@ def conclude(monitor: Monitor, tried: Sequence[Tried], is_cut_short: bool) -> Ou
         optimality=verdict.optimality,
         raw=tried[0].claim.raw if chosen.claim.raw is None else chosen.claim.raw,
         doubt=verdict.doubt,
-        magnitudes=conditions.magnitudes,
+        magnitudes=verdict.magnitudes,
         units=chosen.units,
         dropped=chosen.dropped,
-        ended_at=None if verdict.status in SUCCESSES else chosen.verdict.point.x,
+        ended_at=None if verdict.status in SUCCESSES else chosen.verdict.x,
     )
 
 
@@ -79,11 +79,11 @@ def _at_the_best_feasible_point(monitor: Monitor, tried: Sequence[Tried], verdic
     """The failure, moved to the lowest feasible point that any attempt has seen."""
     refutations = filter(None, (each.verdict.refutation for each in tried))
     seen = monitor.lowest_iterates() + [(refutation.fun, refutation.x) for refutation in refutations]
-    bar = verdict.point.fun if verdict.is_feasible else math.inf
+    bar = verdict.fun if verdict.is_feasible else math.inf
     status = Status.FAILED if verdict.status is Status.INFEASIBLE else verdict.status
     message = f"{verdict.message} The point returned is the best feasible one that was seen."
     for _, x in sorted((pair for pair in seen if pair[0] < bar), key=lambda pair: pair[0]):
         claim = Claim(monitor.task.bounds.clip(x), Status.STOPPED, message, None, Tolerances())
-        if Trial(monitor.task, claim, monitor.check_clock).as_claimed(status, message).is_feasible:
-            return replace(judge(claim, monitor), status=status, message=message)
+        if Trial(monitor.task, claim, lambda: None, monitor.check_clock).as_claimed(status, message).is_feasible:
+            return judge(claim, monitor)._replace(status=status, message=message)
     return verdict

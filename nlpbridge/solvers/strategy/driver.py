@@ -12,7 +12,8 @@ from nlpbridge.solvers.backends.table import Solver
 from nlpbridge.solvers.monitor.monitor import Halt, Monitor
 from nlpbridge.solvers.task.transforms import Transform
 from nlpbridge.solvers.task.types import Claim, Status, Tolerances
-from nlpbridge.solvers.verdict.verdict import Trial, Verdict
+from nlpbridge.solvers.verdict.findings import Verdict
+from nlpbridge.solvers.verdict.verdict import Trial
 
 # A Hessian costs at most about one gradient for each variable. So many are affordable, or as many as the solver took.
 FEW_VARIABLES = 200
@@ -58,9 +59,9 @@ def _not_finite_at(x: Vector, solver: Solver, monitor: Monitor) -> str:
 def judge(claim: Claim, monitor: Monitor) -> Verdict:
     """The verdict on a claim about the monitor's task, within the time limit."""
     monitor.begin("verdict")
-    trial = Trial(monitor.task, claim, monitor.check_clock)
+    trial = Trial(monitor.task, claim, lambda: _why_no_hessian(claim, monitor), monitor.check_clock)
     try:
-        return trial.judge(lambda: _why_no_hessian(claim, monitor))
+        return trial.judge()
     except Halt as halt:
         return trial.as_claimed(halt.status, f"{halt.message} The point has not been checked.")
 

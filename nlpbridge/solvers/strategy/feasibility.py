@@ -38,7 +38,7 @@ def dependent_equalities(task: Task, x: Vector, sizes: Vector) -> Indices:
         here = Conditions(
             point, bounds, np.zeros(is_equality.size), least_terms=np.append(1 / sizes, 0 * point.constraints)
         )
-        system = KktSystem(here)
+        system = KktSystem(task.evaluator, with_hessian=False)
         with suppress(FloatingPointError):
             system.factorise(here, np.concatenate([bounds.lb < bounds.ub, is_equality]), stiffening=1.0)
             return np.flatnonzero(system.dependent_rows())
@@ -65,12 +65,12 @@ def least_violation(solver: Solver, monitor: Monitor) -> Claim:
             elastic = replace(elastic, x0=verdict.refutation.x)
         status, message = verdict.status, verdict.message
         if status in SUCCESSES:
-            least = (CLEAR if verdict.doubt else CLEAR**3) * verdict.conditions.largest_effect
-            is_clear = least < verdict.point.fun <= (1 + CLEAR) * at_start
+            least = (CLEAR if verdict.doubt else CLEAR**3) * verdict.largest_effect
+            is_clear = least < verdict.fun <= (1 + CLEAR) * at_start
             status, message = (
                 (Status.INFEASIBLE, LEAST_VIOLATION) if is_clear else (Status.FAILED, "Hardly any violation is left.")
             )
-        return Claim(verdict.point.x, status, message, None, Tolerances(), used_hessian=claim.used_hessian)
+        return Claim(verdict.x, status, message, None, Tolerances(), used_hessian=claim.used_hessian)
 
     start = task.bounds.clip(task.x0)
     return monitor.through(Elastic(task, start, probe_values(task.evaluator, start)[1]), run)

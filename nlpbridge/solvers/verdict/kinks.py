@@ -5,17 +5,20 @@ At the minimum of |x| they do. On the sloping floor of a creased valley, what is
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from nlpbridge.nlp import all_finite
-from nlpbridge.solvers.optimality.conditions import EPSILON, GRADIENT_ROUNDING, Conditions
+from nlpbridge.solvers.optimality.conditions import Conditions
+from nlpbridge.solvers.optimality.equations import EPSILON, GRADIENT_ROUNDING
 from nlpbridge.solvers.optimality.point import probe
 from nlpbridge.solvers.verdict.two_sided import ABSOLUTE, TwoSided
 
 MOST_SAMPLED_GRADIENTS, MOST_ENTRIES = 120, 250_000
 
 
-def is_lowest_on_a_kink(here: Conditions, test: TwoSided) -> bool:
+def is_lowest_on_a_kink(here: Conditions, test: TwoSided, check_clock: Callable[[], None]) -> bool:
     """The gradients come from within the step tolerance, which is both relative and absolute."""
     point, n, tolerances, units = here.point, here.n, test.tolerances, test.units
     x, most = np.abs(point.x), min(2 * n + 10, MOST_SAMPLED_GRADIENTS)
@@ -33,6 +36,7 @@ def is_lowest_on_a_kink(here: Conditions, test: TwoSided) -> bool:
     outward /= np.maximum(np.abs(outward).max(axis=1, keepdims=True), np.finfo(float).tiny)
     by_rows, samples = -here.forces[:n] - point.gradient, [point.gradient * radii]
     for _ in range(most):
+        check_clock()
         largest = np.abs(samples).max()
         effects = np.array(samples) / largest
         if not (all_finite(effects) and all_finite(outward)):

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 
 from nlpbridge.irregular import irregular
 from nlpbridge.nlp import Mask, Vector, all_finite
-from nlpbridge.solvers.optimality.conditions import GRADIENT_ROUNDING, Conditions
-from nlpbridge.solvers.optimality.kkt_system import PROJECTING, KktSystem
-from nlpbridge.solvers.optimality.newton import unknowns_of
+from nlpbridge.solvers.optimality.conditions import Conditions
+from nlpbridge.solvers.optimality.equations import GRADIENT_ROUNDING
+from nlpbridge.solvers.optimality.kkt_system import PROJECTING, KktSystem, unknowns_of
 from nlpbridge.solvers.optimality.point import Point, probe, probe_values
-from nlpbridge.solvers.task.types import Task
+from nlpbridge.solvers.verdict.findings import Refutation
+from nlpbridge.solvers.verdict.runaways import farthest
 from nlpbridge.solvers.verdict.two_sided import TwoSided
 
 SADDLE = "a saddle point or a maximum"
@@ -26,42 +26,29 @@ STIFFENINGS = 10.0 ** np.arange(-7, 4)  # of the scaled Hessian; less than the f
 LENGTHS = 10.0 ** np.arange(-10, 9)  # of a move off a saddle, relative to the point
 INVERSE_ITERATIONS, CORRECTIONS, MOST_PRODUCTS, STEPS_FOR_FEW = 12, 8, 20, 6
 DIFFERENCE_STEP = 1e-7
-GROWN = 1e4
 FLAT = 1e-6  # of the largest effect: a variable with less may be on a plateau
-
-
-@dataclass(frozen=True, slots=True)
-class Refutation:
-    x: Vector
-    fun: float
-    reason: str  # completes "The point is ..."
-
-
-def has_run(task: Task, x: Vector, factor: float) -> Mask:
-    """The variables that are so many times larger than any was at the start. That only ever makes a point suspect."""
-    return np.abs(x) > factor * max(np.abs(task.x0).max(), 1.0)
 
 
 class Search:
     """The searches from one point, which the limits in `sides` hold.
 
-    A point must be lower by `least_gain`. `upward_on` is as in `NewtonSteps`.
+    A point must be lower by `least_gain`. `is_upward` says that the inertia is known to be that of a minimum.
     """
 
     def __init__(
         self,
         here: Conditions,
         sides: Vector,
-        upward_on: Mask | None,
+        is_upward: bool,
         system: Callable[[], KktSystem],
         test: TwoSided,
         check_clock: Callable[[], None],
         least_gain: float,
     ) -> None:
         self._least_gain = least_gain
-        self.here, self._upward_on, self._system, self.test, self._check_clock = (
+        self.here, self._is_upward, self._system, self.test, self._check_clock = (
             here,
-            upward_on,
+            is_upward,
             system,
             test,
             check_clock,
@@ -74,10 +61,11 @@ class Search:
         self._is_free, self._is_held = self.unknowns[: self._n], self.unknowns[self._n :]
         self.curves_downward = False
 
-    def first_of(self, *searches: Callable[[Search], Refutation | None]) -> Refutation | None:
+    def run(self, is_certified: bool) -> Refutation | None:
+        searches = [self.in_from_afar, self.off_a_saddle, self.off_a_plateau] + [self.downhill] * (not is_certified)
         for search in searches:
             with suppress(FloatingPointError):
-                if found := search(self):
+                if found := search():
                     return found
         return None
 
@@ -106,7 +94,7 @@ class Search:
         self.curves_downward = True
         direction = direction * ((np.abs(self._x[direction != 0]).max() or 1.0) / np.abs(direction).max())
         if self._is_held.any():
-            self._system().factorise(self.here, self.unknowns, stiffening=PROJECTING)
+            self._system().factorise(self.here, self.unknowns, PROJECTING)
         best = None
         for length in LENGTHS:
             found = self.lowest(
@@ -120,13 +108,11 @@ class Search:
     def _least_curvature(self) -> Vector | None:
         """H is stiffened until the inertia is that of a minimum; inverse iteration then finds the weakest direction."""
         system, here = self._system(), self.here
-        if (
-            self._upward_on is not None and np.array_equal(self._upward_on, self.unknowns)
-        ) or not here.second.values.any():
+        if self._is_upward or not here.equations.hessian.values.any():
             return None
         for stiffening in STIFFENINGS:
             self._check_clock()
-            system.factorise(here, self.unknowns, stiffening=stiffening)
+            system.factorise(here, self.unknowns, stiffening)
             if not system.curves_downward():
                 break
         if stiffening == STIFFENINGS[0]:
@@ -184,7 +170,7 @@ class Search:
             return self._system().solve(np.concatenate([residual, np.zeros(self._is_held.size)]))[:n]
 
         if self._is_held.any():
-            self._system().factorise(here, self.unknowns, stiffening=PROJECTING)
+            self._system().factorise(here, self.unknowns, PROJECTING)
         residual = np.where(self._is_free, irregular(n) / np.sqrt(weights) if forces is None else forces, 0.0)
         step, direction, length_of_x = np.zeros(n), precondition(residual), np.sqrt(x**2 @ (1 / weights)) or 1.0
         size = first_size = float(residual @ direction)
@@ -208,7 +194,7 @@ class Search:
 
     def in_from_afar(self) -> Refutation | None:
         """Nearer and further, for variables that have grown vastly. Their rounding may hide a slope that is real."""
-        far = self._x * has_run(self.test.task, self._x, GROWN)
+        far = self._x * (np.abs(self._x) > farthest(self.test.task))
         points = (self._x + part * far for part in (-1.0, -0.5, -1e-3, 1e-3, 1.0))
         return self.lowest(points, "far out, on a slope") if far.any() else None
 

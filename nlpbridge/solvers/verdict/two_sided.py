@@ -9,12 +9,19 @@ from __future__ import annotations
 import numpy as np
 
 from nlpbridge.nlp import Mask, Vector
-from nlpbridge.solvers.optimality.conditions import GRADIENT_ROUNDING, ROW_ROUNDING, Conditions
+from nlpbridge.solvers.optimality.conditions import Conditions
+from nlpbridge.solvers.optimality.equations import GRADIENT_ROUNDING, ROW_ROUNDING
 from nlpbridge.solvers.task.types import Task, Tolerances, Units
 
 ABSOLUTE = 10.0  # times each relative tolerance
 NEGLIGIBLE = 0.01  # times the optimality tolerance: the part of the largest effect that may be left to gain
 LARGEST_ROUNDED_ZERO = 1e-12
+
+
+def tightest_violation(task: Task, tolerances: Tolerances) -> float:
+    """One that passes the absolute side in every row."""
+    rows = task.scales.rows
+    return ABSOLUTE * tolerances.feasibility * (1.0 if rows is None else float(rows.min(where=rows > 0, initial=1.0)))
 
 
 class TwoSided:
@@ -30,6 +37,7 @@ class TwoSided:
         allowed = np.minimum(
             tolerance * terms, ABSOLUTE * tolerance * self.units.rows + ROW_ROUNDING * here.own_terms[here.n :]
         )
+        allowed += ROW_ROUNDING * here.equations.unseen_terms[here.n :]
         # Data may hold 1e-16 where zero is meant. That shows only in a row whose variables are all zero.
         is_empty = here.own_terms[here.n :] == np.abs(point.constraints)
         if np.any(is_empty & (here.violations[here.n :] > allowed)):
@@ -66,12 +74,9 @@ class TwoSided:
             here.terms[:n],
             np.nan_to_num(here.stiffness, posinf=0.0),
         )
-        is_rounding = forces <= GRADIENT_ROUNDING * (here.own_terms[:n] + np.sqrt(stiffness * abs(here.point.fun)))
+        is_rounding = forces <= GRADIENT_ROUNDING * (here.own_terms[:n] + here.equations.unseen_terms[:n])
         is_dwarfed = forces * np.abs(here.point.x).max() < NEGLIGIBLE * tolerance * here.largest_effect
         relative[:n] |= is_rounding | is_dwarfed | (forces <= tolerance * terms)
         is_small = forces * units.variables <= ABSOLUTE * tolerance * units.objective
         absolute[:n] |= is_rounding | is_small | (forces**2 <= 0.1 * gain * stiffness)
         return ~(is_reached | (relative & absolute))
-
-    def passes(self, here: Conditions) -> bool:
-        return here.error == here.error and self.is_feasible(here) and not self.unexplained(here).any()

@@ -1,0 +1,158 @@
+"""The arithmetic of the KKT system, as native routines. `kkt_system.py` says what it is."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from nlpbridge.jit.subset import Flags, Floats, Longs, call_address, record_at
+from nlpbridge.linalg.front import NEGATIVE, SCALED, ZERO
+from nlpbridge.linalg.multifrontal import System
+from nlpbridge.solvers.optimality.equations import Equations, Triplets
+
+MOST_REFINEMENTS, CONVERGED, SOLVABLE = 8, 1e-13, 1e-5  # the last two are relative residuals
+SCALING_SWEEPS = 2
+MOST_CANCELLATION = 1e3
+# The shifts make every pivot order possible. Insisting on large pivots would make a singular matrix's factors dense.
+PIVOT_THRESHOLD = 1e-14
+LDL, FACTORISE, SUBSTITUTE, WORDS = range(4)  # positions in `Kkt.words`: the addresses of a System, and of its routines
+
+
+class Kkt(NamedTuple):
+    e: Equations
+    matrix: Triplets  # H, J, and then `diagonal`
+    scaled: Triplets
+    shifted: Floats  # the entries that are factorised
+    unknowns: Flags
+    diagonal: Floats
+    scale: Floats  # zero outside the unknowns
+    right: Floats
+    solution: Floats
+    scratch: Floats
+    words: Longs
+
+
+def factorise(s: Kkt, stiffening: float, shift: float) -> int:
+    """The matrix of `s.e`, with `stiffening` on the diagonal of the scaled H. Returns the LDLᵀ's status."""
+    e, matrix, first = s.e, s.matrix, s.matrix.entries - s.e.size
+    for at in range(e.hessian.entries):
+        matrix.values[at] = e.hessian.values[at]
+    for at in range(e.jacobian.entries):
+        matrix.values[e.hessian.entries + at] = e.jacobian.values[at]
+    for k in range(e.size):
+        matrix.values[first + k] = s.diagonal[k]
+    _equilibrate(s)
+    for at in range(matrix.entries):
+        factor = s.scale[matrix.rows[at]] * s.scale[matrix.columns[at]]
+        s.scaled.values[at] = s.shifted[at] = matrix.values[at] * factor if factor > 0.0 else 0.0
+    for k in range(e.size):
+        if not s.unknowns[k]:
+            s.scaled.values[first + k] = 1.0 if k < e.n else -1.0
+        elif k < e.n:
+            s.scaled.values[first + k] += stiffening
+    return factorise_shifted(s, shift, -shift / max(stiffening, 1.0), PIVOT_THRESHOLD)
+
+
+def factorise_shifted(s: Kkt, of_variables: float, of_rows: float, threshold: float) -> int:
+    """The same matrix, with other shifts of its diagonal."""
+    factors, first = record_at(System, s.words[LDL]).factors, s.matrix.entries - s.e.size
+    for k in range(s.e.size):
+        s.shifted[first + k] = s.scaled.values[first + k] + (of_variables if k < s.e.n else of_rows)
+        factors.scale[k] = 1.0
+    factors.tallies[SCALED] = 1  # so the factors do not depend on earlier ones
+    return call_address(s.words[FACTORISE], s.words[LDL], s.shifted, threshold)
+
+
+def curves_downward(s: Kkt) -> int:
+    """Whether H has a negative eigenvalue along the directions that the held rows allow."""
+    tallies = record_at(System, s.words[LDL]).factors.tallies
+    return s.e.size - tallies[NEGATIVE] - tallies[ZERO] < s.e.n
+
+
+def _equilibrate(s: Kkt) -> None:
+    """An unknown's *reach* is the least move that changes some equation by that equation's terms.
+
+    Its first scale is the root of its reach over its own terms. Ruiz's sweeps then bring each row's largest entry
+    towards one.
+    """
+    size, scale, largest = s.e.size, s.scale, s.scratch
+    for k in range(size):
+        scale[k] = 1.0 / s.e.terms[k] if s.unknowns[k] and s.e.terms[k] > 1e-280 else 0.0
+    _find_largest(s)
+    for k in range(size):
+        scale[k] = math.sqrt(scale[k]) / math.sqrt(largest[k]) if largest[k] > 1e-280 else 0.0
+    for _ in range(1 + SCALING_SWEEPS):
+        _find_largest(s)
+        for k in range(size):
+            if scale[k] > 0.0 and largest[k] > 0.0:
+                scale[k] = min(math.sqrt(scale[k]) / math.sqrt(largest[k]), 1e140)
+            elif s.unknowns[k] and not scale[k] > 0.0:  # all its terms are zero, so its neighbours decide
+                scale[k] = 1.0 / largest[k] if largest[k] > 1e-140 else 1.0
+
+
+def _find_largest(s: Kkt) -> None:
+    """Into `scratch`: each row's largest entry, with the columns weighted by `scale`."""
+    matrix, largest = s.matrix, s.scratch
+    for k in range(s.e.size):
+        largest[k] = 0.0
+    for at in range(matrix.entries):
+        row, column, entry = matrix.rows[at], matrix.columns[at], abs(matrix.values[at])
+        largest[row] = max(largest[row], entry * s.scale[column])  # which passes over infinity times zero
+        largest[column] = max(largest[column], entry * s.scale[row])
+
+
+def solve(s: Kkt) -> int:
+    """From `right` to `solution`. Returns whether there is one; if not, `solution` lies far along a null vector."""
+    size, length, error = s.e.size, 0.0, math.inf
+    for k in range(size):
+        s.right[k] = s.solution[k] = s.scale[k] * s.right[k] if s.unknowns[k] else 0.0
+        length = max(length, abs(s.right[k]))
+    call_address(s.words[SUBSTITUTE], s.words[LDL], s.solution)
+    for _ in range(MOST_REFINEMENTS):
+        multiply(s.scaled, size, s.solution, s.scratch)
+        previous, error = error, 0.0
+        for k in range(size):
+            s.scratch[k] = s.right[k] - s.scratch[k]
+            error = max(error, abs(s.scratch[k]))
+        if error <= CONVERGED * length or not error < previous / 2.0:
+            break
+        call_address(s.words[SUBSTITUTE], s.words[LDL], s.scratch)
+        for k in range(size):
+            s.solution[k] += s.scratch[k]
+    for k in range(size):
+        s.solution[k] *= s.scale[k]
+    return error <= SOLVABLE * length
+
+
+def multiply(matrix: Triplets, size: int, vector: Floats, out: Floats) -> None:
+    """`matrix` is one triangle of a symmetric one. An infinite entry times zero is zero."""
+    for k in range(size):
+        out[k] = 0.0
+    for at in range(matrix.entries):
+        row, column, entry = matrix.rows[at], matrix.columns[at], matrix.values[at]
+        if vector[column] != 0.0:
+            out[row] += entry * vector[column]
+        if row != column and vector[row] != 0.0:
+            out[column] += entry * vector[row]
+
+
+def find_trust(s: Kkt, forces: Floats, out: Floats, at: int) -> None:
+    """Into `out[at]`: how much of the multipliers in `forces` may count among the terms.
+
+    Dependent rows allow huge multipliers that only cancel each other, and those must not excuse an error. So they are
+    compared with the least multipliers that have the same effect.
+    """
+    n, size, jacobian, given, least = s.e.n, s.e.size, s.e.jacobian, 0.0, 0.0
+    for k in range(size):
+        s.scratch[k] = 0.0
+        if k >= n and s.unknowns[k]:
+            given = max(given, abs(forces[k]) / s.scale[k])
+    if given > 0.0:
+        for entry in range(jacobian.entries):
+            row, column = n + jacobian.rows[entry], jacobian.columns[entry]
+            if s.unknowns[row] and s.unknowns[column]:
+                s.scratch[column] += jacobian.values[entry] * forces[row] * s.scale[column]
+        call_address(s.words[SUBSTITUTE], s.words[LDL], s.scratch)
+        for k in range(n, size):
+            least = max(least, abs(s.scratch[k]))
+    out[at] = 1.0 if MOST_CANCELLATION * least >= given else MOST_CANCELLATION * least / given

@@ -88,7 +88,7 @@ class Optimum:
         here, bounds, n = self._here, self._here.bounds, self.x.size
         gaps = np.minimum(here.point.values - bounds.lower, bounds.upper - here.point.values)
         # A multiplier is weak if it is so in the equation of each of its variables.
-        point, terms = here.point, here.terms + here.equations.unseen_terms
+        point, terms = here.point, here.terms
         is_felt = np.abs(point.jacobian * here.multipliers[point.rows]) > BORDERLINE * terms[point.columns]
         is_weak = np.append(
             np.abs(here.forces[:n]) <= BORDERLINE * terms[:n], np.bincount(point.rows, is_felt, terms.size - n) == 0

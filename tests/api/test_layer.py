@@ -9,7 +9,6 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nlpbridge as nb
-from nlpbridge.linalg.ldl import Ldl
 from tests.solvers.conftest import IPOPT
 
 F64 = torch.float64
@@ -234,15 +233,8 @@ class LargestTensor(TorchDispatchMode):
 
 
 @pytest.mark.ipopt
-def test_the_backward_pass_builds_nothing_dense_at_ten_thousand_variables(monkeypatch):
-    n, factor_sizes, factorise = 10_000, [], Ldl.factorise
-
-    def counting_factorise(ldl, *arguments):
-        inertia = factorise(ldl, *arguments)
-        factor_sizes.append(ldl.system.factors.eliminated @ ldl.system.factors.rows)
-        return inertia
-
-    monkeypatch.setattr(Ldl, "factorise", counting_factorise)
+def test_the_backward_pass_builds_nothing_dense_at_ten_thousand_variables():
+    n = 10_000
     # The row couples every variable, so careless pivoting would fill the factors.
     problem = projection(n, lower=0, constraints=nb.Constraint(lambda x, p: x.sum(), equals=n / 2))
     support = (torch.arange(n) % 2).to(F64)
@@ -256,5 +248,6 @@ def test_the_backward_pass_builds_nothing_dense_at_ten_thousand_variables(monkey
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert_close(target.grad, support * (upstream - upstream @ support / support.sum()))
-    assert peak < 2000 * n and max(factor_sizes) < 10 * n
+    factors = x.grad_fn.next_functions[0][0].next_functions[0][0].optimum._system._ldl.system.factors
+    assert peak < 2000 * n and factors.eliminated @ factors.rows < 10 * n
     assert n <= largest.size < 10 * n

@@ -71,10 +71,10 @@ def test_random_units_and_offsets_change_no_answer(name, solver):
 def test_all_that_the_user_sees_is_in_their_units(solver):
     d, r, c = np.array([1e-7, 3e5, 1.0, 2e-3]), np.array([1e-9, 7e8]), 1e-11
     plain, seen = hs071().solve(solver), []
-    problem = in_units("hs071", d, r, c)
+    problem = in_units("hs071", d, r, c, given=True)
     result = problem.solve(solver, callback=seen.append)
     multipliers = np.array([value.item() for value in plain.multipliers.values()])
-    assert result.fun == pytest.approx(c * plain.fun) and "rescaled" in result.attempts[0].note
+    assert result.fun == pytest.approx(c * plain.fun) and result.attempts[0].note == "in the given scales"
     assert_allclose(result.multipliers["0"] * torch.tensor(r / c), multipliers, rtol=1e-4)
     assert_allclose(result.bound_multipliers * torch.tensor(d / c), plain.bound_multipliers, atol=1e-4)
     assert_allclose(result.raw["x"], result.x, rtol=1e-6)

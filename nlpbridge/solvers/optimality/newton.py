@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -35,11 +36,13 @@ class Newton:
         self.table = Table(self.record)
         self.factorisations = max(min(int(BUDGET / self.system.work), loops.MOST_STEPS), LEAST_FACTORISATIONS)
 
-    def fits(self, evaluator: Evaluator) -> bool:
+    @staticmethod
+    def take(workspaces: dict[type, Any], evaluator: Evaluator) -> Newton:
+        """The one that the problem has kept, if it has these very patterns, or else a new one."""
+        kept = workspaces.pop(Newton, None)
+        has_shape = kept is not None and (kept.system.n, kept.system.size) == (evaluator.n, evaluator.n + evaluator.m)
         return (
-            evaluator.n == self.system.n
-            and evaluator.n + evaluator.m == self.system.size
-            and all(map(operator.is_, self._patterns, _patterns_of(evaluator)))
+            kept if has_shape and all(map(operator.is_, kept._patterns, _patterns_of(evaluator))) else Newton(evaluator)
         )
 
     def run(

@@ -83,7 +83,7 @@ def advance(s: Steps) -> int:
     changes = _count_wrong_sides(s)
     if s.words[PHASE] == STEPPED:
         is_best = _keep_if_best(s)
-        is_exact = e.figures[STRICT_ERROR if s.words[IS_THOROUGH] else ERROR] <= EXACT
+        is_exact = e.figures[STRICT_ERROR] <= EXACT / 100.0 if s.words[IS_THOROUGH] else e.figures[ERROR] <= EXACT
         if (not changes and (is_exact or _has_settled(s))) or s.words[COUNT] == MOST_STEPS:
             return _finish(s, is_best and not changes)
     if changes:

@@ -8,12 +8,12 @@ from contextlib import suppress
 import numpy as np
 
 from nlpbridge.irregular import irregular
-from nlpbridge.nlp import Vector
+from nlpbridge.nlp import Bounds, Vector
 from nlpbridge.solvers.optimality.conditions import Conditions, lagrangian_hessian
-from nlpbridge.solvers.optimality.kkt_system import PROJECTING, KktSystem, unknowns_of
+from nlpbridge.solvers.optimality.kkt_system import PROJECTING, unknowns_of
 from nlpbridge.solvers.optimality.point import Point, probe, reflected
-from nlpbridge.solvers.task.types import Task
 from nlpbridge.solvers.verdict.two_sided import TwoSided
+from nlpbridge.solvers.verdict.workspace import Borrowed
 
 NEAR = 1e-3  # of a magnitude
 FAR = 0.1  # of each variable: how far the gradient is probed for its curvature, without a Hessian
@@ -29,16 +29,14 @@ def near_sides(here: Conditions) -> Vector:
 
 
 class Nearby:
-    def __init__(
-        self, task: Task, has_hessian: bool, system: Callable[[], KktSystem], check_clock: Callable[[], None]
-    ) -> None:
-        self._bounds, self.has_hessian, self._system, self._check_clock = task.bounds, has_hessian, system, check_clock
+    def __init__(self, bounds: Bounds, workspace: Borrowed, check_clock: Callable[[], None]) -> None:
+        self._bounds, self._workspace, self._check_clock = bounds, workspace, check_clock
 
     def conditions(self, point: Point, multipliers: Vector, trust: float = 1.0) -> Conditions:
         """Without a Hessian, the change of the gradient over a part of each variable stands in for |H||x|."""
         bounds, x = self._bounds, point.x
         self._check_clock()
-        if self.has_hessian:
+        if self._workspace.no_hessian is None:
             return Conditions(
                 point, bounds, multipliers, lagrangian_hessian(point.evaluator, x, multipliers), None, trust
             )
@@ -83,10 +81,12 @@ class Nearby:
                 x[zeros], sides[zeros] = 0.0, 1.0
                 if np.array_equal(bounds.clip(x), point.x):
                     sides[n:][is_violated] = 1.0
-                    self._system().factorise(here, unknowns_of(sides, n), PROJECTING)
+                    self._workspace.system.factorise(here, unknowns_of(sides, n), PROJECTING)
                     x = (
                         point.x
-                        + self._system().solve(np.clip(point.values, bounds.lower, bounds.upper) - point.values)[:n]
+                        + self._workspace.system.solve(
+                            np.clip(point.values, bounds.lower, bounds.upper) - point.values
+                        )[:n]
                     )
                     sides[:n][x != bounds.clip(x)] = 1.0
                 if (moved := probe(point.evaluator, bounds.clip(x))) is None:

@@ -15,11 +15,12 @@ from nlpbridge.irregular import irregular
 from nlpbridge.nlp import Mask, Vector, all_finite
 from nlpbridge.solvers.optimality.conditions import Conditions
 from nlpbridge.solvers.optimality.equations import GRADIENT_ROUNDING
-from nlpbridge.solvers.optimality.kkt_system import PROJECTING, KktSystem, unknowns_of
+from nlpbridge.solvers.optimality.kkt_system import PROJECTING, unknowns_of
 from nlpbridge.solvers.optimality.point import Point, probe, probe_values
 from nlpbridge.solvers.verdict.findings import Refutation
 from nlpbridge.solvers.verdict.runaways import farthest
 from nlpbridge.solvers.verdict.two_sided import TwoSided
+from nlpbridge.solvers.verdict.workspace import Borrowed
 
 SADDLE = "a saddle point or a maximum"
 STIFFENINGS = 10.0 ** np.arange(-7, 4)  # of the scaled Hessian; less than the first is taken for rounding
@@ -40,16 +41,16 @@ class Search:
         here: Conditions,
         sides: Vector,
         is_upward: bool,
-        system: Callable[[], KktSystem],
+        workspace: Borrowed,
         test: TwoSided,
         check_clock: Callable[[], None],
         least_gain: float,
     ) -> None:
         self._least_gain = least_gain
-        self.here, self._is_upward, self._system, self.test, self._check_clock = (
+        self.here, self._is_upward, self._workspace, self.test, self._check_clock = (
             here,
             is_upward,
-            system,
+            workspace,
             test,
             check_clock,
         )
@@ -72,7 +73,7 @@ class Search:
     def lowest(self, points: Iterable[Vector], reason: str, allowed_gain: float = 0.0) -> Refutation | None:
         """The best of these points, if it is as feasible as the one judged, and clearly lower."""
         here, bounds, best = self.here, self._bounds, None
-        allowed = np.maximum(self.test.allowed_violations(here), here.violations[self._n :])
+        allowed = np.maximum(self.test.allowed_violations(here) * self._is_held, here.violations[self._n :])
         bar = here.point.fun - self._least_gain - allowed_gain
         for x in map(bounds.clip, points):
             self._check_clock()
@@ -94,7 +95,7 @@ class Search:
         self.curves_downward = True
         direction = direction * ((np.abs(self._x[direction != 0]).max() or 1.0) / np.abs(direction).max())
         if self._is_held.any():
-            self._system().factorise(self.here, self.unknowns, PROJECTING)
+            self._workspace.system.factorise(self.here, self.unknowns, PROJECTING)
         best = None
         for length in LENGTHS:
             found = self.lowest(
@@ -107,7 +108,7 @@ class Search:
 
     def _least_curvature(self) -> Vector | None:
         """H is stiffened until the inertia is that of a minimum; inverse iteration then finds the weakest direction."""
-        system, here = self._system(), self.here
+        system, here = self._workspace.system, self.here
         if self._is_upward or not here.equations.hessian.values.any():
             return None
         for stiffening in STIFFENINGS:
@@ -132,7 +133,7 @@ class Search:
             errors = np.where(self._is_held, point.constraints - probe_values(point.evaluator, x)[1], 0.0)
             if not (all_finite(errors) and errors.any()):
                 break
-            x = x + self._system().solve(np.concatenate([np.zeros(self._n), errors]))[: self._n]
+            x = x + self._workspace.system.solve(np.concatenate([np.zeros(self._n), errors]))[: self._n]
         return x
 
     def downhill(self) -> Refutation | None:
@@ -167,10 +168,10 @@ class Search:
         def precondition(residual: Vector) -> Vector:
             if not self._is_held.any():
                 return np.where(self._is_free, weights * residual, 0.0)
-            return self._system().solve(np.concatenate([residual, np.zeros(self._is_held.size)]))[:n]
+            return self._workspace.system.solve(np.concatenate([residual, np.zeros(self._is_held.size)]))[:n]
 
         if self._is_held.any():
-            self._system().factorise(here, self.unknowns, PROJECTING)
+            self._workspace.system.factorise(here, self.unknowns, PROJECTING)
         residual = np.where(self._is_free, irregular(n) / np.sqrt(weights) if forces is None else forces, 0.0)
         step, direction, length_of_x = np.zeros(n), precondition(residual), np.sqrt(x**2 @ (1 / weights)) or 1.0
         size = first_size = float(residual @ direction)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from nlpbridge.solvers.optimality.conditions import Conditions
-from nlpbridge.solvers.optimality.kkt_system import KktSystem
 from nlpbridge.solvers.optimality.point import Point, probe_values
 from nlpbridge.solvers.task.types import Task
+from nlpbridge.solvers.verdict.workspace import Borrowed
 
 GROWN, RUNAWAY = 1e4, 1e12  # times the largest variable at the start
 SLID_AWAY = "The variables ran off along a valley that has no lowest point. Try another start."
@@ -20,7 +19,7 @@ def farthest(task: Task, factor: float = GROWN) -> float:
     return factor * max(float(np.abs(task.x0).max()), 1.0)
 
 
-def has_slid_away(task: Task, here: Conditions, system: Callable[[], KktSystem]) -> bool:
+def has_slid_away(task: Task, here: Conditions, workspace: Borrowed) -> bool:
     """Whether variables without limits have grown along a flat direction, in which their large terms cancel.
 
     A fit does so when it approaches a simpler model: an exponential with a vast time constant is a straight line.
@@ -32,7 +31,9 @@ def has_slid_away(task: Task, here: Conditions, system: Callable[[], KktSystem])
     far = here.point.x * is_far
     terms = entries * far[rows] * far[columns] * np.where(rows == columns, 1, 2)
     return (
-        bool(abs(terms.sum()) < 1e-6 * np.abs(terms).sum()) and not task.evaluator.is_quadratic() and system().is_flat()
+        bool(abs(terms.sum()) < 1e-6 * np.abs(terms).sum())
+        and not task.evaluator.is_quadratic()
+        and workspace.system.is_flat()
     )
 
 

@@ -29,6 +29,7 @@ from nlpbridge.solvers.verdict.kinks import is_lowest_on_a_kink
 from nlpbridge.solvers.verdict.nearby import NEAR, Nearby, near_sides
 from nlpbridge.solvers.verdict.refutation import Search
 from nlpbridge.solvers.verdict.two_sided import TwoSided, tightest_violation
+from nlpbridge.solvers.verdict.workspace import Borrowed
 
 ON_A_KINK, NOT_CONVERGED = "it lies on a kink", "Newton's method did not reach rounding"
 
@@ -45,9 +46,9 @@ class Trial:
     def __init__(
         self, task: Task, claim: Claim, why_no_hessian: Callable[[], str | None], check_clock: Callable[[], None]
     ) -> None:
-        self._task, self._claim, self._why_no_hessian, self._check_clock = task, claim, why_no_hessian, check_clock
+        self._task, self._claim, self._check_clock = task, claim, check_clock
         self._multipliers = np.zeros(task.evaluator.m) if claim.multipliers is None else claim.multipliers
-        self._newton: Newton | None = None
+        self._workspace = Borrowed(task, why_no_hessian)
 
     def judge(self) -> Verdict:
         """A success only if the point passes our own tests, whatever the solver says of it. A limit stays a limit."""
@@ -62,14 +63,12 @@ class Trial:
                 return self.as_claimed(claim.status, claim.message)
             if claim.status in SUCCESSES or (claim.status is not Status.DIVERGED and self._has_values):
                 found = self._examine()
-            if self._newton is not None:
-                self._task.workspaces[Newton] = self._newton
+            self._workspace.give_back()
             return found if isinstance(found, Verdict) else self._failure(found)
 
     def _examine(self) -> Verdict | Refutation | None:
         candidates: list[_Candidate] = []
-        no_hessian = self._why_no_hessian()
-        self._nearby = Nearby(self._task, no_hessian is None, lambda: self._system, self._check_clock)
+        no_hessian = self._workspace.no_hessian
         doubt = no_hessian or NOT_CONVERGED
         for multipliers in self._choices_of_multipliers():
             if no_hessian is None:
@@ -103,7 +102,7 @@ class Trial:
             yield latest if all_finite(latest) else np.zeros(latest.size)
         for reach in (NEAR, 10 * claim.tolerances.feasibility) if latest.size else ():
             unforced = self._nearby.conditions(self._point, np.zeros(latest.size))
-            earlier, latest = latest, fit_multipliers(unforced, self._system, reach, self._check_clock)
+            earlier, latest = latest, fit_multipliers(unforced, self._workspace.system, reach, self._check_clock)
             if claim.multipliers is None and reach == NEAR:
                 self._multipliers = latest
             elif np.allclose(latest, earlier, rtol=1e-9, atol=0):
@@ -111,7 +110,7 @@ class Trial:
             yield latest
 
     def _take_newton_steps(self, multipliers: Vector) -> Newton:
-        task, newton = self._task, self._borrow_newton()
+        task, newton = self._task, self._workspace.newton
         newton.record.numbers[:2] = runaways.farthest(task), tightest_violation(task, self._claim.tolerances)
         newton.run(task.evaluator, task.bounds, self._claim.x, multipliers, check_clock=self._check_clock)
         return newton
@@ -132,8 +131,8 @@ class Trial:
         sides = near_sides(start)
         if multipliers.any():
             with suppress(FloatingPointError):
-                self._system.factorise(start, unknowns_of(sides, start.n), PROJECTING)
-                start = start.with_trust(self._system.trust_in(start))
+                self._workspace.system.factorise(start, unknowns_of(sides, start.n), PROJECTING)
+                start = start.with_trust(self._workspace.system.trust_in(start))
         return _Candidate(start, sides)
 
     def _first_to_pass(self, candidates: list[_Candidate], test: TwoSided) -> _Candidate | None:
@@ -156,10 +155,10 @@ class Trial:
             gain += claim.tolerances.step * float(np.abs(here.point.gradient) @ np.abs(here.point.x))
         elif doubt == NOT_CONVERGED:  # so the end of a narrow valley may be far off, where the objective is near zero
             gain = min(gain, max(NEAR * abs(here.point.fun), 1e-14 * self._test.units.objective))
-        search = Search(*candidate, lambda: self._system, self._test, self._check_clock, gain)
+        search = Search(*candidate, self._workspace, self._test, self._check_clock, gain)
         if refutation := search.run(is_certified=doubt is None):
             return refutation
-        if runaways.has_slid_away(self._task, here, lambda: self._system):
+        if runaways.has_slid_away(self._task, here, self._workspace):
             return self.as_claimed(Status.FAILED, runaways.SLID_AWAY)
         if search.curves_downward and doubt is None:
             doubt = "the Hessian curves downward, though no lower point was found that way"
@@ -204,19 +203,11 @@ class Trial:
             return np.where(here.bounds.lb == here.bounds.ub, forces, given)  # not every IPOPT reports these
         return np.where((sides[:n] * forces > 0) | ((here.gaps[:n] <= 0) & (forces != 0)), forces, 0.0)
 
-    # Most solves are clean, and need none of these but the first.
-
-    def _borrow_newton(self) -> Newton:
-        if self._newton is None:
-            kept = self._task.workspaces.pop(Newton, None)
-            self._newton = (
-                kept if kept is not None and kept.fits(self._task.evaluator) else Newton(self._task.evaluator)
-            )
-        return self._newton
+    # Most points are clean, and need none of these.
 
     @cached_property
-    def _system(self) -> KktSystem:
-        return self._borrow_newton().system if self._nearby.has_hessian else KktSystem(self._task.evaluator, False)
+    def _nearby(self) -> Nearby:
+        return Nearby(self._task.bounds, self._workspace, self._check_clock)
 
     @cached_property
     def _point(self) -> Point:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
+from nlpbridge.nlp import excess
 from nlpbridge.solvers.backends.ipopt.options import LARGEST_INTEGER, QUIET, has_option
 from nlpbridge.solvers.backends.ipopt.request import Value
+from nlpbridge.solvers.optimality.point import probe
 from nlpbridge.solvers.task.types import Task
 
 ALWAYS: dict[str, Value] = QUIET | {
@@ -15,15 +18,13 @@ ALWAYS: dict[str, Value] = QUIET | {
     "honor_original_bounds": "no",
 }
 FOR_MUMPS: dict[str, Value] = {"mumps_mem_percent": 20}
-WARM_START: dict[str, Value] = {
-    "warm_start_init_point": "yes",
-    "warm_start_bound_push": 1e-9,
-    "warm_start_bound_frac": 1e-9,
-    "warm_start_slack_bound_push": 1e-9,
-    "warm_start_slack_bound_frac": 1e-9,
-    "warm_start_mult_bound_push": 1e-9,
-    "mu_init": 1e-6,
-    "barrier_tol_factor": 1e4,
+PUSHES = ("bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push")
+# Up to each error of a warm start: the first barrier, and how far the start is pushed off its limits. With too little
+# room, a start that has far to go takes hundreds of short steps along them.
+WARM_STARTS = ((1e-2, 1e-6, 1e-9), (10.0, 1e-6, 1e-3), (math.inf, 1e-1, 1e-2))
+LIMITED_MEMORY: dict[str, Value] = {
+    "hessian_approximation": "limited-memory",
+    "limited_memory_initialization": "scalar2",
 }
 LARGE = 1_000  # entries in the Jacobian and the Hessian, from which on a forced refinement of each step costs time
 
@@ -40,6 +41,21 @@ def _entries(task: Task, exact_hessian: bool) -> int:
     return in_hessian + (evaluator.jacobianstructure()[0].size if evaluator.m else 0)
 
 
+def _for_a_warm_start(task: Task) -> dict[str, Value]:
+    """The start's error is its violation, or else its Lagrangian's gradient beside the objective's."""
+    assert task.multipliers is not None and task.bound_multipliers is not None
+    error = math.inf
+    if point := probe(task.evaluator, task.bounds.clip(task.x0)):
+        with np.errstate(all="ignore"):
+            residual = np.abs(point.lagrangian_gradient(task.multipliers) + task.bound_multipliers).max()
+            error = np.fmax(
+                excess(point.constraints, task.bounds.cl, task.bounds.cu), residual / np.abs(point.gradient).max()
+            )
+    _, barrier, push = next((row for row in WARM_STARTS if error <= row[0]), WARM_STARTS[0])
+    pushes: dict[str, Value] = {f"warm_start_{name}": push for name in PUSHES}
+    return pushes | {"warm_start_init_point": "yes", "mu_init": barrier, "barrier_tol_factor": 1e4}
+
+
 def default_options(task: Task, exact_hessian: bool) -> dict[str, Value]:
     """The options that follow from the task."""
     options, evaluator = ALWAYS | _for_linear_solver(), task.evaluator
@@ -49,11 +65,11 @@ def default_options(task: Task, exact_hessian: bool) -> dict[str, Value]:
     if task.settings.max_iter is not None:
         options["max_iter"] = min(int(task.settings.max_iter), LARGEST_INTEGER)
     if is_warm:
-        options |= WARM_START
+        options |= _for_a_warm_start(task)
     if is_warm or _entries(task, exact_hessian) >= LARGE:
         options["min_refinement_steps"] = 0
     if not exact_hessian:
-        options["hessian_approximation"] = "limited-memory"
+        options |= LIMITED_MEMORY
     elif evaluator.is_quadratic():
         options["hessian_constant"] = "yes"
     if evaluator.m:

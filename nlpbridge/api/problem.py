@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,17 +11,18 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from nlpbridge import solvers
 from nlpbridge.api.arguments import SolveArguments
+from nlpbridge.api.flat_view import CONSTRAINTS, GRADIENT, HESSIAN, JACOBIAN, OBJECTIVE, FlatView
 from nlpbridge.api.instance import Instance
 from nlpbridge.api.result import Result, State
+from nlpbridge.api.scipy_view import ScipyView
 from nlpbridge.diagnostics import plots
 from nlpbridge.diagnostics.findings import Report
 from nlpbridge.diagnostics.inspection import bytes_by_line
 from nlpbridge.diagnostics.memory import MemoryReport
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.errors import ModelError, counted
-from nlpbridge.model.model import Capture, Model
+from nlpbridge.model.model import Model
 from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.constraints import Constraint, Rows
 from nlpbridge.modeling.definition import Definition
@@ -88,8 +88,12 @@ class Problem:
 
     def _adopt(self, instance: Instance) -> None:
         self._instance, self._definition = instance, instance.definition
-        self._flat: tuple[Capture, Capture, Evaluator] | None = None
+        self._flat = FlatView(instance)
         self.last_result: Result | None = None
+
+    def _drop_notes(self) -> None:
+        self._flat.forget()
+        self._model.drop_notes()
 
     @property
     def _model(self) -> Model:
@@ -97,22 +101,11 @@ class Problem:
 
     @property
     def _evaluator(self) -> Evaluator:
-        """The flat view's evaluator, on the latest capture. The params are read once after each solve or refresh."""
-        return self._flat_view[2]
-
-    @property
-    def _flat_view(self) -> tuple[Capture, Capture, Evaluator]:
-        """The model's latest capture, the one for this problem's params, and its evaluator."""
-        flat, model = self._flat, self._instance.model
-        if flat is None or flat[0] is not model.capture:
-            params = self._instance.read_params()
-            own = model.variant(params)
-            flat = self._flat = model.capture, own, own.evaluator(params)
-        return flat
+        return self._flat.evaluator()
 
     @property
     def _rows(self) -> Rows:
-        return self._definition.rows(self._flat_view[1])
+        return self._definition.rows(self._flat.capture())
 
     @never_compiled
     def solve(
@@ -156,7 +149,7 @@ class Problem:
         try:
             return self._instance.solve(arguments, partial(setattr, self, "last_result"))
         finally:
-            self._flat = None
+            self._flat.forget()
 
     @never_compiled
     def solve_many(
@@ -188,7 +181,7 @@ class Problem:
     def refresh(self) -> None:
         """Notice now what has changed in Python (closures, numbers, the params' values); `solve` does so itself."""
         self._instance.refresh()
-        self._flat = None
+        self._flat.forget()
 
     @property
     def engines(self) -> dict[str, str]:
@@ -246,19 +239,19 @@ class Problem:
 
     def objective(self, x: Vector) -> float:
         """The objective that is minimised."""
-        return self._evaluator.objective(x)
+        return self._flat.evaluator(OBJECTIVE).objective(x)
 
     def gradient(self, x: Vector) -> Vector:
         """The objective's gradient."""
-        return self._evaluator.gradient(x)
+        return self._flat.evaluator(GRADIENT).gradient(x)
 
     def constraints(self, x: Vector) -> Vector:
         """The constraint rows."""
-        return self._evaluator.constraints(x)
+        return self._flat.evaluator(CONSTRAINTS).constraints(x)
 
     def jacobian(self, x: Vector) -> Vector:
         """The constraint Jacobian's entries, in the order of `jacobianstructure()`."""
-        return self._evaluator.jacobian(x)
+        return self._flat.evaluator(JACOBIAN).jacobian(x)
 
     def jacobianstructure(self) -> Structure:
         """The rows and columns of the Jacobian's entries, which hold at every point."""
@@ -267,7 +260,7 @@ class Problem:
 
     def hessian(self, x: Vector, lagrange: Vector, obj_factor: float) -> Vector:
         """The entries of `obj_factor * ∇²f + Σ lagrange[i] * ∇²g[i]`, in the order of `hessianstructure()`."""
-        return self._evaluator.hessian(x, lagrange, _factor(obj_factor))
+        return self._flat.evaluator(HESSIAN).hessian(x, lagrange, _factor(obj_factor))
 
     def hessianstructure(self) -> Structure:
         """The rows and columns of the entries in the Hessian's lower triangle, without duplicates."""
@@ -276,27 +269,27 @@ class Problem:
 
     def jacobian_matrix(self, x: Vector) -> scipy.sparse.csr_array:
         """The constraint Jacobian, as a sparse array."""
-        return jacobian_matrix(self._evaluator, x)
+        return jacobian_matrix(self._flat.evaluator(JACOBIAN), x)
 
     def hessian_matrix(
         self, x: Vector, lagrange: Vector | None = None, obj_factor: float = 1.0
     ) -> scipy.sparse.csr_array:
         """The Lagrangian Hessian, as a full symmetric sparse array. Without `lagrange` it is the objective's."""
-        evaluator = self._evaluator
+        evaluator = self._flat.evaluator(HESSIAN)
         return hessian_matrix(
             evaluator, x, np.zeros(evaluator.m) if lagrange is None else lagrange, _factor(obj_factor)
         )
 
     def hessian_vector(self, x: Vector, v: Vector, lagrange: Vector | None = None, obj_factor: float = 1.0) -> Vector:
         """The Lagrangian Hessian times `v`, without forming the matrix."""
-        evaluator = self._evaluator
+        evaluator = self._flat.evaluator(HESSIAN)
         return evaluator.hessian_vector(
             x, v, np.zeros(evaluator.m) if lagrange is None else lagrange, _factor(obj_factor)
         )
 
     def to_scipy(self, method: str) -> dict[str, Any]:
         """Keyword arguments for `scipy.optimize.minimize`, with the derivatives that `method` can use."""
-        return solvers.scipy_arguments(method, replace(self._instance.task(), evaluator=self._evaluator))
+        return ScipyView(self._instance, self._flat, method).keywords()
 
     # Diagnosis.
 

@@ -50,6 +50,11 @@ def slow_parts(capture: Capture, with_hessian: bool) -> list[str]:
         lines = {cliff.line for cliff in own}
         own += [c for c in cliffs.large_blocks([captured.value], order=2) if with_hessian and c.line not in lines]
         found += [f"{faults.subject(name)} {cliff}" for cliff in own]
+    if capture.watch.obstacle:
+        found.append(
+            f"The functions are run again before each solve, to see whether they have changed, as "
+            f"{capture.watch.obstacle}. Move that out of them, or pass recheck=False."
+        )
     return found
 
 

@@ -20,12 +20,14 @@ from nlpbridge.compiler.runtime.engine import Engine
 from nlpbridge.errors import ModelError, PerformanceWarning, warn
 from nlpbridge.functions.digest import Known
 from nlpbridge.functions.function_mode import Function
+from nlpbridge.functions.note import Note
 from nlpbridge.functions.plain_run import PlainFunctions, Probe, Values
 from nlpbridge.functions.user import UserFunction
 from nlpbridge.model.assumptions import Assumptions
 from nlpbridge.model.compilation import Compilation
 from nlpbridge.model.guards import evaluator_of
 from nlpbridge.model.notices import notices, slower_route, unsteady
+from nlpbridge.model.watch import Watch
 from nlpbridge.nlp import Evaluator, Vector
 from nlpbridge.pytorch import faults
 from nlpbridge.pytorch.arguments import for_sharing
@@ -50,6 +52,7 @@ class Capture:
         self.recording, self.plain, self._on_branch = compilation.recording, compilation.plain, compilation.on_branch
         self.shapes = {name: node.shape for name, node in self.recording.results.items()}
         self.assumptions = Assumptions(self.recording, params)
+        self.watch = Watch(self.plain)
         self._compilation: Callable[[], Compilation | None] = weakref.ref(compilation)
         self._has_agreed = False  # whether its values were those of a plain run, at the end of some solve
         self._derived: dict[tuple[tuple[str, ...], Hashable], Any] = {}
@@ -81,7 +84,7 @@ class Capture:
     def after_changes_in(self, eager: set[str], probe: Probe) -> Capture:
         """The capture once these eager functions have changed. They need no new code, but it is another problem."""
         later = copy.copy(self)
-        later.probe = replace(probe, unsteady=self.probe.unsteady)
+        later.probe, later.watch = replace(probe, unsteady=self.probe.unsteady), Watch(self.plain)
         later._derived = {key: kept for key, kept in self._derived.copy().items() if eager.isdisjoint(key[0])}
         return later
 
@@ -107,13 +110,15 @@ class Capture:
         """In words, where the capture differs from the functions themselves, after a solve that ended at `x`.
 
         `called_back` says whether the solve ran a callback. If no code of the user's has run, nothing can have changed
-        since the digests were compared, and a capture whose values have agreed once needs no further run.
+        since the digests were compared. If nothing has, a capture whose values have agreed once needs no further run.
         """
         compiled = self.recording.captured
         if not compiled or (self._has_agreed and not called_back and not self._live()):
             return None
         if not self.assumptions.hold_for(params):
             return "the functions were captured for other values of the params"
+        if self._has_agreed and self.watch.is_quiet():
+            return None
         now = self.plain.run(x, params, compiled)
         for words in self.differences(x, params, now.values).values():
             return words
@@ -147,11 +152,21 @@ class Capture:
         """Whether the evaluator still computes what it did."""
         self.compilation.forget()
         live = self._live()
-        return not live or not self.plain.changed_since(self.probe, live)
+        return not live or self.watch.is_quiet() or not self.plain.changed_since(self.probe, live)
 
     def is_current(self) -> bool:
         """Whether the user's functions still are what was captured."""
-        return not self.plain.changed_since(self.probe)
+        if self.watch.is_quiet():
+            return True
+        note = self.watch.before_run()
+        if self.plain.changed_since(self.probe):
+            return False
+        self.confirm(note)
+        return True
+
+    def confirm(self, note: Note | None) -> None:
+        """The functions have just run as they did at the probe, from the state in this note."""
+        self.watch.confirm(None if self.probe.unsteady else note)
 
     def run_with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> dict[str, Tensor]:
         """Every function, as it is now, on these leaves and with its graph."""
@@ -233,6 +248,12 @@ class Model:
             recording, probe = capture.recording, capture.probe
             if not self._branches.keys() <= recording.not_compiled.keys():
                 return self.recapture(params)
+            if capture.watch.is_quiet():
+                capture.compilation.forget()
+                for user in capture.plain.users:  # an unchecked solve may have widened weights that were put back since
+                    user.needs.wide_weights.clear()
+                return capture
+            note = capture.watch.before_run()
             try:
                 now = capture.plain.run(probe.x, probe.params)
             except Exception:  # capturing either copes with what changed, or raises this again
@@ -244,7 +265,13 @@ class Model:
             if changed:
                 self.capture = capture.after_changes_in(changed, now)
                 self._kept = [(self.capture if other is capture else other, own) for other, own in self._kept]
+            self.capture.confirm(note)
             return self.capture
+
+    def drop_notes(self) -> None:
+        """Let go of what the functions reach. The next `refresh` runs them."""
+        for capture, _ in self._kept:
+            capture.watch.note = None
 
     def recapture(self, params: Sequence[Tensor]) -> Capture:
         with self._lock:
@@ -265,6 +292,8 @@ class Model:
         plain, point = PlainFunctions(users, self._leaves), self._leaves(self._start)
         eager = dict.fromkeys(self._functions, "") if self._route == "eager" else {}
         recording, engine = build(users, for_sharing(point), for_sharing(params), eager, self._branches)
+        watch = Watch(plain)
+        note = watch.before_run()
         known: Known = {}
         any_params = not recording.not_compiled and not any(found.assumptions for found in recording.captured.values())
         generic = plain.generic_probe(self._start, self._bounds, params, known, any_params)
@@ -292,6 +321,8 @@ class Model:
             compilation = Compilation(recording, engine, plain, on_branch)
             capture = Capture(self, compilation, self._start, params, probe)
         self._check(capture, near)
+        capture.watch = watch
+        capture.confirm(note)
         return capture, compilation
 
     def _check(self, capture: Capture, near: Near) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nlpbridge.errors import ModelError
 from nlpbridge.functions.function_mode import Function
+from nlpbridge.functions.reach import Substituted, Wrapper
 from nlpbridge.model.model import Capture, Model
 from nlpbridge.modeling.coercion import as_scale
 from nlpbridge.modeling.constraints import OBJECTIVE, Rows, named_constraints, read_limits, read_scale
@@ -161,7 +162,7 @@ def _require_arguments(name: str, fun: Callable[..., Any], with_params: bool) ->
 
 
 @dataclass(frozen=True)
-class _Function:
+class _Function(Wrapper):
     """One of the user's functions as the engine wants it: from lists of leaves to one tensor."""
 
     name: str | None  # None for the residuals
@@ -185,6 +186,12 @@ class _Function:
         if all(piece.ndim == 0 for piece in pieces):
             return torch.stack(pieces)
         return torch.cat([piece.reshape(-1) for piece in pieces])
+
+    def wrapped(self) -> Iterator[Any]:
+        yield self.fun
+        for structure in (self.variables.structure, self.params.structure):
+            replaced = {id(weight) for _, weight, _ in structure.weights()}
+            yield from (Substituted(module, replaced) for module in structure.modules.values())
 
     def _tensor(self, value: Any) -> Tensor:
         if isinstance(value, Real | np.ndarray | np.bool_):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nlpbridge.errors import ModelError, suggestion
 from nlpbridge.functions.function_mode import Function
+from nlpbridge.functions.reach import Wrapper
 from nlpbridge.model.model import Capture
 from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.companions import companion
@@ -46,7 +47,7 @@ def read_loss(name: Any, scale: Any) -> Loss:
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
+class Fit(Wrapper):
     """The residuals' function and loss, with the bounds and the engine of the problem that they belong to."""
 
     function: Function
@@ -62,6 +63,9 @@ class Fit:
         if not residuals.numel():
             raise ModelError("The function returned no residuals, so there is nothing to fit.")
         return 0.5 * _COSTS[self.loss.name](residuals, self.loss.scale).sum()
+
+    def wrapped(self) -> list[Function]:
+        return [self.function]
 
     def capture_residuals(self, capture: Capture, params: Sequence[Tensor]) -> Capture:
         """The residuals as they are in `capture`, as the rows of a capture of their own."""

@@ -16,6 +16,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import cache, lru_cache, partial, wraps
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -66,6 +67,19 @@ GRID_SAMPLE_HAS_HESSIAN = all(
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
+# The hooks that run in every module's forward pass.
+GLOBAL_HOOKS = tuple(
+    _private(f"torch.nn.modules.module:_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+)
+# Where PyTorch's operations on tensors are defined. Under other names they would only cost a rerun.
+OPERATIONS_OWNER = "_VariableFunctionsClass."
+INERT_MODULES = (
+    *(f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special")),
+    *(f"torch._functorch.{name}" for name in ("apis", "vmap", "eager_transforms", "functional_call")),
+    *("torch._tensor", "torch._jit_internal", "torch.utils._contextlib"),
+)
+
 _APPLY = vars(torch.autograd.Function)["apply"]
 _APPLY_BOUND = vars(_private("torch._C:_FunctionBase"))["apply"]
 _unwrap_dead_wrappers = _private("torch._functorch.utils:unwrap_dead_wrappers")
@@ -86,6 +100,7 @@ _HigherOrderOperator = _private("torch._ops:HigherOrderOperator")
 _OpOverload = _private("torch._ops:OpOverload")
 _DECOMPOSITIONS = _private("torch._decomp:decomposition_table")
 _is_setup_context_defined = _private("torch.autograd.function:_is_setup_context_defined")
+_is_autocasting = _private("torch._C:_is_any_autocast_enabled")
 _disable_dynamo = _private("torch:_disable_dynamo")
 _frame_callback = _private("torch._C._dynamo.eval_frame:get_eval_frame_callback")
 
@@ -154,6 +169,19 @@ def bypasses_function_mode(outer_modes: int) -> bool:
     A mode is off the stack while it makes a call. So if there are still more than `outer_modes`, it did not make this.
     """
     return function_modes() > outer_modes and _function_modes_are_on()
+
+
+def has_modes() -> bool:
+    """Whether something on this thread changes what PyTorch's calls do: a mode, a transform or autocast."""
+    return bool(function_modes() or _dispatch_modes() or under_func_transform() or _is_autocasting())
+
+
+def is_backward_class(value: Any) -> bool:
+    """Whether it is the class of graph nodes that PyTorch makes for each custom Function."""
+    return isinstance(value, type) and issubclass(value, torch.autograd.function.BackwardCFunction)
+
+
+read_version = attrgetter("_version")  # of a tensor that was not made in inference mode
 
 
 def version(tensor: Tensor) -> int:

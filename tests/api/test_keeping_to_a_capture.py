@@ -1,4 +1,4 @@
-"""A result, `to_scipy` and a Layer keep to the functions that they began with, whatever changes later."""
+"""A result and a Layer keep to the functions that they began with, whatever changes later."""
 
 import pytest
 import torch
@@ -45,12 +45,12 @@ def test_the_eager_engine_cannot_keep_to_its_functions_and_says_so():
         first.covariance()
 
 
-def test_to_scipy_keeps_to_its_capture():
+def test_to_scipy_follows_a_change():
     problem, state = weighted()
     arguments = problem.to_scipy("BFGS")
-    state["weight"] = -1.0
-    problem.refresh()
-    assert (arguments["fun"]([3.0]), problem.objective([3.0])) == (8, -4)
+    assert arguments["fun"]([3.0]) == 8
+    state["weight"] = 5.0
+    assert (arguments["fun"]([3.0]), problem.objective([3.0])) == (20, 20)
     assert_allclose(optimize.minimize(**arguments).x, 1, atol=1e-6)
 
 

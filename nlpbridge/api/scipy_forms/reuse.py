@@ -53,6 +53,8 @@ def problem_for(fun: Any, inputs: Inputs) -> Iterator[tuple[Problem, dict[str, A
             yield kept.problem, {}
     finally:
         kept.functions.clear()
+        if kept.problem is not None:
+            kept.problem._drop_notes()  # they hold the functions too
     if not (is_repeated and _is_plain(inputs)):  # a single call leaves no compiled code behind
         kept.problem = None
     _latest[:] = [kept]

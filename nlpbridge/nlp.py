@@ -61,13 +61,23 @@ FUNCTIONS = ("objective", "gradient", "constraints", "jacobian", "hessian")
 
 
 class NativeFunctions(NamedTuple):
-    """An evaluator's functions as machine code: the C call `run(job, x, out)` fills `out`."""
+    """An evaluator's functions as machine code, on one workspace: the C call `int64 run(job, x, out)` fills `out`.
+
+    It needs no GIL, and returns zero. If it returns anything else, a guard may have failed at x, `out` means nothing,
+    and the evaluator's own method must be asked for this evaluation.
+
+    `run(params_job, params, NULL)` gives the workspace other params: `param_count` doubles, the leaves in their order,
+    each flattened. If that returns nonzero, the jobs do not hold for these params, which need their own evaluator.
+    The evaluator's methods keep its own params all along.
+    """
 
     run: int
     jobs: list[int]  # for each of FUNCTIONS
     weights: int  # where the Hessian's job reads obj_factor, and then the multipliers
     # For a scaled problem: factors for x, for the weights, and for the result of each of FUNCTIONS.
     factors: tuple[Vector, ...] = ()
+    params_job: int = 0  # zero if only Python can tell whether other params break an assumption
+    param_count: int = 0
 
 
 class Evaluator(Protocol):
@@ -110,7 +120,7 @@ class Evaluator(Protocol):
         """Whether every row is linear and the objective's Hessian is proven constant."""
 
     def native(self, with_hessian: bool) -> AbstractContextManager[NativeFunctions | None]:
-        """The functions as machine code, while no other thread can use them; None if they need Python."""
+        """The functions on a workspace that nobody else uses until the block ends; None if they need Python."""
 
 
 def all_finite(values: Vector) -> bool:

@@ -179,7 +179,7 @@ class Problem:
 
     @never_compiled
     def refresh(self) -> None:
-        """Notice now what has changed in Python (closures, numbers, the params' values); `solve` does so itself."""
+        """Notice now all that has changed in Python, even what the flat callbacks would not; `solve` does so itself."""
         self._instance.refresh()
         self._flat.forget()
 

@@ -7,6 +7,7 @@ pass at DEBUG.
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -16,9 +17,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nlpbridge.compiler.capture.decisions import all_of
 from nlpbridge.compiler.capture.function import Captured, capture
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, toposort
 from nlpbridge.compiler.ir.reporting import PassLog
+from nlpbridge.compiler.ir.symbolic import call
 from nlpbridge.compiler.lowering.batching import batched
 from nlpbridge.compiler.lowering.cuts import choose_cuts
 from nlpbridge.compiler.lowering.elements import find_elements
@@ -96,6 +99,16 @@ def with_eager(recording: Recording, names: Container[str]) -> Engine:
     captured = {name: found for name, found in recording.captured.items() if name not in names}
     eager = recording.eager | {function.name: "a guard failed" for function in moved}
     return run_passes(recording._replace(captured=captured, eager=eager, results=results))
+
+
+def compile_assumptions(recording: Recording) -> Engine | None:
+    """An engine whose objective is NaN for params that break an assumption. None if the recording has none."""
+    listed = [assumption for found in recording.captured.values() for assumption in found.assumptions]
+    if not listed:
+        return None
+    holds = all_of([call("eq", node, value) for node, value, _ in listed])
+    results = {"assumptions": call("where", holds, 0.0, math.nan)}
+    return run_passes(recording._replace(captured={}, eager={}, results=results))
 
 
 def run_passes(recording: Recording, graph: Graph | None = None) -> Engine:

@@ -71,7 +71,10 @@ class Facts:
 
     def equal(self, measure: Callable[[Any], Any], owner: Any) -> None:
         """Note the value `measure(owner)`."""
-        self._values.append(measure(owner))
+        self.expect(measure, owner, measure(owner))
+
+    def expect(self, measure: Callable[[Any], Any], owner: Any, value: Any) -> None:
+        self._values.append(value)
         self._measures.append(measure)
         self._measured.append(owner)
 
@@ -79,9 +82,7 @@ class Facts:
         """Note, and return, the items of a collection in their order."""
         self._require_room(len(collection))
         found = list(collection)
-        self._values.append(len(found))
-        self._measures.append(len)
-        self._measured.append(collection)
+        self.expect(len, collection, len(found))
         if found:
             self._collections.append(collection)
             self._items += found

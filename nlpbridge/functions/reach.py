@@ -31,6 +31,7 @@ from nlpbridge.functions.note import Note, Unproven
 from nlpbridge.pytorch import torch_internals
 
 _CODE, _DEFAULTS, _KEYWORD_DEFAULTS = attrgetter("__code__"), attrgetter("__defaults__"), attrgetter("__kwdefaults__")
+_PARTS = attrgetter("__code__", "__defaults__", "__kwdefaults__", "__dict__")
 _CONTENTS, _BASES, _SHAPE = attrgetter("cell_contents"), attrgetter("__mro__"), attrgetter("shape")
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 # Inert code never calls these.
@@ -221,15 +222,20 @@ class _Reach:
             return
         for cell in function.__closure__ or ():
             self._follow(_CONTENTS, cell)
-        self._waiting += [self._rest.same(read, function) for read in (_DEFAULTS, _KEYWORD_DEFAULTS)]
+        code = function.__code__
+        if _PARTS(function) == (code, None, None, {}):  # most are so, and one fact is quicker to compare than five
+            self._rest.expect(_PARTS, function, (code, None, None, {}))
+        else:
+            code = self._rest.same(_CODE, function)
+            self._waiting += [self._rest.same(read, function) for read in (_DEFAULTS, _KEYWORD_DEFAULTS)]
+            self._by_name(self._rest.same(vars, function))
         if is_inert:
             return
         if inert.home_of(function).partition(".")[0] in _LIBRARIES:
             raise Unproven(_label(function))
-        names = names_in(self._rest.same(_CODE, function))
+        names = names_in(code)
         if names.obstacle:
             raise Unproven(f"{names.obstacle} in {_label(function)}")
-        self._by_name(self._rest.same(vars, function))
         self._names |= names.attributes
         for name, *attributes in sorted(names.chains):
             self._global(function, name, attributes)

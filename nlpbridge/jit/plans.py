@@ -7,7 +7,7 @@ Neighbouring native calls are joined into one table, which native code runs with
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -18,27 +18,50 @@ from nlpbridge.jit.subset import Longs, Routine
 from nlpbridge.jit.trampoline import JobTable, runtime
 from nlpbridge.nlp import Vector
 
+_NO_CONDITIONS = np.zeros(0)
+
 
 class Calls(NamedTuple):
     table: Longs  # per call: the entry's address, its argument table's, `begin` and `end`
     owners: Any  # whatever those addresses point into
 
 
+class ArgumentTable:
+    """The words that a call reads, and the value that each stands for."""
+
+    def __init__(self, words: Longs, values: Sequence[Any]) -> None:
+        assert len(words) == len(values)
+        self.words, self.values = words, values
+
+
 PythonStep = Callable[[Vector], None]  # gets the array that the plan is run with
 PlanStep = Calls | PythonStep
 
 
-def calls_of(address: int, owners: Any, begin: Any, end: Any, table: int = 0) -> Calls:
+def calls_of(address: int, table: ArgumentTable, begin: Any, end: Any, owners: Any = ()) -> Calls:
     """One call for each `begin` and `end`."""
-    return Calls(np.stack(np.broadcast_arrays(address, table, begin, end), -1).reshape(-1, 4).astype(np.int64), owners)
+    rows = np.stack(np.broadcast_arrays(address, table.words.ctypes.data, begin, end), -1)
+    return Calls(rows.reshape(-1, 4).astype(np.int64), (table, owners))
 
 
 def bind(routine: Routine, begin: Any, end: Any, *arguments: Any) -> Calls:
     """Calls of a routine. None for its `out` stands for the array that the plan is run with."""
     if not np.any(np.less(begin, end)):
         return chained([])
-    table = argument_table(routine, arguments)
-    return calls_of(entry_address(routine), (table, arguments), begin, end, table.ctypes.data)
+    table = ArgumentTable(argument_table(routine, arguments), list(_fields(arguments)))
+    return calls_of(entry_address(routine), table, begin, end)
+
+
+def _fields(record: tuple[Any, ...]) -> Iterator[Any]:
+    for value in record:
+        yield from _fields(value) if isinstance(value, tuple) else [value]
+
+
+def read_only(array: Vector) -> Vector:
+    """Marks an argument that no call writes, so that workspaces share it."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def chained(parts: Iterable[Calls]) -> Calls:
@@ -74,16 +97,25 @@ class Job:
     """Copies a vector into `point` and then makes native calls that fill `size` numbers, in one call from Python.
 
     The `shared` calls are a prefix common to an engine's jobs: the values, then perhaps the local derivatives.
-    `progress` counts how many of them have run at this point, and those are skipped.
+    `progress` counts how many of them have run at this point, and those are skipped. The job reports a failure if
+    its calls leave a NaN in `conditions`.
     """
 
     def __init__(
-        self, point: Vector, progress: Longs, size: int = 0, shared: Sequence[Calls] = (), own: Sequence[Calls] = ()
+        self,
+        point: Vector,
+        progress: Longs,
+        size: int = 0,
+        shared: Sequence[Calls] = (),
+        own: Sequence[Calls] = (),
+        conditions: Vector = _NO_CONDITIONS,
     ) -> None:
         calls = chained([*shared, *own])
-        self._owners = calls, point, progress
+        self._owners = calls, point, progress, conditions
         counts = len(calls.table), sum(len(part.table) for part in shared)
-        table = JobTable(point.ctypes.data, len(point), size, progress, calls.table.ctypes.data, *counts)
+        table = JobTable(
+            point.ctypes.data, len(point), size, progress, calls.table.ctypes.data, *counts, conditions, len(conditions)
+        )
         self.words = Table(table).words
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from nlpbridge.jit.interpreted import has_source
 from nlpbridge.jit.python_objects import CONTIGUOUS_AND_ALIGNED, WRITABLE, data_of, holds_doubles, is_vector, type_of
 from nlpbridge.jit.routines import c_address, c_functions
-from nlpbridge.jit.subset import Longs, call_address, record_at
+from nlpbridge.jit.subset import Floats, Longs, call_address, record_at
 from nlpbridge.nlp import Vector
 
 _METH_FASTCALL = 0x80
@@ -34,6 +34,8 @@ class JobTable(NamedTuple):
     calls: int  # the address of their table
     call_count: int
     shared: int  # how many of the calls are shared with other jobs
+    conditions: Floats
+    condition_count: int
     # These addresses differ between processes. As constants in the code, they would defeat its cache.
     array_type: int = id(np.ndarray)
     new_bool: int = c_address(ctypes.pythonapi.PyBool_FromLong)
@@ -58,13 +60,18 @@ def _run_into_array(calls: int, count: int, out: int) -> None:
     _run_calls(calls, 0, count, data_of(out))
 
 
-def _run_unchecked_job(job: JobTable, x: int, out: int) -> None:
+def _run_unchecked_job(job: JobTable, x: int, out: int) -> int:
+    """Returns whether one of the job's conditions has failed."""
     if call_address(job.memcmp, job.point, x, 8 * job.length) & 0xFFFFFFFF:
         call_address(job.memmove, job.point, x, 8 * job.length)
         job.progress[0] = 0
     done = job.progress[0]
     _run_calls(job.calls, min(done, job.shared), job.call_count, out)
     job.progress[0] = max(done, job.shared)
+    for k in range(job.condition_count):
+        if job.conditions[k] != job.conditions[k]:
+            return 1
+    return 0
 
 
 def _fits(job: JobTable, value: int, length: int, flags: int) -> int:

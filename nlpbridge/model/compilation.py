@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 from torch import Tensor
 
-from nlpbridge.compiler.pipeline import Recording, with_eager
-from nlpbridge.compiler.runtime.engine import Engine
+from nlpbridge.compiler.pipeline import Recording, compile_assumptions, with_eager
+from nlpbridge.compiler.runtime.engine import Conditions, Engine
 from nlpbridge.compiler.stages.stage import full_rectangle, full_triangle
 from nlpbridge.errors import ModelError
 from nlpbridge.functions.plain_run import PlainFunctions
@@ -40,6 +41,8 @@ class Compilation:
             for name, found in recording.captured.items()
             if found.has_guards and found.value.size
         }
+        first_rows = [rows.start + 1 for rows in self.guarded_rows.values()]
+        engine.conditions = Conditions(first_rows, partial(compile_assumptions, recording))
         self.branching = [name for name in self.guarded_rows if recording.captured[name].branch]
         is_dense = np.repeat([name in self.branching for name in recording.results], sizes)
         self.dense_rows: Mask = is_dense[1:]

@@ -18,7 +18,7 @@ from nlpbridge.compiler.pipeline import params_by_node
 from nlpbridge.jit.trampoline import as_vector
 from nlpbridge.model.compilation import Compilation
 from nlpbridge.model.evaluator import BoundEvaluator
-from nlpbridge.nlp import Evaluator, Mask, Structure, Vector
+from nlpbridge.nlp import Evaluator, Mask, NativeFunctions, Structure, Vector
 
 # Where guards keep failing, as an adaptive integrator's do, running the compiled code first is a waste. So after k
 # failures in a row it is skipped for the next 2^(k-1) - 1 points, and at most this many.
@@ -128,5 +128,6 @@ class GuardedEvaluator:
     def is_quadratic(self) -> bool:
         return not self._compilation.branching and self._compiled.is_quadratic()
 
-    def native(self, with_hessian: bool) -> AbstractContextManager[None]:
-        return nullcontext()
+    def native(self, with_hessian: bool) -> AbstractContextManager[NativeFunctions | None]:
+        # A function that branches has a wider pattern than its compiled code fills.
+        return nullcontext() if self._compilation.branching else self._compiled.native(with_hessian)

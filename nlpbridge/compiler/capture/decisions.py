@@ -73,8 +73,7 @@ class Decisions:
         """The node that says whether every guard so far holds. There must be at least one."""
         if self._joined < len(self.guards):
             truths = [*self._all_hold, *self.guards[self._joined :]]
-            failures = algebra.sum_over(call("not", views.concatenate(list(map(views.flatten, truths)), 0)), [0])
-            self._all_hold, self._joined = [call("eq", views.reshape(failures, ()), 0.0)], len(self.guards)
+            self._all_hold, self._joined = [all_of(truths)], len(self.guards)
         return self._all_hold[0]
 
     def assume(self, node: Node, value: Node) -> None:
@@ -94,6 +93,12 @@ class Decisions:
                 known[node] = False
             waiting.pop()
         return known[root]
+
+
+def all_of(truths: list[Node]) -> Node:
+    """Whether every entry of these nodes is true."""
+    failures = algebra.sum_over(call("not", views.concatenate(list(map(views.flatten, truths)), 0)), [0])
+    return call("eq", views.reshape(failures, ()), 0.0)
 
 
 def _stack() -> tuple[tuple[Any, int], ...]:

@@ -7,6 +7,10 @@ from nlpbridge.jit.builder import double
 Operand = str | float
 
 
+def fixed_pointer(address: int) -> str:
+    return f"inttoptr (i64 {address} to ptr)"
+
+
 class Emitter:
     """`support` gathers, by name, the declarations and helper functions that the module needs."""
 
@@ -48,10 +52,10 @@ class Emitter:
         arguments = ", ".join(f"{self.vector} {self.number(operand)}" for operand in operands)
         return self.emit(f"call {self.vector} {function}({arguments})")
 
-    def gather_at(self, base: int, positions: str, lanes: str = "splat (i1 true)", others: str = "poison") -> str:
-        """The doubles at these 32-bit positions past `base`. Only the given lanes load; the rest get `others`."""
+    def gather_at(self, base: str, positions: str, lanes: str = "splat (i1 true)", others: str = "poison") -> str:
+        """The doubles at these 32-bit positions past a pointer. Only the given lanes load; the rest get `others`."""
         pointers, name = f"<{self.width} x ptr>", f"@llvm.masked.gather.v{self.width}f64.v{self.width}p0"
-        places = self.emit(f"getelementptr double, ptr inttoptr (i64 {base} to ptr), <{self.width} x i32> {positions}")
+        places = self.emit(f"getelementptr double, ptr {base}, <{self.width} x i32> {positions}")
         self.support[name] = f"declare {self.vector} {name}({pointers}, i32, {self.mask}, {self.vector})"
         arguments = f"{pointers} {places}, i32 8, {self.mask} {lanes}, {self.vector} {others}"
         return self.emit(f"call {self.vector} {name}({arguments})")

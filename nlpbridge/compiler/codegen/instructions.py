@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from nlpbridge.compiler.codegen import lookups, vector_math
-from nlpbridge.compiler.codegen.emitter import Emitter
+from nlpbridge.compiler.codegen.emitter import Emitter, fixed_pointer
 from nlpbridge.compiler.ir.operators import OPERATORS
+from nlpbridge.nlp import Vector
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
@@ -52,11 +53,16 @@ def is_library_call(operator: str) -> bool:
 
 
 class Instructions(Emitter):
-    """The body of a kernel, in which `%i` is the first element of this round."""
+    """The body of a kernel, in which `%i` is the first element of this round.
 
-    def __init__(self, width: int, support: dict[str, str], lookup_tables: int = 0) -> None:
+    An address in one of the `buffers` becomes a position in whichever array the kernel's table has in its place.
+    """
+
+    def __init__(self, width: int, support: dict[str, str], lookup_tables: int, buffers: Sequence[Vector]) -> None:
         super().__init__(width, support)
         self.lookup_tables = lookup_tables  # their address
+        self._spans = [range(array.ctypes.data, array.ctypes.data + array.nbytes) for array in buffers]
+        self._used: set[int] = set()
         self._truths: dict[str, str] = {}
 
     def operator(self, name: str, operands: list[str]) -> str:
@@ -77,19 +83,43 @@ class Instructions(Emitter):
         self._truths[number] = truth
         return number
 
-    def _element(self, kind: str, address: int) -> str:
-        return self.emit(f"getelementptr {kind}, ptr inttoptr (i64 {address} to ptr), i64 %i")
+    def _buffer_at(self, address: int) -> tuple[int, int]:
+        """The number of the buffer that holds this address, and the position there."""
+        for number, span in enumerate(self._spans):
+            if address in span:
+                self._used.add(number)
+                return number, (address - span.start) // 8
+        raise IndexError("a kernel reaches outside its buffers")
+
+    def _element(self, address: int) -> str:
+        number, position = self._buffer_at(address)
+        return self.emit(f"getelementptr double, ptr %round{number}, i64 {position}")
+
+    def before_loop(self) -> Iterator[str]:
+        for k in sorted(self._used):
+            yield f"%entry{k} = getelementptr ptr, ptr %table, i64 {k}\n%buffer{k} = load ptr, ptr %entry{k}"
+
+    def before_round(self) -> Iterator[str]:
+        return (f"%round{k} = getelementptr double, ptr %buffer{k}, i64 %i" for k in sorted(self._used))
 
     def load(self, address: int) -> str:
-        return self.emit(f"load {self.vector}, ptr {self._element('double', address)}, align 8")
+        return self.emit(f"load {self.vector}, ptr {self._element(address)}, align 8")
+
+    def load_constants(self, address: int) -> str:
+        place = self.emit(f"getelementptr double, ptr {fixed_pointer(address)}, i64 %i")
+        return self.emit(f"load {self.vector}, ptr {place}, align 8")
 
     def store(self, value: str, address: int) -> None:
-        self.lines.append(f"store {self.vector} {value}, ptr {self._element('double', address)}, align 8")
+        self.lines.append(f"store {self.vector} {value}, ptr {self._element(address)}, align 8")
 
     def broadcast(self, address: int) -> str:
-        one = self.emit(f"load <1 x double>, ptr inttoptr (i64 {address} to ptr), align 8")
+        number, position = self._buffer_at(address)
+        place = self.emit(f"getelementptr double, ptr %buffer{number}, i64 {position}")
+        one = self.emit(f"load <1 x double>, ptr {place}, align 8")
         return self.emit(f"shufflevector <1 x double> {one}, <1 x double> poison, <{self.width} x i32> zeroinitializer")
 
-    def gather(self, base: int, indices: int) -> str:
-        slots = self.emit(f"load <{self.width} x i32>, ptr {self._element('i32', indices)}, align 4")
-        return self.gather_at(base, slots)
+    def gather(self, buffer: int, indices: int) -> str:
+        """`buffer` is the address at which one begins."""
+        place = self.emit(f"getelementptr i32, ptr {fixed_pointer(indices)}, i64 %i")
+        slots = self.emit(f"load <{self.width} x i32>, ptr {place}, align 4")
+        return self.gather_at(f"%buffer{self._buffer_at(buffer)[0]}", slots)

@@ -3,16 +3,16 @@
     for i in range(begin, end, width):
         column[i : i + width] = sin(values[u0[i : i + width]] * values[u1[i : i + width]])
 
-The arrays' addresses are constants in the code. An input whose slots are all equal or consecutive is read without its
-table.
+Arrays that never change have their addresses in the code. The others, its *buffers*, are arguments, so that threads can
+run it on their own. An input whose slots are all equal or consecutive is read without its table.
 """
 
 from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from nlpbridge.compiler.ir.expr import NUMBER, SYMBOL, Expr, toposort_exprs
 from nlpbridge.compiler.ir.reporting import listing
 from nlpbridge.compiler.lowering.element_sets import PADDING, Column, ElementSet
 from nlpbridge.jit.llvm import Code, vector_width
-from nlpbridge.jit.plans import Calls, calls_of, chained, check_indices
+from nlpbridge.jit.plans import ArgumentTable, Calls, calls_of, chained, check_indices
 from nlpbridge.jit.routines import ENTRY_PARAMETERS
 from nlpbridge.nlp import Vector
 
@@ -51,9 +51,9 @@ class Tables:
         )
         self.constants = np.pad(element_set.constants, ((0, 0), (0, PADDING)), constant_values=1.0)
         costly = [expr for expr in toposort_exprs(element_set.terms) if is_library_call(expr.op)]
-        self._kept = np.zeros(len(costly) * element_set.stride)
+        self.kept_values = np.zeros(len(costly) * element_set.stride)
         self.kept = {
-            expr: column_address(self._kept, k * element_set.stride, element_set) for k, expr in enumerate(costly)
+            expr: column_address(self.kept_values, k * element_set.stride, element_set) for k, expr in enumerate(costly)
         }
 
 
@@ -62,6 +62,16 @@ class Kernel(NamedTuple):
     width: int
     stores: list[tuple[Expr, int]]  # each expression, and the address of its column
     loads: Mapping[Expr, int]  # expressions that are in a column already
+    arrays: Sequence[Vector] = ()  # those that hold the columns, other than the ones in `tables`
+
+    @property
+    def buffers(self) -> list[Vector]:
+        return [self.tables.values, self.tables.kept_values, *self.arrays]
+
+    def calls(self, code: list[Code], address: int, begin: Any, end: Any) -> Calls:
+        """Calls of its machine code, one for each `begin` and `end`."""
+        words = np.array([buffer.ctypes.data for buffer in self.buffers], np.int64)
+        return calls_of(address, ArgumentTable(words, self.buffers), begin, end, (code, self.tables))
 
     def __repr__(self) -> str:
         """Its LLVM, without the functions that it calls."""
@@ -101,14 +111,12 @@ def _is_compiled_in_a_hurry(kernel: Kernel) -> bool:
 def over_all_elements(kernels: list[Kernel]) -> Calls:
     code, addresses = compile_kernels(kernels)
     pairs = zip(addresses, kernels, strict=True)
-    return chained(
-        calls_of(address, (code, kernel.tables), 0, kernel.tables.element_set.count) for address, kernel in pairs
-    )
+    return chained(kernel.calls(code, address, 0, kernel.tables.element_set.count) for address, kernel in pairs)
 
 
 def _definition(name: str, kernel: Kernel, support: dict[str, str]) -> str:
     """The kernel's LLVM. Its last round may run past `end`, into padding or elements that a later call recomputes."""
-    code = Instructions(kernel.width, support, kernel.tables.element_set.lookup_tables.ctypes.data)
+    code = Instructions(kernel.width, support, kernel.tables.element_set.lookup_tables.ctypes.data, kernel.buffers)
     names: dict[Expr, str] = {}
     targets: dict[Expr, list[int]] = {}
     for expr, address in kernel.stores:
@@ -138,7 +146,10 @@ def _definition(name: str, kernel: Kernel, support: dict[str, str]) -> str:
     return "\n".join(
         [
             f'define i64 @{name}({ENTRY_PARAMETERS}) nounwind "min-legal-vector-width"="512" {{',
-            "entry:\nbr label %loop\nloop:\n%i = phi i64 [%begin, %entry], [%next, %loop]",
+            "entry:",
+            *code.before_loop(),
+            "br label %loop\nloop:\n%i = phi i64 [%begin, %entry], [%next, %loop]",
+            *code.before_round(),
             *code.lines,
             f"%next = add i64 %i, {kernel.width}\n%more = icmp slt i64 %next, %end",
             "br i1 %more, label %loop, label %done\ndone:\nret i64 0\n}",
@@ -180,7 +191,7 @@ def _read(code: Instructions, kernel: Kernel, expr: Expr) -> str:
     tables, (table, number) = kernel.tables, Column(*expr.value)
     element_set = tables.element_set
     if table == "constants":
-        return code.load(column_address(tables.constants, number * element_set.stride, element_set))
+        return code.load_constants(column_address(tables.constants, number * element_set.stride, element_set))
     slots = element_set.inputs[number]
     steps, first = np.diff(slots), tables.values.ctypes.data + 8 * int(slots[0])
     if not steps.any():

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from nlpbridge.compiler.codegen.emitter import Emitter
+from nlpbridge.compiler.codegen.emitter import Emitter, fixed_pointer
 
 
 def look_up(code: Emitter, base: int, index: str, first: str, count: str) -> str:
@@ -15,7 +15,7 @@ def look_up(code: Emitter, base: int, index: str, first: str, count: str) -> str
     inside = code.emit(f"and {code.mask} {code.compare('oge', index, 0.0)}, {code.compare('olt', index, count)}")
     position = code.select(inside, code.add(first, index), 0.0)
     positions = code.emit(f"fptosi {code.vector} {position} to <{code.width} x i32>")
-    return code.gather_at(base, positions, inside, code.number(math.nan))
+    return code.gather_at(fixed_pointer(base), positions, inside, code.number(math.nan))
 
 
 def searchsorted(code: Emitter, base: int, x: str, first: str, count: str) -> str:

@@ -28,10 +28,11 @@ from nlpbridge.compiler.runtime.first_order import FirstOrder
 from nlpbridge.compiler.runtime.forward import forward_plan
 from nlpbridge.compiler.runtime.placement import StageLink
 from nlpbridge.compiler.runtime.second_order import SecondOrder
-from nlpbridge.compiler.runtime.spmv import csr_product
+from nlpbridge.compiler.runtime.spmv import copy, csr_product
+from nlpbridge.compiler.runtime.workspace import NativeWorkspace, Recipe
 from nlpbridge.compiler.stages.stage import ParamLeaves, Stage
 from nlpbridge.errors import counted
-from nlpbridge.jit.plans import CallPlan, Job
+from nlpbridge.jit.plans import CallPlan, Calls, Job, bind
 from nlpbridge.jit.trampoline import as_vector, runtime
 from nlpbridge.nlp import FUNCTIONS, Mask, NativeFunctions, Structure, Vector
 from nlpbridge.pytorch.torch_internals import outside_inference
@@ -55,13 +56,26 @@ class Callback:
     structure: Structure | None
 
 
+@dataclass(frozen=True, slots=True)
+class Conditions:
+    """Where the program is true to the user's functions, for workspaces to test without Python."""
+
+    guarded_rows: Sequence[int] = ()  # outputs that are NaN where a guard fails; the objective is number 0
+    # Gives an engine whose objective is NaN where an assumption on the params fails, or None if there is none.
+    compile_assumptions: Callable[[], Engine | None] = lambda: None
+
+
 class Engine:
-    """All methods take the lock, so threads may share an engine. `native_params` are those that kernels read."""
+    """Threads may share an engine: `native` gives each its own buffers, and the other methods take the lock.
+
+    `native_params` are those that kernels read.
+    """
 
     def __init__(self, program: Program, stages: Sequence[tuple[Stage, int]], native_params: Sequence[Node]) -> None:
         self.n, self.m = program.n, program.m
         self.lock = threading.RLock()
         self.build_seconds = 0.0
+        self.conditions = Conditions()  # to be set before any workspace is borrowed
         self.program, self.stages, self._native_params = program, [stage for stage, _ in stages], native_params
         self._values = np.zeros(program.n_slots)
         self._values[program.n_stored] = 1.0
@@ -81,7 +95,7 @@ class Engine:
         self._valued = self._differentiated = 0
         self._params: ParamLeaves | None = None
         self._callbacks: dict[str, Callback] = {}
-        self._native: dict[bool, NativeFunctions] = {}
+        self._idle_workspaces: dict[bool, list[NativeWorkspace]] = {False: [], True: []}  # by `with_hessian`
         self._run = runtime().run_job
 
     def evaluate(self, name: str, params: ParamLeaves, x: Vector, out: Vector | None) -> Vector:
@@ -123,14 +137,17 @@ class Engine:
         if self._links:
             yield None
             return
-        with self.lock:
-            if with_hessian not in self._native:
-                jobs = [self.callback(name).job.words.ctypes.data for name in FUNCTIONS[: 4 + with_hessian]]
-                weights = self.second_order.multipliers.ctypes.data if with_hessian else 0
-                self._native[with_hessian] = NativeFunctions(runtime().run_unchecked_job, jobs, weights)
-            if params is not self._params:
-                self._set_params(params)
-            yield self._native[with_hessian]
+        idle = self._idle_workspaces[with_hessian]
+        try:
+            workspace = idle.pop()
+        except IndexError:
+            with self.lock:
+                workspace = self._timed(lambda: self._new_workspace(with_hessian))
+        try:
+            workspace.reset(params)
+            yield workspace.functions
+        finally:
+            idle.append(workspace)
 
     def callback(self, name: str) -> Callback:
         with self.lock:
@@ -184,6 +201,38 @@ class Engine:
         finally:
             self.build_seconds = before + time.perf_counter() - start
 
+    def _new_workspace(self, with_hessian: bool) -> NativeWorkspace:
+        recipes = [self._recipe(self.callback(name)) for name in FUNCTIONS[: 4 + with_hessian]]
+        weights = self.second_order.multipliers if with_hessian else None
+        return NativeWorkspace(recipes, self._param_values, self._taking_params, weights)
+
+    def _recipe(self, callback: Callback) -> Recipe:
+        """The callback's job, followed by the guarded rows of the functions that it needs."""
+        rows = [row for row in self.conditions.guarded_rows if callback.users & (CONSTRAINTS if row else OBJECTIVE)]
+        own, guards = [callback.plan.native()], np.zeros(len(rows))
+        if rows:
+            own.append(csr_product(guards, self.program.forms[len(self.program.levels) + np.array(rows)], self._values))
+        return Recipe(self._values[: self.n], callback.size, self._shared(callback.needs_partials), own, guards)
+
+    @cached_property
+    def _taking_params(self) -> Recipe | None:
+        """A job whose point is the params, and which tests the assumptions on them."""
+        test, params = self.conditions.compile_assumptions(), self._param_values
+        if test is None:
+            return Recipe(params, 0, [], [], _NOTHING)
+        if test.stages:
+            return None
+        verdict, objective = np.zeros(1), test.program.forms[len(test.program.levels) :]
+        own = [bind(copy, 0, len(params), params, test._param_values), test._forward.native()]
+        return Recipe(params, 0, [], [*own, csr_product(verdict, objective, test._values)], verdict)
+
+    @property
+    def _param_values(self) -> Vector:
+        return self._values[self.n : self.program.first_defined]
+
+    def _shared(self, needs_partials: bool) -> list[Calls]:
+        return [self._forward.native(), *([self._first_order.compute.native()] if needs_partials else [])]
+
     def _set_params(self, params: ParamLeaves) -> None:
         if self._params is not None and all(self._params[key] is leaf for key, leaf in params.items()):
             self._params = params
@@ -217,8 +266,7 @@ class Engine:
         point = self._values[: self.n]
         if self._links:
             return Callback(size, Job(point, self._progress, size), plan, users, partials, structure)
-        shared = [self._forward, *([self._first_order.compute] if partials else [])]
-        job = Job(point, self._progress, size, [part.native() for part in shared], [plan.native()])
+        job = Job(point, self._progress, size, self._shared(partials), [plan.native()])
         return Callback(size, job, plan, users, partials, structure)
 
     def _outputs(self, rows: slice, users: int) -> Callback:

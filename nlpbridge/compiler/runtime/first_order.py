@@ -28,22 +28,20 @@ logger = logging.getLogger(__name__)
 
 
 def derivative_kernels(
-    layout: ColumnLayout, tables: Sequence[Tables], values: Vector, weights: dict | None = None
+    layout: ColumnLayout, tables: Sequence[Tables], arrays: Sequence[Vector], weights: dict | None = None
 ) -> Calls:
-    """Calls that fill `values` with the layout's expressions; `weights` has the addresses of those symbols."""
+    """Calls that fill the first array with the layout's expressions; `weights` has those symbols' addresses."""
     kernels = []
     for table in tables:
         element_set = table.element_set
         stores = [
-            (expr, column_address(values, start, element_set))
+            (expr, column_address(arrays[0], start, element_set))
             for expr, start in layout.columns.get(element_set, {}).items()
         ]
         if stores:
-            kernels.append(
-                Kernel(table, width_for(element_set.count), stores, table.kept | (weights or {}).get(element_set, {}))
-            )
-    calls = over_all_elements(kernels)
-    return Calls(calls.table, (calls.owners, values))
+            loads = table.kept | (weights or {}).get(element_set, {})
+            kernels.append(Kernel(table, width_for(element_set.count), stores, loads, arrays))
+    return over_all_elements(kernels)
 
 
 def matrix_plan(steps: list[PlanStep], triplets: Triplets, sources: Sources, order: int) -> tuple[Structure, CallPlan]:
@@ -69,7 +67,7 @@ class FirstOrder:
         log.done("first derivatives", self._local.summary)
         self.partials = np.zeros(self._local.layout.size)
         self.partials[ONE] = 1.0
-        self.compute = CallPlan([derivative_kernels(self._local.layout, tables, self.partials)])
+        self.compute = CallPlan([derivative_kernels(self._local.layout, tables, [self.partials])])
         log.done("compile first derivatives", counted, len(self._local.layout.columns), "kernel")
         self._constraints = program.n_stored + 1 + np.arange(program.m)
 

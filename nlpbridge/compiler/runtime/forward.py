@@ -14,7 +14,7 @@ import numpy as np
 from nlpbridge.compiler.codegen.kernels import Kernel, Tables, column_address, compile_kernels, width_for
 from nlpbridge.compiler.lowering.program import Program
 from nlpbridge.compiler.runtime.placement import StageLink
-from nlpbridge.jit.plans import CallPlan, Calls, PlanStep, bind, calls_of, chained, check_indices
+from nlpbridge.jit.plans import CallPlan, Calls, PlanStep, bind, chained, check_indices, read_only
 from nlpbridge.jit.subset import Floats, Ints, Longs
 from nlpbridge.nlp import Indices, Vector
 
@@ -37,7 +37,7 @@ def forward_plan(program: Program, values: Vector, tables: Sequence[Tables], lin
                 len(levels),
             )
     code, addresses = compile_kernels(kernels)
-    parts = [calls_of(at, (code, table), *run[1:]) for at, table, run in zip(addresses, tables, runs, strict=True)]
+    parts = [kernel.calls(code, at, *run[1:]) for at, kernel, run in zip(addresses, kernels, runs, strict=True)]
     form_levels, form_calls = _form_calls(program, values)
 
     calls = chained([*parts, form_calls])
@@ -64,8 +64,8 @@ def _form_calls(program: Program, values: Vector) -> tuple[Indices, Calls]:
         begins[np.searchsorted(levels, stage.level)] = stage.results.stop - program.first_defined
     forms, filled = program.forms[: len(program.levels)], begins < ends
     check_indices(forms.indices, len(values))
-    arguments = forms.indptr.astype(np.int64), forms.indices.astype(np.int32), forms.data, program.first_defined, values
-    return levels[filled], bind(_sum_forms, begins[filled], ends[filled], *arguments)
+    matrix = forms.indptr.astype(np.int64), forms.indices.astype(np.int32), read_only(forms.data)
+    return levels[filled], bind(_sum_forms, begins[filled], ends[filled], *matrix, program.first_defined, values)
 
 
 def _sum_forms(begin: int, end: int, starts: Longs, slots: Ints, factors: Floats, first: int, values: Floats) -> None:

@@ -68,7 +68,7 @@ class SecondOrder:
             for element_set in program.element_sets
         }
         weigh = csr_product(weights, program.forms[:, first_term:].T.tocsr(), self._adjoints[program.first_defined :])
-        return [weigh, derivative_kernels(self._local.layout, tables, self._second_partials, addresses)]
+        return [weigh, derivative_kernels(self._local.layout, tables, [self._second_partials, weights], addresses)]
 
     def hessian(self) -> tuple[Structure, CallPlan]:
         first, n = self._first, self._program.n

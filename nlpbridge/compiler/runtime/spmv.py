@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from nlpbridge.compiler.runtime.periodic_rows import periodic_product
-from nlpbridge.jit.plans import Calls, bind, chained, check_indices
+from nlpbridge.jit.plans import Calls, bind, chained, check_indices, read_only
 from nlpbridge.jit.subset import Floats, Ints, Longs
 from nlpbridge.nlp import Indices, Vector
 
@@ -88,7 +88,7 @@ def _multiply_rows(out: Vector | None, matrix: Any, targets: Indices, values: Ve
     targets, counts, factor_ids, matrix = targets[order], counts[order], factor_ids[order], matrix[targets[order]]
     starts = np.flatnonzero(np.diff(keys[order], prepend=-1, append=-1))
     runs = np.stack([starts, np.append(counts, 0)[starts], np.append(factor_ids, 0)[starts]], 1).astype(np.int64)
-    factors = matrix.data[np.repeat(factor_ids == 0, counts)]
+    factors = read_only(matrix.data[np.repeat(factor_ids == 0, counts)])
     tables = targets.astype(np.int32), matrix.indices.astype(np.int32), factors, np.array([0.0, *shared_factors])
     return bind(_sum_runs, 0, len(starts) - 1, runs.reshape(-1), *tables, values, int(adds), out)
 
@@ -108,6 +108,11 @@ def _shared_factors(matrix: Any, targets: Indices) -> tuple[Any, Longs]:
 def clear(begin: int, end: int, out: Floats) -> None:
     for k in range(begin, end):
         out[k] = 0.0
+
+
+def copy(begin: int, end: int, source: Floats, out: Floats) -> None:
+    for k in range(begin, end):
+        out[k] = source[k]
 
 
 def _sum_runs(

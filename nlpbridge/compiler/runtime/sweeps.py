@@ -14,7 +14,7 @@ import numpy as np
 from nlpbridge.compiler.autodiff.sparse_chain import Chain, Vectors
 from nlpbridge.compiler.autodiff.triplets import Triplets
 from nlpbridge.compiler.runtime.spmv import Sources, assemble
-from nlpbridge.jit.plans import Calls, PlanStep, PythonStep, bind, chained, check_indices
+from nlpbridge.jit.plans import Calls, PlanStep, PythonStep, bind, chained, check_indices, read_only
 from nlpbridge.jit.subset import Floats, Ints
 from nlpbridge.nlp import Vector
 
@@ -29,6 +29,7 @@ def triplet_product(
     check_indices(triplets.rows, size if out is None else len(out))
     check_indices(triplets.cols, len(vector))
     check_indices(triplets.sources, len(values))
+    triplets = triplets._replace(factors=read_only(triplets.factors))
     return bind(_multiply_in_order, 0, len(triplets.rows), *triplets, values, vector, int(strong_zeros), out)
 
 

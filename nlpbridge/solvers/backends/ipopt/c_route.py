@@ -145,7 +145,9 @@ class _Run:
         if functions is not None:
             words[layout.RUN], words[layout.WEIGHTS] = functions.run, functions.weights
             words[layout.JOBS : layout.JOBS + len(functions.jobs)] = functions.jobs
-            words[layout.MAY_LOG] = task.settings.max_time is None and not task.settings.verbose
+            words[layout.MAY_LOG] = (
+                task.callback is None and task.settings.max_time is None and not task.settings.verbose
+            )
             if functions.factors:
                 words[layout.FACTORS :] = [factors.ctypes.data for factors in functions.factors]
                 session.unscaled_x[:] *= functions.factors[0]
@@ -185,8 +187,10 @@ class _Run:
         if code == layout.ITERATE:
             self._read_log()
             fun, violation, *figures = session.numbers[layout.FUN : layout.OBJ_FACTOR].tolist()
-            if self.is_native:
+            if b:  # native code has the values
                 callbacks.move_to(session.x.copy(), fun, session.constraints[:-1].copy(), violation)
+            elif self.is_native:
+                callbacks.move_to(session.x.copy())
             return callbacks.intermediate(a, *figures)
         if code <= layout.HESSIAN:
             if session.words[layout.HAS_MOVED]:
@@ -227,8 +231,7 @@ def run(library: ctypes.PyDLL, request: Request, callbacks: Callbacks) -> int:
     if sum(sizes + counts) <= LARGEST_KEPT and not any(request.options.get(name) for name in FILE_OPTIONS):
         key = counts, request.options, [a.tobytes() for a in (bounds.lb, bounds.ub, bounds.cl, bounds.cu)]
     problem = workspace.take_problem(key) or _create(library, request, *counts)
-    # The user's callback may itself evaluate the problem, or wait for a thread that does.
-    may_be_native = task.callback is None and callbacks.has_jacobian == bool(sizes[1])
+    may_be_native = callbacks.has_jacobian == bool(sizes[1])
     this = _Run(workspace, request, callbacks)
     try:
         with task.evaluator.native(counts[1] > 0) if may_be_native else nullcontext() as functions:

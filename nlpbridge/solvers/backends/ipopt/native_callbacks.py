@@ -1,7 +1,7 @@
 """The problem's functions as IPOPT calls them, in native routines.
 
-A compiled problem's run without Python; any other's are asked of Python. IPOPT's Bool is an int before 3.14 and a bool
-since, so only its lowest byte is read.
+A compiled problem's run without Python; any other's are asked of Python, as they are where a guard fails. IPOPT's
+Bool is an int before 3.14 and a bool since, so only its lowest byte is read.
 """
 
 from __future__ import annotations
@@ -121,12 +121,8 @@ def intermediate(
 ) -> int:
     """IPOPT's own figures are scaled, and during restoration they belong to another problem."""
     s.numbers[DUAL_INFEASIBILITY], s.numbers[BARRIER] = dual_infeasibility, barrier
-    if s.words[RUN]:
-        if not s.words[KNOWN] & 1 << OBJECTIVE:
-            _run_job(s, OBJECTIVE, s.constraints, 1)
-            s.numbers[FUN], s.words[KNOWN] = s.constraints[0], 1 << OBJECTIVE
-        if not s.words[KNOWN] & 1 << CONSTRAINTS:
-            _run_job(s, CONSTRAINTS, s.constraints, s.m)
+    has_values = _complete_values(s) if s.words[RUN] else 0
+    if has_values:
         worst = 0.0
         for row in range(s.m):
             worst = max(worst, max(s.cl[row] - s.constraints[row], s.constraints[row] - s.cu[row]))
@@ -137,7 +133,19 @@ def intermediate(
             _log(s, iteration, now)
             return 1
         s.words[ASKED_AT] = now
-    return ask_python(s, ITERATE, iteration, 0, 0)
+    return ask_python(s, ITERATE, iteration, has_values, 0)
+
+
+def _complete_values(s: Session) -> int:
+    """Put the objective and the constraints at x into the session. Returns whether native code could."""
+    if not s.words[KNOWN] & 1 << OBJECTIVE:
+        s.words[KNOWN] = 0  # the constraints are overwritten
+        if _run_job(s, OBJECTIVE, s.constraints, 1):
+            return 0
+        s.numbers[FUN], s.words[KNOWN] = s.constraints[0], 1 << OBJECTIVE
+    if not s.words[KNOWN] & 1 << CONSTRAINTS and _run_job(s, CONSTRAINTS, s.constraints, s.m):
+        return 0
+    return 1
 
 
 def _copy_pattern(s: Session, word: int, count: int, rows: Ints, columns: Ints) -> int:
@@ -175,9 +183,11 @@ def _scale(values: Floats, factors: int, count: int) -> None:
         values[k] *= floats_at(factors)[k]
 
 
-def _run_job(s: Session, function: int, out: Floats, count: int) -> None:
-    call_address(s.words[RUN], s.words[JOBS + function], s.unscaled_x, out)
+def _run_job(s: Session, function: int, out: Floats, count: int) -> int:
+    """Returns whether Python must be asked instead."""
+    needs_python = call_address(s.words[RUN], s.words[JOBS + function], s.unscaled_x, out)
     _scale(out, s.words[FACTORS + 2 + function], count)
+    return needs_python
 
 
 def _evaluate(s: Session, function: int, address: int, count: int, lagrange: int) -> int:
@@ -186,7 +196,9 @@ def _evaluate(s: Session, function: int, address: int, count: int, lagrange: int
     if not s.words[RUN]:
         return ask_python(s, function, address, count, lagrange)
     started, out = _nanoseconds(s), floats_at(address)
-    _run_job(s, function, out, count)
+    if _run_job(s, function, out, count):
+        s.words[NOT_FINITE] = 0  # Python keeps its own record, which is now the later one
+        return ask_python(s, function, address, count, lagrange)
     s.words[KNOWN] |= 1 << function
     if function == OBJECTIVE:
         s.numbers[FUN] = out[0]

@@ -39,6 +39,8 @@ DECLARATIONS = f"""
 @static_words = internal global [8 x i64] zeroinitializer
 declare double @llvm.fabs.f64(double)
 declare double @llvm.sqrt.f64(double)
+declare double @llvm.log.f64(double)
+declare double @llvm.pow.f64(double, double)
 declare {_QUAD} @llvm.fabs.v4f64({_QUAD})
 """
 
@@ -161,8 +163,10 @@ class Builder:
                 return self.op(f"call {machine_type(a.kind)} @llvm.fabs.{name}({a})", a.kind)
             case [a] if function is float:
                 return self.op(f"sitofp {self.expect(a, int)} to double", float)
-            case [a] if function is math.sqrt:
-                return self.op(f"call double @llvm.sqrt.f64({self.expect(a, float)})", float)
+            case [a] if function in (math.sqrt, math.log):
+                return self.op(f"call double @llvm.{function.__name__}.f64({self.expect(a, float)})", float)
+            case [a, b] if function is math.pow:
+                return self.op(f"call double @llvm.pow.f64({self.expect(a, float)}, {self.expect(b, float)})", float)
         return self._refuse("this call is not in the subset")
 
     def on_quads(self, function: Routine, a: Value, *rest: Value) -> Value:

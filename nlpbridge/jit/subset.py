@@ -2,7 +2,8 @@
 
 A routine means what it means in Python, or `translate` refuses it. It may use ints, floats, quads, one-dimensional
 arrays and named tuples of all those, as annotated; `if`, `while`, and `for` over a `range` with a constant step;
-`min`, `max`, `abs`, `float` and `math.sqrt`; global numbers; and other routines. Ints and floats do not mix.
+`min`, `max`, `abs`, `float`, and `math`'s `sqrt`, `log` and `pow`; global numbers; and other routines. Ints and floats
+do not mix.
 
 What Python checks at run time, native code trusts: indices are in range and not negative, divisors are not zero, ints
 fit 64 bits, shifts are from 0 to 63, and a stored int fits its array. A product and a sum may be fused.

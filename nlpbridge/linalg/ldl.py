@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import functools
 from collections.abc import Callable
@@ -74,6 +75,14 @@ class Ldl:
     def table(self) -> Table:
         """`system`, for native callers. `grow` replaces it."""
         return Table(self.system)
+
+    def clone(self) -> Ldl:
+        """The same analysis with factors of its own, for another thread."""
+        other = copy.copy(self)
+        other._is_factorised = False
+        for name in ("system", "table"):
+            vars(other).pop(name, None)
+        return other
 
     def grow(self, status: int) -> None:
         """Double the array that `multifrontal.factorise` found too small."""

@@ -11,13 +11,14 @@ from nlpbridge.solvers.backends.ipopt import library
 IPOPT = pytest.param("ipopt", marks=pytest.mark.ipopt)
 IPOPT_ROUTES = ["ipopt", "ipopt by cyipopt"]
 UNO = ["uno", "uno-sqp"]
-CONSTRAINED = [*IPOPT_ROUTES, *UNO, "SLSQP", "trust-constr", "COBYLA", "COBYQA"]
+OF_NEWTON_TYPE = [*IPOPT_ROUTES, "nlpbridge", *UNO]
+CONSTRAINED = [*OF_NEWTON_TYPE, "SLSQP", "trust-constr", "COBYLA", "COBYQA"]
 BOUNDED = [*CONSTRAINED, "L-BFGS-B", "TNC", "Nelder-Mead", "Powell"]
 EVERY = [*BOUNDED, "CG", "BFGS", "Newton-CG", "trust-ncg", "trust-krylov", "dogleg", "trust-exact"]
 FOR_LEAST_SQUARES = ["trf", "dogbox", "lm"]  # they need residuals; tests/api/test_least_squares.py covers them
 DERIVATIVE_FREE = ["Nelder-Mead", "Powell", "COBYLA", "COBYQA"]
 NEEDS = {"ipopt": ["ipopt"], "ipopt by cyipopt": ["ipopt", "cyipopt"], "uno": ["uno"], "uno-sqp": ["uno"]}
-SECOND_ORDER = [*IPOPT_ROUTES, *UNO, "trust-constr", "Newton-CG", "trust-ncg", "trust-krylov", "dogleg", "trust-exact"]
+SECOND_ORDER = [*OF_NEWTON_TYPE, "trust-constr", "Newton-CG", "trust-ncg", "trust-krylov", "dogleg", "trust-exact"]
 
 
 @dataclass

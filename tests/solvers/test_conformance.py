@@ -24,6 +24,7 @@ from tests.solvers.conftest import (
     EVERY,
     FOR_LEAST_SQUARES,
     IPOPT_ROUTES,
+    OF_NEWTON_TYPE,
     SECOND_ORDER,
     UNO,
     over,
@@ -101,7 +102,7 @@ def test_hs071(solve, upper):
     assert outcome.violation < 1e-6 < outcome.history["violation"][0]
 
 
-@over([*IPOPT_ROUTES, *UNO])
+@over(OF_NEWTON_TYPE)
 def test_a_warm_start_takes_fewer_iterations_to_the_same_point(solve):
     cold = solve(hs071())
     moved = hs071(cl=[25.25, 40.4], cu=[INF, 40.4])
@@ -159,7 +160,7 @@ def test_conflicting_constraints(solve):
 def test_an_unbounded_problem_is_no_success_and_raises_nothing(solve):
     outcome = solve(separable(lambda x: x, np.ones_like, np.zeros_like, [0.7, 0.5], max_iter=40))
     assert not outcome.success
-    if solve.name in ("ipopt", "TNC"):
+    if solve.name in ("ipopt", "nlpbridge", "TNC"):
         assert outcome.status is Status.DIVERGED
 
 
@@ -208,7 +209,7 @@ def test_a_minimum_on_the_edge_of_the_domain(solve, power):
     outcome = solve(task)
     assert outcome.success
     assert 0 <= outcome.x[0] < 1e-6
-    if solve.name in ("ipopt", *UNO):
+    if solve.name in ("ipopt", "nlpbridge", *UNO):
         assert min(task.evaluator.points) >= 0
 
 
@@ -326,7 +327,7 @@ def test_exceptions_stop_at_once_arrive_unchanged_and_keep_the_last_iterate(solv
     assert solve(make(max_iter=3)).status is Status.ITERATION_LIMIT
 
 
-@over(SECOND_ORDER, without=["dogleg", "trust-exact"])
+@over(SECOND_ORDER, without=["nlpbridge", "dogleg", "trust-exact"])
 def test_limited_memory_touches_nothing_of_second_order(solve):
     task = (hs071 if solve.name in CONSTRAINED else rosenbrock)(hessian="limited-memory")
     outcome = solve(task)
@@ -335,7 +336,7 @@ def test_limited_memory_touches_nothing_of_second_order(solve):
     assert not OF_SECOND_ORDER & set(task.evaluator.calls)
 
 
-@over(SECOND_ORDER, without=["dogleg", "trust-exact"])
+@over(SECOND_ORDER, without=["nlpbridge", "dogleg", "trust-exact"])
 def test_auto_does_without_an_unavailable_hessian_and_says_so(solve):
     automatic, exact = bowl(), bowl(hessian="exact")
     automatic.evaluator.has_hessian = exact.evaluator.has_hessian = False
@@ -355,7 +356,8 @@ def test_a_loose_tol_is_respected_by_the_verdict(solve):
 
 @over(EVERY)
 def test_a_misspelt_option_is_refused_before_anything_runs(solve, capfd):
-    right = {"ipopt": "max_iter", "TNC": "maxfun", **dict.fromkeys(UNO, "max_iterations")}.get(solve.name, "maxiter")
+    names = {"ipopt": "max_iter", "nlpbridge": "max_iter", "TNC": "maxfun", **dict.fromkeys(UNO, "max_iterations")}
+    right = names.get(solve.name, "maxiter")
     wrong = right[:-2] + right[-1]
     task = bowl(options={wrong: 5})
     with pytest.raises(SolverError, match=f"no option '{wrong}'. Did you mean '{right}'"):
@@ -367,7 +369,7 @@ def test_a_misspelt_option_is_refused_before_anything_runs(solve, capfd):
     assert solve(rosenbrock(options={right: np.float32(5)})).status is Status.ITERATION_LIMIT
 
 
-@over([*IPOPT_ROUTES, *UNO, "SLSQP"])
+@over([*OF_NEWTON_TYPE, "SLSQP"])
 def test_verbose_shows_each_iteration_as_it_happens(solve, capsys):
     shown = []
     outcome = solve(hs071(verbose=True, maximize=True, callback=lambda state: shown.append(capsys.readouterr().out)))
@@ -378,7 +380,7 @@ def test_verbose_shows_each_iteration_as_it_happens(solve, capsys):
     assert capsys.readouterr().out.startswith("SOLVED")
 
 
-@over([*IPOPT_ROUTES, *UNO, "SLSQP", "L-BFGS-B"])
+@over([*OF_NEWTON_TYPE, "SLSQP", "L-BFGS-B"])
 def test_solves_in_threads_and_inside_each_other(solve):
     filters = list(warnings.filters)
 
@@ -406,7 +408,7 @@ def test_nothing_keeps_the_evaluator_alive(solve, settings):
         gc.enable()
 
 
-@over([*IPOPT_ROUTES, *UNO])
+@over(OF_NEWTON_TYPE)
 def test_a_linear_program_has_an_empty_hessian(solve):
     task = separable(lambda x: x, np.ones_like, np.zeros_like, [3.0, 4.0], lb=1)
     task.evaluator.hessianstructure = lambda: (np.zeros(0, int), np.zeros(0, int))

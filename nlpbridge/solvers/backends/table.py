@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.nlp import NO_LIMIT, Bounds
+from nlpbridge.solvers.backends.interior import entry as interior
+from nlpbridge.solvers.backends.interior.driver import solve_with_interior
 from nlpbridge.solvers.backends.ipopt import retries
 from nlpbridge.solvers.backends.ipopt.driver import solve_with_ipopt
 from nlpbridge.solvers.backends.ipopt.library import why_ipopt_is_missing
@@ -142,6 +144,16 @@ SOLVERS = {
             checks_its_start=True,
             options_with_units=retries.OPTIONS_WITH_UNITS,
             limit_options=frozenset({"max_iter", "option_file_name"}),
+        ),
+        Solver(
+            name=interior.NAME,
+            run=solve_with_interior,
+            why_missing=interior.why_missing,
+            check=lambda task: interior.checked_options(task.settings.options),
+            restore_report=interior.restore_report,
+            checks_its_start=True,
+            limit_options=frozenset({"max_iter"}),
+            other_objection=interior.why_unfit,
         ),
         _from_uno("uno", preset="ipopt", dense=False),
         _from_uno("uno-sqp", preset="filtersqp", dense=True),

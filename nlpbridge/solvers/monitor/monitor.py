@@ -177,6 +177,26 @@ class Monitor:
         if self._course and self.recorded % STALL == 0 and has_stalled(self._course):
             raise Halt(Status.FAILED, "The iterates stopped making progress.")
 
+    def record_log(self, iterates: Vector, figures: list[list[float]]) -> None:
+        """`record` several iterates, of which the last is new. The clock is checked only after that one.
+
+        A row of `iterates` has x and the constraints. One of `figures` has the objective, the violation, the dual
+        infeasibility, the barrier and a time in seconds.
+        """
+        n, now = self.task.x0.size, figures[-1][-1]
+        deadline, self._deadline = self._deadline, math.inf
+        try:
+            for k, (fun, violation, dual, barrier, time) in enumerate(figures):
+                x, constraints = iterates[k, :n], iterates[k, n:]
+                self.record(x, fun, constraints, violation, now - time, dual_infeasibility=dual, barrier=barrier)
+        finally:
+            self._deadline = deadline
+        self.check_clock()
+
+    def seconds_left(self) -> float:
+        """Until `max_time` has passed."""
+        return self._deadline - perf_counter()
+
     def not_finite(self, name: str) -> str:
         """The message for a solve that ends because the function `name` is not finite."""
         place = f"after iteration {self.iterations}" if self._rows else "at the start"

@@ -66,7 +66,8 @@ def hold_crossed_bounds(s: SolveState) -> None:
 
 def is_promising(s: SolveState) -> int:
     """Keeps the iterate if it is the best so far."""
-    error, best = s.numbers[at.ERROR], s.numbers[at.BEST_ERROR]
+    # Not the scaled error: limits that conflict give huge multipliers, which would excuse it.
+    error, best = max(s.numbers[at.PRIMAL_ERROR], s.numbers[at.DUAL_ERROR]), s.numbers[at.BEST_ERROR]
     s.words[at.IDLE_RUN] = 0 if error <= PROGRESS * best else s.words[at.IDLE_RUN] + 1
     if error < best:
         s.numbers[at.BEST_ERROR] = error

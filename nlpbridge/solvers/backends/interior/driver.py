@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import lru_cache
 
 from nlpbridge.errors import HessianUnavailableError, SolverError
@@ -51,10 +52,10 @@ def _solve(workspace: InteriorWorkspace, monitor: Monitor) -> Claim:
     s.numbers[at.TOLERANCE], s.numbers[at.FIRST_BARRIER] = tolerance, options.get("mu_init", 0.0)
     workspace.load(task)
     monitor.begin_run(may_stall=False)  # it tells by itself, so that a native caller gets the same answer
-    with task.evaluator.native(True) as functions:
+    # The user's callback may itself evaluate the problem, or wait for a thread that does.
+    with task.evaluator.native(True) if task.callback is None else nullcontext() as functions:
         workspace.bind(functions)
-        is_watched = functions is None or task.callback is not None or settings.verbose
-        s.words[at.PAUSE_EVERY] = 1 if is_watched else workspace.most_waiting
+        s.words[at.PAUSE_EVERY] = 1 if functions is None or settings.verbose else workspace.most_waiting
         monitor.begin("solver")
         try:
             code = _iterate(workspace, monitor)

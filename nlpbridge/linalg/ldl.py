@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nlpbridge.jit.routines import Table, c_functions, for_python
-from nlpbridge.linalg import front, multifrontal
+from nlpbridge.linalg import front, multifrontal, sequence
 from nlpbridge.linalg.analysis import Tree, analyse
 from nlpbridge.linalg.front import Factors
 from nlpbridge.linalg.multifrontal import System, factorise
@@ -21,6 +21,7 @@ from nlpbridge.nlp import Indices, Mask, Vector
 LARGEST_INDEX = 2**31 - 3
 SPARE = 1.5  # room for delayed pivots; memory that is never touched costs nothing
 INTERPRETED_UP_TO = 60  # rows and entries; Python factorises so few sooner than the native code is loaded
+LARGEST_REPLAYED_FRONT = 60  # beyond this `typical_front`, dense kernels beat a schedule of scalar operations
 _FULL = {multifrontal.PANELS_FULL: "panels", multifrontal.INDICES_FULL: "indices", multifrontal.STACK_FULL: "stack"}
 
 
@@ -76,11 +77,21 @@ class Ldl:
         """`system`, for native callers. `grow` replaces it."""
         return Table(self.system)
 
+    @functools.cached_property
+    def sequence(self) -> sequence.Sequence:
+        """For the routines of `sequence.py`, which reuse pivots. They share `system`, and so its tallies."""
+        return sequence.allocate(self.system, self.typical_front <= LARGEST_REPLAYED_FRONT, *native_routines().values())
+
+    @functools.cached_property
+    def sequence_table(self) -> Table:
+        """`grow` replaces it."""
+        return Table(self.sequence)
+
     def clone(self) -> Ldl:
         """The same analysis with factors of its own, for another thread."""
         other = copy.copy(self)
         other._is_factorised = False
-        for name in ("system", "table"):
+        for name in ("system", "table", "sequence", "sequence_table"):
             vars(other).pop(name, None)
         return other
 
@@ -91,10 +102,17 @@ class Ldl:
         larger: dict[str, Any] = {name: np.zeros(2 * array.size, array.dtype), f"{name}_capacity": 2 * capacity}
         self.system = self.system._replace(factors=factors._replace(**larger))
         self.table = Table(self.system)
+        if "sequence" in vars(self):
+            self.sequence = self.sequence._replace(system=self.system)
+            self.sequence_table = Table(self.sequence)
 
     def forget_scales(self) -> None:
         """Make the next factorisation independent of the earlier ones."""
         self.system.factors.tallies[front.SCALED] = 0
+
+    def begin_sequence(self) -> None:
+        """Likewise for the routines of `sequence.py`."""
+        sequence.forget(self.sequence.counts, self.system.factors.tallies)
 
     def factorise(self, values: Vector, threshold: float = 0.01) -> Inertia:
         """No entry of the scaled L exceeds 1 / threshold. Raises FloatingPointError for a NaN or an infinity."""
@@ -144,6 +162,11 @@ class Ldl:
 def native_routines() -> dict[Callable[..., Any], int]:
     """The addresses of `factorise` and `substitute`, as C functions."""
     return c_functions(factorise, substitute)
+
+
+def sequence_routines() -> dict[Callable[..., Any], int]:
+    """Likewise for `sequence.py`. They take `Ldl.sequence_table`."""
+    return c_functions(sequence.factorise, sequence.substitute, sequence.set_standard)
 
 
 def _allocate(tree: Tree) -> Factors:

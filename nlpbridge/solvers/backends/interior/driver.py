@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from functools import lru_cache
 
 from nlpbridge.errors import HessianUnavailableError, SolverError
+from nlpbridge.linalg import sequence
 from nlpbridge.nlp import FUNCTIONS
 from nlpbridge.solvers.backends.interior import iteration
 from nlpbridge.solvers.backends.interior import state as at
@@ -76,6 +77,7 @@ def _solve(workspace: InteriorWorkspace, monitor: Monitor) -> Claim:
         "bound_multipliers": bound_multipliers.copy(),
         "error": s.numbers.item(at.ERROR),
         "factorisations": words[at.FACTORISATIONS],
+        "searches": s.newton.counts.item(sequence.SEARCHES),
     }
     tolerances = tolerances_for(tolerance)
     return Claim(x.copy(), status, message, raw, tolerances, multipliers.copy(), bound_multipliers.copy(), True)

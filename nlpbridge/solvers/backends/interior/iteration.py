@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 
-from nlpbridge.linalg import front
+from nlpbridge.linalg import sequence
 from nlpbridge.solvers.backends.interior import active_set, line_search, measures, newton_step, start
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.evaluation import (
@@ -23,6 +23,7 @@ from nlpbridge.solvers.backends.interior.evaluation import (
     want,
 )
 from nlpbridge.solvers.backends.interior.state import SolveState
+from nlpbridge.solvers.backends.interior.typical_matrix import use_typical_pivots
 
 SOLVED_WITHIN, BARRIER_DECAY = 10.0, 0.2  # a barrier is lowered once the error is within this multiple of it
 NEARLY, MOST_NEAR_ITERATIONS = 100.0, 15  # a point within this multiple of the tolerance will do, if none gets better
@@ -47,7 +48,8 @@ def begin(s: SolveState) -> int:
     for row in range(s.m):
         s.multipliers[row], s.row_scale[row] = 0.0, 1.0
     s.numbers[at.OBJECTIVE_SCALE], s.numbers[at.THRESHOLD] = 1.0, newton_step.FIRST_THRESHOLD
-    s.newton.tallies[front.SCALED], s.words[at.BEGAN_AT] = 0, nanoseconds(s)
+    sequence.forget(s.newton.counts, s.newton.tallies)
+    s.words[at.BEGAN_AT] = nanoseconds(s)
     return advance(s)
 
 
@@ -70,7 +72,8 @@ def _run_phase(s: SolveState) -> int:
     phase = s.words[at.PHASE]
     if phase == at.PLACING:
         if s.words[at.IS_WARM] and not s.numbers[at.FIRST_BARRIER]:
-            return active_set.place_on_bounds(s)
+            status = use_typical_pivots(s)
+            return active_set.place_on_bounds(s) if status == at.RUNNING else status
         return start.place_inside(s, s.start, math.inf)
     if phase == at.STARTING:
         return _start(s)

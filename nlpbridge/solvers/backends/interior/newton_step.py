@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 
 from nlpbridge.jit.subset import Floats, call_address
-from nlpbridge.linalg import front, multifrontal
+from nlpbridge.linalg import front, multifrontal, sequence
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.state import Direction, NewtonSystem, SolveState
 
@@ -68,7 +68,9 @@ def find_step(s: SolveState) -> int:
             return at.NEEDS_MEMORY
         if kind == REGULAR and solve(s, s.residual, s.step):
             break
-        if kind == REGULAR and numbers[at.THRESHOLD] < LAST_THRESHOLD:
+        if kind == REGULAR and s.newton.counts[sequence.IN_USE] != sequence.NO_SCHEDULE:
+            s.newton.counts[sequence.IN_USE] = sequence.NO_SCHEDULE
+        elif kind == REGULAR and numbers[at.THRESHOLD] < LAST_THRESHOLD:
             numbers[at.THRESHOLD] = min(100.0 * numbers[at.THRESHOLD], LAST_THRESHOLD)
             s.newton.tallies[front.SCALED] = 0
         elif kind != NOT_CONVEX and s.m and not numbers[at.ROW_SHIFT]:

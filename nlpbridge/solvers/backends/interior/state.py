@@ -33,7 +33,7 @@ MAX_ITER = 1
 PAUSE_EVERY = 2  # iterates that may wait in `iterates` before a pause, at most its rows; 0 for no pauses
 RUN, WEIGHTS, JOBS = 3, 4, 5  # from `NativeFunctions`, with five jobs; RUN is zero for functions in Python
 FACTORS = JOBS + 5  # the addresses of the seven `NativeFunctions.factors`, or zeros
-SYSTEM = FACTORS + 7  # the address of the factorisation's `System`, which the workspace keeps up to date
+SYSTEM = FACTORS + 7  # the address of the factorisation's `Sequence`, which the workspace keeps up to date
 # The outputs, and from here on all is cleared when a solve begins:
 STATUS = SYSTEM + 1  # what `advance` last returned
 ITERATIONS = STATUS + 1
@@ -115,9 +115,12 @@ class NewtonSystem(NamedTuple):
     right: Floats
     solution: Floats
     remainder: Floats  # what the solution leaves of `right`
+    boundedness: Bytes  # per variable: what the typical pivots were chosen for
     tallies: Longs  # the factorisation's
-    factorise: int  # the addresses of its two routines
+    counts: Longs
+    factorise: int  # the addresses of its routines
     substitute: int
+    set_standard: int
 
 
 class SolveState(NamedTuple):

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import numpy as np
 
 from nlpbridge.jit.routines import Table, c_address, c_functions
-from nlpbridge.linalg import multifrontal, substitution
-from nlpbridge.linalg.ldl import Ldl, native_routines
+from nlpbridge.linalg import sequence
+from nlpbridge.linalg.ldl import Ldl, sequence_routines
 from nlpbridge.nlp import NO_ENTRIES, Evaluator, Indices, NativeFunctions, Vector
 from nlpbridge.solvers.backends.interior import iteration
 from nlpbridge.solvers.backends.interior import state as at
@@ -49,7 +49,7 @@ class InteriorWorkspace:
         self.address = self._table.address
         self.log, self.iterates = s.log.reshape(-1, at.LOG_COLUMNS), s.iterates.reshape(self.most_waiting, n + m)
         self._limits = s.lower[:n], s.upper[:n], s.lower[n:], s.upper[n:]
-        s.words[at.SYSTEM], s.words[at.MAX_ITER] = self.ldl.table.address, at.BUDGET
+        s.words[at.SYSTEM], s.words[at.MAX_ITER] = self.ldl.sequence_table.address, at.BUDGET
         s.numbers[at.TOLERANCE], s.numbers[at.PATIENCE] = DEFAULT_TOLERANCE, np.inf
 
     @staticmethod
@@ -90,7 +90,7 @@ class InteriorWorkspace:
     def grow(self) -> None:
         """Answer NEEDS_MEMORY."""
         self.ldl.grow(int(self.state.words[at.CULPRIT]))
-        self.state.words[at.SYSTEM] = self.ldl.table.address
+        self.state.words[at.SYSTEM] = self.ldl.sequence_table.address
 
 
 def _patterns_of(evaluator: Evaluator) -> Patterns:
@@ -107,7 +107,7 @@ def _allocate(n: int, m: int, hessian_count: int, ldl: Ldl, most_waiting: int) -
     def zeros(*sizes: int) -> list[Vector]:
         return [np.zeros(size) for size in sizes]
 
-    size, jacobian_count, routines = n + m, ldl.rows.size - hessian_count - n - m, native_routines()
+    size, jacobian_count, routines = n + m, ldl.rows.size - hessian_count - n - m, sequence_routines()
     newton = at.NewtonSystem(
         hessian_count=hessian_count,
         jacobian_count=jacobian_count,
@@ -119,9 +119,12 @@ def _allocate(n: int, m: int, hessian_count: int, ldl: Ldl, most_waiting: int) -
         right=np.zeros(size),
         solution=np.zeros(size),
         remainder=np.zeros(size),
+        boundedness=np.zeros(n, np.uint8),
         tallies=ldl.system.factors.tallies,
-        factorise=routines[multifrontal.factorise],
-        substitute=routines[substitution.substitute],
+        counts=ldl.sequence.counts,
+        factorise=routines[sequence.factorise],
+        substitute=routines[sequence.substitute],
+        set_standard=routines[sequence.set_standard],
     )
     return at.SolveState(
         n=n,

@@ -8,8 +8,8 @@ import functools
 import numpy as np
 
 from nlpbridge.jit.routines import Table
-from nlpbridge.linalg import front
-from nlpbridge.linalg.ldl import Ldl
+from nlpbridge.linalg import front, sequence
+from nlpbridge.linalg.ldl import Ldl, sequence_routines
 from nlpbridge.solvers.backends.ipopt.native_ma27 import Handle
 
 MOST_KEPT = 2
@@ -32,8 +32,9 @@ class Matrix:
 
     @functools.cached_property
     def handle(self) -> Table:
-        tallies = self.ldl.system.factors.tallies
-        return Table(Handle(self.ldl.table.address, tallies[front.NEGATIVE :], tallies[front.ZERO :]))
+        tallies, routines = self.ldl.system.factors.tallies, sequence_routines()
+        addresses = routines[sequence.factorise], routines[sequence.substitute]
+        return Table(Handle(self.ldl.sequence_table.address, tallies[front.NEGATIVE :], tallies[front.ZERO :], *addresses))
 
 
 class Factorisations:
@@ -58,7 +59,7 @@ class Factorisations:
         self._in_use[owner] = matrix
         if not is_forced and matrix.ldl.typical_front > LARGEST_TYPICAL_FRONT:
             raise LargeFronts
-        matrix.ldl.forget_scales()
+        matrix.ldl.begin_sequence()
         return matrix.handle.address
 
     def grow(self, owner: int, status: int) -> int:

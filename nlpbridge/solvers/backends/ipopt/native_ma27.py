@@ -13,10 +13,8 @@ from nlpbridge.linalg.multifrontal import DONE, NOT_FINITE
 from nlpbridge.solvers.backends.ipopt.session import (
     ANALYSE,
     GROW,
-    HOOK,
     MATRIX_ENTRIES,
     MATRIX_SIZE,
-    Hook,
     Session,
     ask_python,
 )
@@ -25,9 +23,11 @@ SINGULAR, FATAL = 3, -1  # MA27's own codes
 
 
 class Handle(NamedTuple):
-    system: int  # the address of a `multifrontal.System`
+    system: int  # the address of a `sequence.Sequence`
     negative: Longs  # its counts of negative and of zero pivots
     zero: Longs
+    factorise: int  # the addresses of its two routines
+    substitute: int
 
 
 def set_defaults(controls: int, thresholds: int) -> None:
@@ -74,16 +74,16 @@ def factorise(
     info: Ints,
 ) -> None:
     s = record_at(Session, static_words()[0])
-    hook, largest_front[0] = record_at(Hook, s.words[HOOK]), 1
+    largest_front[0] = 1
     for k in range(20):
         info[k] = 0
     while keep[0]:
         handle = record_at(Handle, keep[0])
-        status = call_address(hook.ldl_factorise, handle.system, values, thresholds[0])
+        status = call_address(handle.factorise, handle.system, values, thresholds[0])
         if status in (DONE, NOT_FINITE):
             info[0] = SINGULAR if status == NOT_FINITE or handle.zero[0] else 0
             info[1], info[14] = size[0] - handle.zero[0], handle.negative[0]
-            work[0], work[1] = hook.ldl_substitute if status == DONE else 0, handle.system
+            work[0], work[1] = handle.substitute if status == DONE else 0, handle.system
             return
         keep[0] = ask_python(s, GROW, controls, status, 0)
     info[0] = FATAL

@@ -1,8 +1,8 @@
 """From the pivots that a search chose to a *schedule*: every index that the same elimination needs, worked out once.
 
-L is kept column by column, without most of the zeros that merged fronts have. A column begins with its diagonal, and its rows
-follow in the order of elimination. A *block* is up to four neighbouring columns with the same rows below them, its
-*border*. `targets` says where each product of two border rows is subtracted.
+L is kept column by column, without most of the zeros that merged fronts have. A column begins with its diagonal, and
+its rows follow in the order of elimination. A *block* is up to four neighbouring columns with the same rows below them,
+its *border*. `targets` says where each product of two border rows is subtracted.
 
     L   x          block 0: column 0, border [2]; its targets are [the place of (2, 2)]
         . x        block 1: columns 1 and 2, no border
@@ -20,11 +20,8 @@ from nlpbridge.linalg.multifrontal import System
 from nlpbridge.linalg.ordering import NONE
 
 WIDEST_BLOCK = 4
-PER_TARGET, PER_MULTIPLICATION, PER_PLACE = (
-    1.2,
-    0.4,
-    5.0,
-)  # rough costs in processor cycles; a place is also solved with
+# Rough costs in processor cycles, by which columns are joined. A place costs in each substitution too.
+PER_TARGET, PER_MULTIPLICATION, PER_PLACE = 1.2, 0.4, 5.0
 
 
 class Schedule(NamedTuple):

@@ -76,6 +76,9 @@ def is_promising(s: SolveState) -> int:
 
 
 def take_full_step(s: SolveState) -> int:
+    for k in range(s.n + s.m):
+        if not abs(s.newton.solution[k]) < math.inf:
+            return turn_to_barrier(s)
     for k in range(s.n):
         s.trial[k] = s.entries[k] + s.step.entries[k]
         s.entries[k] = min(max(s.trial[k], s.lower[k]), s.upper[k])

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
-
-from nlpbridge.jit.subset import Floats, call_address, floats_at
+from nlpbridge.jit.subset import Floats, call_address, floats_at, load_quad, quad_sum, splat
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.state import SolveState
 
@@ -79,11 +77,18 @@ def are_finite(s: SolveState, functions: int) -> int:
 
 
 def _is_finite(s: SolveState, functions: int, function: int, values: Floats, count: int) -> int:
-    for k in range(count if functions & 1 << function else 0):
-        if not abs(values[k]) < math.inf:
-            s.words[at.CULPRIT] = function
-            return 0
-    return 1
+    """Zero times a number is zero, and times anything else is NaN."""
+    if not functions & 1 << function:
+        return 1
+    zeros = products = splat(0.0)
+    for k in range(0, count - 7, 8):
+        products = products + (zeros * load_quad(values, k) + zeros * load_quad(values, k + 4))
+    total = quad_sum(products)
+    for k in range(count & ~7, count):
+        total += 0.0 * values[k]
+    if total != 0.0:
+        s.words[at.CULPRIT] = function
+    return total == 0.0
 
 
 def nanoseconds(s: SolveState) -> int:

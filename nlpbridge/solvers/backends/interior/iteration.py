@@ -41,6 +41,10 @@ def begin(s: SolveState) -> int:
     """Forget any earlier solve, and `advance` from the inputs."""
     for k in range(at.STATUS, at.WORDS):
         s.words[k] = 0
+    for row in range(s.m):
+        if s.newton.is_equality[row] != (s.lower[s.n + row] == s.upper[s.n + row]):
+            s.words[at.STATUS] = at.NEEDS_ANALYSIS
+            return at.NEEDS_ANALYSIS
     for k in range(at.SECONDS, at.NUMBERS):
         s.numbers[k] = 0.0
     for k in range(s.n):
@@ -62,7 +66,7 @@ def advance(s: SolveState) -> int:
             status = _run_phase(s)
     if status >= at.NO_ACCEPTABLE_STEP and measures.is_within(s, NEARLY):
         status = at.NEARLY_CONVERGED
-    if status >= at.PAUSED:
+    if status == at.PAUSED or status >= at.CONVERGED:
         measures.export(s, s.found)
     s.words[at.STATUS] = status
     return status
@@ -71,9 +75,10 @@ def advance(s: SolveState) -> int:
 def _run_phase(s: SolveState) -> int:
     phase = s.words[at.PHASE]
     if phase == at.PLACING:
+        if use_typical_pivots(s) == at.NEEDS_MEMORY:
+            return at.NEEDS_MEMORY
         if s.words[at.IS_WARM] and not s.numbers[at.FIRST_BARRIER]:
-            status = use_typical_pivots(s)
-            return active_set.place_on_bounds(s) if status == at.RUNNING else status
+            return active_set.place_on_bounds(s)
         return start.place_inside(s, s.start, math.inf)
     if phase == at.STARTING:
         return _start(s)
@@ -94,6 +99,7 @@ def _start(s: SolveState) -> int:
     start.choose_scales(s)
     if not words[at.IS_ACTIVE_SET]:
         start.place_slacks(s)
+        s.numbers[at.PENALTY] = line_search.penalty(s, s.entries)
         infeasibility = max(measures.find_residuals(s, s.entries, s.residual), 1.0)
         s.numbers[at.SMALL_INFEASIBILITY], s.numbers[at.MOST_INFEASIBILITY] = 1e-4 * infeasibility, 1e4 * infeasibility
     if words[at.IS_WARM]:

@@ -30,11 +30,14 @@ def begin_search(s: SolveState) -> int:
     numbers, step = s.numbers, s.step.entries
     descent, is_tiny = 0.0, numbers[at.PRIMAL_ERROR] <= 1e-4
     for k in range(s.n):
-        descent += numbers[at.OBJECTIVE_SCALE] * s.at.gradient[k] * step[k]
-    for k in range(s.n + s.m):
+        descent += (numbers[at.OBJECTIVE_SCALE] * s.at.gradient[k] + s.newton.repulsion[k]) * step[k]
+    for k in range(s.n, s.n + s.m):
         descent += s.newton.repulsion[k] * step[k]
-        is_tiny &= abs(step[k]) <= 10.0 * EPSILON * (1.0 + abs(s.entries[k]))
-    numbers[at.DESCENT], numbers[at.MERIT] = descent, numbers[at.FUN] + _barrier_term(s, s.entries)
+    for k in range(s.n + s.m):
+        is_tiny = is_tiny and abs(step[k]) <= 10.0 * EPSILON * (1.0 + abs(s.entries[k]))
+        if not is_tiny:
+            break
+    numbers[at.DESCENT], numbers[at.MERIT] = descent, numbers[at.FUN] + numbers[at.BARRIER] * numbers[at.PENALTY]
     numbers[at.LENGTH], s.words[at.IS_TINY] = _longest(s, s.step), is_tiny
     s.words[at.TRIALS] = s.words[at.CORRECTIONS] = s.words[at.FILTER_BLOCKED] = 0
     return _try(s, s.step, numbers[at.LENGTH])
@@ -45,7 +48,8 @@ def judge_trial(s: SolveState) -> int:
     words, numbers = s.words, s.numbers
     if are_finite(s, VALUES):
         infeasibility = find_residuals(s, s.trial, s.trial_residual)
-        merit = numbers[at.OBJECTIVE_SCALE] * s.at.objective[0] + _barrier_term(s, s.trial)
+        numbers[at.TRIAL_PENALTY] = penalty(s, s.trial)
+        merit = numbers[at.OBJECTIVE_SCALE] * s.at.objective[0] + numbers[at.BARRIER] * numbers[at.TRIAL_PENALTY]
         # Rounding decides the tests of a tiny step, so it is taken as it is (section 3.9).
         if words[at.IS_TINY] or _is_acceptable(s, infeasibility, merit):
             _update_filter(s, merit)
@@ -97,8 +101,8 @@ def _limit_for(s: SolveState, side: int, value: float) -> float:
     return value - sign * (SIDE_MOVE + 16.0 * EPSILON * abs(limit))
 
 
-def _barrier_term(s: SolveState, entries: Floats) -> float:
-    """One logarithm serves a product of many gaps."""
+def penalty(s: SolveState, entries: Floats) -> float:
+    """What the barrier multiplies in the merit. One logarithm serves a product of many gaps."""
     sides, logarithms, product, damped = s.sides, 0.0, 1.0, 0.0
     for side in range(s.words[at.SIDES]):
         value = entries[sides.entry[side]]
@@ -106,7 +110,7 @@ def _barrier_term(s: SolveState, entries: Floats) -> float:
         product, damped = product * gap, damped + abs(sides.damping[side]) * gap
         if not 1e-150 < product < 1e150:
             logarithms, product = logarithms + math.log(product), 1.0
-    return s.numbers[at.BARRIER] * (DAMPING * damped - logarithms - math.log(product))
+    return DAMPING * damped - logarithms - math.log(product)
 
 
 def _aims_at_merit(s: SolveState) -> int:
@@ -194,6 +198,7 @@ def _accept(s: SolveState, step: Direction, length: float) -> int:
         s.entries[k] = s.trial[k]
     for row in range(s.m):
         s.multipliers[row] += length * step.multipliers[row]
+    s.numbers[at.PENALTY] = s.numbers[at.TRIAL_PENALTY]
     words[at.TINY_RUN] = words[at.TINY_RUN] + 1 if words[at.IS_TINY] else 0
     words[at.SHORT_RUN] = words[at.SHORT_RUN] + 1 if length < SHORT_LENGTH else 0
     return want(s, DERIVATIVES, at.EXAMINING)

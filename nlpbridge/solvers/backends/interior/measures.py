@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from nlpbridge.jit.subset import Floats
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.evaluation import nanoseconds
@@ -42,10 +44,14 @@ def measure(s: SolveState) -> None:
     numbers[at.INFEASIBILITY] = find_residuals(s, s.entries, s.residual)
     for k in range(s.n + s.m):
         left[k] = s.slope[k]
-    total, primal, dual, violation = 0.0, 0.0, 0.0, 0.0
+    total, primal, dual, violation, most, least = 0.0, 0.0, 0.0, 0.0, 0.0, math.inf
     for side in range(s.words[at.SIDES]):
-        left[sides.entry[side]] -= sides.sign[side] * sides.multiplier[side]
-        total += sides.multiplier[side]
+        multiplier, rounding = sides.multiplier[side], 2.0 * EPSILON * abs(sides.limit[side])  # of the gap
+        left[sides.entry[side]] -= sides.sign[side] * multiplier
+        total, most = total + multiplier, max(most, (sides.gap[side] - rounding) * multiplier)
+        least = min(least, (sides.gap[side] + rounding) * multiplier)
+    numbers[at.MOST_PRODUCT], numbers[at.LEAST_PRODUCT] = most, least
+    numbers[at.PRODUCT_UNIT] = _excess_of_mean(total, s.words[at.SIDES])
     for k in range(s.n + s.m):
         dual = max(dual, abs(left[k]) if s.role[k] == at.MOVING else 0.0)
     for row in range(s.m):
@@ -63,19 +69,8 @@ def _excess_of_mean(total: float, count: int) -> float:
 
 def error_at(s: SolveState, barrier: float) -> float:
     """The error in the optimality conditions of the problem with this barrier."""
-    total = 0.0
-    for side in range(s.words[at.SIDES]):
-        total += s.sides.multiplier[side]
-    return max(s.numbers[at.RESIDUAL_ERROR], _complementarity(s, barrier) / _excess_of_mean(total, s.words[at.SIDES]))
-
-
-def _complementarity(s: SolveState, barrier: float) -> float:
-    """A gap is known only to the rounding of its limit."""
-    sides, worst = s.sides, 0.0
-    for side in range(s.words[at.SIDES]):
-        rounding = 2.0 * EPSILON * abs(sides.limit[side]) * sides.multiplier[side]
-        worst = max(worst, abs(sides.gap[side] * sides.multiplier[side] - barrier) - rounding)
-    return worst
+    complementarity = max(s.numbers[at.MOST_PRODUCT] - barrier, barrier - s.numbers[at.LEAST_PRODUCT])
+    return max(s.numbers[at.RESIDUAL_ERROR], complementarity / s.numbers[at.PRODUCT_UNIT])
 
 
 def is_within(s: SolveState, looseness: float) -> int:
@@ -85,7 +80,7 @@ def is_within(s: SolveState, looseness: float) -> int:
         numbers[at.ERROR] <= looseness * numbers[at.TOLERANCE]
         and numbers[at.VIOLATION] <= looseness * MOST_UNSCALED_ERROR
         and numbers[at.DUAL_ERROR] <= looseness * MOST_UNSCALED_SLOPE * scale
-        and _complementarity(s, 0.0) <= looseness * MOST_UNSCALED_ERROR * scale
+        and numbers[at.MOST_PRODUCT] <= looseness * MOST_UNSCALED_ERROR * scale
     )
 
 

@@ -33,11 +33,11 @@ def assemble(s: SolveState) -> None:
     for k in range(newton.hessian_count if s.words[at.HAS_FIXED] else 0):
         if role[newton.rows[k]] | role[newton.columns[k]]:
             newton.values[k] = 0.0
-    for k in range(newton.jacobian_count):
-        triplet = newton.hessian_count + k
-        row = newton.rows[triplet]
-        is_out = role[newton.columns[triplet]] | role[row] & at.OFF
-        newton.values[triplet] = 0.0 if is_out else s.row_scale[row - s.n] * s.at.jacobian[k]
+    for row in range(s.n, s.n + s.m):
+        scale = 0.0 if role[row] == at.OFF else s.row_scale[row - s.n]
+        for k in range(newton.row_start[row], newton.row_start[row + 1]):
+            value = scale * s.at.jacobian[k - newton.hessian_count]
+            newton.values[k] = 0.0 if role[newton.columns[k]] else value
 
 
 def differentiate_barrier(s: SolveState) -> None:
@@ -122,7 +122,11 @@ def solve(s: SolveState, residual: Floats, step: Direction) -> int:
         newton.right[k] = 0.0 if s.role[k] else -s.slope[k] - newton.repulsion[k]
     for k in range(n, n + s.m):
         newton.right[k] = -residual[k - n] - (s.slope[k] + newton.repulsion[k]) * _compliance(s, k)
-    is_usable = _refine(newton, s.words[at.SYSTEM], n + s.m)
+    if s.words[at.IS_ACTIVE_SET]:  # each of its steps is judged by the error that it leaves
+        for k in range(n + s.m):
+            newton.solution[k] = newton.right[k]
+        call_address(newton.substitute, s.words[at.SYSTEM], newton.solution)
+    is_usable = s.words[at.IS_ACTIVE_SET] or _refine(newton, s.words[at.SYSTEM], n + s.m)
     for k in range(n):
         step.entries[k] = newton.solution[k]
     for k in range(n, n + s.m):
@@ -155,13 +159,14 @@ def _refine(newton: NewtonSystem, system: int, size: int) -> int:
 
 def _find_remainder(newton: NewtonSystem, size: int) -> None:
     solution, remainder, diagonal = newton.solution, newton.remainder, newton.hessian_count + newton.jacobian_count
-    for k in range(size):
-        remainder[k] = newton.right[k] - newton.values[diagonal + k] * solution[k]
-    for k in range(diagonal):
-        row, column, value = newton.rows[k], newton.columns[k], newton.values[k]
-        remainder[row] -= value * solution[column]
-        if row != column:
-            remainder[column] -= value * solution[row]
+    for row in range(size):
+        own = solution[row]
+        left = newton.right[row] - newton.values[diagonal + row] * own
+        for k in range(newton.row_start[row], newton.row_start[row + 1]):
+            column, value = newton.columns[k], newton.values[k]
+            left -= value * solution[column]
+            remainder[column] -= value * own
+        remainder[row] = left  # only later rows add to it, so the diagonal counts once
 
 
 def estimate_multipliers(s: SolveState) -> int:

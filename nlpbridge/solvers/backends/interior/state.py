@@ -9,18 +9,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nlpbridge.jit.subset import Bytes, Floats, Ints, Longs
+from nlpbridge.jit.subset import Bytes, Flags, Floats, Ints, Longs
 
 EPSILON = 2.0**-52
 BUDGET = 500  # iterations; IPOPT, with its restoration phase, has better chances with a problem that takes more
 FILTER_SIZE = 128
 
-# What `advance` returns. First what it needs of Python: one of `nlp.FUNCTIONS`, a look at the log, or more memory.
+# What `advance` returns. First what it needs of Python: one of `nlp.FUNCTIONS`, a look at the log, more memory, or
+# another workspace, since this one was analysed for other equalities.
 RUNNING = -1  # only between phases
-OBJECTIVE, GRADIENT, CONSTRAINTS, JACOBIAN, HESSIAN, PAUSED, NEEDS_MEMORY = range(7)
+OBJECTIVE, GRADIENT, CONSTRAINTS, JACOBIAN, HESSIAN, PAUSED, NEEDS_MEMORY, NEEDS_ANALYSIS = range(8)
 # Then how the solve ended.
-CONVERGED, NEARLY_CONVERGED, OUT_OF_ITERATIONS, OUT_OF_TIME, DIVERGING, NOT_FINITE = range(7, 13)
-NO_ACCEPTABLE_STEP, NO_DIRECTION, TINY_STEPS, CREEPING = range(13, 17)
+CONVERGED, NEARLY_CONVERGED, OUT_OF_ITERATIONS, OUT_OF_TIME, DIVERGING, NOT_FINITE = range(8, 14)
+NO_ACCEPTABLE_STEP, NO_DIRECTION, TINY_STEPS, CREEPING = range(14, 18)
 
 # What each entry is to the Newton step. A row that is OFF has no limit in force, and no multiplier.
 MOVING, FIXED, OFF = range(3)
@@ -60,7 +61,10 @@ ERROR = 8  # the scaled error in the optimality conditions
 BARRIER, OBJECTIVE_SCALE, FUN, INFEASIBILITY, PRIMAL_ERROR, DUAL_ERROR, VIOLATION, BEST_ERROR = range(9, 17)
 SHIFT, LAST_SHIFT, ROW_SHIFT, THRESHOLD = range(17, 21)  # of the matrix's two diagonal blocks; for its pivots
 MERIT, DESCENT, LENGTH, CORRECTED_LENGTH, LAST_INFEASIBILITY, SMALL_INFEASIBILITY, MOST_INFEASIBILITY = range(21, 28)
-RESIDUAL_ERROR, NUMBERS = 28, 29  # the error, complementarity apart
+RESIDUAL_ERROR = 28  # the error, complementarity apart
+MOST_PRODUCT, LEAST_PRODUCT, PRODUCT_UNIT = range(29, 32)  # of a gap and its multiplier
+# Of the gaps at the iterate, and at the trial point: minus their logarithms, with the damping.
+PENALTY, TRIAL_PENALTY, NUMBERS = range(32, 35)
 
 # The columns of `log`. Iterate k is in row k % LOG_ROWS, so a solve within the budget overwrites none.
 LOG_FUN, LOG_VIOLATION, LOG_DUAL_INFEASIBILITY, LOG_BARRIER, LOG_SECONDS, LOG_COLUMNS = range(6)
@@ -109,6 +113,8 @@ class NewtonSystem(NamedTuple):
     jacobian_count: int
     rows: Ints
     columns: Ints
+    row_start: Ints  # where each row begins among the Hessian's and the Jacobian's triplets
+    is_equality: Flags  # per row, as the analysis took it
     values: Floats
     curvature: Floats  # per entry: the barrier's second derivative, in its primal-dual form
     repulsion: Floats  # per entry: the barrier's first derivative

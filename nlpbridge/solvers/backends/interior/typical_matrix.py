@@ -1,4 +1,4 @@
-"""Pivots for a warm start, which takes too few steps to repay a search of its own.
+"""The pivots that a solve tries first. A warm start takes too few steps to repay a search of its own.
 
 They are those of a made-up matrix, which depends only on the pattern and on which variables have a bound. So they are
 kept from solve to solve, and yet a result does not depend on what was solved before.

@@ -12,7 +12,7 @@ import numpy as np
 from nlpbridge.jit.routines import Table, c_address, c_functions
 from nlpbridge.linalg import sequence
 from nlpbridge.linalg.ldl import Ldl, sequence_routines
-from nlpbridge.nlp import NO_ENTRIES, Evaluator, Indices, NativeFunctions, Vector
+from nlpbridge.nlp import NO_ENTRIES, Evaluator, Indices, Mask, NativeFunctions, Vector
 from nlpbridge.solvers.backends.interior import iteration
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.task.types import Task
@@ -41,10 +41,11 @@ def _clock() -> int:
 class InteriorWorkspace:
     """`state` is the record, and `address` is where native code finds it. One thread may use it at a time."""
 
-    def __init__(self, n: int, m: int, patterns: Patterns, ldl: Ldl | None = None) -> None:
-        self._patterns, self.ldl = patterns, ldl or _analyse(n, m, patterns)
+    def __init__(self, n: int, m: int, patterns: Patterns, is_equality: Mask, ldl: Ldl | None = None) -> None:
+        self._patterns, self._equalities = patterns, is_equality.tobytes()
+        self.ldl = ldl or _analyse(n, m, patterns, is_equality)
         self.most_waiting = min(max(WAITING_NUMBERS // max(n + m, 1), 1), MOST_WAITING)
-        self.state = s = _allocate(n, m, patterns[0].size, self.ldl, self.most_waiting)
+        self.state = s = _allocate(n, patterns[0].size, is_equality, self.ldl, self.most_waiting)
         self._table = Table(s)
         self.address = self._table.address
         self.log, self.iterates = s.log.reshape(-1, at.LOG_COLUMNS), s.iterates.reshape(self.most_waiting, n + m)
@@ -56,20 +57,21 @@ class InteriorWorkspace:
     def take(task: Task) -> InteriorWorkspace:
         """The one that the task's problem keeps, or a new one. Put it back under this class when the solve ends."""
         evaluator, kept = task.evaluator, task.workspaces.pop(InteriorWorkspace, None)
-        patterns = _patterns_of(evaluator)
-        if kept is not None and kept._fits(evaluator.n, evaluator.m, patterns):
+        patterns, is_equality = _patterns_of(evaluator), task.bounds.cl == task.bounds.cu
+        if kept is not None and kept._fits(evaluator.n, patterns, is_equality):
             return kept
-        return InteriorWorkspace(evaluator.n, evaluator.m, patterns)
+        return InteriorWorkspace(evaluator.n, evaluator.m, patterns, is_equality)
 
-    def _fits(self, n: int, m: int, patterns: Patterns) -> bool:
+    def _fits(self, n: int, patterns: Patterns, is_equality: Mask) -> bool:
         for ours, theirs in zip(self._patterns, patterns, strict=True):
             if ours is not theirs and not np.array_equal(ours, theirs):
                 return False
-        return self.state.n == n and self.state.m == m
+        return self.state.n == n and self._equalities == is_equality.tobytes()
 
     def clone(self) -> InteriorWorkspace:
         """For another thread: the same analysis, and memory of its own."""
-        return InteriorWorkspace(self.state.n, self.state.m, self._patterns, self.ldl.clone())
+        s = self.state
+        return InteriorWorkspace(s.n, s.m, self._patterns, s.newton.is_equality, self.ldl.clone())
 
     def load(self, task: Task) -> None:
         """Set the start and the limits."""
@@ -97,22 +99,27 @@ def _patterns_of(evaluator: Evaluator) -> Patterns:
     return *evaluator.hessianstructure(), *(evaluator.jacobianstructure() if evaluator.m else NO_ENTRIES)
 
 
-def _analyse(n: int, m: int, patterns: Patterns) -> Ldl:
+def _analyse(n: int, m: int, patterns: Patterns, is_equality: Mask) -> Ldl:
+    """An inequality's slack gives it a diagonal, so it may be eliminated early. That can halve the work."""
     diagonal = np.arange(n + m)
     rows = np.concatenate([patterns[0], n + patterns[2].astype(np.int64), diagonal])
-    return Ldl(n + m, rows, np.concatenate([patterns[1], patterns[3], diagonal]), diagonal >= n)
+    columns = np.concatenate([patterns[1], patterns[3], diagonal])
+    return Ldl(n + m, rows, columns, np.concatenate([np.zeros(n, bool), is_equality]))
 
 
-def _allocate(n: int, m: int, hessian_count: int, ldl: Ldl, most_waiting: int) -> at.SolveState:
+def _allocate(n: int, hessian_count: int, is_equality: Mask, ldl: Ldl, most_waiting: int) -> at.SolveState:
     def zeros(*sizes: int) -> list[Vector]:
         return [np.zeros(size) for size in sizes]
 
-    size, jacobian_count, routines = n + m, ldl.rows.size - hessian_count - n - m, sequence_routines()
+    size, m, routines = ldl.size, is_equality.size, sequence_routines()
+    jacobian_count = ldl.rows.size - hessian_count - size
     newton = at.NewtonSystem(
         hessian_count=hessian_count,
         jacobian_count=jacobian_count,
         rows=ldl.rows,
         columns=ldl.columns,
+        row_start=np.searchsorted(ldl.rows[: ldl.rows.size - size], np.arange(size + 1)).astype(np.int32),
+        is_equality=is_equality,
         values=np.zeros(ldl.rows.size),
         curvature=np.zeros(size),
         repulsion=np.zeros(size),

@@ -34,7 +34,9 @@ class Matrix:
     def handle(self) -> Table:
         tallies, routines = self.ldl.system.factors.tallies, sequence_routines()
         addresses = routines[sequence.factorise], routines[sequence.substitute]
-        return Table(Handle(self.ldl.sequence_table.address, tallies[front.NEGATIVE :], tallies[front.ZERO :], *addresses))
+        return Table(
+            Handle(self.ldl.sequence_table.address, tallies[front.NEGATIVE :], tallies[front.ZERO :], *addresses)
+        )
 
 
 class Factorisations:

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import nlpbridge as nb
 from nlpbridge.solvers.backends.ipopt import driver
+from nlpbridge.solvers.optimality import newton
 from tests.api.problems import IPOPT, f64, hs071, squares
 
 
@@ -79,6 +80,8 @@ def test_an_infeasible_problem_costs_about_three_solves():
 def breaking_ipopt(monkeypatch, works=lambda request: False):
     """IPOPT runs, but says that it could not compute a step, at its start."""
     run = driver._run
+    monkeypatch.setattr(newton, "BUDGET", 0)  # or the verdict's own steps would solve the problem
+    monkeypatch.setattr(newton, "LEAST_FACTORISATIONS", 0)
 
     def broken(library, request, callbacks):
         start, code = request.x.copy(), run(library, request, callbacks)
@@ -202,7 +205,7 @@ def test_an_infinite_limit_in_the_options_allows_further_attempts():
 )
 def test_a_limit_in_the_options_covers_all_attempts(solver, name):
     def run(**arguments):
-        return nb.Problem(lambda x: (x[0] ** 2 - 4) ** 2 + 20 * x[1] ** 2, [0.0, 1.0]).solve(solver, **arguments)
+        return nb.Problem(lambda x: (x[0] ** 2 - 4) ** 2 + 20 * x[1].cosh(), [0.0, 3.0]).solve(solver, **arguments)
 
     free = run()
     assert len(free.attempts) > 1 and free.attempts[0].nit > 0

@@ -124,7 +124,8 @@ def sweep(work, step):
 def test_ctrl_c_at_any_moment_of_a_check_leaves_no_trace(gradients):
     problem = nb.Problem(attending, [0.1, 0.2])
     with torch.set_grad_enabled(gradients):
-        assert sweep(problem.refresh, 1) > 200
+        assert sweep(problem.refresh, 1) > 20
+        assert sweep(lambda: (problem._model.drop_notes(), problem.refresh()), 1) > 200
     assert problem.solve("BFGS", max_iter=2).fun < problem.objective(problem.x0)
 
 

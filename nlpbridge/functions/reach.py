@@ -16,9 +16,10 @@ import inspect
 import reprlib
 import sys
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -174,7 +175,10 @@ class _Reach:
             self._built_in(value)
         elif kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
             self._names.add(value.__name__)
-            self._waiting.append(value.__objclass__)
+            if value.__objclass__ not in Tensor.__mro__:
+                self._waiting.append(value.__objclass__)
+        elif kind is weakref.ref:  # recurrent layers keep these to their weights
+            self._follow(call, value)
         elif kind is Substituted:
             self._substituted(*value)
         elif issubclass(kind, Wrapper):

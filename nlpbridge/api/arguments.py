@@ -28,6 +28,7 @@ class SolveArguments:
     recheck: bool = True
     callback: Callable[[State], object] | None = None
     settings: Settings = Settings()
+    is_repeated: bool = False  # as for each item of a batch; see Task
     # Only `minimize` gives these two; see Task.
     keep_inside: bool = False
     on_state: Callable[..., object] | None = None
@@ -46,7 +47,7 @@ class SolveArguments:
         return cls(settings=settings, **{name: value for name, value in keywords.items() if name not in _SETTINGS})
 
 
-_NOT_OF_SOLVE = ("settings", "keep_inside", "on_state")
+_NOT_OF_SOLVE = ("settings", "is_repeated", "keep_inside", "on_state")
 _SETTINGS = [field.name for field in fields(Settings) if field.name != "may_switch_solver"]
 _NAMES = [*(field.name for field in fields(SolveArguments) if field.name not in _NOT_OF_SOLVE), *_SETTINGS]
 

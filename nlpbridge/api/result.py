@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -68,24 +68,44 @@ class Result:
     def __init__(self, solution: Solution) -> None:
         outcome = solution.outcome
         self._solution = solution
-        self.x: Any = solution.variables.unpack(outcome.x)
         self.fun: float = outcome.fun
         self.success: bool = outcome.success
         self.status: Status = outcome.status
         self.message: str = outcome.message
         self.nit: int = outcome.nit
         self.solver: str = outcome.solver
-        residuals, device = solution.residuals, solution.variables.device
-        self.residuals: Tensor | None = None if residuals is None else torch.tensor(residuals, device=device)
-        self.constraints: dict[str, Tensor] = solution.rows.unpack(outcome.constraints)
-        self.multipliers: dict[str, Tensor] = solution.rows.unpack(outcome.multipliers)
-        self.bound_multipliers: Any = solution.variables.unpack(outcome.bound_multipliers)
         self.violation: float = outcome.violation
         self.optimality: float = outcome.optimality
-        self.history: dict[str, NDArray[Any]] = dict(outcome.history)
         self.timings: dict[str, Timing] = outcome.timings
         self.raw: Any = outcome.raw
         self.attempts: list[Attempt] = list(outcome.attempts)
+
+    # Making tensors takes as long as a small solve, so each of these is made when it is first read.
+
+    @cached_property
+    def x(self) -> Any:
+        return self._solution.variables.unpack(self._solution.outcome.x)
+
+    @cached_property
+    def residuals(self) -> Tensor | None:
+        residuals = self._solution.residuals
+        return None if residuals is None else torch.tensor(residuals, device=self._solution.variables.device)
+
+    @cached_property
+    def constraints(self) -> dict[str, Tensor]:
+        return self._solution.rows.unpack(self._solution.outcome.constraints)
+
+    @cached_property
+    def multipliers(self) -> dict[str, Tensor]:
+        return self._solution.rows.unpack(self._solution.outcome.multipliers)
+
+    @cached_property
+    def bound_multipliers(self) -> Any:
+        return self._solution.variables.unpack(self._solution.outcome.bound_multipliers)
+
+    @cached_property
+    def history(self) -> dict[str, NDArray[Any]]:
+        return dict(self._solution.outcome.history)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Result, (self._solution,)

@@ -139,6 +139,8 @@ class Solve:
             maximize=self._definition.maximize,
             scales=self._definition.scales(capture),
             workspaces=self._history.workspaces,
+            is_repeated=arguments.is_repeated or arguments.warm_start is not None,
+            needs_autograd=bool(capture.recording.not_compiled),
             keep_inside=arguments.keep_inside,
             on_state=arguments.on_state,
             residuals=residuals,

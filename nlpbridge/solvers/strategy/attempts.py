@@ -46,16 +46,21 @@ class Plan:
 
 
 class Attempts:
-    """`may_switch` allows solvers other than the first."""
+    """`lead` gets one attempt before the usual solver, which is only chosen if needed. `may_switch` allows others."""
 
-    def __init__(self, monitor: Monitor, solver: Solver, may_switch: bool) -> None:
-        self._monitor, self._task, self._solver, self._may_switch = monitor, monitor.task, solver, may_switch
+    def __init__(self, monitor: Monitor, lead: Solver | None, usual: Callable[[], Solver], may_switch: bool) -> None:
+        self._monitor, self._task, self._lead, self._usual, self._may_switch = (
+            monitor,
+            monitor.task,
+            lead,
+            usual,
+            may_switch,
+        )
         self._options = dict(self._task.settings.options or {})
         self._tried: list[Tried] = []
 
     def run(self) -> Outcome:
-        units = given_units(self._task)
-        for plan in self._plans(Plan(self._solver, "as given" if units is None else "in the given scales", units)):
+        for plan in self._plans():
             status = self._try(plan)
             if status in (*SUCCESSES, Status.STOPPED, Status.TIME_LIMIT) or not self._iterations_left():
                 return conclude(self._monitor, self._tried, is_cut_short=status not in SUCCESSES)
@@ -63,8 +68,14 @@ class Attempts:
 
     # What to try.
 
-    def _plans(self, first: Plan) -> Iterator[Plan]:
-        task = self._task
+    def _plans(self) -> Iterator[Plan]:
+        task, units = self._task, given_units(self._task)
+        note = "as given" if units is None else "in the given scales"
+        if self._lead is not None:
+            yield Plan(self._lead, note, units)
+            self._tried.clear()  # the usual solver's failure would say more
+            note += ", since our own iteration gave up"
+        first = Plan(self._usual(), note, units)
         if first.solver.constraints and feasibility.is_overdetermined(task):
             yield from self._by_way_of_feasibility(first, "there are more equalities than variables")
             if self._rescaled(first) and not self._has_been_feasible():
@@ -167,7 +178,7 @@ class Attempts:
     @property
     def _may_rescale(self) -> bool:
         """Not with an option that is in the user's units, and would mean something else in ours."""
-        return self._solver.options_with_units.isdisjoint(str(name).lower() for name in self._options)
+        return self._usual().options_with_units.isdisjoint(str(name).lower() for name in self._options)
 
     def _has_been_feasible(self) -> bool:
         return any(each.verdict.is_feasible for each in self._tried)
@@ -176,7 +187,7 @@ class Attempts:
 
     def _limits(self) -> dict[str, Any]:
         """The user's options that end a long run."""
-        known = self._solver.limit_options
+        known = self._usual().limit_options if self._options else frozenset()
         return {name: value for name, value in self._options.items() if name.lower() in known and value is not None}
 
     def _iterations_left(self) -> float:
@@ -196,8 +207,8 @@ class Attempts:
 
     def _try(self, plan: Plan) -> Status:
         monitor, task, before = self._monitor, self._task, self._monitor.iterations
-        if self._tried:
-            logger.debug("attempt %d by %s: %s", len(self._tried) + 1, plan.solver.name, plan.note)
+        if monitor.attempts:
+            logger.debug("attempt %d by %s: %s", len(monitor.attempts) + 1, plan.solver.name, plan.note)
             task = replace(task, settings=self._settings_for(plan))
         if plan.start is not None:
             task = replace(task, x0=plan.start, multipliers=None, bound_multipliers=None)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from nlpbridge.errors import SolverError, suggestion, warn
+from nlpbridge.errors import HessianUnavailableError, SolverError, suggestion, warn
 from nlpbridge.solvers.backends.ipopt import library as ipopt_library
 from nlpbridge.solvers.backends.least_squares.methods import defeats_lsmr
 from nlpbridge.solvers.backends.scipy.methods import BY_NAME
@@ -18,18 +19,42 @@ from nlpbridge.solvers.task.types import Outcome, Task
 
 
 def solve(name: str | None, task: Task) -> Outcome:
-    """Solve with the solver of that name, in any letter case. None is IPOPT; without it Uno, or else SciPy."""
-    solver = _fit_for(task, choose_solver(name, task))
-    solver.check(task)
+    """Solve with the solver of that name, in any letter case. docs/solvers.md says what None chooses."""
     if task.settings.hessian == "gauss-newton" and task.residuals is None:
         raise SolverError("hessian='gauss-newton' needs residuals, which only a LeastSquares problem has.")
-    monitor = Monitor(task, solver.name)
+
+    @cache
+    def usual() -> Solver:
+        solver = _fit_for(task, choose_solver(name, task))
+        solver.check(task)
+        return solver
+
+    monitor = Monitor(task, name or "")
+    is_ours_first = name is None and (task.is_repeated or (_has_no_ipopt() and not _suits_trf(task)))
+    lead = SOLVERS["nlpbridge"] if is_ours_first and suits_own_solver(task) else None
     try:
-        return Attempts(monitor, solver, name is None or task.settings.may_switch_solver).run()
+        return Attempts(monitor, lead, usual, name is None or task.settings.may_switch_solver).run()
     except BaseException as error:
         if task.on_interrupt is not None and monitor.iterates:
             task.on_interrupt(monitor.interrupted(error))
         raise
+
+
+def suits_own_solver(task: Task) -> bool:
+    """Whether our own iteration can take the task. Options without a solver's name were written for another."""
+    own = SOLVERS["nlpbridge"]
+    if task.settings.options or own.why_missing() or own.why_unfit(task):
+        return False
+    try:
+        task.evaluator.hessianstructure()
+    except HessianUnavailableError:
+        return False
+    return True
+
+
+def _has_no_ipopt() -> bool:
+    """One that is there but broken is reported by `choose_solver`."""
+    return SOLVERS["ipopt"].why_missing() is not None and not ipopt_library.search().faults
 
 
 def scipy_arguments(method: str, task: Task) -> dict[str, Any]:

@@ -116,6 +116,8 @@ class Task:
     maximize: bool = False
     residuals: Residuals | None = None  # if the objective is their cost
     scales: Scales = Scales()
+    is_repeated: bool = False  # whether it is one of many like it, which makes our own iteration the default
+    needs_autograd: bool = False  # whether a function may have to run on the eager engine
     keep_inside: bool = False  # whether even COBYLA and trust-constr may evaluate only within the bounds
     on_state: Callable[[Any, Vector, Vector], object] | None = None  # gets trust-constr's state and multipliers
     workspaces: dict[type, Any] = field(default_factory=dict)

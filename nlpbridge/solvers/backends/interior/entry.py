@@ -25,7 +25,7 @@ def why_unfit(task: Task) -> str | None:
     """Only what is known without building the Hessian."""
     if task.settings.hessian == "limited-memory":
         return "needs the exact Hessian, and has no limited-memory approximation"
-    return None
+    return "cannot take a function that may need autograd" if task.needs_autograd else None
 
 
 def checked_options(given: Mapping[str, Any] | None) -> dict[str, float]:

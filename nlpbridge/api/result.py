@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,10 +17,11 @@ from nlpbridge.diagnostics import plots, summary
 from nlpbridge.diagnostics.explain import explain
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array, unknown_name
-from nlpbridge.modeling.pytree import join
+from nlpbridge.modeling.layout import Layout
+from nlpbridge.modeling.pytree import entries, join
 from nlpbridge.modeling.selection import Selection
 from nlpbridge.modeling.solution import Solution
-from nlpbridge.nlp import Indices
+from nlpbridge.nlp import Vector
 from nlpbridge.solvers import Attempt, Status, Timing
 
 if TYPE_CHECKING:
@@ -123,7 +124,8 @@ class Result:
     def shifted(self, *names: str, steps: int = 1) -> dict[str, Any]:
         """A state dict in which the named variables and constraints have moved `steps` along their first dimension.
 
-        The last entry is repeated. A variable's bound multipliers move with it. This is the warm start for the next
+        The last entry is repeated. A constraint that returned a list of like tensors moves by items of that list.
+        A variable's bound multipliers move with it. This is the warm start for the next
         step of a model predictive controller.
         """
         if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 0:
@@ -132,12 +134,14 @@ class Result:
         for name in names:
             if not isinstance(name, str) or not (name in variables.by_name or name in rows.by_name):
                 raise unknown_name("shifted", name, [*variables.by_name, *rows.by_name], "variable or constraint")
-        of_variables = {"" if isinstance(variables.tree, int) else name for name in names if name in variables.by_name}
-        return {
-            "x": _moved(self.x, "", of_variables, int(steps)),
-            "multipliers": _moved(self.multipliers, "", names, int(steps)),
-            "bound_multipliers": _moved(self.bound_multipliers, "", of_variables, int(steps)),
-        }
+        outcome = self._solution.outcome
+        state = {}
+        for key, layout in (("x", variables), ("multipliers", rows), ("bound_multipliers", variables)):
+            flat = getattr(outcome, key)
+            if key in vars(self):  # the user has read it, and may have changed it
+                flat = _with_edits(flat, vars(self)[key], layout)
+            state[key] = layout.unpack(flat.take(layout.shifted(names, int(steps))) if names else flat)
+        return state
 
     def explain(self) -> str:
         """Why the solve ended as it did: the worst violations, what they conflict with, and where the time went."""
@@ -200,20 +204,13 @@ class Result:
         return next(iter(fitting.values()))
 
 
-def _moved(value: Any, path: str, names: Container[str], steps: int) -> Any:
-    """A copy, with the tensors at these dotted names shifted."""
-    if type(value) is not Tensor and isinstance(value, Mapping):
-        return {key: _moved(item, join(path, key), names, steps) for key, item in value.items()}
-    array = as_array(value, path or "x")  # NumPy is several times quicker than PyTorch on so few numbers
-    if path in names and not array.ndim:
-        raise ModelError(f"{path or 'x'!r} is a single number, and has no dimension to be shifted along.")
-    tensor = torch.from_numpy(array.take(_later(len(array), steps), 0) if path in names else array.copy())
-    return tensor.to(value.device) if isinstance(value, Tensor) and not value.is_cpu else tensor
-
-
-@lru_cache(maxsize=16)
-def _later(length: int, steps: int) -> Indices:
-    return np.minimum(np.arange(length) + min(steps, length), length - 1)
+def _with_edits(flat: Vector, value: Any, layout: Layout) -> Vector:
+    """A copy of `flat` that has the entries of `value`, which was unpacked from it."""
+    flat = flat.copy()
+    for name, item in entries(value):
+        if block := layout.by_name.get(name) if name else layout.blocks[0]:
+            block.view(flat)[...] = as_array(item, name)
+    return flat
 
 
 def _dicts_of_tensors(value: Any, path: str) -> Iterator[tuple[str, Mapping[str, Tensor]]]:

@@ -100,6 +100,9 @@ class Solve:
                 return self.run()
         settings, before = self._arguments.settings, self._model.capture
         self._recheck = self._arguments.recheck or not self._history.has_solved
+        self._is_timed = (
+            self._recheck and before.watch.note is None
+        )  # with a note, rechecking costs less than timing it
         checking_since = self._own_seconds()
         capture = self._model.refresh(self._params) if self._recheck else self._model.for_params(self._params)
         self._checking_seconds, started = self._own_seconds() - checking_since, time.perf_counter()
@@ -118,7 +121,7 @@ class Solve:
 
     def _own_seconds(self) -> float:
         """The clock for what rechecking costs. Time spent waiting for other threads or processes is no part of that."""
-        return time.thread_time() if self._recheck else 0.0
+        return time.thread_time() if self._is_timed else 0.0
 
     def _solve(self, capture: Capture, settings: Settings) -> tuple[Outcome, str | None]:
         """The outcome, and in words any difference between the capture and the functions at its point."""

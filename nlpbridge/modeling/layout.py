@@ -15,7 +15,7 @@ from torch import Tensor
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import Array, indexed
 from nlpbridge.modeling.pytree import Tree, unflatten
-from nlpbridge.nlp import Vector
+from nlpbridge.nlp import Indices, Vector
 
 _MOST_LISTED = 8
 
@@ -46,6 +46,7 @@ class Layout:
         self.by_name = {block.name: block for block in self.blocks}
         self.edges = (*(block.start for block in self.blocks), self.size)
         self.items: dict[str, list[tuple[int, ...]]] = {}  # for a block that was a list of tensors, their shapes
+        self._shifts: dict[tuple[tuple[str, ...], int], Indices] = {}
         self.tree = tree
         self.device = device
 
@@ -60,6 +61,22 @@ class Layout:
     def unpack(self, flat: Vector) -> Any:
         """`flat` in the user's structure, a module being the dict of its trainable parameters."""
         return unflatten(self.tree, self.tensors(flat))
+
+    def shifted(self, names: tuple[str, ...], steps: int) -> Indices:
+        """Where each entry comes from when these blocks move along their first dimension, the last step repeating."""
+        sources = self._shifts.get((names, steps))
+        if sources is None:
+            sources = np.arange(self.size)
+            for block in (self.by_name[name] for name in dict.fromkeys(names) if name in self.by_name):
+                if not block.shape:
+                    raise ModelError(f"{block.name!r} is a single number, and has no dimension to be shifted along.")
+                items = self.items.get(block.name, ())
+                length = len(items) if len(items) > 1 and len(set(items)) == 1 else block.shape[0]
+                if block.stop > block.start:
+                    own = sources[block.start : block.stop].reshape(length, -1)
+                    own[:] = own[np.minimum(np.arange(length) + min(steps, length), length - 1)]
+            self._shifts = {(names, steps): sources}
+        return sources
 
     def block_at(self, position: int) -> Block:
         """The block that holds this position of the flat vector."""

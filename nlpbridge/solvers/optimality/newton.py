@@ -56,9 +56,11 @@ class Newton:
     ) -> None:
         """Step until the error is rounding or stops falling, or the factorisations are used up."""
         e, words, advance = self.record.kkt.e, self.record.words, native(loops.advance)
+        may_not_guess = is_thorough
         while True:
             e.values[: e.n], e.forces[e.n :], e.lower[:], e.upper[:] = x, multipliers, bounds.lower, bounds.upper
             words[:], words[:2] = 0, (loops.MOST_STEPS if is_thorough else self.factorisations, is_thorough)
+            words[loops.MAY_NOT_GUESS] = may_not_guess
             self._evaluate(evaluator)
             while (status := advance(self.table.address)) == loops.EVALUATE:
                 check_clock()
@@ -66,9 +68,14 @@ class Newton:
                     self._evaluate(evaluator)
                 except Exception:  # no solver asked for this point, so a function may refuse it as it likes
                     e.figures[FUN] = math.nan
-            if status == loops.FINISHED:
+            if status != loops.FINISHED:
+                self.system.grow(status)
+            elif words[loops.HAS_GUESSED] and not (
+                words[loops.HAS_BEST] and self.record.numbers[loops.BEST_ERROR] <= 1
+            ):
+                may_not_guess = True  # the guess depends on the units, and the outcome must not
+            else:
                 return
-            self.system.grow(status)
 
     def _evaluate(self, evaluator: Evaluator) -> None:
         e = self.record.kkt.e

@@ -33,6 +33,7 @@ SHIFT = 1e-11  # rounding moves a point along a flat direction by ε / SHIFT of 
 KEPT_TERMS = 1e-3  # of those before a step: an equation whose terms all end at zero has no other measure
 EXACT, NEARLY_EXACT = 0.03, 1e4  # errors, as multiples of what counts as rounding
 SHORT = 1e-4  # of the largest variable: after so short a step, the factors serve again
+CLEAR = 1e-3
 MOST_STEPS, FEW_STEPS = 50, 10
 HAIR = 1e-60  # of a singular bound's first distance: as good as none, and its fifth power is still a normal number
 FIRST_RADIUS = 4.0  # the longest step in the logarithm. It doubles while a variable keeps asking for more
@@ -43,7 +44,8 @@ CLAIMED, HELD, STEPPED = range(3)  # how the point came about: from the solver, 
 # Positions in `Steps.words`. The caller sets the first three, and zeros the others.
 FACTORISATIONS, IS_THOROUGH, PHASE = range(3)  # how many are left; whether the strict error must be rounding too
 COUNT, SINCE_CHANGE, MAY_REUSE = range(3, 6)
-HAS_BEST, IS_FLAT, START_IS_UPWARD, BEST_IS_UPWARD, IS_CLEAN, WORDS = range(6, 12)
+HAS_BEST, IS_FLAT, START_IS_UPWARD, BEST_IS_UPWARD, IS_CLEAN = range(6, 11)
+MAY_NOT_GUESS, HAS_GUESSED, WORDS = range(11, 14)  # the caller may set the first
 # Positions in `Steps.numbers`. The caller sets the first two, which only ever deny a point the quick way to success.
 FARTHEST, MOST_VIOLATION, START_FUN, START_EFFECT, START_TRUST, BEST_ERROR, BEST_TRUST = range(7)
 VIOLATION, OPTIMALITY, ERRORS = range(7, 10)  # the first two are those of a clean point, in the user's units
@@ -122,7 +124,7 @@ def _begin(s: Steps) -> int:
         largest = max(largest, abs(e.values[k]) if k < e.n else 0.0)
     if e.figures[ERROR] != e.figures[ERROR]:
         return FINISHED
-    if count:
+    if count and not _guess_sides(s, largest):
         status = factorise(kkt, 0.0, SHIFT)
         if status != DONE:
             return FINISHED if status == NOT_FINITE else status
@@ -142,6 +144,26 @@ def _begin(s: Steps) -> int:
         return FINISHED  # the solver has not told the limits apart, and a few costly steps would not either
     s.words[PHASE] = HELD
     return EVALUATE if has_moved else DONE
+
+
+def _guess_sides(s: Steps, largest: float) -> int:
+    """Where every gap is far weaker or far stronger than its force, the indicator's factorisation can be spared."""
+    e, diagonal = s.kkt.e, s.kkt.diagonal
+    for k in range(e.size):
+        size = largest if k < e.n else e.terms[k]
+        s.kkt.scratch[k] = ratio = (
+            abs(e.forces[k]) * size * size / (e.gaps[k] * e.figures[EFFECT])
+            if diagonal[k] != 0.0 and e.figures[EFFECT] > 0.0
+            else 1.0
+        )
+        if diagonal[k] != 0.0 and (s.words[MAY_NOT_GUESS] or not (ratio < CLEAR or ratio * CLEAR > 1.0)):
+            return 0
+    for k in range(e.size):
+        if diagonal[k] != 0.0 and s.kkt.scratch[k] < 1.0:
+            s.start.sides[k] = s.sides[k] = 0.0
+        diagonal[k] = 0.0
+    s.words[HAS_GUESSED] = 1
+    return 1
 
 
 def _limit(s: Steps, k: int) -> float:

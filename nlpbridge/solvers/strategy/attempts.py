@@ -75,7 +75,7 @@ class Attempts:
             yield Plan(self._lead, note, units)
             self._tried.clear()  # the usual solver's failure would say more
             note += ", since our own iteration gave up"
-        first = Plan(self._usual(), note, units)
+        first = Plan(self._solver, note, units)
         if first.solver.constraints and feasibility.is_overdetermined(task):
             yield from self._by_way_of_feasibility(first, "there are more equalities than variables")
             if self._rescaled(first) and not self._has_been_feasible():
@@ -172,13 +172,17 @@ class Attempts:
                 yield replace(plan, options=options, note=note)
 
     @cached_property
+    def _solver(self) -> Solver:
+        return self._usual()
+
+    @cached_property
     def _sizes(self) -> Sizes:
         return infer_sizes(self._task, self._task.x0, np.abs(self._task.bounds.clip(self._task.x0)))
 
     @property
     def _may_rescale(self) -> bool:
         """Not with an option that is in the user's units, and would mean something else in ours."""
-        return self._usual().options_with_units.isdisjoint(str(name).lower() for name in self._options)
+        return self._solver.options_with_units.isdisjoint(str(name).lower() for name in self._options)
 
     def _has_been_feasible(self) -> bool:
         return any(each.verdict.is_feasible for each in self._tried)
@@ -187,7 +191,7 @@ class Attempts:
 
     def _limits(self) -> dict[str, Any]:
         """The user's options that end a long run."""
-        known = self._usual().limit_options if self._options else frozenset()
+        known = self._solver.limit_options if self._options else frozenset()
         return {name: value for name, value in self._options.items() if name.lower() in known and value is not None}
 
     def _iterations_left(self) -> float:

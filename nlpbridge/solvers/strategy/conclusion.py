@@ -51,7 +51,7 @@ def conclude(monitor: Monitor, tried: Sequence[Tried], is_cut_short: bool) -> Ou
         solver=chosen.solver,
         violation=verdict.violation,
         optimality=verdict.optimality,
-        raw=tried[0].claim.raw if chosen.claim.raw is None else chosen.claim.raw,
+        raw=next((each.claim.raw for each in (chosen, *tried) if each.claim.raw is not None), None),
         doubt=verdict.doubt,
         magnitudes=verdict.magnitudes,
         units=chosen.units,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,6 @@ def solve(name: str | None, task: Task) -> Outcome:
     if task.settings.hessian == "gauss-newton" and task.residuals is None:
         raise SolverError("hessian='gauss-newton' needs residuals, which only a LeastSquares problem has.")
 
-    @cache
     def usual() -> Solver:
         solver = _fit_for(task, choose_solver(name, task))
         solver.check(task)

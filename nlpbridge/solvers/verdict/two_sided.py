@@ -34,10 +34,8 @@ class TwoSided:
     def allowed_violations(self, here: Conditions) -> Vector:
         """For each row."""
         point, terms, tolerance = here.point, here.terms[here.n :], self.tolerances.feasibility
-        allowed = np.minimum(
-            tolerance * terms, ABSOLUTE * tolerance * self.units.rows + ROW_ROUNDING * here.own_terms[here.n :]
-        )
-        allowed += ROW_ROUNDING * here.equations.unseen_terms[here.n :]
+        relative = tolerance * terms + ROW_ROUNDING * here.equations.unseen_terms[here.n :]
+        allowed = np.minimum(relative, ABSOLUTE * tolerance * self.units.rows + ROW_ROUNDING * here.own_terms[here.n :])
         # Data may hold 1e-16 where zero is meant. That shows only in a row whose variables are all zero.
         is_empty = here.own_terms[here.n :] == np.abs(point.constraints)
         if np.any(is_empty & (here.violations[here.n :] > allowed)):
@@ -68,15 +66,17 @@ class TwoSided:
         relative = strengths * gaps <= NEGLIGIBLE * tolerance * here.largest_effect
         absolute = strengths * gaps <= tolerance * units.objective + ROW_ROUNDING * abs(here.point.fun)
         relative |= gaps <= tolerance * here.magnitudes
+        relative[n:] |= (gaps <= ROW_ROUNDING * here.equations.unseen_terms)[n:]
 
         forces, terms, stiffness = (
             np.maximum(strengths, here.residuals)[:n],
             here.terms[:n],
             np.nan_to_num(here.stiffness, posinf=0.0),
         )
-        is_rounding = forces <= GRADIENT_ROUNDING * (here.own_terms[:n] + here.equations.unseen_terms[:n])
+        is_rounding = forces <= GRADIENT_ROUNDING * here.own_terms[:n]
+        is_unseen = forces <= GRADIENT_ROUNDING * here.equations.unseen_terms[:n]
         is_dwarfed = forces * np.abs(here.point.x).max() < NEGLIGIBLE * tolerance * here.largest_effect
-        relative[:n] |= is_rounding | is_dwarfed | (forces <= tolerance * terms)
+        relative[:n] |= is_unseen | is_dwarfed | (forces <= tolerance * terms)
         is_small = forces * units.variables <= ABSOLUTE * tolerance * units.objective
         absolute[:n] |= is_rounding | is_small | (forces**2 <= 0.1 * gain * stiffness)
         return ~(is_reached | (relative & absolute))

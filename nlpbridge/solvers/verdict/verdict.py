@@ -78,7 +78,11 @@ class Trial:
                 found = self._after_newton_steps(newton, multipliers)
                 doubt = "the minimum is flat or degenerate" if newton.record.words[loops.IS_FLAT] else NOT_CONVERGED
                 is_exact = len(found) > 1 and found[0].conditions.error <= 1 and doubt == NOT_CONVERGED
-                if is_exact and self._test.is_feasible(found[0].conditions):
+                if (
+                    is_exact
+                    and self._test.is_feasible(found[0].conditions)
+                    and not self._test.unexplained(found[0].conditions).any()
+                ):
                     return self._unless_refuted(found[0], Status.SOLVED, None)
             else:
                 found = [self._without_newton_steps(multipliers)]

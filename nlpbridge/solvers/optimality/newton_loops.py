@@ -192,7 +192,9 @@ def _right_side_of(s: Steps, k: int) -> float:
     e, side = s.kkt.e, s.sides[k]
     if side == 0.0 and e.violations[k] > EXACT * ROW_ROUNDING * (e.terms[k] + e.unseen_terms[k]) * float(k >= e.n):
         return 1.0 if e.values[k] > e.upper[k] else -1.0
-    pulls = -side * e.forces[k] > (EXACT * GRADIENT_ROUNDING * e.terms[k] if k < e.n else 0.0)
+    pulls = -side * e.forces[k] > (
+        EXACT * GRADIENT_ROUNDING * e.terms[k] if k < e.n and not _is_singular(s, k) else 0.0
+    )
     return 0.0 if pulls and e.lower[k] < e.upper[k] else side
 
 
@@ -213,7 +215,7 @@ def _correct_sides(s: Steps) -> int:
     has_moved = 0
     for k in range(s.kkt.e.size):
         side = _right_side_of(s, k)
-        if side != s.sides[k] and s.singular[k] == s.singular[k]:
+        if side != s.sides[k] and _is_singular(s, k):
             s.kkt.e.values[k], has_moved = s.singular[k] - s.sides[k] * _first_distance(s, k), 1
         s.sides[k] = side
         has_moved |= _hold(s, k)
@@ -248,9 +250,7 @@ def _step(s: Steps) -> int:
             e.forces[k] += length * step[k]
         else:
             longest, largest = max(longest, abs(step[k])), max(largest, abs(e.values[k]))
-            e.values[k] = (
-                e.values[k] + length * step[k] if s.singular[k] != s.singular[k] else _in_logarithm(s, k, length)
-            )
+            e.values[k] = e.values[k] + length * step[k] if not _is_singular(s, k) else _in_logarithm(s, k, length)
             if not e.lower[k] <= e.values[k] <= e.upper[k]:
                 s.sides[k] = 1.0 if e.values[k] > e.upper[k] else -1.0
         _hold(s, k)
@@ -363,11 +363,15 @@ def _finish(s: Steps, is_at_best: int) -> int:
 # Singular bounds.
 
 
+def _is_singular(s: Steps, k: int) -> int:
+    return s.singular[k] == s.singular[k]
+
+
 def _move_singular_bounds(s: Steps) -> int:
     """Returns whether any more have been found."""
     e, count = s.kkt.e, 0
     for k in range(e.n):
-        is_new = s.singular[k] != s.singular[k] and not abs(e.forces[k]) + e.stiffness[k] < math.inf
+        is_new = not _is_singular(s, k) and not abs(e.forces[k]) + e.stiffness[k] < math.inf
         if is_new and e.lower[k] < e.upper[k] and (e.values[k] == e.lower[k] or e.values[k] == e.upper[k]):
             s.singular[k], s.radius[k], count = e.values[k], FIRST_RADIUS, count + 1
             hair = max(HAIR * _first_distance(s, k), 4.0 * EPSILON * abs(e.values[k]))

@@ -154,22 +154,21 @@ class Attempts:
             yield from self._onward(plan, self._tried[-1])
 
     def _other_ways(self, plan: Plan, claim: Claim) -> Iterator[Plan]:
-        """Another method, and then the solver's own remedies."""
+        """The solver's own remedy for this failure, and then another method."""
         task = self._task
+        for note, options in plan.solver.remedies(claim):
+            if not any(str(name).lower() in options for name in self._options):
+                yield replace(plan, options=options, note=note)
         if self._may_switch and not self._options:
-            names = ["SLSQP"] * (task.evaluator.n + task.evaluator.m <= LARGEST_FOR_SLSQP) + [
-                "ipopt",
-                "uno",
-                "L-BFGS-B",
-            ]
-            others = (SOLVERS[name] for name in names if name != plan.solver.name)
+            is_small = task.evaluator.n + task.evaluator.m <= LARGEST_FOR_SLSQP
+            others = (
+                SOLVERS[name]
+                for name in ["SLSQP"] * is_small + ["ipopt", "uno", "L-BFGS-B"]
+                if name != plan.solver.name
+            )
             if other := next((each for each in others if not (each.why_unfit(task) or each.why_missing())), None):
                 units = plan.units and inferred_units(task, self._sizes, other.name)
                 yield replace(plan, solver=other, units=units, note="with another method")
-        for note, options in plan.solver.remedies(claim):
-            is_infeasible = any(each.verdict.status is Status.INFEASIBLE for each in self._tried)
-            if not (is_infeasible or any(str(name).lower() in options for name in self._options)):
-                yield replace(plan, options=options, note=note)
 
     @cached_property
     def _solver(self) -> Solver:

@@ -1,6 +1,7 @@
 """Routines do the same compiled as in Python."""
 
 import importlib.util
+import math
 import random
 import textwrap
 from typing import NamedTuple
@@ -46,6 +47,18 @@ def test_a_routine_does_the_same_compiled_as_in_python():
     assert routines.run(tabulate, compiled, 30, work=10**9) == tabulate(plain, 30) == LIMIT
     for ours, theirs in zip(compiled, plain, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def logarithms_and_powers(values: Floats, count: int) -> None:
+    for k in range(count):
+        values[k] = math.log(values[k]) + math.pow(values[k], 2.3)
+
+
+def test_logarithms_and_powers():
+    values = np.geomspace(1e-100, 1e100, 41)
+    expected = np.log(values) + values**2.3
+    routines.run(logarithms_and_powers, values, values.size, work=10**9)
+    np.testing.assert_allclose(values, expected, rtol=1e-14)
 
 
 HEADER = """

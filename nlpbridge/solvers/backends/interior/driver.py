@@ -13,6 +13,7 @@ from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.entry import NAME, checked_options
 from nlpbridge.solvers.backends.interior.workspace import DEFAULT_TOLERANCE, InteriorWorkspace, without_gil
 from nlpbridge.solvers.monitor.monitor import Halt, Monitor
+from nlpbridge.solvers.task.settings import NEVER_REACHED
 from nlpbridge.solvers.task.types import Claim, Status, Tolerances
 
 LONGEST_WAIT = 0.005  # seconds without a return to Python, which keeps Ctrl-C prompt
@@ -47,8 +48,8 @@ def _solve(workspace: InteriorWorkspace, monitor: Monitor) -> Claim:
     task, s = monitor.task, workspace.state
     settings, options = task.settings, checked_options(task.settings.options)
     tolerance = options.get("tol", DEFAULT_TOLERANCE if settings.tol is None else float(settings.tol))
-    limit = options.get("max_iter", settings.max_iter)
-    is_budgeted = "max_iter" not in options and (limit is None or limit > at.BUDGET)
+    limit = int(options.get("max_iter", NEVER_REACHED if settings.max_iter is None else settings.max_iter))
+    is_budgeted = "max_iter" not in options and limit > at.BUDGET
     s.words[at.MAX_ITER] = at.BUDGET if is_budgeted else limit
     s.numbers[at.TOLERANCE], s.numbers[at.FIRST_BARRIER] = tolerance, options.get("mu_init", 0.0)
     workspace.load(task)
@@ -63,19 +64,18 @@ def _solve(workspace: InteriorWorkspace, monitor: Monitor) -> Claim:
             status, message = OVER_BUDGET if is_budgeted and code == at.OUT_OF_ITERATIONS else ENDINGS[code]
         except Halt as halt:
             status, message = halt.status, halt.message
-    words = s.words.tolist()
-    for name, calls, seconds in zip(FUNCTIONS, words[at.CALLS :], s.numbers[at.SECONDS :].tolist(), strict=False):
+    words, numbers = s.words.tolist(), s.numbers.tolist()
+    for code, name in enumerate(FUNCTIONS):
         timing = monitor.timings[name]
-        timing.calls, timing.seconds = timing.calls + calls, timing.seconds + seconds
+        timing.calls += words[at.CALLS + code]
+        timing.seconds += numbers[at.SECONDS + code]
     monitor.take_halt()
     if status is Status.EVALUATION_ERROR:
         message = monitor.not_finite(FUNCTIONS[words[at.CULPRIT]])
     x, multipliers, bound_multipliers = s.found
     raw = {
         "x": x.copy(),
-        "multipliers": multipliers.copy(),
-        "bound_multipliers": bound_multipliers.copy(),
-        "error": s.numbers.item(at.ERROR),
+        "error": numbers[at.ERROR],
         "factorisations": words[at.FACTORISATIONS],
         "searches": s.newton.counts.item(sequence.SEARCHES),
     }
@@ -121,5 +121,5 @@ def _hand_over_iterates(workspace: InteriorWorkspace, monitor: Monitor) -> None:
     logged, waiting = words.item(at.LOGGED), words.item(at.WAITING)
     if waiting:
         words[at.WAITING] = 0
-        figures = workspace.log.take(range(logged - waiting, logged), 0, mode="wrap").tolist()
+        figures = [workspace.log[k % at.LOG_ROWS].tolist() for k in range(logged - waiting, logged)]
         monitor.record_log(workspace.iterates[:waiting].copy(), figures)

@@ -47,9 +47,4 @@ def checked_options(given: Mapping[str, Any] | None) -> dict[str, float]:
 
 
 def restore_report(report: dict[str, Any], units: Units, bounds: Bounds) -> dict[str, Any]:
-    factors = {
-        "x": units.variables,
-        "multipliers": units.objective / units.rows,
-        "bound_multipliers": units.objective / units.variables,
-    }
-    return report | {name: report[name] * factor for name, factor in factors.items()}
+    return report | {"x": report["x"] * units.variables}

@@ -11,7 +11,7 @@ from nlpbridge.solvers.backends.interior.state import PrimalDual, SolveState
 
 LARGEST_SLOPE = 100.0  # a function that is steeper at the start is scaled down to this
 LEAST_SCALE = 1e-8
-COLD_BARRIER, LEAST_WARM_BARRIER = 0.1, 1e-6
+COLD_BARRIER, LEAST_WARM_BARRIER, BARRIER_PER_ERROR = 0.1, 1e-6, 0.01
 RELAXATION, MOST_RELAXATION = 1e-10, 1e-4  # of a row's limits, so that rows with no interior get one
 
 
@@ -26,7 +26,8 @@ def upper_limit(s: SolveState, entry: int) -> float:
 
 def place_inside(s: SolveState, point: PrimalDual, error: float) -> int:
     """Choose the barrier for a start with this error, and move the variables off their bounds."""
-    s.numbers[at.BARRIER] = s.numbers[at.FIRST_BARRIER] or min(max(error, LEAST_WARM_BARRIER), COLD_BARRIER)
+    barrier = min(max(BARRIER_PER_ERROR * error, LEAST_WARM_BARRIER), COLD_BARRIER)
+    s.numbers[at.BARRIER] = s.numbers[at.FIRST_BARRIER] or barrier
     s.words[at.IS_ACTIVE_SET] = s.words[at.SIDES] = s.words[at.HAS_FIXED] = s.words[at.KEEPS_FACTORS] = 0
     for k in range(s.n):
         _place(s, k, point.x[k], lower_limit(s, k), upper_limit(s, k))

@@ -36,7 +36,7 @@ def use_typical_pivots(s: SolveState) -> int:
 
 
 def _make_up_values(s: SolveState) -> None:
-    """Each variable with a bound is held there, so that no pivot relies on it."""
+    """Each variable with a bound is held there, so that no pivot relies on it. No inequality is active."""
     newton, diagonal, seed = s.newton, s.newton.hessian_count + s.newton.jacobian_count, 1
     for k in range(diagonal):
         row, column, seed = newton.rows[k], newton.columns[k], seed * 48271 % 2147483647
@@ -46,4 +46,4 @@ def _make_up_values(s: SolveState) -> None:
     for k in range(s.n):
         newton.values[diagonal + k] = 1.0 if newton.boundedness[k] == BOUNDED else NEARLY_ZERO
     for k in range(s.n, s.n + s.m):
-        newton.values[diagonal + k] = -NEARLY_ZERO
+        newton.values[diagonal + k] = -NEARLY_ZERO if newton.is_equality[k - s.n] else -1.0

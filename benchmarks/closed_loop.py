@@ -1,6 +1,6 @@
-"""Closed-loop MPC against CasADi with IPOPT and with Fatrop: python -m benchmarks.closed_loop [PLANT ...]
+"""Closed-loop MPC against CasADi with IPOPT and with compiled Fatrop: python -m benchmarks.closed_loop [PLANT ...]
 
-Each controller is warm-started from its shifted plan, and both IPOPTs get shifted multipliers too.
+Each controller is warm-started from its shifted plan, and all but Fatrop get shifted multipliers too.
 """
 
 from __future__ import annotations
@@ -15,13 +15,12 @@ import torch
 
 import nlpbridge as nb
 from benchmarks import report
+from benchmarks.compiled_fatrop import compiled_fatrop
 from benchmarks.measure import Scoreboard, chosen
 from benchmarks.plants import CASADI, PLANTS, TORCH, Plant
 from benchmarks.workloads import as_float64, warm_up
 
-LEAST_STEP_SPEEDUP = 2.0
-# The first solution may take this many seconds, or this multiple of CasADi's time with IPOPT.
-FIRST_SECONDS_ALWAYS_FINE, MOST_FIRST_RATIO = 1.0, 4.0
+LEAST_STEP_SPEEDUP = 1.5
 
 Controller = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (the state, the references ahead) -> the control
 
@@ -53,7 +52,7 @@ def ours(plant: Plant) -> Controller:
 
     def control(now: np.ndarray, goal: np.ndarray) -> np.ndarray:
         nonlocal start
-        result = problem.solve(params={"now": now, "goal": goal}, warm_start=start, recheck=False)
+        result = problem.solve(params={"now": now, "goal": goal}, warm_start=start)
         assert result.success, result.message
         start = result.shifted("x", "u", "motion")
         return result.x["u"][0].numpy()
@@ -61,8 +60,7 @@ def ours(plant: Plant) -> Controller:
     return control
 
 
-def theirs(plant: Plant, solver: str) -> Controller:
-    """Variables and rows are ordered stage by stage, as Fatrop needs."""
+def with_ipopt(plant: Plant) -> Controller:
     n, nx, nu = plant.horizon, len(plant.state), len(plant.control)
     xs, us = [ca.SX.sym("x", nx) for _ in range(n + 1)], [ca.SX.sym("u", nu) for _ in range(n)]
     now, goal = ca.SX.sym("now", nx), ca.SX.sym("goal", len(plant.reference(0)), n)
@@ -74,15 +72,10 @@ def theirs(plant: Plant, solver: str) -> Controller:
         "g": ca.vertcat(gaps[0], xs[0] - now, *gaps[1:]),
         "p": ca.veccat(now, goal),
     }
-    if solver == "ipopt":
-        pushes = ("bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push")
-        options = {
-            "ipopt": {"sb": "yes", "warm_start_init_point": "yes"} | {f"warm_start_{push}": 1e-9 for push in pushes}
-        }
-    else:
-        options = {"structure_detection": "auto", "equality": [True] * (nx * (n + 1)), "fatrop": {}}
-    options[solver] |= {"print_level": 0, "mu_init": 1e-6}
-    solve = ca.nlpsol("peer", solver, nlp, options | {"print_time": False})
+    pushes = ("bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push")
+    options = {"sb": "yes", "print_level": 0, "mu_init": 1e-6, "warm_start_init_point": "yes"}
+    options |= {f"warm_start_{push}": 1e-9 for push in pushes}
+    solve = ca.nlpsol("peer", "ipopt", nlp, {"ipopt": options, "print_time": False})
     lower, upper = (
         ca.DM(([sign * np.inf] * nx + side) * n + [sign * np.inf] * nx)
         for sign, side in zip((-1, 1), plant.limits, strict=True)
@@ -115,13 +108,12 @@ def measure(name: str, board: Scoreboard) -> report.MpcRow:
     print(f"{name}, in closed loop", flush=True)
     plant = PLANTS[name]()
     own = drive(plant, lambda: ours(plant))
-    ipopt, fatrop = drive(plant, lambda: theirs(plant, "ipopt")), drive(plant, lambda: theirs(plant, "fatrop"))
+    ipopt, fatrop = drive(plant, lambda: with_ipopt(plant)), drive(plant, lambda: compiled_fatrop(plant))
     for label, peer in (("IPOPT", ipopt), ("Fatrop", fatrop)):
         difference = np.max(np.abs(own.end - peer.end) / (1 + np.abs(peer.end)))
         board.at_most(f"{name}, difference from the final state with {label}", difference, 1e-3, "")
-    board.at_least(f"{name}, speed of a step against CasADi with IPOPT", ipopt.step / own.step, LEAST_STEP_SPEEDUP)
-    most = max(FIRST_SECONDS_ALWAYS_FINE, MOST_FIRST_RATIO * ipopt.first)
-    board.at_most(f"{name}, time to the first solution", own.first, most, " s")
+    board.at_least(f"{name}, speed of a step against compiled Fatrop", fatrop.step / own.step, LEAST_STEP_SPEEDUP)
+    board.at_most(f"{name}, time to the first solution", own.first, fatrop.first, " s")
     variables = (plant.horizon + 1) * len(plant.state) + plant.horizon * len(plant.control)
     return report.MpcRow(name, variables, own.step, ipopt.step, fatrop.step, own.first, ipopt.first, fatrop.first)
 

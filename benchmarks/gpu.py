@@ -40,7 +40,7 @@ def neural_mpc(width: int, device: str, horizon: int = 50) -> nb.Problem:
 def against_the_cpu(width: int, board: Scoreboard) -> None:
     problems = [neural_mpc(width, device) for device in ("cuda", "cpu")]
     on_gpu, on_cpu = [problem.solve("ipopt") for problem in problems]
-    turns = [[timed(problem.solve, "ipopt", recheck=False)[0] for problem in problems] for _ in range(3)]
+    turns = [[timed(problem.solve, "ipopt")[0] for problem in problems] for _ in range(3)]
     gpu_seconds, cpu_seconds = np.min(turns, axis=0)
     print(
         f"neural_mpc, {width} wide: {gpu_seconds * 1e3:.0f} ms on the GPU and {cpu_seconds * 1e3:.0f} ms on "

@@ -14,7 +14,7 @@ def against_casadi(case: str, board: Scoreboard) -> None:
     workload = acopf(case)
     problem = as_problem(workload)
     problem.solve("ipopt", max_iter=1)  # compiles
-    seconds, result = timed(problem.solve, "ipopt", recheck=False)
+    seconds, result = timed(problem.solve, "ipopt")
     optimum, their_seconds, stats = Casadi(workload, "SX").solve()
     agrees = result.success and abs(result.fun - optimum) <= 1e-5 * abs(optimum)
     board.record(f"{case}, optimum", f"{result.fun:.6g}, {result.status.name}", f"CasADi's {optimum:.6g}", agrees)

@@ -17,7 +17,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 SECTIONS = ("solves", "mpc", "callbacks", "machine")
-STYLES = {"nlpbridge": ("#0072b2", "o"), "CasADi with IPOPT": ("#e69f00", "s"), "CasADi with Fatrop": ("#009e73", "D")}
+STYLES = {
+    "nlpbridge": ("#0072b2", "o"),
+    "CasADi with IPOPT": ("#e69f00", "s"),
+    "Fatrop on generated C": ("#009e73", "D"),
+}
 
 
 class SolveRow(NamedTuple):
@@ -31,6 +35,7 @@ class SolveRow(NamedTuple):
     casadi_solve: float
     total: float
     casadi_total: float
+    own_solve: float | None  # by our own iteration
 
 
 class MpcRow(NamedTuple):
@@ -103,9 +108,15 @@ def table(header: str, rows: Iterable[Sequence[Any]]) -> str:
 def solves_table(rows: Sequence[SolveRow]) -> str:
     return table(
         "Workload | Variables | Iterations: nlpbridge | CasADi | Solve: nlpbridge | CasADi | Against CasADi "
-        "| With set-up: nlpbridge | CasADi | Against CasADi",
+        "| By our own iteration | With set-up: nlpbridge | CasADi | Against CasADi",
         (
-            (*row[:6], speedup(row.solve, row.casadi_solve), *row[6:], speedup(row.total, row.casadi_total))
+            (
+                *row[:6],
+                speedup(row.solve, row.casadi_solve),
+                speedup(row.own_solve, row.casadi_solve) if row.own_solve else "",
+                *row[6:8],
+                speedup(row.total, row.casadi_total),
+            )
             for row in rows
         ),
     )
@@ -113,8 +124,8 @@ def solves_table(rows: Sequence[SolveRow]) -> str:
 
 def mpc_table(rows: Sequence[MpcRow]) -> str:
     return table(
-        "Plant | Variables | Step: nlpbridge | CasADi with IPOPT | with Fatrop | Against IPOPT | Against Fatrop "
-        "| First solution: nlpbridge | CasADi with IPOPT | with Fatrop",
+        "Plant | Variables | Step: nlpbridge | CasADi with IPOPT | compiled Fatrop | Against IPOPT | Against Fatrop "
+        "| First solution: nlpbridge | CasADi with IPOPT | compiled Fatrop",
         ((*row[:5], speedup(row.step, row.ipopt_step), speedup(row.step, row.fatrop_step), *row[5:]) for row in rows),
     )
 

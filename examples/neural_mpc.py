@@ -74,7 +74,7 @@ def main():
     states, torques, start = [torch.zeros(2, dtype=torch.float64)], [], None
     for _ in range(55):
         # Only the params change, so the Python functions need not even run again.
-        plan = problem.solve(params={"now": states[-1]}, warm_start=start, recheck=False)
+        plan = problem.solve(params={"now": states[-1]}, warm_start=start)
         if not plan.success:
             raise RuntimeError(plan.explain())
         start = plan.shifted("states", "torques", "dynamics")

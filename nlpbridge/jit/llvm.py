@@ -68,10 +68,6 @@ class Code:
         return self._engine.get_function_address(name)
 
 
-def is_cached(assembly: str, passes: str) -> bool:
-    return cache.load(_cache_key(assembly, passes)) is not None
-
-
 def _cache_key(assembly: str, passes: str) -> str:
     processor = _features(), llvm.get_process_triple(), llvm.get_host_cpu_name()
     return cache.key_of(assembly, passes, processor, llvmlite.__version__, _RECIPE)

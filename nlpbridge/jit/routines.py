@@ -14,7 +14,7 @@ import numpy as np
 
 from nlpbridge.jit import interpreted
 from nlpbridge.jit.builder import machine_type
-from nlpbridge.jit.llvm import Code, is_cached
+from nlpbridge.jit.llvm import Code
 from nlpbridge.jit.subset import ARRAY_TYPES, Longs, Routine, is_record, parameters, words_in
 from nlpbridge.jit.translate import symbol, translate
 
@@ -58,11 +58,6 @@ def _interpreted_functions(*routines: Routine) -> dict[Routine, int]:
 def c_address(function: Any) -> int:
     """The address of a ctypes function, for `call_address`."""
     return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
-def are_compiled(*routines: Routine) -> bool:
-    """Whether `c_functions` would find them in this process or in the cache."""
-    return routines in _exported or is_cached(_exported_assembly(*routines), "scalar")
 
 
 @functools.cache

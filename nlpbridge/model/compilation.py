@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from nlpbridge.compiler.pipeline import Recording, compile_assumptions, with_eager
-from nlpbridge.compiler.runtime.engine import Conditions, Engine
+from nlpbridge.compiler.runtime.engine import Engine, GuardTests
 from nlpbridge.compiler.stages.stage import full_rectangle, full_triangle
 from nlpbridge.errors import ModelError
 from nlpbridge.functions.plain_run import PlainFunctions
@@ -42,7 +42,7 @@ class Compilation:
             if found.has_guards and found.value.size
         }
         first_rows = [rows.start + 1 for rows in self.guarded_rows.values()]
-        engine.conditions = Conditions(first_rows, partial(compile_assumptions, recording))
+        engine.conditions = GuardTests(first_rows, partial(compile_assumptions, recording))
         self.branching = [name for name in self.guarded_rows if recording.captured[name].branch]
         is_dense = np.repeat([name in self.branching for name in recording.results], sizes)
         self.dense_rows: Mask = is_dense[1:]

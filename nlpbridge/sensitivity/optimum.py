@@ -22,7 +22,7 @@ BORDERLINE = 1e-11  # a gap or a force, relative to its terms
 class Optimum:
     """A successful solve, after the Newton steps of a certificate. A solve that has one needs next to none.
 
-    They tell the active limits from the others, and make `x` a smooth function of the params, whichever solver found it.
+    They tell the active limits from the others, and make `x` a smooth function of the params, whatever the solver.
     """
 
     def __init__(self, solution: Solution, evaluator: Evaluator | None = None) -> None:

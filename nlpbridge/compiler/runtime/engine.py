@@ -57,7 +57,7 @@ class Callback:
 
 
 @dataclass(frozen=True, slots=True)
-class Conditions:
+class GuardTests:
     """Where the program is true to the user's functions, for workspaces to test without Python."""
 
     guarded_rows: Sequence[int] = ()  # outputs that are NaN where a guard fails; the objective is number 0
@@ -75,7 +75,7 @@ class Engine:
         self.n, self.m = program.n, program.m
         self.lock = threading.RLock()
         self.build_seconds = 0.0
-        self.conditions = Conditions()  # to be set before any workspace is borrowed
+        self.conditions = GuardTests()  # to be set before any workspace is borrowed
         self.program, self.stages, self._native_params = program, [stage for stage, _ in stages], native_params
         self._values = np.zeros(program.n_slots)
         self._values[program.n_stored] = 1.0

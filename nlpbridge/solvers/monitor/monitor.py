@@ -142,14 +142,16 @@ class Monitor:
     def take_halt(self) -> tuple[Status, str] | None:
         """Once the solver has ended: the status and the message if it was halted. Any other exception is raised."""
         error, self.error = self.error, None  # its traceback would keep the evaluator alive
-        if error is None or isinstance(error, Halt):
-            return error and (error.status, error.message)
+        if isinstance(error, Halt):
+            return error.status, error.message
+        if error is None:
+            return None
         raise error
 
     def record(
         self, x: Vector, fun: float, constraints: Vector, violation: float, age: float = 0.0, **columns: float
     ) -> None:
-        """Note the next iterate, `age` seconds old, and keep its arrays. The callback, the clock or a stall raise Halt."""
+        """Note the next iterate, `age` seconds old, and keep its arrays. This is where a solver is halted."""
         self.x, self.fun, self.recorded = x, fun, self.recorded + 1
         if self._course is not None:
             self._course.append((fun, violation))

@@ -6,7 +6,7 @@ import numpy as np
 
 from nlpbridge.jit.direct import direct
 from nlpbridge.nlp import NO_ENTRIES, Bounds, Evaluator, Vector, require_lengths
-from nlpbridge.solvers.optimality.equations import EFFECT, ERROR, FIGURES, FUN, TRUST, Equations, Triplets, measure
+from nlpbridge.solvers.optimality.equations import EFFECT, ERROR, FIGURES, FUN, TRUST, Equations, SparseEntries, measure
 from nlpbridge.solvers.optimality.point import Point
 
 
@@ -19,7 +19,7 @@ def empty_equations(evaluator: Evaluator, with_hessian: bool) -> Equations:
     for rows, columns in patterns:
         require_lengths(rows.size, columns)
         matrices.append(
-            Triplets(rows.size, np.asarray(rows, np.int32), np.asarray(columns, np.int32), np.empty(rows.size))
+            SparseEntries(rows.size, np.asarray(rows, np.int32), np.asarray(columns, np.int32), np.empty(rows.size))
         )
     size = evaluator.n + evaluator.m
     values, gradient, *others = np.zeros((13, size))
@@ -27,7 +27,7 @@ def empty_equations(evaluator: Evaluator, with_hessian: bool) -> Equations:
 
 
 class Conditions:
-    """The conditions at `point`, with these multipliers for the rows. `hessian` has the Lagrangian's entries, if any."""
+    """The conditions at `point`, with these multipliers for the rows. `hessian` is the Lagrangian's, if any."""
 
     def __init__(
         self,

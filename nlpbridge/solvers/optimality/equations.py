@@ -28,7 +28,7 @@ EFFECT = 4  # the most that one variable contributes to the Lagrangian: unlike t
 FIGURES = 5
 
 
-class Triplets(NamedTuple):
+class SparseEntries(NamedTuple):
     entries: int
     rows: Ints
     columns: Ints
@@ -42,8 +42,8 @@ class Equations(NamedTuple):
     size: int
     values: Floats
     gradient: Floats
-    jacobian: Triplets
-    hessian: Triplets  # the Lagrangian's lower triangle
+    jacobian: SparseEntries
+    hessian: SparseEntries  # the Lagrangian's lower triangle
     lower: Floats
     upper: Floats
     least_terms: Floats

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nlpbridge.jit.subset import Flags, Floats, Longs, call_address, record_at
 from nlpbridge.linalg.front import NEGATIVE, SCALED, ZERO
 from nlpbridge.linalg.multifrontal import System
-from nlpbridge.solvers.optimality.equations import Equations, Triplets
+from nlpbridge.solvers.optimality.equations import Equations, SparseEntries
 
 MOST_REFINEMENTS, CONVERGED, SOLVABLE = 8, 1e-13, 1e-5  # the last two are relative residuals
 SCALING_SWEEPS = 2
@@ -20,8 +20,8 @@ LDL, FACTORISE, SUBSTITUTE, WORDS = range(4)  # positions in `Kkt.words`: the ad
 
 class Kkt(NamedTuple):
     e: Equations
-    matrix: Triplets  # H, J, and then `diagonal`
-    scaled: Triplets
+    matrix: SparseEntries  # H, J, and then `diagonal`
+    scaled: SparseEntries
     shifted: Floats  # the entries that are factorised
     unknowns: Flags
     diagonal: Floats
@@ -124,7 +124,7 @@ def solve(s: Kkt) -> int:
     return error <= SOLVABLE * length
 
 
-def multiply(matrix: Triplets, size: int, vector: Floats, out: Floats) -> None:
+def multiply(matrix: SparseEntries, size: int, vector: Floats, out: Floats) -> None:
     """`matrix` is one triangle of a symmetric one. An infinite entry times zero is zero."""
     for k in range(size):
         out[k] = 0.0

@@ -27,7 +27,7 @@ from nlpbridge.linalg.substitution import substitute
 from nlpbridge.nlp import Evaluator, Mask, Vector
 from nlpbridge.solvers.optimality import kkt_loops, newton_loops
 from nlpbridge.solvers.optimality.conditions import Conditions, empty_equations
-from nlpbridge.solvers.optimality.equations import Triplets
+from nlpbridge.solvers.optimality.equations import SparseEntries
 from nlpbridge.solvers.optimality.kkt_loops import PIVOT_THRESHOLD, Kkt
 
 SHIFT = 1e-13
@@ -45,7 +45,7 @@ def native(routine: Routine) -> Callable[..., int]:
 
 
 def unknowns_of(sides: Vector, n: int) -> Mask:
-    """The free variables, and the held rows. `sides` has -1 for each lower limit that is held, and 1 for an upper one."""
+    """The free variables, and the held rows. `sides` is as in `newton_loops.py`."""
     unknowns = sides != 0
     unknowns[:n] ^= True
     return unknowns
@@ -59,7 +59,7 @@ class KktSystem:
         self.n, self.size, diagonal = e.n, e.size, np.arange(e.size)
         rows = np.concatenate([e.hessian.rows, e.jacobian.rows + e.n, diagonal], dtype=np.int32)
         columns = np.concatenate([e.hessian.columns, e.jacobian.columns, diagonal], dtype=np.int32)
-        matrix, scaled = (Triplets(rows.size, rows, columns, np.empty(rows.size)) for _ in range(2))
+        matrix, scaled = (SparseEntries(rows.size, rows, columns, np.empty(rows.size)) for _ in range(2))
         vectors, words = np.zeros((5, e.size)), np.zeros(kkt_loops.WORDS, np.int64)
         self.record = Kkt(e, matrix, scaled, np.empty(rows.size), np.zeros(e.size, bool), *vectors, words)  # type: ignore[call-arg]
         self.unknowns, self.scale, self._is_row = self.record.unknowns, self.record.scale, diagonal >= e.n

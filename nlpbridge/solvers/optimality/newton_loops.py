@@ -290,7 +290,7 @@ def _has_settled(s: Steps) -> int:
     if last >= ERRORS + 2 and errors[last - 1] > 0.0 and errors[last - 2] > 0.0:
         earlier, latest = errors[last - 1] / errors[last - 2], error / errors[last - 1]
         s.words[IS_FLAT] = 0.1 < latest < 0.9 and abs(latest - earlier) < 0.01 * latest
-        if 0.1 < latest:
+        if latest > 0.1:
             s.words[MAY_REUSE] = 0
     if s.words[IS_FLAT]:
         return error < NEARLY_EXACT * ROW_ROUNDING

@@ -1,6 +1,6 @@
 """Typical sizes of the variables, the rows and the objective. They change with the units, as the quantities do.
 
-They are guesses. They give the units of later attempts, and steps for the diagnostics, but no test of a point reads them.
+They are guesses. They give later attempts their units and the diagnostics their steps, but no verdict reads them.
 
 A variable's size is the one given, or else its start. Where that is zero, or too small to affect any function, it is
 the least move that changes some function by that function's own size:

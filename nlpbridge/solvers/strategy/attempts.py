@@ -77,11 +77,10 @@ class Attempts:
             note += ", since our own iteration gave up"
         first = Plan(self._solver, note, units)
         if first.solver.constraints and feasibility.is_overdetermined(task):
-            yield from self._by_way_of_feasibility(first, "there are more equalities than variables")
-            if self._rescaled(first) and not self._has_been_feasible():
-                yield from self._by_way_of_feasibility(
-                    self._rescaled(first), "there are more equalities than variables"
-                )
+            reason = "there are more equalities than variables"
+            yield from self._by_way_of_feasibility(first, reason)
+            if not self._has_been_feasible() and (rescaled := self._rescaled(first)):
+                yield from self._by_way_of_feasibility(rescaled, reason)
             return
         yield first
         if not self._monitor.iterates or np.array_equal(task.bounds.lb, task.bounds.ub):  # no solver could move

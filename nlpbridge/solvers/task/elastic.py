@@ -60,7 +60,7 @@ class _ElasticEvaluator:
         return np.positive(np.insert(self._inner.jacobian(x[: self._own]), self._ends, -1.0), out=out)
 
     def hessian(self, x: Vector, lagrange: Vector, obj_factor: float, out: Vector | None = None) -> Vector:
-        of_rows = self._inner.hessian(x[: self._own], lagrange, 0.0) if self._curved[0].size > self.m else []
+        of_rows = self._inner.hessian(x[: self._own], lagrange, 0.0) if self._curved[0].size > self.m else np.zeros(0)
         return np.concatenate([of_rows, np.full(self.m, obj_factor)], out=out)
 
     def jacobianstructure(self) -> Structure:

@@ -63,7 +63,7 @@ def scipy_options(
     reals: Collection[str],
     counts: Collection[str],
 ) -> dict[str, Any]:
-    """The user's options for a SciPy method, as plain values. Raises SolverError, naming the option, for a wrong one."""
+    """The user's options, as plain values. Raises SolverError, naming the option, for a wrong one."""
     options = {name: plain(value) for name, value in (given or {}).items()}
     for name, value in options.items():
         if name not in known:

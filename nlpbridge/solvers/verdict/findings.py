@@ -45,7 +45,8 @@ class Verdict(NamedTuple):
 def success_message(status: Status, claim: Claim) -> str:
     if status is claim.status:
         return claim.message
-    return f"The point is {'locally' if status is Status.SOLVED else 'nearly'} optimal. The solver reported: {claim.message}"
+    quality = "locally" if status is Status.SOLVED else "nearly"
+    return f"The point is {quality} optimal. The solver reported: {claim.message}"
 
 
 def clean_verdict(newton: Newton, claim: Claim) -> Verdict:

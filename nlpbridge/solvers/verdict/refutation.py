@@ -30,7 +30,7 @@ DIFFERENCE_STEP = 1e-7
 FLAT = 1e-6  # of the largest effect: a variable with less may be on a plateau
 
 
-class Search:
+class Searches:
     """The searches from one point, which the limits in `sides` hold.
 
     A point must be lower by `least_gain`. `is_upward` says that the inertia is known to be that of a minimum.

@@ -27,7 +27,7 @@ from nlpbridge.solvers.verdict import runaways
 from nlpbridge.solvers.verdict.findings import Refutation, Verdict, clean_verdict, success_message, verdict_at
 from nlpbridge.solvers.verdict.kinks import is_lowest_on_a_kink
 from nlpbridge.solvers.verdict.nearby import NEAR, Nearby, near_sides
-from nlpbridge.solvers.verdict.refutation import Search
+from nlpbridge.solvers.verdict.refutation import Searches
 from nlpbridge.solvers.verdict.two_sided import TwoSided, tightest_violation
 from nlpbridge.solvers.verdict.workspace import Borrowed
 
@@ -159,7 +159,7 @@ class Trial:
             gain += claim.tolerances.step * float(np.abs(here.point.gradient) @ np.abs(here.point.x))
         elif doubt == NOT_CONVERGED:  # so the end of a narrow valley may be far off, where the objective is near zero
             gain = min(gain, max(NEAR * abs(here.point.fun), 1e-14 * self._test.units.objective))
-        search = Search(*candidate, self._workspace, self._test, self._check_clock, gain)
+        search = Searches(*candidate, self._workspace, self._test, self._check_clock, gain)
         if refutation := search.run(is_certified=doubt is None):
             return refutation
         if runaways.has_slid_away(self._task, here, self._workspace):

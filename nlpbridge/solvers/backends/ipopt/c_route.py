@@ -123,7 +123,7 @@ class Buffers(dict[tuple[int, int], Vector]):
         return view
 
 
-class _Run:
+class _IpoptRun:
     """Python's side of one call of IPOPT."""
 
     def __init__(self, workspace: Workspace, request: Request, callbacks: Callbacks) -> None:
@@ -211,7 +211,7 @@ class _Run:
 
 
 @CFUNCTYPE(c_int64, py_object, c_int64, c_int64, c_int64, c_int64)
-def _answer(run: _Run, code: int, a: int, b: int, c: int) -> int:
+def _answer(run: _IpoptRun, code: int, a: int, b: int, c: int) -> int:
     try:
         return run.answer(code, a, b, c)
     except BaseException as error:  # ctypes would print it, and return whatever is in the register
@@ -232,7 +232,7 @@ def run(library: ctypes.PyDLL, request: Request, callbacks: Callbacks) -> int:
         key = counts, request.options, [a.tobytes() for a in (bounds.lb, bounds.ub, bounds.cl, bounds.cu)]
     problem = workspace.take_problem(key) or _create(library, request, *counts)
     may_be_native = callbacks.has_jacobian == bool(sizes[1])
-    this = _Run(workspace, request, callbacks)
+    this = _IpoptRun(workspace, request, callbacks)
     try:
         with task.evaluator.native(counts[1] > 0) if may_be_native else nullcontext() as functions:
             this.begin(functions)

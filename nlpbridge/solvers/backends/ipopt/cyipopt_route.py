@@ -75,7 +75,7 @@ def run(request: Request, callbacks: Callbacks) -> int:
     return int(found["status"])
 
 
-class Probe:
+class TrivialCyipoptProblem:
     """A trivial problem to try options on, once it has been solved with these."""
 
     def __init__(self, options: dict[str, Value]) -> None:

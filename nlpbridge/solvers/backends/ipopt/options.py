@@ -62,7 +62,7 @@ def _forms(value: object) -> list[Value]:
     return [float(value)]
 
 
-class _Probe:
+class _TrivialProblem:
     """A trivial problem to try options on. IPOPT prints its refusals until a solve has put `print_level` into force."""
 
     def __init__(self, library: ctypes.PyDLL, options: dict[str, Value]) -> None:
@@ -84,10 +84,10 @@ class _Probe:
 def _solved_problem(**options: Value) -> Any:
     library = ipopt_library.load()
     if library is not None:
-        return _Probe(library, QUIET | options)
+        return _TrivialProblem(library, QUIET | options)
     from nlpbridge.solvers.backends.ipopt import cyipopt_route
 
-    return cyipopt_route.Probe(QUIET | options)
+    return cyipopt_route.TrivialCyipoptProblem(QUIET | options)
 
 
 @functools.cache

@@ -21,14 +21,14 @@ FADING = 0.8  # what each iteration leaves of the floor under a robust loss's cu
 
 def solve_least_squares(method: str, monitor: Monitor) -> Claim:
     """Run "trf", "dogbox" or "lm" on the monitor's task, which has residuals and no constraints."""
-    run = _Run(method, monitor)
+    run = _FitRun(method, monitor)
     try:
         return run.solve()
     finally:
         vars(run).clear()  # SciPy's objects form cycles, which would keep the evaluator alive
 
 
-class _Run:
+class _FitRun:
     """SciPy sees only the variables that their bounds leave free, since it refuses equal bounds."""
 
     def __init__(self, method: str, monitor: Monitor) -> None:

@@ -11,11 +11,13 @@ import numpy as np
 from nlpbridge.nlp import Mask, Vector
 from nlpbridge.solvers.optimality.conditions import Conditions
 from nlpbridge.solvers.optimality.equations import GRADIENT_ROUNDING, ROW_ROUNDING
+from nlpbridge.solvers.optimality.point import probe
 from nlpbridge.solvers.task.types import Task, Tolerances, Units
 
 ABSOLUTE = 10.0  # times each relative tolerance
 NEGLIGIBLE = 0.01  # times the optimality tolerance: the part of the largest effect that may be left to gain
 LARGEST_ROUNDED_ZERO = 1e-12
+LARGE_VIOLATION = 1e-2  # the most that IPOPT ever accepts
 
 
 def tightest_violation(task: Task, tolerances: Tolerances) -> float:
@@ -47,8 +49,25 @@ class TwoSided:
             allowed += is_empty * np.fmin(rounding, LARGEST_ROUNDED_ZERO * self.units.rows)
         return allowed
 
-    def is_feasible(self, here: Conditions) -> bool:
+    def meets_the_rows(self, here: Conditions) -> bool:
         return bool(np.all(here.violations[here.n :] <= self.allowed_violations(here)))
+
+    def is_feasible(self, here: Conditions) -> bool:
+        """Also that no large violation passes for rounding only because its row's terms have grown vastly.
+
+        With variables near 1e17, any equation holds to rounding. The start is read here to deny, and never to excuse.
+        """
+        task, violations = self.task, here.violations[here.n :]
+        is_large = violations > LARGE_VIOLATION * self.units.rows
+        if not self.meets_the_rows(here):
+            return False
+        start = probe(task.evaluator, task.bounds.clip(task.x0)) if is_large.any() else None
+        if start is None:
+            return True
+        terms = Conditions(start, task.bounds, here.multipliers).terms[here.n :] + np.abs(
+            np.clip(here.point.constraints, task.bounds.cl, task.bounds.cu)
+        )
+        return not np.any(is_large & (violations > ABSOLUTE * self.tolerances.feasibility * terms))
 
     def negligible_gain(self, here: Conditions) -> float:
         """A fall of the objective that refutes nothing."""

@@ -175,7 +175,8 @@ class Trial:
         verdict, status = self.as_claimed(claim.status, claim.message), Status.FAILED
         if claim.status is Status.EVALUATION_ERROR:
             return verdict
-        if verdict.is_feasible and runaways.falls_without_limit(self._task, point):
+        here = Conditions(point, self._task.bounds, self._multipliers)
+        if self._test.meets_the_rows(here) and runaways.falls_without_limit(self._task, point):
             status, reason = Status.DIVERGED, "The objective falls without limit; the problem may be unbounded."
         elif not self._has_values:
             status, reason = Status.EVALUATION_ERROR, "The objective or a constraint is not finite at the final point."

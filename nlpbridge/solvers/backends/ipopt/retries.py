@@ -27,13 +27,10 @@ NUMERICAL_FAILURES = (3, -2, -3)  # tiny steps, a failed restoration, no step at
 
 
 def remedies(claim: Claim) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A note and options for each further attempt, the most promising first."""
+    """A note and options for a further attempt. Plain IPOPT has MUMPS, so a default solve must do no worse than that."""
     report = claim.raw or {}
     if report.get("linear_solver") == OURS and report["status"] in NUMERICAL_FAILURES:
         yield "with MUMPS, since the steps broke down on our factorisation", {"linear_solver": "mumps"}
-    yield "with an adaptive barrier parameter", {"mu_strategy": "adaptive"}
-    yield "restoring feasibility sooner", {"expect_infeasible_problem": "yes"}
-    yield "without IPOPT's own scaling", {"nlp_scaling_method": "none"}
 
 
 def restore_report(report: dict[str, Any], units: Units, bounds: Bounds) -> dict[str, Any]:

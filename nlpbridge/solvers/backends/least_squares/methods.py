@@ -11,7 +11,7 @@ from scipy import sparse
 from nlpbridge.nlp import Bounds
 from nlpbridge.solvers.task.residuals import Residuals
 from nlpbridge.solvers.task.settings import NEVER_REACHED, scipy_options
-from nlpbridge.solvers.task.types import Claim, Task, Tolerances, Units
+from nlpbridge.solvers.task.types import Task, Tolerances, Units
 
 METHODS = ("trf", "dogbox", "lm")
 TOLERANCES = ("ftol", "xtol", "gtol")
@@ -98,11 +98,6 @@ def tolerances_for(options: dict[str, Any]) -> Tolerances:
     """The verdict's tolerances, widened to what the method was asked to reach."""
     ftol, xtol, gtol = (max(float(options[name] or 0.0), 0.0) for name in TOLERANCES)
     return Tolerances().at_least(optimality=10 * max(float(np.sqrt(ftol)), gtol), step=10 * xtol)
-
-
-def remedies(claim: Claim) -> list[tuple[str, dict[str, Any]]]:
-    """Notes and options to retry with."""
-    return [("with a trust region that the Jacobian does not shape", {"x_scale": 1.0})]
 
 
 def restore_report(report: Any, units: Units, bounds: Bounds) -> Any:

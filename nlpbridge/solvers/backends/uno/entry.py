@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from nlpbridge.nlp import Bounds
@@ -45,12 +44,6 @@ def solve(preset: str, monitor: Monitor) -> Claim:
     from nlpbridge.solvers.backends.uno.driver import solve_with_uno
 
     return solve_with_uno(preset, monitor)
-
-
-def remedies(claim: Claim) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A note and options for each further attempt."""
-    if claim.raw and claim.raw["options"]["preset"] == "ipopt":
-        yield "without Uno's own scaling", {"use_function_scaling": False}
 
 
 def restore_report(report: dict[str, Any], units: Units, bounds: Bounds) -> dict[str, Any]:

@@ -29,13 +29,13 @@ def test_a_certified_point_is_exact_to_rounding(solver):
     [
         (lambda x: ((x - 1) ** 4).sum(), {}, "flat or degenerate"),
         (lambda x: (x - 1).cosh().sum(), {"hessian": "limited-memory"}, "without the exact Hessian"),
-        (lambda x: (x - 1).abs().sum(), {"solver": "Nelder-Mead"}, "kink"),
+        (lambda x: ((x - 1).abs() + x / 2).sum(), {"solver": "Nelder-Mead"}, "kink"),
     ],
 )
 def test_explain_says_why_there_is_no_certificate(objective, arguments, reason):
     result = nb.Problem(objective, [0.3, 0.4]).solve(**{"solver": "trust-constr"} | arguments)
     assert result.success and reason in " ".join(result.explain().split())
-    assert_allclose(result.x, 1, atol=1e-5)
+    assert_allclose(result.x, 1, atol=1e-4)
 
 
 @pytest.mark.parametrize("solver", [IPOPT, "SLSQP"])

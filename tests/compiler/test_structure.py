@@ -241,8 +241,8 @@ def test_small_linear_algebra_is_native_and_pivots(size):
     assert np.isnan(problem.constraints(np.zeros(problem.n))).all()
 
 
-def test_a_first_order_solve_builds_nothing_of_second_order():
-    problem = nb.Problem(lambda x: (x.sum() - 1) ** 2 + x.square().sum(), random(50))
+def test_a_large_first_order_solve_builds_nothing_of_second_order():
+    problem = nb.Problem(lambda x: (x.sum() - 1) ** 2 + x.square().sum(), random(500))
     assert problem.solve("L-BFGS-B").success
     assert "second_order" not in vars(problem._model.engine)
 

@@ -14,15 +14,20 @@ CREEPING = 1e-8  # of the figure's value
 
 
 def has_stalled(course: Sequence[tuple[float, float]]) -> bool:
-    """`course` has each iterate's objective and violation. Both must keep to a narrow band, and show no trend in it."""
+    """`course` has each iterate's objective and violation. Neither may show a trend.
+
+    Each must also keep to a narrow band, or else cycle, coming back to much the same lowest value.
+    """
     return any(len(course) >= 2 * length and _is_level(course, length, narrow) for length, narrow in WINDOWS)
 
 
 def _is_level(course: Sequence[tuple[float, float]], length: int, narrow: float) -> bool:
     recent = np.array(course[-2 * length :])
     with np.errstate(all="ignore"):
-        earlier, later = np.sort(recent.reshape(2, length, 2), axis=1)[:, length // 2]
+        halves = np.sort(recent.reshape(2, length, 2), axis=1)
+        earlier, later = halves[:, length // 2]
         low, high = np.sort(recent, axis=0)[[length // 2, 3 * length // 2]]
         band, trend, covered = high - low, np.abs(later - earlier), np.ptp([*course[:STALL], low, high], axis=0)
         has_no_trend = (trend <= band / 3) | (trend <= CREEPING * np.minimum(np.abs(low), covered))
-        return bool(np.all(has_no_trend & ((band <= narrow * covered) | (band <= 1e-13 * np.abs(low)))))
+        width = np.minimum(band, 100 * np.ptp(halves[:, 0], axis=0))
+        return bool(np.all(has_no_trend & (width <= np.maximum(narrow * covered, 1e-13 * np.abs(low)))))

@@ -12,7 +12,7 @@ from nlpbridge.solvers.task.types import Task, Units
 # only as far as the solver needs, since that loosens the solver's absolute tolerances.
 GRADIENT = 100.0
 STEEPEST_FOR_IPOPT = 1e8  # it scales such a gradient down itself, and still holds it to an absolute tolerance
-WORTH_RESCALING = 100.0  # sizes that lie closer together than this are not worth another attempt
+WORTH_RESCALING = 1000.0  # sizes that lie closer together than this are not worth another attempt
 
 
 def given_units(task: Task) -> Units | None:

@@ -27,7 +27,7 @@ NO_SCHEDULE, LATEST, STANDARD = range(3)
 
 SPARE, MOST_TARGETS = 2.0, 10**8  # room for the fill of delayed pivots; and the most in all
 REPAID_AFTER = 3  # replays
-LEAST_PIVOT = 1e-3  # times the threshold: how much of a pivot's terms must be left after they cancel
+LEAST_PIVOT = 1e-5  # times the threshold: how much of a pivot's terms must be left after they cancel
 
 
 class Sequence(NamedTuple):
@@ -37,6 +37,7 @@ class Sequence(NamedTuple):
     standard: Schedule  # from `set_standard`; it outlasts a sequence, so its values must not come from one
     scratch: Scratch
     factors: ReplayedFactors
+    threshold: Floats  # one number: the latest
     search: int  # the addresses of `multifrontal.factorise` and `substitution.substitute`
     substitute: int
 
@@ -58,7 +59,7 @@ def allocate(system: System, is_worthwhile: bool, search: int, substitute: int) 
     latest, standard = (empty_schedule(size, entries, places, targets) for _ in range(2))
     factors = ReplayedFactors(np.empty(places + 4), np.empty(size), np.empty(WIDEST_BLOCK * size), np.empty(size))
     counts, scratch = np.zeros(COUNTS, np.int64), empty_scratch(size, entries)
-    return Sequence(system, counts, latest, standard, scratch, factors, search, substitute)
+    return Sequence(system, counts, latest, standard, scratch, factors, np.zeros(1), search, substitute)
 
 
 def set_standard(sequence: Sequence, values: Floats, threshold: float) -> int:
@@ -77,6 +78,9 @@ def factorise(sequence: Sequence, values: Floats, threshold: float) -> int:
     """As `multifrontal.factorise`, with the same tallies."""
     system, counts = sequence.system, sequence.counts
     size, tallies = system.tree.size, system.factors.tallies
+    if threshold > sequence.threshold[0] and counts[SEARCHES] + counts[REPLAYS]:  # the caller wants better pivots
+        counts[IN_USE], counts[UNUSED_SEARCHES] = NO_SCHEDULE, 0
+    sequence.threshold[0] = threshold
     # The first matrix is often unlike the others, and many short sequences would not repay a schedule.
     is_due = counts[SEARCHES] >= 2 and counts[UNUSED_SEARCHES] >= 1 << counts[SETBACKS]
     if counts[IN_USE] == NO_SCHEDULE and is_due and sequence.latest.most_places:

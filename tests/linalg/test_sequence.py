@@ -106,6 +106,12 @@ def test_a_poor_pivot_leads_to_a_fresh_search(diagonal):
     assert_allclose(dense(ldl, values) @ solve(ldl, np.ones(3)), 1)
 
 
+def test_a_higher_threshold_leads_to_a_fresh_search():
+    ldl = replaying()
+    factorise(ldl, np.array([4.0, 1, 5, 1, 1, 6]), threshold=0.1)
+    assert ldl.sequence.counts[[sequence.SEARCHES, sequence.REPLAYS]].tolist() == [3, 1]
+
+
 def test_a_matrix_that_becomes_singular_is_reported():
     ldl = replaying()
     assert factorise(ldl, np.ones(6)) == multifrontal.DONE

@@ -28,7 +28,7 @@ class Optimum:
     def __init__(self, solution: Solution, evaluator: Evaluator | None = None) -> None:
         outcome, self._solution = solution.outcome, solution
         evaluator, x, multipliers = evaluator or solution.evaluator(), outcome.x, outcome.multipliers
-        newton = Newton(evaluator)
+        newton = Newton(evaluator, solution.bounds)
         newton.run(evaluator, solution.bounds, x, multipliers, is_thorough=True)
         best, steps, self._system = newton.best(evaluator), newton.record, newton.system
         self._has_converged = best is not None and best.error <= NEARLY_EXACT and not steps.words[IS_FLAT]

@@ -72,6 +72,25 @@ def test_a_first_order_method_does_not_end_on_a_saddle(solver, size, hessian):
     assert result.success and result.fun < 1e-10 and "saddle" in result.attempts[1].note
 
 
+@pytest.mark.ipopt
+@pytest.mark.parametrize("rate", [1.0, 3e2, 2e3])
+@pytest.mark.parametrize("has_errors_as_variables", [False, True])
+def test_a_rate_does_not_rest_where_its_exponential_has_vanished(rate, has_errors_as_variables):
+    times = torch.linspace(0, 10, 30, dtype=torch.float64)
+
+    def errors(v):
+        return v["amount"] * (-v["rate"] * times).exp() - 2e-6 * (-0.3 * times).exp()
+
+    start, lower = {"amount": 1e-6, "rate": rate}, {"amount": 0, "rate": 0}
+    if has_errors_as_variables:
+        tied = nb.Constraint(lambda v: errors(v) - v["e"], equals=0)
+        problem = nb.Problem(lambda v: squares(v["e"]), start | {"e": np.zeros(30)}, lower=lower, constraints=tied)
+    else:
+        problem = nb.Problem(lambda v: squares(errors(v)), start, lower=lower)
+    result = problem.solve()
+    assert result.success and result.x["rate"] == pytest.approx(0.3)
+
+
 def test_minimize_does_not_return_a_maximum():
     whole = {"type": "eq", "fun": lambda x: x.sum() - 1}
     result = nb.minimize(lambda x: -squares(x), np.full(4, 0.25), bounds=[(0, 1)] * 4, constraints=whole)

@@ -54,7 +54,8 @@ def unknowns_of(sides: Vector, n: int) -> Mask:
 class KktSystem:
     """One pattern, and the factors of its latest values. One thread may use it at a time."""
 
-    def __init__(self, evaluator: Evaluator, with_hessian: bool) -> None:
+    def __init__(self, evaluator: Evaluator, with_hessian: bool, is_equality: Mask | None = None) -> None:
+        """`is_equality` marks the rows that will always be held, if that is known. Only speed depends on it."""
         e = empty_equations(evaluator, with_hessian)
         self.n, self.size, diagonal = e.n, e.size, np.arange(e.size)
         rows = np.concatenate([e.hessian.rows, e.jacobian.rows + e.n, diagonal], dtype=np.int32)
@@ -63,7 +64,8 @@ class KktSystem:
         vectors, words = np.zeros((5, e.size)), np.zeros(kkt_loops.WORDS, np.int64)
         self.record = Kkt(e, matrix, scaled, np.empty(rows.size), np.zeros(e.size, bool), *vectors, words)  # type: ignore[call-arg]
         self.unknowns, self.scale, self._is_row = self.record.unknowns, self.record.scale, diagonal >= e.n
-        self._table, self._ldl = Table(self.record), Ldl(e.size, rows, columns, self._is_row)
+        waits = self._is_row if is_equality is None else np.concatenate([np.zeros(e.n, bool), is_equality])
+        self._table, self._ldl = Table(self.record), Ldl(e.size, rows, columns, waits)
         routines = native_routines()
         words[:] = self._ldl.table.address, routines[multifrontal.factorise], routines[substitute]
 

@@ -26,8 +26,9 @@ MOST_FITS = 8
 class Newton:
     """The memory and the analysis for one problem's steps. `record` holds what came of the latest run."""
 
-    def __init__(self, evaluator: Evaluator) -> None:
-        self._patterns, self.system = _patterns_of(evaluator), KktSystem(evaluator, with_hessian=True)
+    def __init__(self, evaluator: Evaluator, bounds: Bounds) -> None:
+        self._patterns, self._equalities = _patterns_of(evaluator), (bounds.cl == bounds.cu).tobytes()
+        self.system = KktSystem(evaluator, True, bounds.cl == bounds.cu)
         vectors, words = np.zeros((11, self.system.size)), np.zeros(loops.WORDS, np.int64)
         snapshots = Snapshot(*vectors[:4]), Snapshot(*vectors[4:8])
         self.record = Steps(
@@ -37,13 +38,15 @@ class Newton:
         self.factorisations = max(min(int(BUDGET / self.system.work), loops.MOST_STEPS), LEAST_FACTORISATIONS)
 
     @staticmethod
-    def take(workspaces: dict[type, Any], evaluator: Evaluator) -> Newton:
-        """The one that the problem has kept, if it has these very patterns, or else a new one."""
+    def take(workspaces: dict[type, Any], evaluator: Evaluator, bounds: Bounds) -> Newton:
+        """The one that the problem has kept, if it has these very patterns and equalities, or else a new one."""
         kept = workspaces.pop(Newton, None)
-        has_shape = kept is not None and (kept.system.n, kept.system.size) == (evaluator.n, evaluator.n + evaluator.m)
-        return (
-            kept if has_shape and all(map(operator.is_, kept._patterns, _patterns_of(evaluator))) else Newton(evaluator)
+        has_shape = kept is not None and (kept.system.n, kept._equalities) == (
+            evaluator.n,
+            (bounds.cl == bounds.cu).tobytes(),
         )
+        is_alike = has_shape and all(map(operator.is_, kept._patterns, _patterns_of(evaluator)))
+        return kept if is_alike else Newton(evaluator, bounds)
 
     def run(
         self,

@@ -33,7 +33,8 @@ SHIFT = 1e-11  # rounding moves a point along a flat direction by ε / SHIFT of 
 KEPT_TERMS = 1e-3  # of those before a step: an equation whose terms all end at zero has no other measure
 EXACT, NEARLY_EXACT = 0.03, 1e4  # errors, as multiples of what counts as rounding
 SHORT = 1e-4  # of the largest variable: after so short a step, the factors serve again
-CLEAR = 1e-3
+CLEAR = 1e-3  # the most that a relative gap may be of a relative force, or the other way round, for a guess
+FAINT = 1e-12  # an effect, relative to the largest
 MOST_STEPS, FEW_STEPS = 50, 10
 HAIR = 1e-60  # of a singular bound's first distance: as good as none, and its fifth power is still a normal number
 FIRST_RADIUS = 4.0  # the longest step in the logarithm. It doubles while a variable keeps asking for more
@@ -338,14 +339,19 @@ def _finish(s: Steps, is_at_best: int) -> int:
     ):  # a limit that is held but not pressed could be left for free, so the inertia proves too little
         is_pressed = abs(e.forces[k]) > (GRADIENT_ROUNDING * e.terms[k] if k < e.n else 0.0)
         s.words[BEST_IS_UPWARD] &= s.sides[k] == 0.0 or is_pressed or e.lower[k] == e.upper[k]
+    largest, least = 0.0, FAINT * max(e.figures[EFFECT], abs(e.figures[FUN]))
+    for k in range(e.n):
+        largest = max(largest, abs(e.values[k]))
     is_clean = (
         s.words[BEST_IS_UPWARD] and e.figures[ERROR] <= 1.0 and s.numbers[BEST_TRUST] == 1.0 and not s.words[IS_FLAT]
     )
     for k in range(e.size):
-        kkt.scratch[k] = e.stiffness[k]  # zero for a variable that may be on a plateau
+        kkt.scratch[k] = float(e.stiffness[k] * largest * largest > least)  # zero where a variable may be on a plateau
         is_clean &= abs(e.values[k]) <= s.numbers[FARTHEST] if k < e.n else e.violations[k] <= s.numbers[MOST_VIOLATION]
     for at in range(e.jacobian.entries):
-        kkt.scratch[e.jacobian.columns[at]] += abs(e.jacobian.values[at] * s.sides[e.n + e.jacobian.rows[at]])
+        row = e.n + e.jacobian.rows[at]
+        if s.sides[row] != 0.0 and abs(e.jacobian.values[at]) * largest > FAINT * e.terms[row]:
+            kkt.scratch[e.jacobian.columns[at]] = 1.0
     for k in range(e.n):
         is_clean &= s.sides[k] != 0.0 or kkt.scratch[k] > 0.0
     s.words[IS_CLEAN], s.numbers[VIOLATION], s.numbers[OPTIMALITY] = is_clean, 0.0, 0.0

@@ -9,7 +9,7 @@ import numpy as np
 
 from nlpbridge.errors import HessianUnavailableError, SolverError, suggestion, warn
 from nlpbridge.solvers.backends.ipopt import library as ipopt_library
-from nlpbridge.solvers.backends.least_squares.methods import defeats_lsmr
+from nlpbridge.solvers.backends.least_squares.methods import defeats_lsmr, wastes_an_svd
 from nlpbridge.solvers.backends.scipy.methods import BY_NAME
 from nlpbridge.solvers.backends.table import SOLVERS, Solver
 from nlpbridge.solvers.monitor.monitor import Monitor
@@ -28,7 +28,7 @@ def solve(name: str | None, task: Task) -> Outcome:
         return solver
 
     monitor = Monitor(task, name or "")
-    is_ours_first = name is None and (task.is_repeated or (_has_no_ipopt() and not _suits_trf(task)))
+    is_ours_first = name is None and (task.is_repeated or _is_quickest_alone(task))
     lead = SOLVERS["nlpbridge"] if is_ours_first and suits_own_solver(task) else None
     try:
         return Attempts(monitor, lead, usual, name is None or task.settings.may_switch_solver).run()
@@ -50,9 +50,11 @@ def suits_own_solver(task: Task) -> bool:
     return True
 
 
-def _has_no_ipopt() -> bool:
-    """One that is there but broken is reported by `choose_solver`."""
-    return SOLVERS["ipopt"].why_missing() is not None and not ipopt_library.search().faults
+def _is_quickest_alone(task: Task) -> bool:
+    """Whether ours should go first even in a single cold solve. A broken IPOPT is left to `choose_solver` to report."""
+    if task.residuals is not None and wastes_an_svd(task):
+        return True
+    return SOLVERS["ipopt"].why_missing() is not None and not ipopt_library.search().faults and not _suits_trf(task)
 
 
 def scipy_arguments(method: str, task: Task) -> dict[str, Any]:

@@ -27,6 +27,7 @@ STIFFENINGS = 10.0 ** np.arange(-7, 4)  # of the scaled Hessian; less than the f
 LENGTHS = 10.0 ** np.arange(-10, 9)  # of a move off a saddle, relative to the point
 INVERSE_ITERATIONS, CORRECTIONS, MOST_PRODUCTS, STEPS_FOR_FEW = 12, 8, 20, 6
 DIFFERENCE_STEP = 1e-7
+REMAINDERS = np.array([0.5, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-11, 0.0])  # of a long way back
 FLAT = 1e-6  # of the largest effect: a variable with less may be on a plateau
 
 
@@ -206,8 +207,15 @@ class Searches:
         is_suspect = self._is_free & ((np.abs(here.forces[:n]) + here.stiffness * reach) * reach <= FLAT * reference)
         if not is_suspect.any():
             return None
-        is_suspect[here.point.columns[self._is_held[here.point.rows] & (here.point.jacobian != 0)]] = False
-        return self.lowest(self._long_moves(is_suspect), "on a plateau") if is_suspect.any() else None
+        point = here.point
+        is_held, is_felt = self._is_held[point.rows], np.abs(point.jacobian) * reach > FLAT * here.terms[n + point.rows]
+        is_suspect[point.columns[is_held & is_felt]] = False
+        points: Iterable[Vector] = self._long_moves(is_suspect)
+        if np.any(is_held & is_suspect[point.columns]):
+            unknowns = self.unknowns & ~np.append(is_suspect, np.zeros(self._is_held.size, bool))
+            self._workspace.system.factorise(here, unknowns, PROJECTING)
+            points = map(self._onto_the_held_rows, points)
+        return self.lowest(points, "on a plateau")
 
     def _long_moves(self, is_suspect: Mask) -> Iterator[Vector]:
         x, forces = self._x, self.here.forces[: self._n]
@@ -216,8 +224,8 @@ class Searches:
         # However small a force is, a long enough move would gain something.
         fair = np.where(forces != 0, 1e3 * self.test.negligible_gain(self.here) / forces, 0.0)
         for move, parts in (
-            (self.test.task.x0 - x, (0.5, 0.9)),
-            (x, (-1.0, -0.99, -0.9, -0.5, 1.0, 10.0)),
+            (self.test.task.x0 - x, 1 - REMAINDERS),
+            (x, (*(REMAINDERS - 1), 1.0, 10.0)),
             (downhill, (0.1, -0.1, 1.0, -1.0, 10.0, -10.0, 100.0, -100.0)),
             (fair, (1.0,)),
         ):

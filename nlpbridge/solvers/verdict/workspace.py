@@ -22,7 +22,7 @@ class Borrowed:
 
     @cached_property
     def newton(self) -> Newton:
-        return Newton.take(self._task.workspaces, self._task.evaluator)
+        return Newton.take(self._task.workspaces, self._task.evaluator, self._task.bounds)
 
     @cached_property
     def system(self) -> KktSystem:

@@ -8,7 +8,6 @@ from nlpbridge.solvers.backends.interior.state import SolveState
 
 VALUES = 1 << at.OBJECTIVE | 1 << at.CONSTRAINTS
 DERIVATIVES = 1 << at.GRADIENT | 1 << at.JACOBIAN
-JOBS_REPORT_GUARDS = 0  # whether a job's result is nonzero exactly where a guard fails, and Python has to evaluate
 TIME_UTC = 1
 
 
@@ -51,7 +50,7 @@ def _evaluate(s: SolveState, function: int, out: Floats, count: int) -> int:
         _copy_scaled(s.at.x, x, words[at.FACTORS], s.n)
     if function == at.HESSIAN:
         _copy_scaled(s.at.weights, floats_at(words[at.WEIGHTS]), words[at.FACTORS + 1], s.m + 1)
-    if call_address(words[at.RUN], words[at.JOBS + function], x, out) and JOBS_REPORT_GUARDS:
+    if call_address(words[at.RUN], words[at.JOBS + function], x, out):  # a guard has failed
         return function
     if words[at.FACTORS]:
         _copy_scaled(out, out, words[at.FACTORS + 2 + function], count)

@@ -21,7 +21,6 @@ import numpy as np
 
 from nlpbridge.errors import SolverError
 from nlpbridge.jit.routines import Table, c_functions
-from nlpbridge.linalg.ldl import native_routines
 from nlpbridge.nlp import FUNCTIONS, Indices, NativeFunctions, Vector
 from nlpbridge.solvers.backends.ipopt import native_callbacks as native
 from nlpbridge.solvers.backends.ipopt import native_ma27
@@ -55,7 +54,7 @@ def _run_ipopt() -> Callable[..., int]:
 @functools.cache
 def _hook(library: ctypes.PyDLL) -> Table:
     ours = [_addresses()[routine] for routine in _MA27]
-    return Table(layout.Hook(ma27_hook(library), *ours, *native_routines().values()))
+    return Table(layout.Hook(ma27_hook(library), *ours))
 
 
 class Workspace:

@@ -39,15 +39,13 @@ FIGURES = 6
 
 
 class Hook(NamedTuple):
-    """Addresses: IPOPT's function that sets the hook, what it is set to, and the factorisation itself."""
+    """Addresses: IPOPT's function that sets the hook, and what it is set to."""
 
     set_functions: int
     analyse: int
     factorise: int
     substitute: int
     set_defaults: int
-    ldl_factorise: int
-    ldl_substitute: int
 
 
 class Session(NamedTuple):

@@ -23,7 +23,7 @@ TOLERANCE = 1e-15
 MOST_EVALUATIONS = 5000
 LARGEST_DENSE_JACOBIAN = 10**8
 QUICK_SVD = 10**9  # multiplications
-FEW_VARIABLES = 30
+FEW_VARIABLES, SPARSE = 30, 0.1
 LSMR_TOLERANCE = 1e-12  # with SciPy's 1e-6, a bundle adjustment that takes four steps is not done in two thousand
 TRIAL_TOLERANCE, TRIAL_ITERATIONS = 1e-8, 1000
 
@@ -58,6 +58,12 @@ def defeats_lsmr(task: Task) -> bool:
     jacobian = jacobian @ sparse.diags_array(1 / np.where(lengths > 0, lengths, np.inf))
     iterations = lsmr(jacobian, values, atol=TRIAL_TOLERANCE, btol=TRIAL_TOLERANCE, maxiter=TRIAL_ITERATIONS)[2]
     return bool(iterations == TRIAL_ITERATIONS)
+
+
+def wastes_an_svd(task: Task) -> bool:
+    """Whether each step would decompose a Jacobian that is mostly zeros, as that of a trajectory's states is."""
+    residuals, n = _residuals(task), task.evaluator.n
+    return n > FEW_VARIABLES and residuals.structure()[0].size <= SPARSE * residuals.count * n and _suits_an_svd(task)
 
 
 def options_for(method: str, task: Task) -> dict[str, Any]:

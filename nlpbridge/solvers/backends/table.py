@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -37,8 +37,8 @@ class Solver:
     check: Callable[[Task], object] = lambda task: None  # refuses wrong options, before anything is evaluated
     restore_report: Callable[[Any, Units, Bounds], Any]  # from the units of a scaled problem with these bounds
     empty_report: Callable[..., Any] = dict  # for a solve that ends before the solver begins
-    # After a failure: a note and options for each further attempt.
-    remedies: Callable[[Claim], Iterable[tuple[str, dict[str, Any]]]] = lambda claim: ()
+    # After a failure: a note and options for another attempt.
+    remedy: Callable[[Task, Claim], tuple[str, dict[str, Any]] | None] = lambda task, claim: None
     options_with_units: frozenset[str] = frozenset()  # in lower case
     limit_options: frozenset[str] = frozenset()  # those that end a long run
     derivatives: bool = True
@@ -138,7 +138,7 @@ SOLVERS = {
             why_missing=why_ipopt_is_missing,
             check=lambda task: checked_options(task.settings.options or {}),
             restore_report=retries.restore_report,
-            remedies=retries.remedies,
+            remedy=retries.remedy,
             checks_its_start=True,
             options_with_units=retries.OPTIONS_WITH_UNITS,
             limit_options=frozenset({"max_iter", "option_file_name"}),

@@ -11,7 +11,7 @@ from nlpbridge.linalg.multifrontal import System
 from nlpbridge.solvers.optimality.equations import Equations, SparseEntries
 
 MOST_REFINEMENTS, CONVERGED, SOLVABLE = 8, 1e-13, 1e-5  # the last two are relative residuals
-SCALING_SWEEPS = 2
+SCALING_SWEEPS = 1
 MOST_CANCELLATION = 1e3
 # The shifts make every pivot order possible. Insisting on large pivots would make a singular matrix's factors dense.
 PIVOT_THRESHOLD = 1e-14
@@ -136,6 +136,16 @@ def multiply(matrix: SparseEntries, size: int, vector: Floats, out: Floats) -> N
             out[column] += entry * vector[row]
 
 
+def _are_modest(s: Kkt, forces: Floats) -> int:
+    """Whether no multiplier's term, in the scaled system, is far above the largest of the objective's."""
+    e, of_objective, of_rows = s.e, 0.0, 0.0
+    for k in range(e.n):
+        of_objective = max(of_objective, abs(e.gradient[k]) * s.scale[k])
+    for k in range(e.n, e.size):
+        of_rows = max(of_rows, abs(forces[k]) / s.scale[k] if s.unknowns[k] else 0.0)
+    return of_rows <= MOST_CANCELLATION * of_objective
+
+
 def find_trust(s: Kkt, forces: Floats, out: Floats, at: int) -> None:
     """Into `out[at]`: how much of the multipliers in `forces` may count among the terms.
 
@@ -143,6 +153,9 @@ def find_trust(s: Kkt, forces: Floats, out: Floats, at: int) -> None:
     compared with the least multipliers that have the same effect.
     """
     n, size, jacobian, given, least = s.e.n, s.e.size, s.e.jacobian, 0.0, 0.0
+    if _are_modest(s, forces):
+        out[at] = 1.0
+        return
     for k in range(size):
         s.scratch[k] = 0.0
         if k >= n and s.unknowns[k]:

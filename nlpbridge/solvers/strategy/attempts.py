@@ -86,6 +86,9 @@ class Attempts:
         if not self._monitor.iterates or np.array_equal(task.bounds.lb, task.bounds.ub):  # no solver could move
             return
         as_given, rescaled = self._tried[0], self._rescaled(first)
+        remedy = first.solver.remedy(task, as_given.claim)
+        if remedy and not any(str(name).lower() in remedy[1] for name in self._options):
+            yield replace(first, note=remedy[0], options=remedy[1])
         if as_given.verdict.refutation is not None or rescaled is None:
             yield from self._onward(first, as_given)
         if rescaled is not None:
@@ -100,9 +103,9 @@ class Attempts:
             yield from self._by_way_of_feasibility(best, "no feasible point had been found")
         elif feasibility.dependent_equalities(task, task.bounds.clip(task.x0), self._sizes.variables).size:
             yield from self._by_way_of_feasibility(best, "the equalities are linearly dependent")
-        for plan in self._other_ways(best, as_given.claim):
-            yield plan
-            yield from self._onward(plan, self._tried[-1])
+        if other := self._another_method(best):
+            yield other
+            yield from self._onward(other, self._tried[-1])
 
     def _onward(self, plan: Plan, last: Tried) -> Iterator[Plan]:
         """Continuations from a point that was refuted, or where the solver stopped short."""
@@ -152,22 +155,14 @@ class Attempts:
             yield (plan := replace(plan, start=x, dropped=dropped, note=note))
             yield from self._onward(plan, self._tried[-1])
 
-    def _other_ways(self, plan: Plan, claim: Claim) -> Iterator[Plan]:
-        """The solver's own remedy for this failure, and then another method."""
+    def _another_method(self, plan: Plan) -> Plan | None:
         task = self._task
-        for note, options in plan.solver.remedies(claim):
-            if not any(str(name).lower() in options for name in self._options):
-                yield replace(plan, options=options, note=note)
-        if self._may_switch and not self._options:
-            is_small = task.evaluator.n + task.evaluator.m <= LARGEST_FOR_SLSQP
-            others = (
-                SOLVERS[name]
-                for name in ["SLSQP"] * is_small + ["ipopt", "uno", "L-BFGS-B"]
-                if name != plan.solver.name
-            )
-            if other := next((each for each in others if not (each.why_unfit(task) or each.why_missing())), None):
+        names = ["SLSQP"] * (task.evaluator.n + task.evaluator.m <= LARGEST_FOR_SLSQP) + ["ipopt", "uno", "L-BFGS-B"]
+        for other in (SOLVERS[name] for name in names if self._may_switch and not self._options):
+            if not (other is plan.solver or other.why_unfit(task) or other.why_missing()):
                 units = plan.units and inferred_units(task, self._sizes, other.name)
-                yield replace(plan, solver=other, units=units, note="with another method")
+                return replace(plan, solver=other, units=units, note="with another method")
+        return None
 
     @cached_property
     def _solver(self) -> Solver:

@@ -210,6 +210,8 @@ class Searches:
         point = here.point
         is_held, is_felt = self._is_held[point.rows], np.abs(point.jacobian) * reach > FLAT * here.terms[n + point.rows]
         is_suspect[point.columns[is_held & is_felt]] = False
+        if not is_suspect.any():
+            return None
         points: Iterable[Vector] = self._long_moves(is_suspect)
         if np.any(is_held & is_suspect[point.columns]):
             unknowns = self.unknowns & ~np.append(is_suspect, np.zeros(self._is_held.size, bool))
@@ -223,6 +225,8 @@ class Searches:
         downhill = np.where(forces < 0, -lengths, lengths)
         # However small a force is, a long enough move would gain something.
         fair = np.where(forces != 0, 1e3 * self.test.negligible_gain(self.here) / forces, 0.0)
+        for remainder in REMAINDERS[1:6]:  # the start may be on the plateau too
+            yield np.where(is_suspect, remainder * self.test.task.x0, x)
         for move, parts in (
             (self.test.task.x0 - x, 1 - REMAINDERS),
             (x, (*(REMAINDERS - 1), 1.0, 10.0)),

@@ -13,6 +13,7 @@ from nlpbridge.solvers.optimality.conditions import Conditions
 from nlpbridge.solvers.optimality.equations import GRADIENT_ROUNDING, ROW_ROUNDING
 from nlpbridge.solvers.optimality.point import probe
 from nlpbridge.solvers.task.types import Task, Tolerances, Units
+from nlpbridge.solvers.verdict.runaways import farthest
 
 ABSOLUTE = 10.0  # times each relative tolerance
 NEGLIGIBLE = 0.01  # times the optimality tolerance: the part of the largest effect that may be left to gain
@@ -33,10 +34,14 @@ class TwoSided:
         self.task, self.tolerances = task, tolerances
         self.units = Units.given(task)
 
+    def _unseen_terms(self, here: Conditions) -> Vector:
+        """The dust of a variable that has run away excuses nothing."""
+        return here.equations.unseen_terms / max(np.abs(here.point.x).max() / farthest(self.task), 1.0)
+
     def allowed_violations(self, here: Conditions) -> Vector:
         """For each row."""
         point, terms, tolerance = here.point, here.terms[here.n :], self.tolerances.feasibility
-        relative = tolerance * terms + ROW_ROUNDING * here.equations.unseen_terms[here.n :]
+        relative = tolerance * terms + ROW_ROUNDING * self._unseen_terms(here)[here.n :]
         allowed = np.minimum(relative, ABSOLUTE * tolerance * self.units.rows + ROW_ROUNDING * here.own_terms[here.n :])
         # Data may hold 1e-16 where zero is meant. That shows only in a row whose variables are all zero.
         is_empty = here.own_terms[here.n :] == np.abs(point.constraints)
@@ -85,7 +90,7 @@ class TwoSided:
         relative = strengths * gaps <= NEGLIGIBLE * tolerance * here.largest_effect
         absolute = strengths * gaps <= tolerance * units.objective + ROW_ROUNDING * abs(here.point.fun)
         relative |= gaps <= tolerance * here.magnitudes
-        relative[n:] |= (gaps <= ROW_ROUNDING * here.equations.unseen_terms)[n:]
+        relative[n:] |= (gaps <= ROW_ROUNDING * self._unseen_terms(here))[n:]
 
         forces, terms, stiffness = (
             np.maximum(strengths, here.residuals)[:n],
@@ -93,7 +98,7 @@ class TwoSided:
             np.nan_to_num(here.stiffness, posinf=0.0),
         )
         is_rounding = forces <= GRADIENT_ROUNDING * here.own_terms[:n]
-        is_unseen = forces <= GRADIENT_ROUNDING * here.equations.unseen_terms[:n]
+        is_unseen = forces <= GRADIENT_ROUNDING * self._unseen_terms(here)[:n]
         is_dwarfed = forces * np.abs(here.point.x).max() < NEGLIGIBLE * tolerance * here.largest_effect
         relative[:n] |= is_unseen | is_dwarfed | (forces <= tolerance * terms)
         is_small = forces * units.variables <= ABSOLUTE * tolerance * units.objective

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from nlpbridge.nlp import Bounds
 from nlpbridge.solvers.backends.ipopt.linear_solver import OURS
-from nlpbridge.solvers.task.types import Claim, Units
+from nlpbridge.solvers.task.types import Claim, Task, Units
 
 OPTIONS_WITH_UNITS = frozenset(
     [
@@ -26,11 +25,15 @@ OPTIONS_WITH_UNITS = frozenset(
 NUMERICAL_FAILURES = (3, -2, -3)  # tiny steps, a failed restoration, no step at all
 
 
-def remedies(claim: Claim) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A note and options for a further attempt. Plain IPOPT has MUMPS, so a default solve must do no worse than that."""
-    report = claim.raw or {}
-    if report.get("linear_solver") == OURS and report["status"] in NUMERICAL_FAILURES:
-        yield "with MUMPS, since the steps broke down on our factorisation", {"linear_solver": "mumps"}
+def remedy(task: Task, claim: Claim) -> tuple[str, dict[str, Any]] | None:
+    """A note and options for another attempt, nearer to plain IPOPT, after its steps have broken down.
+
+    Bounds that leave no interior need relaxing, but only a quadratic problem is sure to have values beyond them.
+    """
+    if claim.raw["linear_solver"] != OURS or claim.raw["status"] not in NUMERICAL_FAILURES:
+        return None
+    relaxed = {"bound_relax_factor": 1e-10} if claim.used_hessian and task.evaluator.is_quadratic() else {}
+    return "with MUMPS, since the steps broke down on our factorisation", {"linear_solver": "mumps"} | relaxed
 
 
 def restore_report(report: dict[str, Any], units: Units, bounds: Bounds) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from nlpbridge.solvers.optimality.equations import Equations, SparseEntries
 MOST_REFINEMENTS, CONVERGED, SOLVABLE = 8, 1e-13, 1e-5  # the last two are relative residuals
 SCALING_SWEEPS = 1
 MOST_CANCELLATION = 1e3
+LEAST_TRUST = 1e-6  # below this, the shift of the diagonal hides how small the least multipliers are
 # The shifts make every pivot order possible. Insisting on large pivots would make a singular matrix's factors dense.
 PIVOT_THRESHOLD = 1e-14
 LDL, FACTORISE, SUBSTITUTE, WORDS = range(4)  # positions in `Kkt.words`: the addresses of a System, and of its routines
@@ -136,16 +137,6 @@ def multiply(matrix: SparseEntries, size: int, vector: Floats, out: Floats) -> N
             out[column] += entry * vector[row]
 
 
-def _are_modest(s: Kkt, forces: Floats) -> int:
-    """Whether no multiplier's term, in the scaled system, is far above the largest of the objective's."""
-    e, of_objective, of_rows = s.e, 0.0, 0.0
-    for k in range(e.n):
-        of_objective = max(of_objective, abs(e.gradient[k]) * s.scale[k])
-    for k in range(e.n, e.size):
-        of_rows = max(of_rows, abs(forces[k]) / s.scale[k] if s.unknowns[k] else 0.0)
-    return of_rows <= MOST_CANCELLATION * of_objective
-
-
 def find_trust(s: Kkt, forces: Floats, out: Floats, at: int) -> None:
     """Into `out[at]`: how much of the multipliers in `forces` may count among the terms.
 
@@ -153,9 +144,6 @@ def find_trust(s: Kkt, forces: Floats, out: Floats, at: int) -> None:
     compared with the least multipliers that have the same effect.
     """
     n, size, jacobian, given, least = s.e.n, s.e.size, s.e.jacobian, 0.0, 0.0
-    if _are_modest(s, forces):
-        out[at] = 1.0
-        return
     for k in range(size):
         s.scratch[k] = 0.0
         if k >= n and s.unknowns[k]:
@@ -168,4 +156,5 @@ def find_trust(s: Kkt, forces: Floats, out: Floats, at: int) -> None:
         call_address(s.words[SUBSTITUTE], s.words[LDL], s.scratch)
         for k in range(n, size):
             least = max(least, abs(s.scratch[k]))
-    out[at] = 1.0 if MOST_CANCELLATION * least >= given else MOST_CANCELLATION * least / given
+    trust = 1.0 if MOST_CANCELLATION * least >= given else MOST_CANCELLATION * least / given
+    out[at] = trust if trust > LEAST_TRUST else 0.0

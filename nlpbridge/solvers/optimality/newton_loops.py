@@ -98,6 +98,8 @@ def advance(s: Steps) -> int:
         status = _factorise_held(s) if s.words[FACTORISATIONS] else NOT_FINITE
         if status != DONE:
             return _finish(s, 0) if status == NOT_FINITE else status
+    if not (s.words[COUNT] or s.words[START_IS_UPWARD]):
+        find_trust(s.kkt, s.start.forces, s.numbers, START_TRUST)
     if not (s.words[COUNT] or changes or s.words[IS_THOROUGH]) and e.figures[ERROR] <= ALREADY_EXACT:
         return _finish(s, _keep_if_best(s))  # only the inertia was missing
     return EVALUATE if _step(s) else _finish(s, 0)
@@ -240,8 +242,6 @@ def _step(s: Steps) -> int:
     for k in range(e.size):
         kkt.right[k] = _shortfall(s, k)
     is_regular = solve(kkt)
-    if s.words[PHASE] == HELD and s.words[COUNT] == 0 and not s.words[START_IS_UPWARD]:
-        find_trust(kkt, s.start.forces, s.numbers, START_TRUST)
     if not is_regular:
         length = _meet_the_first_limit(s)
     longest, largest = 0.0, 0.0

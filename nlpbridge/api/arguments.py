@@ -14,7 +14,7 @@ from nlpbridge.modeling.coercion import unknown_name
 from nlpbridge.solvers import Settings
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class SolveArguments:
     """What `Problem.solve` takes."""
 

@@ -32,7 +32,7 @@ LARGEST_FOR_SLSQP = 500  # variables and rows: it is dense
 ITERATION_OPTIONS = ("max_iter", "maxiter", "max_iterations")  # of IPOPT, SciPy and Uno
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Plan:
     """What one attempt is to do."""
 

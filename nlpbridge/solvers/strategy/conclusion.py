@@ -18,7 +18,7 @@ from nlpbridge.solvers.verdict.verdict import Trial
 NEARLY_FEASIBLE = 1e-3
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Tried:
     """What came of an attempt."""
 

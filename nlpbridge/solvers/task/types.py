@@ -94,7 +94,7 @@ class Units:
         return Units(variables, rows, scales.objective or 1.0)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Task:
     """Minimise the evaluator's objective within the bounds, from `x0`.
 
@@ -145,7 +145,7 @@ class Tolerances:
         return self.at_least(10 * self.feasibility, 10 * self.optimality, self.step)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Claim:
     """Where a solver stopped and what it says of that point, with the multipliers that it has."""
 
@@ -159,7 +159,7 @@ class Claim:
     used_hessian: bool | None = None  # the exact one, as a matrix; None from a method that has no use for it
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Outcome:
     """A claim once it has been judged, with `∇f + Jᵀ multipliers + bound_multipliers = 0` at a solution.
 

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nlpbridge as nb
+from nlpbridge.solvers.optimality.newton import Newton
 from tests.solvers.conftest import IPOPT
 
 F64 = torch.float64
@@ -248,6 +249,8 @@ def test_the_backward_pass_builds_nothing_dense_at_ten_thousand_variables():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert_close(target.grad, support * (upstream - upstream @ support / support.sum()))
-    factors = x.grad_fn.next_functions[0][0].next_functions[0][0].optimum._system._ldl.system.factors
+    factors = (
+        x.grad_fn.next_functions[0][0].next_functions[0][0].passes._task.workspaces[Newton].system._ldl.system.factors
+    )
     assert peak < 2000 * n and factors.eliminated @ factors.rows < 10 * n
     assert n <= largest.size < 10 * n

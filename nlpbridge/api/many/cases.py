@@ -30,7 +30,7 @@ def solve_case(instance: Instance, case: Case) -> Result:
     """Solve one case. An exception gives a failed result, at the last iterate if there was one."""
     kept: list[Result | None] = [None]
     try:
-        return instance.solve(SolveArguments.from_keywords(case, "A case"), kept.append)
+        return instance.solve(replace(SolveArguments.from_keywords(case, "A case"), is_repeated=True), kept.append)
     except Exception as error:
         return failed(instance, case, error, kept[-1])
 

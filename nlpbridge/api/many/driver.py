@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import queue
+import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import (
     FIRST_COMPLETED,
     BrokenExecutor,
@@ -15,15 +17,17 @@ from concurrent.futures import (
     Executor,
     Future,
     ThreadPoolExecutor,
-    as_completed,
     wait,
 )
 from contextlib import closing
 from typing import Any
 
+import torch
+
 from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.instance import Instance
-from nlpbridge.api.many.cases import Case, failed, merged, require_cases, solve_case
+from nlpbridge.api.many.batches import Finished, solve_cases
+from nlpbridge.api.many.cases import Case, failed, merged, require_cases
 from nlpbridge.api.result import Result
 from nlpbridge.errors import ModelError
 from nlpbridge.solvers.strategy.dispatch import choose_solver
@@ -31,8 +35,6 @@ from nlpbridge.solvers.strategy.dispatch import choose_solver
 SECONDS_BETWEEN_REPORTS = 0.2
 CHUNKS_PER_WORKER = 8
 ASSUMED_WORKERS = 32
-
-Finished = Generator[tuple[int, Result], None, None]
 
 
 def solve_many(
@@ -48,7 +50,7 @@ def solve_many(
     verbose = shared.pop("verbose", False)
     listed = [merged(shared, case) for case in require_cases(cases)]
     if executor is None:
-        finished = ((position, solve_case(instance, case)) for position, case in enumerate(listed))
+        finished = solve_cases(instance, listed, torch.get_num_threads())
     elif isinstance(executor, ThreadPoolExecutor):
         finished = _on_threads(instance, listed, executor)
     else:
@@ -82,11 +84,28 @@ def _check_shared(instance: Instance, shared: Case) -> None:
 
 
 def _on_threads(instance: Instance, cases: Sequence[Case], executor: Executor) -> Finished:
-    pending = {executor.submit(solve_case, instance, case): position for position, case in enumerate(cases)}
+    """Each result comes as it is finished, and each chunk's future after its last one."""
+    arrivals, is_over = queue.SimpleQueue[tuple[int, Result] | Future[None]](), threading.Event()
+
+    def solve_chunk(chunk: range) -> None:
+        for offset, result in solve_cases(instance, cases[chunk.start : chunk.stop], threads=1):
+            arrivals.put((chunk[offset], result))
+            if is_over.is_set():
+                return
+
+    pending: set[Future[None]] = set()
     try:
-        for future in as_completed(pending):
-            yield pending[future], future.result()
+        for chunk in _chunks(len(cases), _worker_count(executor)):
+            pending.add(future := executor.submit(solve_chunk, chunk))
+            future.add_done_callback(arrivals.put)
+        while pending:
+            if isinstance(arrival := arrivals.get(), Future):
+                pending.remove(arrival)
+                arrival.result()
+            else:
+                yield arrival
     finally:
+        is_over.set()
         for future in pending:
             future.cancel()
 

@@ -16,7 +16,7 @@ import cloudpickle
 import torch
 
 from nlpbridge.api.instance import Instance
-from nlpbridge.api.many.cases import solve_case
+from nlpbridge.api.many.batches import solve_cases
 from nlpbridge.api.result import Result
 from nlpbridge.errors import ModelError
 from nlpbridge.model.model import Capture
@@ -117,7 +117,8 @@ def solve_on_worker(ticket: str, number: int, shipment: Shipment | None, cases: 
             if shipment is None:
                 return None
             instance = _keep(_opened, ticket, shipment.open())
-    return dumps([_serialisable(solve_case(instance, pickle.loads(case))._solution) for case in cases])
+    results = dict(solve_cases(instance, [pickle.loads(case) for case in cases], threads=1))
+    return dumps([_serialisable(results[position]._solution) for position in range(len(cases))])
 
 
 def _serialisable(solution: Solution) -> Solution:

@@ -1,0 +1,153 @@
+"""Many solves of one problem as one native loop, for `solve_many` and `Layer`. They solve what it leaves one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from nlpbridge.api.arguments import SolveArguments
+from nlpbridge.api.instance import Instance
+from nlpbridge.api.result import Result
+from nlpbridge.api.solve import Solve
+from nlpbridge.model.model import Capture
+from nlpbridge.modeling.definition import Definition
+from nlpbridge.modeling.solution import Solution
+from nlpbridge.nlp import Bounds, Vector
+from nlpbridge.pytorch.torch_internals import outside_inference
+from nlpbridge.solvers import Status, Task
+from nlpbridge.solvers.strategy.batch.answers import Answers
+from nlpbridge.solvers.strategy.batch.driver import allows_loop, can_loop, solve_batch
+from nlpbridge.solvers.strategy.batch.items import Items, PerItem, stacked
+
+ParamsOf = Callable[[int], Sequence[Tensor]]  # an item's params, as `Params.read` gives them
+
+
+def suits_batch(instance: Instance, arguments: SolveArguments) -> bool:
+    """What can be told from the arguments alone. A fit's result needs its residuals, which the loop does not give."""
+    is_plain = arguments.callback is None and instance.definition.fit is None
+    return is_plain and allows_loop(arguments.solver, arguments.settings)
+
+
+class Start(Solve):
+    """Where a solve with these arguments begins, and its limits. Raises as that solve would."""
+
+    def __init__(self, instance: Instance, capture: Capture, arguments: SolveArguments) -> None:
+        definition = instance.definition
+        super().__init__(definition, instance.model, instance.history, (), arguments, lambda result: None)
+        self._rows = definition.rows(capture)
+        self.bounds: Bounds = definition.bounds(capture, arguments.lower, arguments.upper, arguments.limits)
+        self.x0: Vector = self._x0
+        multipliers, bound_multipliers = self._warm_multipliers()
+        self.is_warm = multipliers is not None
+        self.multipliers = np.zeros(0) if multipliers is None else multipliers
+        self.bound_multipliers = np.zeros(0) if bound_multipliers is None else bound_multipliers
+
+
+class Batch:
+    """Items that share their settings, and are all warm or all cold. Making one rechecks the functions.
+
+    `params` are any one item's.
+    """
+
+    def __init__(self, instance: Instance, arguments: SolveArguments, params: Sequence[Tensor]) -> None:
+        self._instance, self._settings, self._params = instance, arguments.settings, params
+        self._is_checked = arguments.recheck or not instance.history.has_solved
+        with outside_inference():
+            self.capture = instance.model.refresh(params) if self._is_checked else instance.model.for_params(params)
+        self.solved: SolvedBatch
+
+    def task(self, start: Start) -> Task:
+        """The flat problem that the loop runs on. Each item replaces its params, start and limits."""
+        capture, definition = self.capture, self._instance.definition
+        return Task(
+            capture.evaluator(self._params),
+            start.x0,
+            start.bounds,
+            self._settings,
+            maximize=definition.maximize,
+            scales=definition.scales(capture),
+            workspaces=self._instance.history.workspaces,
+            needs_autograd=bool(capture.recording.not_compiled),
+        )
+
+    def is_native(self, start: Start) -> bool:
+        return can_loop(self.task(start), sum(leaf.numel() for leaf in self._params))
+
+    def solve(
+        self, total: int, starts: Sequence[Start], params: PerItem, params_of: ParamsOf, threads: int
+    ) -> Iterator[list[int]]:
+        """Set `solved`, and yield its items as they are certified. `starts` has one for each item, or one for all."""
+        items = Items(
+            total,
+            params,
+            lower=stacked([start.bounds.lower for start in starts]),
+            upper=stacked([start.bounds.upper for start in starts]),
+            x0=stacked([start.x0 for start in starts]),
+            is_warm=starts[0].is_warm,
+            multipliers=stacked([start.multipliers for start in starts]),
+            bound_multipliers=stacked([start.bound_multipliers for start in starts]),
+        )
+        definition, task = self._instance.definition, self.task(starts[0])
+        answers = Answers(items, definition.maximize)
+        self.solved, is_first = SolvedBatch(answers, definition, self.capture, params_of), True
+        for dealt_with in solve_batch(task, answers, threads):
+            solved = [item for run in dealt_with for item in run if answers.found.is_solved[item]]
+            if solved and is_first:
+                if not self._agrees_at(solved[0]):
+                    return
+                self.solved.setup_seconds[solved[0]], is_first = self._instance.model.claim_setup_seconds(), False
+            yield solved
+
+    def _agrees_at(self, item: int) -> bool:
+        """Whether the capture gives the values of the functions themselves. If not, an ordinary solve deals with it."""
+        if not self._is_checked:
+            return True
+        with outside_inference():
+            if self.capture.disagreement(self.solved.x[item].copy(), self.solved.params_of(item), False) is not None:
+                return False
+        self._instance.history.has_solved = True
+        return True
+
+
+class SolvedBatch:
+    """The loop's answers, with all that their results need."""
+
+    def __init__(self, answers: Answers, definition: Definition, capture: Capture, params_of: ParamsOf) -> None:
+        self.answers, self.definition, self.capture, self.params_of = answers, definition, capture, params_of
+        self.rows, self.x = definition.rows(capture).layout, answers.found.values[:, : answers.n]
+        self.setup_seconds: dict[int, float] = {}  # for the item that reports the one-time work
+
+    def solution(self, item: int) -> Solution:
+        outcome, layouts = self.answers.outcome(item), (self.definition.variables.layout, self.rows)
+        outcome.timings["setup"].seconds = self.setup_seconds.get(item, 0.0)
+        return Solution(
+            outcome, self.answers.bounds(item), self.params_of(item), *layouts, self.definition, self.capture
+        )
+
+
+def _from_outcome(name: str) -> Any:
+    return cached_property(lambda result: getattr(result._solution.outcome, name))
+
+
+class BatchResult(Result):
+    """A solved item's result. Making all its fields would take longer than solving it, so each waits to be read."""
+
+    success, status = True, Status.SOLVED
+    message, nit, solver = map(_from_outcome, ("message", "nit", "solver"))
+    violation, optimality = map(_from_outcome, ("violation", "optimality"))
+    timings, raw, attempts = map(_from_outcome, ("timings", "raw", "attempts"))
+
+    def __init__(self, batch: SolvedBatch, item: int) -> None:
+        self._batch, self._item, self.fun = batch, item, batch.answers.fun(item)
+
+    @cached_property
+    def _solution(self) -> Solution:  # type: ignore[override]
+        return self._batch.solution(self._item)
+
+    @cached_property
+    def x(self) -> Any:
+        return self._batch.definition.variables.layout.unpack(self._batch.x[self._item])

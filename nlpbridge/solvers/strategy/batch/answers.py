@@ -1,0 +1,95 @@
+"""What the native loop has found for a batch. An item's Outcome is made only when it is asked for."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nlpbridge.nlp import FUNCTIONS, Bounds, Vector
+from nlpbridge.solvers.backends.interior import state as at
+from nlpbridge.solvers.backends.interior.driver import ENDINGS
+from nlpbridge.solvers.backends.interior.entry import NAME
+from nlpbridge.solvers.monitor.monitor import PARTS
+from nlpbridge.solvers.strategy.batch import solve_loop as loop
+from nlpbridge.solvers.strategy.batch.items import Items, vector_of
+from nlpbridge.solvers.strategy.batch.lane import LOG_USED, Lane
+from nlpbridge.solvers.task.types import Attempt, Outcome, Timing
+
+
+class Answers:
+    """Plain arrays, with a row for each item. They keep no native code alive."""
+
+    def __init__(self, items: Items, maximize: bool) -> None:
+        self.items, self.n, self._sign = items, items.x0.size, -1.0 if maximize else 1.0
+        flags, vectors = np.zeros((2, items.total), bool), np.zeros((4, items.total, items.lower.size))
+        claimed = np.zeros((items.total, self.n)), np.zeros((items.total, items.lower.size))
+        self.found = loop.Found(*flags, np.zeros((items.total, loop.FIGURES)), *vectors, *claimed)  # type: ignore[call-arg]
+        self._logs: list[Vector] = [np.zeros(0)] * items.total
+
+    def take_log(self, lane: Lane, done: range) -> None:
+        """Empty the lane's log, which has these items' iterations."""
+        self._logs[done.start : done.stop] = [lane.log[: lane.words[LOG_USED]].copy()] * len(done)
+        lane.words[LOG_USED] = 0
+
+    def bounds(self, item: int) -> Bounds:
+        n, lower, upper = self.n, vector_of(self.items.lower, item), vector_of(self.items.upper, item)
+        return Bounds(lb=lower[:n], ub=upper[:n], cl=lower[n:], cu=upper[n:])
+
+    def fun(self, item: int) -> float:
+        """With the user's sign."""
+        return self._sign * self.found.figures.item(item, loop.FUN) + 0.0
+
+    def functions_at(self, item: int) -> Vector:
+        """The objective that is minimised, and then the constraints."""
+        return np.append(self.found.figures[item, loop.FUN], self.found.values[item, self.n :])
+
+    def outcome(self, item: int) -> Outcome:
+        """Of a solved item, as a solve of it alone would give."""
+        found, n, (status, message) = self.found, self.n, ENDINGS[at.CONVERGED]
+        values, forces, claimed = found.values[item].copy(), found.forces[item].copy(), found.claimed_forces[item]
+        figures = found.figures[item].tolist()
+        nit = int(figures[loop.LOGGED]) - 1
+        return Outcome(
+            x=values[:n],
+            fun=self.fun(item),
+            constraints=values[n:],
+            multipliers=forces[n:],
+            bound_multipliers=forces[:n],
+            status=status,
+            message=message,
+            nit=nit,
+            solver=NAME,
+            violation=figures[loop.VIOLATION],
+            optimality=figures[loop.OPTIMALITY],
+            history=self._history(self._logs[item][int(figures[loop.LOG_START]) :], nit + 1),
+            timings=_timings(figures),
+            raw={
+                "x": found.claimed_x[item].copy(),
+                "multipliers": claimed[n:].copy(),
+                "bound_multipliers": claimed[:n].copy(),
+                "error": figures[loop.ERROR],
+                "factorisations": int(figures[loop.FACTORISATIONS]),
+                "searches": int(figures[loop.SEARCHES]),
+            },
+            attempts=[Attempt(NAME, "as given", status, nit)],
+            magnitudes=np.concatenate([np.abs(values[:n]), found.terms[item, n:]]),
+        )
+
+    def _history(self, log: Vector, iterates: int) -> dict[str, Vector]:
+        columns = log[: iterates * at.LOG_COLUMNS].reshape(iterates, at.LOG_COLUMNS).T.copy()
+        return {
+            "fun": self._sign * columns[at.LOG_FUN] + 0.0,
+            "violation": columns[at.LOG_VIOLATION],
+            "seconds": columns[at.LOG_SECONDS],
+            "dual_infeasibility": columns[at.LOG_DUAL_INFEASIBILITY],
+            "barrier": columns[at.LOG_BARRIER],
+        }
+
+
+def _timings(figures: list[float]) -> dict[str, Timing]:
+    timings, seconds = {part: Timing() for part in PARTS}, figures[loop.SECONDS :]
+    for name, own, calls in zip(FUNCTIONS, seconds, figures[loop.CALLS : loop.SECONDS], strict=True):
+        timings[name] = Timing(own, int(calls))
+    timings["setup"].calls = 1
+    timings["solver"] = Timing(max(figures[loop.ITERATION_SECONDS] - sum(seconds), 0.0), 1)
+    timings["verdict"] = Timing(figures[loop.VERDICT_SECONDS], 1)
+    return timings

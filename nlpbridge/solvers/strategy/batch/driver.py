@@ -1,0 +1,61 @@
+"""Whether the native loop can take a batch, and running it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from nlpbridge.errors import HessianUnavailableError
+from nlpbridge.jit.routines import c_address
+from nlpbridge.solvers.backends.interior import iteration
+from nlpbridge.solvers.backends.interior import state as at
+from nlpbridge.solvers.backends.interior.driver import LONGEST_WAIT, tolerances_for
+from nlpbridge.solvers.backends.interior.entry import NAME
+from nlpbridge.solvers.backends.interior.workspace import DEFAULT_TOLERANCE, addresses
+from nlpbridge.solvers.optimality import newton_loops
+from nlpbridge.solvers.optimality.kkt_system import native
+from nlpbridge.solvers.strategy.batch.answers import Answers
+from nlpbridge.solvers.strategy.batch.crew import Crew
+from nlpbridge.solvers.strategy.batch.lane import Lane
+from nlpbridge.solvers.strategy.batch.solve_loop import Solving, solve_items
+from nlpbridge.solvers.strategy.dispatch import suits_own_solver
+from nlpbridge.solvers.task.settings import Settings
+from nlpbridge.solvers.task.types import Task
+from nlpbridge.solvers.verdict.two_sided import tightest_violation
+
+SHARE_OF_MAX_TIME = 0.05  # that the loop may spend on an item, since one that it leaves is solved from the start again
+
+
+def allows_loop(solver: object, settings: Settings) -> bool:
+    """Whether these arguments ask for no more than a silent run of our own iteration."""
+    is_ours = solver is None or (isinstance(solver, str) and solver.lower() == NAME)
+    return is_ours and settings.hessian in ("auto", "exact") and not (settings.options or settings.verbose)
+
+
+def can_loop(task: Task, param_count: int) -> bool:
+    """Whether the task's functions are native, and can be given other params natively."""
+    if task.scales.are_given or not suits_own_solver(task):
+        return False
+    try:
+        with task.evaluator.native(True) as functions:
+            return functions is not None and bool(functions.params_job) and functions.param_count == param_count
+    except HessianUnavailableError:
+        return False
+
+
+def solve_batch(task: Task, answers: Answers, threads: int) -> Iterator[list[range]]:
+    """Fill `answers`, and yield the items that have been dealt with, solved or not. `task` is any one item's."""
+    settings, items = task.settings, answers.items
+    tolerance = DEFAULT_TOLERANCE if settings.tol is None else float(settings.tol)
+    most_seconds = math.inf if settings.max_time is None else SHARE_OF_MAX_TIME * float(settings.max_time)
+
+    def prepare(lane: Lane) -> None:
+        words, numbers = lane.interior.state.words, lane.interior.state.numbers
+        words[at.MAX_ITER] = at.BUDGET if settings.max_iter is None else min(settings.max_iter, at.BUDGET)
+        words[at.PAUSE_EVERY] = lane.interior.most_waiting
+        numbers[at.TOLERANCE], numbers[at.FIRST_BARRIER] = tolerance, 0.0
+        numbers[at.PATIENCE] = min(LONGEST_WAIT, most_seconds)
+
+    routines = addresses()[iteration.begin], addresses()[iteration.advance], c_address(native(newton_loops.advance))
+    work = Solving(items, answers.found, most_seconds, tightest_violation(task, tolerances_for(tolerance)), *routines)
+    return Crew(task, solve_items, work, items.total, items.params.size, threads, prepare, answers.take_log).rounds()

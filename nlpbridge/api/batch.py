@@ -50,11 +50,13 @@ class Start(Solve):
 class Batch:
     """Items that share their settings, and are all warm or all cold. Making one rechecks the functions.
 
-    `params` are any one item's.
+    `params` are any one item's. `refines` asks for points that can be differentiated.
     """
 
-    def __init__(self, instance: Instance, arguments: SolveArguments, params: Sequence[Tensor]) -> None:
-        self._instance, self._settings, self._params = instance, arguments.settings, params
+    def __init__(
+        self, instance: Instance, arguments: SolveArguments, params: Sequence[Tensor], refines: bool = False
+    ) -> None:
+        self._instance, self._settings, self._params, self._refines = instance, arguments.settings, params, refines
         self._is_checked = arguments.recheck or not instance.history.has_solved
         with outside_inference():
             self.capture = instance.model.refresh(params) if self._is_checked else instance.model.for_params(params)
@@ -92,7 +94,7 @@ class Batch:
             bound_multipliers=stacked([start.bound_multipliers for start in starts]),
         )
         definition, task = self._instance.definition, self.task(starts[0])
-        answers = Answers(items, definition.maximize)
+        answers = Answers(items, definition.maximize, self._refines)
         self.solved, is_first = SolvedBatch(answers, definition, self.capture, params_of), True
         for dealt_with in solve_batch(task, answers, threads):
             solved = [item for run in dealt_with for item in run if answers.found.is_solved[item]]
@@ -118,7 +120,7 @@ class SolvedBatch:
 
     def __init__(self, answers: Answers, definition: Definition, capture: Capture, params_of: ParamsOf) -> None:
         self.answers, self.definition, self.capture, self.params_of = answers, definition, capture, params_of
-        self.rows, self.x = definition.rows(capture).layout, answers.found.values[:, : answers.n]
+        self.rows, self.x = definition.rows(capture).layout, answers.found.certified.values[:, : answers.n]
         self.setup_seconds: dict[int, float] = {}  # for the item that reports the one-time work
 
     def solution(self, item: int) -> Solution:

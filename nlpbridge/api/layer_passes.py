@@ -72,7 +72,8 @@ class Passes:
         x, is_solved = np.empty((params.total, self._instance.definition.variables.layout.size)), self._solve_natively()
         is_exact = is_solved
         if results.batch is not None:
-            x[:], is_exact = results.batch.x, is_solved & results.batch.answers.found.is_exact
+            found = results.batch.answers.found
+            x[:], is_exact = found.refined.values[:, : x.shape[1]], is_solved & found.is_refined
         for item in np.flatnonzero(~is_exact).tolist():
             results.count = item
             if not is_solved[item]:
@@ -92,7 +93,7 @@ class Passes:
         if not (total and suits_batch(instance, arguments)):
             return is_solved
         values = self.params.read()
-        batch = Batch(instance, arguments, values.of(0))
+        batch = Batch(instance, arguments, values.of(0), refines=True)
         start = Start(instance, batch.capture, arguments)
         if batch.is_native(start):
             for solved in batch.solve(total, [start], values.flat(), values.of, torch.get_num_threads()):
@@ -125,15 +126,15 @@ class Passes:
         if batch is None or self._task is None or not is_done.any():
             return np.zeros_like(is_done)
         answers, first = batch.answers, int(is_done.argmax())
-        solution = batch.solution(first)
-        x, multipliers = solution.outcome.x, solution.outcome.multipliers
+        solution, refined, n = batch.solution(first), answers.found.refined, answers.n
+        points = np.hstack([refined.values[:, :n], refined.forces[:, n:]])
+        x, multipliers = points[first, :n].copy(), points[first, n:].copy()
         if self._arguments.recheck:
-            _require_unchanged(solution, answers.functions_at(first), x)
+            _require_unchanged(solution, np.append(refined.fun[first], refined.values[first, n:]), x)
         adjoints, is_regular = solve_adjoints(self._task, answers, upstream, torch.get_num_threads())
         is_done &= is_regular
         if not is_done.any():
             return is_done
-        points = np.hstack([batch.x, answers.found.forces[:, x.size :]])
         if products := lagrangian_of(solution, gradients.wanted, x, multipliers).native():
             products.multiply(answers.items.params, gradients.places(), points, -adjoints, is_done, gradients.sums)
             return is_done

@@ -74,12 +74,12 @@ def _solve_items(lane: LaneRecord, work: Adjoints) -> int:
 def _solve(lane: LaneRecord, work: Adjoints, kkt: Kkt, item: int) -> int:
     """Returns the status of a factorisation that has failed, or else DONE."""
     e = kkt.e
-    if not (work.found.is_exact[item] and _restore(lane, work, kkt, item)) or _may_be_borderline(kkt):
+    if not (work.found.is_refined[item] and _restore(lane, work, kkt, item)) or _may_be_borderline(kkt):
         return DONE
     status = call_address(work.factorise, kkt, 0.0, SHIFT)
     if status != DONE:
         return status
-    if curves_downward(kkt) or not (_can_solve_for(work, kkt, 0, e.n) and _can_solve_for(work, kkt, e.n, e.size)):
+    if curves_downward(kkt) or not _is_regular(work, kkt):
         return DONE
     status = call_address(work.factorise_shifted, kkt, 0.0, 0.0, PIVOT_THRESHOLD)
     if status != DONE:
@@ -94,7 +94,7 @@ def _solve(lane: LaneRecord, work: Adjoints, kkt: Kkt, item: int) -> int:
 
 def _restore(lane: LaneRecord, work: Adjoints, kkt: Kkt, item: int) -> int:
     """The system as the certificate left it. Returns whether the functions hold there."""
-    e, found, first = kkt.e, work.found, item * kkt.e.size
+    e, found, first = kkt.e, work.found.refined, item * kkt.e.size
     fetch(work.items.lower, item, e.lower)
     fetch(work.items.upper, item, e.upper)
     for k in range(e.size):
@@ -133,8 +133,8 @@ def _find_pressures(e: Equations, out: Floats) -> None:
         out[row] = max(out[row], abs(e.jacobian.values[at] * e.forces[row]) - NEARLY_BORDERLINE * terms)
 
 
-def _can_solve_for(work: Adjoints, kkt: Kkt, start: int, stop: int) -> int:
-    """As in `KktSystem`: not for the variables if the minimum is flat, nor for the rows if they are dependent."""
+def _is_regular(work: Adjoints, kkt: Kkt) -> int:
+    """An irregular right-hand side has no solution if the minimum is flat, or the held rows are dependent."""
     for k in range(kkt.e.size):
-        kkt.right[k] = work.irregular[k] / kkt.scale[k] if start <= k < stop and kkt.unknowns[k] else 0.0
+        kkt.right[k] = work.irregular[k] / kkt.scale[k] if kkt.unknowns[k] else 0.0
     return call_address(work.solve, kkt)

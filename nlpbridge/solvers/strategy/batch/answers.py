@@ -14,15 +14,18 @@ from nlpbridge.solvers.strategy.batch.items import Items, vector_of
 from nlpbridge.solvers.strategy.batch.lane import LOG_USED, Lane
 from nlpbridge.solvers.task.types import Attempt, Outcome, Timing
 
+DENSE_START = "as given, from the point that a dual active-set method found"
+
 
 class Answers:
     """Plain arrays, with a row for each item. They keep no native code alive."""
 
-    def __init__(self, items: Items, maximize: bool) -> None:
+    def __init__(self, items: Items, maximize: bool, refines: bool) -> None:
         self.items, self.n, self._sign = items, items.x0.size, -1.0 if maximize else 1.0
-        flags, vectors = np.zeros((2, items.total), bool), np.zeros((4, items.total, items.lower.size))
-        claimed = np.zeros((items.total, self.n)), np.zeros((items.total, items.lower.size))
-        self.found = loop.Found(*flags, np.zeros((items.total, loop.FIGURES)), *vectors, *claimed)  # type: ignore[call-arg]
+        total, size = items.total, items.lower.size
+        reports = np.zeros((total, loop.FIGURES)), np.zeros((total, self.n)), np.zeros((total, size))
+        refined = refines, np.zeros(total, bool), _points(total * refines, size)
+        self.found = loop.Found(np.zeros(total, bool), *reports, _points(total, size), *refined)
         self._logs: list[Vector] = [np.zeros(0)] * items.total
 
     def take_log(self, lane: Lane, done: range) -> None:
@@ -36,17 +39,13 @@ class Answers:
 
     def fun(self, item: int) -> float:
         """With the user's sign."""
-        return self._sign * self.found.figures.item(item, loop.FUN) + 0.0
-
-    def functions_at(self, item: int) -> Vector:
-        """The objective that is minimised, and then the constraints."""
-        return np.append(self.found.figures[item, loop.FUN], self.found.values[item, self.n :])
+        return self._sign * self.found.certified.fun.item(item) + 0.0
 
     def outcome(self, item: int) -> Outcome:
         """Of a solved item, as a solve of it alone would give."""
         found, n, (status, message) = self.found, self.n, ENDINGS[at.CONVERGED]
-        values, forces, claimed = found.values[item].copy(), found.forces[item].copy(), found.claimed_forces[item]
-        figures = found.figures[item].tolist()
+        values, forces = found.certified.values[item].copy(), found.certified.forces[item].copy()
+        claimed, figures = found.claimed_forces[item], found.figures[item].tolist()
         nit = int(figures[loop.LOGGED]) - 1
         return Outcome(
             x=values[:n],
@@ -70,8 +69,8 @@ class Answers:
                 "factorisations": int(figures[loop.FACTORISATIONS]),
                 "searches": int(figures[loop.SEARCHES]),
             },
-            attempts=[Attempt(NAME, "as given", status, nit)],
-            magnitudes=np.concatenate([np.abs(values[:n]), found.terms[item, n:]]),
+            attempts=[Attempt(NAME, DENSE_START if figures[loop.HAD_DENSE_START] else "as given", status, nit)],
+            magnitudes=np.concatenate([np.abs(values[:n]), found.certified.terms[item, n:]]),
         )
 
     def _history(self, log: Vector, iterates: int) -> dict[str, Vector]:
@@ -83,6 +82,10 @@ class Answers:
             "dual_infeasibility": columns[at.LOG_DUAL_INFEASIBILITY],
             "barrier": columns[at.LOG_BARRIER],
         }
+
+
+def _points(total: int, size: int) -> loop.Points:
+    return loop.Points(np.zeros(total), *(np.zeros((total, size)) for _ in range(4)))
 
 
 def _timings(figures: list[float]) -> dict[str, Timing]:

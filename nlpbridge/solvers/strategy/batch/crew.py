@@ -64,7 +64,7 @@ class Crew:
         self._task.workspaces.update({InteriorWorkspace: first.interior, Newton: first.newton, Crew: spares})
 
     def _add_lane(self, interior: InteriorWorkspace, newton: Newton) -> Lane:
-        lane = Lane(interior, newton, self._param_count)
+        lane = Lane(interior, newton, self._param_count, self._task.evaluator.is_quadratic())
         self._prepare(lane)
         self._lanes.append(lane)
         return lane

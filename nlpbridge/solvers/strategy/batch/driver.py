@@ -6,14 +6,11 @@ import math
 from collections.abc import Iterator
 
 from nlpbridge.errors import HessianUnavailableError
-from nlpbridge.jit.routines import c_address
 from nlpbridge.solvers.backends.interior import iteration
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.driver import LONGEST_WAIT, tolerances_for
 from nlpbridge.solvers.backends.interior.entry import NAME
 from nlpbridge.solvers.backends.interior.workspace import DEFAULT_TOLERANCE, addresses
-from nlpbridge.solvers.optimality import newton_loops
-from nlpbridge.solvers.optimality.kkt_system import native
 from nlpbridge.solvers.strategy.batch.answers import Answers
 from nlpbridge.solvers.strategy.batch.crew import Crew
 from nlpbridge.solvers.strategy.batch.lane import Lane
@@ -55,7 +52,9 @@ def solve_batch(task: Task, answers: Answers, threads: int) -> Iterator[list[ran
         words[at.PAUSE_EVERY] = lane.interior.most_waiting
         numbers[at.TOLERANCE], numbers[at.FIRST_BARRIER] = tolerance, 0.0
         numbers[at.PATIENCE] = min(LONGEST_WAIT, most_seconds)
+        if settings.max_iter is None and not items.is_warm:  # a limit on iterations would not count its steps
+            lane.allow_dense_starts()
 
-    routines = addresses()[iteration.begin], addresses()[iteration.advance], c_address(native(newton_loops.advance))
+    routines = addresses()[iteration.begin], addresses()[iteration.advance]
     work = Solving(items, answers.found, most_seconds, tightest_violation(task, tolerances_for(tolerance)), *routines)
     return Crew(task, solve_items, work, items.total, items.params.size, threads, prepare, answers.take_log).rounds()

@@ -13,30 +13,43 @@ from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.state import SolveState
 from nlpbridge.solvers.optimality import equations
 from nlpbridge.solvers.optimality import newton_loops as loops
+from nlpbridge.solvers.optimality.equations import Equations
 from nlpbridge.solvers.optimality.newton_loops import Steps
 from nlpbridge.solvers.strategy.batch import lane as ln
+from nlpbridge.solvers.strategy.batch.dense_qp import DenseQp, find_start
 from nlpbridge.solvers.strategy.batch.items import Items, fetch
 from nlpbridge.solvers.strategy.batch.lane import LaneRecord
 from nlpbridge.solvers.verdict.runaways import GROWN
 
 # Positions in an item's figures.
-FUN, VIOLATION, OPTIMALITY, ERROR, FACTORISATIONS, SEARCHES, LOG_START, LOGGED = range(8)
+VIOLATION, OPTIMALITY, ERROR, FACTORISATIONS, SEARCHES, LOG_START, LOGGED, HAD_DENSE_START = range(8)
 ITERATION_SECONDS, VERDICT_SECONDS = 8, 9
 CALLS, SECONDS, FIGURES = 10, 15, 20  # five of each, for `nlp.FUNCTIONS`
 
 
-class Found(NamedTuple):
-    """Each array has a row for each item, which means nothing unless that is solved. See `Equations` and `Steps`."""
+class Points(NamedTuple):
+    """Each array has a row for each item. `Equations` and `Steps` say what they are."""
 
-    is_solved: Flags
-    is_exact: Flags  # whether `Optimum` has nothing to add: even the strict error is rounding, and no bound is singular
-    figures: Floats
+    fun: Floats
     values: Floats
     forces: Floats
     terms: Floats
     sides: Floats
+
+
+class Found(NamedTuple):
+    """An item's rows mean nothing unless it is solved."""
+
+    is_solved: Flags
+    figures: Floats
     claimed_x: Floats  # the iteration's own point and multipliers
     claimed_forces: Floats
+    certified: Points
+    # For a Layer: each point after the further steps that `sensitivity.optimum.Optimum` takes, if it is still clean
+    # and has no singular bound.
+    refines: int
+    is_refined: Flags
+    refined: Points
 
 
 class Solving(NamedTuple):
@@ -44,9 +57,8 @@ class Solving(NamedTuple):
     found: Found
     most_seconds: float  # for one item
     most_violation: float
-    begin_iteration: int  # from here on, the addresses of routines
+    begin_iteration: int  # the addresses of `iteration.begin` and `advance`
     advance_iteration: int
-    advance_steps: int
 
 
 def solve_items(lane: LaneRecord, work: Solving) -> int:
@@ -62,91 +74,137 @@ def solve_items(lane: LaneRecord, work: Solving) -> int:
 
 
 def _solve(lane: LaneRecord, work: Solving, item: int) -> int:
-    s, is_resumed = record_at(SolveState, lane.state), lane.words[ln.IS_UNDER_WAY]
-    if not (ln.take_params(lane, work.items, item) and (is_resumed or _load(s, work.items, item))):
-        return ln.GOING_ON
-    lane.words[ln.IS_UNDER_WAY] = 0
+    s, steps, found = record_at(SolveState, lane.state), record_at(Steps, lane.steps), work.found
+    status = _iterate(lane, work, item, s)
+    if status != at.CONVERGED or s.words[at.LOGGED] > at.LOG_ROWS:
+        return ln.ITERATION_NEEDS_MEMORY if status == at.NEEDS_MEMORY else ln.GOING_ON
+    iterating, status = _seconds(lane), _certify(lane, work.most_violation, s, steps)
+    seconds, first = _seconds(lane), item * FIGURES
+    if status == loops.FINISHED and steps.words[loops.IS_CLEAN] and seconds < work.most_seconds:
+        _store_point(found.certified, item, steps)
+        _store_report(lane, found, item, s, steps)
+        found.figures[first + ITERATION_SECONDS] = iterating
+        found.figures[first + VERDICT_SECONDS] = max(seconds - iterating, 0.0)
+        found.is_solved[item] = 1
+        status = _refine(lane, found, item, steps) if found.refines else status
+    if status != loops.FINISHED and status != loops.EVALUATE:
+        lane.words[ln.SHORTAGE] = status
+        return ln.SYSTEM_NEEDS_MEMORY
+    return ln.GOING_ON
+
+
+def _iterate(lane: LaneRecord, work: Solving, item: int, s: SolveState) -> int:
+    """Returns the iteration's status, or RUNNING if it has not begun or is to go on in the next round."""
+    is_resumed, lane.words[ln.IS_UNDER_WAY] = lane.words[ln.IS_UNDER_WAY], 0
+    if not (ln.take_params(lane, work.items, item) and (is_resumed or _load(lane, s, work.items, item))):
+        return at.RUNNING
     status = call_address(work.advance_iteration if is_resumed else work.begin_iteration, s)
     while status == at.PAUSED and _seconds(lane) < work.most_seconds:
         s.words[at.WAITING] = 0
         if ln.now(lane) >= lane.words[ln.DEADLINE]:
             lane.words[ln.IS_UNDER_WAY] = 1
-            return ln.GOING_ON
+            return at.RUNNING
         status = call_address(work.advance_iteration, s)
-    if status != at.CONVERGED or s.words[at.LOGGED] > at.LOG_ROWS:
-        return ln.ITERATION_NEEDS_MEMORY if status == at.NEEDS_MEMORY else ln.GOING_ON
-    iterating, steps = _seconds(lane), record_at(Steps, lane.steps)
-    status = _certify(lane, work, s, steps, 0)
-    is_certified = steps.words[loops.HAS_BEST] and steps.numbers[loops.BEST_ERROR] <= 1.0
-    if status == loops.FINISHED and steps.words[loops.HAS_GUESSED] and not is_certified:
-        status = _certify(lane, work, s, steps, 1)
-    if status != loops.FINISHED and status != loops.EVALUATE:
-        lane.words[ln.SHORTAGE] = status
-        return ln.SYSTEM_NEEDS_MEMORY
-    seconds = _seconds(lane)
-    if status == loops.FINISHED and steps.words[loops.IS_CLEAN] and seconds < work.most_seconds:
-        _store_point(work.found, item, s, steps)
-        _store_report(lane, work.found.figures, item * FIGURES, s, steps)
-        work.found.figures[item * FIGURES + ITERATION_SECONDS] = iterating
-        work.found.figures[item * FIGURES + VERDICT_SECONDS] = max(seconds - iterating, 0.0)
-        work.found.is_solved[item] = 1
-    return ln.GOING_ON
+    return status
 
 
 def _seconds(lane: LaneRecord) -> float:
     return 1e-9 * float(max(ln.now(lane) - record_at(SolveState, lane.state).words[at.BEGAN_AT], 0))
 
 
-def _load(s: SolveState, items: Items, item: int) -> int:
+def _load(lane: LaneRecord, s: SolveState, items: Items, item: int) -> int:
     """Returns whether there are enough free variables. If not, a solve begins in another way."""
     fetch(items.x0, item, s.start.x)
     fetch(items.lower, item, s.lower)
     fetch(items.upper, item, s.upper)
-    s.words[at.IS_WARM] = items.is_warm
     if items.is_warm:
         fetch(items.multipliers, item, s.start.multipliers)
         fetch(items.bound_multipliers, item, s.start.bound_multipliers)
-    free, equalities = 0, 0
-    for k in range(s.n + s.m):
-        free += k < s.n and s.lower[k] < s.upper[k]
-        equalities += k >= s.n and s.lower[k] == s.upper[k]
+    steps, free, equalities, largest = record_at(Steps, lane.steps), 0, 0, 1.0
+    for k in range(s.n):
+        free, largest = free + (s.lower[k] < s.upper[k]), max(largest, abs(s.start.x[k]))
+    for k in range(s.n, s.n + s.m):
+        equalities += s.lower[k] == s.upper[k]
+    steps.numbers[loops.FARTHEST] = GROWN * largest
+    s.words[at.IS_WARM] = items.is_warm or (lane.words[ln.DENSE_QP] and _start_densely(lane, s, steps.kkt.e))
     return free >= max(equalities, 1)
 
 
-def _certify(lane: LaneRecord, work: Solving, s: SolveState, steps: Steps, may_not_guess: int) -> int:
-    """One pass of `Newton.run`. Returns EVALUATE if a guard has failed."""
-    e, largest = steps.kkt.e, 1.0
+def _start_densely(lane: LaneRecord, s: SolveState, e: Equations) -> int:
     for k in range(e.size):
-        e.lower[k], e.upper[k] = s.lower[k], s.upper[k]
-        if k < s.n:
-            e.values[k], largest = s.found.x[k], max(largest, abs(s.start.x[k]))
-        else:
-            e.forces[k] = s.found.multipliers[k - s.n]
-    for k in range(loops.WORDS):
-        steps.words[k] = 0
-    steps.words[loops.FACTORISATIONS], steps.words[loops.MAY_NOT_GUESS] = lane.factorisations, may_not_guess
-    steps.numbers[loops.FARTHEST], steps.numbers[loops.MOST_VIOLATION] = GROWN * largest, work.most_violation
-    status = loops.EVALUATE
-    while status == loops.EVALUATE and ln.evaluate(lane, e):
-        status = call_address(work.advance_steps, steps)
+        e.values[k], e.forces[k] = min(max(s.start.x[k], s.lower[k]), s.upper[k]) if k < e.n else 0.0, 0.0
+    return ln.evaluate(lane, e) and find_start(record_at(DenseQp, lane.words[ln.DENSE_QP]), s, e)
+
+
+def _certify(lane: LaneRecord, most_violation: float, s: SolveState, steps: Steps) -> int:
+    """As `Newton.run`."""
+    e, status = steps.kkt.e, loops.FINISHED
+    steps.numbers[loops.MOST_VIOLATION] = most_violation
+    for may_not_guess in range(2):
+        for k in range(e.size):
+            e.lower[k], e.upper[k] = s.lower[k], s.upper[k]
+            if k < s.n:
+                e.values[k] = s.found.x[k]
+            else:
+                e.forces[k] = s.found.multipliers[k - s.n]
+        status = _take_steps(lane, steps, 0, may_not_guess)
+        is_certified = steps.words[loops.HAS_BEST] and steps.numbers[loops.BEST_ERROR] <= 1.0
+        if status != loops.FINISHED or is_certified or not steps.words[loops.HAS_GUESSED]:
+            break
     return status
 
 
-def _store_point(found: Found, item: int, s: SolveState, steps: Steps) -> None:
+def _take_steps(lane: LaneRecord, steps: Steps, is_thorough: int, may_not_guess: int) -> int:
+    """From the equations' point. Returns as `newton_loops.advance` does, with EVALUATE if a guard has failed."""
+    for k in range(loops.WORDS):
+        steps.words[k] = 0
+    steps.words[loops.FACTORISATIONS] = loops.MOST_STEPS if is_thorough else lane.factorisations
+    steps.words[loops.IS_THOROUGH], steps.words[loops.MAY_NOT_GUESS] = is_thorough, may_not_guess
+    status = loops.EVALUATE
+    while status == loops.EVALUATE and ln.evaluate(lane, steps.kkt.e):
+        status = call_address(lane.advance_steps, steps)
+    return status
+
+
+def _refine(lane: LaneRecord, found: Found, item: int, steps: Steps) -> int:
+    """Near a pole, the last digits of a point decide its derivative. A quadratic problem has none."""
+    error, status = steps.kkt.e.figures[equations.STRICT_ERROR], loops.FINISHED
+    if _has_singular_bound(steps):
+        return status
+    if not error <= (1.0 if lane.is_quadratic else loops.EXACT / 100.0):
+        status = _take_steps(lane, steps, 1, 1)
+    if status == loops.FINISHED and steps.words[loops.IS_CLEAN] and not _has_singular_bound(steps):
+        _store_point(found.refined, item, steps)
+        found.is_refined[item] = 1
+    return status
+
+
+def _has_singular_bound(steps: Steps) -> int:
+    count = 0
+    for k in range(steps.kkt.e.n):
+        count += steps.singular[k] == steps.singular[k]
+    return count
+
+
+def _store_point(points: Points, item: int, steps: Steps) -> None:
     e, first = steps.kkt.e, item * steps.kkt.e.size
-    is_exact = e.figures[equations.STRICT_ERROR] <= 1.0
+    points.fun[item] = e.figures[equations.FUN]
     for k in range(e.size):
-        found.values[first + k], found.forces[first + k] = e.values[k], steps.best.forces[k]
-        found.terms[first + k], found.sides[first + k] = e.terms[k], steps.sides[k]
-        found.claimed_forces[first + k] = s.found.bound_multipliers[k] if k < s.n else s.found.multipliers[k - s.n]
+        points.values[first + k], points.forces[first + k] = e.values[k], steps.best.forces[k]
+        points.terms[first + k], points.sides[first + k] = e.terms[k], steps.sides[k]
+
+
+def _store_report(lane: LaneRecord, found: Found, item: int, s: SolveState, steps: Steps) -> None:
+    figures, first, size = found.figures, item * FIGURES, s.n + s.m
     for k in range(s.n):
-        found.claimed_x[item * s.n + k] = s.found.x[k]
-        is_exact &= steps.singular[k] != steps.singular[k]
-    found.is_exact[item] = is_exact
-
-
-def _store_report(lane: LaneRecord, figures: Floats, first: int, s: SolveState, steps: Steps) -> None:
-    figures[first + FUN], figures[first + ERROR] = steps.kkt.e.figures[equations.FUN], s.numbers[at.ERROR]
+        found.claimed_x[item * s.n + k], found.claimed_forces[item * size + k] = (
+            s.found.x[k],
+            s.found.bound_multipliers[k],
+        )
+    for row in range(s.m):
+        found.claimed_forces[item * size + s.n + row] = s.found.multipliers[row]
+    figures[first + ERROR] = s.numbers[at.ERROR]
+    figures[first + HAD_DENSE_START] = float(lane.words[ln.DENSE_QP] and s.words[at.IS_WARM])
     figures[first + VIOLATION] = steps.numbers[loops.VIOLATION]
     figures[first + OPTIMALITY] = steps.numbers[loops.OPTIMALITY]
     figures[first + FACTORISATIONS] = float(s.words[at.FACTORISATIONS])

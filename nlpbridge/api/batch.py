@@ -48,7 +48,7 @@ class Start(Solve):
 
 
 class Batch:
-    """Items that share their settings, and are all warm or all cold. Making one rechecks the functions.
+    """Items that share their settings and equalities, and are all warm or all cold. Making one rechecks the functions.
 
     `params` are any one item's. `refines` asks for points that can be differentiated.
     """
@@ -96,7 +96,8 @@ class Batch:
         definition, task = self._instance.definition, self.task(starts[0])
         answers = Answers(items, definition.maximize, self._refines)
         self.solved, is_first = SolvedBatch(answers, definition, self.capture, params_of), True
-        for dealt_with in solve_batch(task, answers, threads):
+        # With assumptions, the first item decides which others the loop takes, and so must not decide their starts.
+        for dealt_with in solve_batch(task, answers, threads, not self.capture.assumptions.listed):
             solved = [item for run in dealt_with for item in run if answers.found.is_solved[item]]
             if solved and is_first:
                 if not self._agrees_at(solved[0]):

@@ -72,8 +72,8 @@ class Passes:
         x, is_solved = np.empty((params.total, self._instance.definition.variables.layout.size)), self._solve_natively()
         is_exact = is_solved
         if results.batch is not None:
-            found = results.batch.answers.found
-            x[:], is_exact = found.refined.values[:, : x.shape[1]], is_solved & found.is_refined
+            refined = results.batch.answers.found.refined
+            x[:], is_exact = refined.points.values[:, : x.shape[1]], is_solved & refined.is_found
         for item in np.flatnonzero(~is_exact).tolist():
             results.count = item
             if not is_solved[item]:
@@ -126,10 +126,10 @@ class Passes:
         if batch is None or self._task is None or not is_done.any():
             return np.zeros_like(is_done)
         answers, first = batch.answers, int(is_done.argmax())
-        solution, refined, n = batch.solution(first), answers.found.refined, answers.n
+        solution, refined, n = batch.solution(first), answers.found.refined.points, answers.n
         points = np.hstack([refined.values[:, :n], refined.forces[:, n:]])
         x, multipliers = points[first, :n].copy(), points[first, n:].copy()
-        if self._arguments.recheck:
+        if self._arguments.recheck and not batch.capture.watch.is_quiet():  # wholly compiled, so a note is proof
             _require_unchanged(solution, np.append(refined.fun[first], refined.values[first, n:]), x)
         adjoints, is_regular = solve_adjoints(self._task, answers, upstream, torch.get_num_threads())
         is_done &= is_regular

@@ -75,14 +75,15 @@ def _in_batches(instance: Instance, group: Sequence[_ReadCase], threads: int) ->
             return
     except Exception:
         return
-    by_warmth: dict[bool, list[tuple[_ReadCase, Start]]] = {}
+    kinds: dict[Hashable, list[tuple[_ReadCase, Start]]] = {}
     for case in group:
         try:
             start = Start(instance, batch.capture, case.arguments) if case.has_own_start else usual
         except Exception:
             continue
-        by_warmth.setdefault(start.is_warm, []).append((case, start))
-    for pairs in by_warmth.values():
+        equalities = (start.bounds.cl == start.bounds.cu).tobytes()
+        kinds.setdefault((start.is_warm, equalities), []).append((case, start))
+    for pairs in kinds.values():
         params, starts = [case.params for case, _ in pairs], [start for _, start in pairs]
         for solved in batch.solve(len(pairs), starts, _flat(params), params.__getitem__, threads):
             yield from ((pairs[item][0].position, BatchResult(batch.solved, item)) for item in solved)

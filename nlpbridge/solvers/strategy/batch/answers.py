@@ -9,7 +9,7 @@ from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.driver import ENDINGS
 from nlpbridge.solvers.backends.interior.entry import NAME
 from nlpbridge.solvers.monitor.monitor import PARTS
-from nlpbridge.solvers.strategy.batch import solve_loop as loop
+from nlpbridge.solvers.strategy.batch import found as stored
 from nlpbridge.solvers.strategy.batch.items import Items, vector_of
 from nlpbridge.solvers.strategy.batch.lane import LOG_USED, Lane
 from nlpbridge.solvers.task.types import Attempt, Outcome, Timing
@@ -23,9 +23,10 @@ class Answers:
     def __init__(self, items: Items, maximize: bool, refines: bool) -> None:
         self.items, self.n, self._sign = items, items.x0.size, -1.0 if maximize else 1.0
         total, size = items.total, items.lower.size
-        reports = np.zeros((total, loop.FIGURES)), np.zeros((total, self.n)), np.zeros((total, size))
-        refined = refines, np.zeros(total, bool), _points(total * refines, size)
-        self.found = loop.Found(np.zeros(total, bool), *reports, _points(total, size), *refined)
+        reports = (np.zeros((total, width)) for width in (stored.FIGURES, self.n, size, size))
+        flags, rows = np.zeros((3, total), bool), total * refines
+        refined = stored.Refined(refines, flags[0], flags[1], _points(rows, size), np.zeros((rows, size)))
+        self.found = stored.Found(flags[2], *reports, _points(total, size), refined)  # type: ignore[call-arg, arg-type]
         self._logs: list[Vector] = [np.zeros(0)] * items.total
 
     def take_log(self, lane: Lane, done: range) -> None:
@@ -46,7 +47,7 @@ class Answers:
         found, n, (status, message) = self.found, self.n, ENDINGS[at.CONVERGED]
         values, forces = found.certified.values[item].copy(), found.certified.forces[item].copy()
         claimed, figures = found.claimed_forces[item], found.figures[item].tolist()
-        nit = int(figures[loop.LOGGED]) - 1
+        nit = int(figures[stored.LOGGED]) - 1
         return Outcome(
             x=values[:n],
             fun=self.fun(item),
@@ -57,20 +58,20 @@ class Answers:
             message=message,
             nit=nit,
             solver=NAME,
-            violation=figures[loop.VIOLATION],
-            optimality=figures[loop.OPTIMALITY],
-            history=self._history(self._logs[item][int(figures[loop.LOG_START]) :], nit + 1),
+            violation=figures[stored.VIOLATION],
+            optimality=figures[stored.OPTIMALITY],
+            history=self._history(self._logs[item][int(figures[stored.LOG_START]) :], nit + 1),
             timings=_timings(figures),
             raw={
                 "x": found.claimed_x[item].copy(),
                 "multipliers": claimed[n:].copy(),
                 "bound_multipliers": claimed[:n].copy(),
-                "error": figures[loop.ERROR],
-                "factorisations": int(figures[loop.FACTORISATIONS]),
-                "searches": int(figures[loop.SEARCHES]),
+                "error": figures[stored.ERROR],
+                "factorisations": int(figures[stored.FACTORISATIONS]),
+                "searches": int(figures[stored.SEARCHES]),
             },
-            attempts=[Attempt(NAME, DENSE_START if figures[loop.HAD_DENSE_START] else "as given", status, nit)],
-            magnitudes=np.concatenate([np.abs(values[:n]), found.certified.terms[item, n:]]),
+            attempts=[Attempt(NAME, DENSE_START if figures[stored.HAD_DENSE_START] else "as given", status, nit)],
+            magnitudes=np.concatenate([np.abs(values[:n]), found.terms[item, n:]]),
         )
 
     def _history(self, log: Vector, iterates: int) -> dict[str, Vector]:
@@ -84,15 +85,15 @@ class Answers:
         }
 
 
-def _points(total: int, size: int) -> loop.Points:
-    return loop.Points(np.zeros(total), *(np.zeros((total, size)) for _ in range(4)))
+def _points(total: int, size: int) -> stored.Points:
+    return stored.Points(np.zeros(total), np.zeros((total, size)), np.zeros((total, size)))
 
 
 def _timings(figures: list[float]) -> dict[str, Timing]:
-    timings, seconds = {part: Timing() for part in PARTS}, figures[loop.SECONDS :]
-    for name, own, calls in zip(FUNCTIONS, seconds, figures[loop.CALLS : loop.SECONDS], strict=True):
+    timings, seconds = {part: Timing() for part in PARTS}, figures[stored.SECONDS :]
+    for name, own, calls in zip(FUNCTIONS, seconds, figures[stored.CALLS : stored.SECONDS], strict=True):
         timings[name] = Timing(own, int(calls))
     timings["setup"].calls = 1
-    timings["solver"] = Timing(max(figures[loop.ITERATION_SECONDS] - sum(seconds), 0.0), 1)
-    timings["verdict"] = Timing(figures[loop.VERDICT_SECONDS], 1)
+    timings["solver"] = Timing(max(figures[stored.ITERATION_SECONDS] - sum(seconds), 0.0), 1)
+    timings["verdict"] = Timing(figures[stored.VERDICT_SECONDS], 1)
     return timings

@@ -54,14 +54,15 @@ class Crew:
 
     def rounds(self) -> Iterator[list[range]]:
         """The items that each round has dealt with."""
-        self._add_lane(InteriorWorkspace.take(self._task), Newton.take(self._task.workspaces, self._task.evaluator))
+        task = self._task
+        self._add_lane(InteriorWorkspace.take(task), Newton.take(task.workspaces, task.evaluator, task.bounds))
         yield self._run(self._lanes[0], _after(FIRST_ROUND))
         while busy := self._lanes_with_work():
             yield self._round(busy)
         # Not after an exception, which may have cut `grow` short.
         first, *others = self._lanes
         spares = self._spares + [(lane.interior, lane.newton) for lane in others]
-        self._task.workspaces.update({InteriorWorkspace: first.interior, Newton: first.newton, Crew: spares})
+        task.workspaces.update({InteriorWorkspace: first.interior, Newton: first.newton, Crew: spares})
 
     def _add_lane(self, interior: InteriorWorkspace, newton: Newton) -> Lane:
         lane = Lane(interior, newton, self._param_count, self._task.evaluator.is_quadratic())
@@ -76,7 +77,7 @@ class Crew:
             interior, newton = self._spares.pop() if self._spares else (None, None)
             if interior is None or interior.ldl.tree is not first.ldl.tree:
                 interior = first.clone()
-            self._add_lane(interior, Newton.take({Newton: newton}, self._task.evaluator))
+            self._add_lane(interior, Newton.take({Newton: newton}, self._task.evaluator, self._task.bounds))
         return sorted(self._lanes, key=lambda lane: lane.is_idle)[:wanted]
 
     def _round(self, lanes: list[Lane]) -> list[range]:

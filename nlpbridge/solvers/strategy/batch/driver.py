@@ -40,7 +40,7 @@ def can_loop(task: Task, param_count: int) -> bool:
         return False
 
 
-def solve_batch(task: Task, answers: Answers, threads: int) -> Iterator[list[range]]:
+def solve_batch(task: Task, answers: Answers, threads: int, may_start_densely: bool) -> Iterator[list[range]]:
     """Fill `answers`, and yield the items that have been dealt with, solved or not. `task` is any one item's."""
     settings, items = task.settings, answers.items
     tolerance = DEFAULT_TOLERANCE if settings.tol is None else float(settings.tol)
@@ -52,7 +52,7 @@ def solve_batch(task: Task, answers: Answers, threads: int) -> Iterator[list[ran
         words[at.PAUSE_EVERY] = lane.interior.most_waiting
         numbers[at.TOLERANCE], numbers[at.FIRST_BARRIER] = tolerance, 0.0
         numbers[at.PATIENCE] = min(LONGEST_WAIT, most_seconds)
-        if settings.max_iter is None and not items.is_warm:  # a limit on iterations would not count its steps
+        if may_start_densely and settings.max_iter is None and not items.is_warm:  # `max_iter` would miss its steps
             lane.allow_dense_starts()
 
     routines = addresses()[iteration.begin], addresses()[iteration.advance]

@@ -26,7 +26,8 @@ IS_UNDER_WAY = 4  # whether the iteration has paused within the next item
 LOG_USED = 5  # the numbers in `log`; whoever reads them clears this
 SHORTAGE = 6  # the status of a factorisation of the KKT system that needs more room
 HAS_MATRICES = 7  # whether the equations have the Jacobian and the Hessian of a quadratic problem, for these params
-DENSE_QP, WORDS = 8, 9  # the address of a DenseQp, if the items are to be started by one
+DENSE_QP = 8  # the address of a DenseQp, if the items are to be started by one
+BEGAN_AT, WORDS = 9, 10  # when the next item was begun
 LOG_SIZE = 8 * at.LOG_ROWS * at.LOG_COLUMNS
 
 # What a loop returns. After a lack of memory, it begins the next item again.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -109,11 +110,11 @@ class Batch:
         """Whether the capture gives the values of the functions themselves. If not, an ordinary solve deals with it."""
         if not self._is_checked:
             return True
-        with outside_inference():
-            if self.capture.disagreement(self.solved.x[item].copy(), self.solved.params_of(item), False) is not None:
-                return False
-        self._instance.history.has_solved = True
-        return True
+        with suppress(Exception), outside_inference():
+            if self.capture.disagreement(self.solved.x[item].copy(), self.solved.params_of(item), False) is None:
+                self._instance.history.has_solved = True
+                return True
+        return False
 
 
 class SolvedBatch:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -51,10 +52,10 @@ class NativeProducts:
         if not fits:
             is_done[:] = False
             return
-        jobs = functions.run, functions.params_job, functions.jobs[0]
+        code = functions.run, functions.params_job, functions.jobs[0], self._direction
         scratch = np.zeros(params.size), np.zeros(self._direction.size), np.zeros(self._direction.size)
         inputs = params, wanted, size, np.ascontiguousarray(points), np.ascontiguousarray(directions)
-        table = Table(_Products(*jobs, self._direction, *inputs, is_done, sums, *scratch))
+        table = Table(_Products._make((*code, *inputs, is_done, sums, *scratch)))
         step = max(NUMBERS_PER_CALL // self._direction.size, 1)
         with self._lock:
             self._direction[:] = 0.0
@@ -63,7 +64,7 @@ class NativeProducts:
 
 
 @functools.cache
-def _without_gil() -> ctypes._CFuncPtr:
+def _without_gil() -> Callable[[int, int, int], None]:
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(c_functions(_multiply_items)[_multiply_items])
 
 

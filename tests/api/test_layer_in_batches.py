@@ -113,6 +113,13 @@ def test_a_quadratic_program_in_all_its_data(sign, alone):
     assert not alone
 
 
+def test_a_hessian_that_is_constant_only_piece_by_piece():
+    problem = nb.Problem(lambda x, p: (x - p["a"]) ** 2 + x.relu() ** 2 + x * x.abs() / 2, 1.0, params={"a": 1.0})
+    a = tensor(2.0, -2.0)
+    nb.Layer(problem)({"a": a}).sum().backward()
+    assert_close(a.grad, torch.tensor([0.4, 2.0], dtype=F64))
+
+
 def test_only_the_degenerate_item_goes_alone_and_warns(alone):
     target, weight = torch.tensor([[1, 2, -1], [1, 0, -1], [-1, 3, 2]], dtype=F64, requires_grad=True), tensor(2.0)
     problem = nb.Problem(

@@ -128,7 +128,7 @@ def test_every_doubt_is_left_to_an_ordinary_solve():
     problem = nb.Problem(
         lambda x, p: p["bend"] * x[0] ** 2 + x[0] ** 4 + (x[1] - 1) ** 2,
         [0.0, 0.0],
-        upper=3,
+        upper=[None, 3],
         constraints=nb.Constraint(lambda x, p: x[1] - p["least"], lower=0),
         params={"bend": 1.0, "least": -1.0},
     )
@@ -173,7 +173,7 @@ def test_a_batch_rechecks_once_and_notices_a_change():
     problem = nb.Problem(lambda x, p: runs.append(1) or (x - target[0] * p["a"]).cosh(), 0.0, params={"a": 1.0})
     cases = [{"params": {"a": k / 20}} for k in range(40)]
     problem.solve_many(cases)
-    for recheck, expected in ((True, 1), (False, 0)):
+    for recheck, expected in ((True, 2), (False, 0)):  # before the batch, and at its first answer
         runs.clear()
         problem.solve_many(cases, recheck=recheck)
         assert len(runs) == expected
@@ -205,7 +205,7 @@ def test_dense_quadratic_programs_get_the_answers_of_solves_alone(seed):
     ]
     for result, case in zip(problem.solve_many(cases), cases, strict=True):
         alone = problem.solve("nlpbridge", **case)
-        assert result.nit <= 1 and "active-set" in result.attempts[0].note
+        assert result.nit == 0 and "active-set" in result.attempts[0].note
         assert_allclose(result.x, alone.x, atol=1e-9)
         assert_allclose(result.multipliers["0"], alone.multipliers["0"], atol=1e-8)
 
@@ -215,6 +215,11 @@ def test_a_quadratic_program_that_is_not_convex_keeps_its_start():
     concave, convex = problem.solve_many([{"params": {"a": -1.0}}, {}])
     assert_same(concave, problem.solve("nlpbridge", params={"a": -1.0}))
     assert not convex.x.any()
+
+
+def test_a_kink_is_not_taken_for_a_quadratic_program():
+    problem = nb.Problem(lambda x, p: (x - p["a"]) ** 2 - x.abs(), 3.0, params={"a": -2.0})
+    assert_same(problem.solve_many([{}])[0], problem.solve("nlpbridge"))
 
 
 def test_ctrl_c_ends_a_batch_after_its_round_and_keeps_the_finished_cases(monkeypatch):

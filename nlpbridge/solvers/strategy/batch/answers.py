@@ -23,7 +23,7 @@ class Answers:
     def __init__(self, items: Items, maximize: bool, refines: bool) -> None:
         self.items, self.n, self._sign = items, items.x0.size, -1.0 if maximize else 1.0
         total, size = items.total, items.lower.size
-        reports = (np.zeros((total, width)) for width in (stored.FIGURES, self.n, size, size))
+        reports = (np.zeros((total, width)) for width in (stored.FIGURES, self.n, size))
         flags, rows = np.zeros((3, total), bool), total * refines
         refined = stored.Refined(refines, flags[0], flags[1], _points(rows, size), np.zeros((rows, size)))
         self.found = stored.Found(flags[2], *reports, _points(total, size), refined)  # type: ignore[call-arg, arg-type]
@@ -46,7 +46,7 @@ class Answers:
         """Of a solved item, as a solve of it alone would give."""
         found, n, (status, message) = self.found, self.n, ENDINGS[at.CONVERGED]
         values, forces = found.certified.values[item].copy(), found.certified.forces[item].copy()
-        claimed, figures = found.claimed_forces[item], found.figures[item].tolist()
+        figures = found.figures[item].tolist()
         nit = int(figures[stored.LOGGED]) - 1
         return Outcome(
             x=values[:n],
@@ -64,8 +64,6 @@ class Answers:
             timings=_timings(figures),
             raw={
                 "x": found.claimed_x[item].copy(),
-                "multipliers": claimed[n:].copy(),
-                "bound_multipliers": claimed[:n].copy(),
                 "error": figures[stored.ERROR],
                 "factorisations": int(figures[stored.FACTORISATIONS]),
                 "searches": int(figures[stored.SEARCHES]),

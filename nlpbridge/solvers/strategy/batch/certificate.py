@@ -57,11 +57,21 @@ def refine(lane: LaneRecord, refined: Refined, item: int, steps: Steps) -> int:
         is_exact = was_rounding and e.figures[STRICT_ERROR] <= loops.EXACT / 10.0 and steps.words[loops.BEST_IS_UPWARD]
         if status != loops.FINISHED or not (steps.words[loops.IS_CLEAN] or is_exact) or _has_singular_bound(steps):
             return status
+    if not _has_final_scales(steps):
+        return status
     store_point(refined.points, item, steps)
     for k in range(e.size):
         refined.scales[item * e.size + k] = steps.kkt.scale[k]
     refined.is_found[item], refined.is_borderline[item] = 1, _may_be_borderline(steps.kkt)
     return status
+
+
+def _has_final_scales(steps: Steps) -> int:
+    """Whether the latest matrix was that of the limits that hold the point. Its scales then tell which those are."""
+    kkt, count = steps.kkt, 0
+    for k in range(kkt.e.size):
+        count += (kkt.scale[k] > 0.0) == ((steps.sides[k] == 0.0) == (k < kkt.e.n))
+    return count == kkt.e.size
 
 
 def _has_singular_bound(steps: Steps) -> int:

@@ -43,8 +43,7 @@ class Found(NamedTuple):
 
     is_solved: Flags
     figures: Floats
-    claimed_x: Floats  # the iteration's own point and multipliers
-    claimed_forces: Floats
+    claimed_x: Floats  # the iteration's own point
     terms: Floats
     certified: Points
     refined: Refined
@@ -63,9 +62,6 @@ def store_answer(lane: LaneRecord, found: Found, item: int, s: SolveState, steps
     store_point(found.certified, item, steps)
     for k in range(size):
         found.terms[item * size + k] = steps.kkt.e.terms[k]
-        found.claimed_forces[item * size + k] = (
-            s.found.bound_multipliers[k] if k < s.n else s.found.multipliers[k - s.n]
-        )
     for k in range(s.n):
         found.claimed_x[item * s.n + k] = s.found.x[k]
     _store_figures(lane, found.figures, item * FIGURES, s, steps)

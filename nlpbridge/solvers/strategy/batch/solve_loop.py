@@ -68,7 +68,7 @@ def _iterate(lane: LaneRecord, work: Solving, item: int, s: SolveState) -> int:
         lane.words[ln.BEGAN_AT] = ln.now(lane)
     if not (ln.take_params(lane, work.items, item) and (is_resumed or _load(lane, s, work.items, item))):
         return at.RUNNING
-    status = call_address(work.advance_iteration if is_resumed else work.begin_iteration, s)
+    status = call_address(work.advance_iteration, s) if is_resumed else _begin(lane, work, item, s)
     while status == at.PAUSED and _seconds(lane) < work.most_seconds:
         s.words[at.WAITING] = 0
         if ln.now(lane) >= lane.words[ln.DEADLINE]:
@@ -96,8 +96,21 @@ def _load(lane: LaneRecord, s: SolveState, items: Items, item: int) -> int:
     for k in range(s.n, s.n + s.m):
         equalities += s.lower[k] == s.upper[k]
     steps.numbers[loops.FARTHEST] = GROWN * largest
-    s.words[at.IS_WARM] = items.is_warm or (lane.words[ln.DENSE_QP] and _start_densely(lane, s, steps.kkt.e))
+    s.words[at.IS_WARM] = items.is_warm
     return free >= max(equalities, 1)
+
+
+def _begin(lane: LaneRecord, work: Solving, item: int, s: SolveState) -> int:
+    """A dense start counts only if it needs no iteration. A constant Hessian allows kinks, as in x² - |x|."""
+    if lane.words[ln.DENSE_QP] and _start_densely(lane, s, record_at(Steps, lane.steps).kkt.e):
+        most, s.words[at.MAX_ITER], s.words[at.IS_WARM] = s.words[at.MAX_ITER], 0, 1
+        status = call_address(work.begin_iteration, s)
+        s.words[at.MAX_ITER] = most
+        if status == at.CONVERGED:
+            return status
+        fetch(work.items.x0, item, s.start.x)
+        s.words[at.IS_WARM] = 0
+    return call_address(work.begin_iteration, s)
 
 
 def _start_densely(lane: LaneRecord, s: SolveState, e: Equations) -> int:

@@ -46,15 +46,17 @@ class Results:
         return BatchResult(self.batch, item)
 
 
-class _Refined(NamedTuple):
+class _RefinedAlone(NamedTuple):
     solution: Solution
     optimum: Optimum
     values: Vector  # of the objective and the constraints there, in the forward pass
 
     @staticmethod
-    def of(solution: Solution) -> _Refined:
+    def of(solution: Solution) -> _RefinedAlone:
         optimum, evaluator = Optimum(solution), solution.evaluator()
-        return _Refined(solution, optimum, np.append(evaluator.objective(optimum.x), evaluator.constraints(optimum.x)))
+        return _RefinedAlone(
+            solution, optimum, np.append(evaluator.objective(optimum.x), evaluator.constraints(optimum.x))
+        )
 
 
 class Passes:
@@ -63,7 +65,7 @@ class Passes:
     def __init__(self, instance: Instance, arguments: SolveArguments, params: ParamBatch) -> None:
         self._instance, self._arguments, self.params = instance, replace(arguments, is_repeated=True), params
         self.results = Results()
-        self.refined: dict[int, _Refined] = {}  # for the items that the native loop has not solved exactly
+        self.refined: dict[int, _RefinedAlone] = {}  # for the items that the native loop has not solved exactly
         self._task: Task | None = None
 
     def forward(self, keep: Callable[[Result], object]) -> Floats:
@@ -80,7 +82,7 @@ class Passes:
                 results.alone[item] = self._instance.solve(replace(self._arguments, params=params.given(item)), keep)
             results.count, solution = item + 1, results[item]._solution
             require_success(solution, f"The solve for item {item} of the batch" if params.shape else "The solve")
-            self.refined[item] = _Refined.of(solution)
+            self.refined[item] = _RefinedAlone.of(solution)
             x[item] = self.refined[item].optimum.x
         results.count = params.total
         if params.total:
@@ -109,7 +111,7 @@ class Passes:
         gradients = _Gradients(self._instance.definition.params, self.params, wanted)
         is_done = self._differentiate_natively(upstream, gradients)
         for item in np.flatnonzero(~is_done).tolist():
-            solution, optimum, values = self.refined.get(item) or _Refined.of(self.results[item]._solution)
+            solution, optimum, values = self.refined.get(item) or _RefinedAlone.of(self.results[item]._solution)
             optimum.require_derivative()
             optimum.warn_of_borderline_limits()
             optimum.warn_of_dependent_rows()

@@ -1,0 +1,97 @@
+"""What the native loop has found for a batch. An item's Outcome is made only when it is asked for."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nlpbridge.nlp import FUNCTIONS, Bounds, Vector
+from nlpbridge.solvers.backends.interior import state as at
+from nlpbridge.solvers.backends.interior.driver import ENDINGS
+from nlpbridge.solvers.backends.interior.entry import NAME
+from nlpbridge.solvers.monitor.monitor import PARTS
+from nlpbridge.solvers.strategy.batch import found as stored
+from nlpbridge.solvers.strategy.batch.items import Items, vector_of
+from nlpbridge.solvers.strategy.batch.lane import LOG_USED, Lane
+from nlpbridge.solvers.task.types import Attempt, Outcome, Timing
+
+DENSE_START = "as given, from the point that a dual active-set method found"
+
+
+class Answers:
+    """Plain arrays, with a row for each item. They keep no native code alive."""
+
+    def __init__(self, items: Items, maximize: bool, refines: bool) -> None:
+        self.items, self.n, self._sign = items, items.x0.size, -1.0 if maximize else 1.0
+        total, size = items.total, items.lower.size
+        reports = (np.zeros((total, width)) for width in (stored.FIGURES, self.n, size))
+        flags, rows = np.zeros((3, total), bool), total * refines
+        refined = stored.Refined(refines, flags[0], flags[1], _points(rows, size), np.zeros((rows, size)))
+        self.found = stored.Found(flags[2], *reports, _points(total, size), refined)  # type: ignore[call-arg, arg-type]
+        self._logs: list[Vector] = [np.zeros(0)] * items.total
+
+    def take_log(self, lane: Lane, done: range) -> None:
+        """Empty the lane's log, which has these items' iterations."""
+        self._logs[done.start : done.stop] = [lane.log[: lane.words[LOG_USED]].copy()] * len(done)
+        lane.words[LOG_USED] = 0
+
+    def bounds(self, item: int) -> Bounds:
+        n, lower, upper = self.n, vector_of(self.items.lower, item), vector_of(self.items.upper, item)
+        return Bounds(lb=lower[:n], ub=upper[:n], cl=lower[n:], cu=upper[n:])
+
+    def fun(self, item: int) -> float:
+        """With the user's sign."""
+        return self._sign * self.found.certified.fun.item(item) + 0.0
+
+    def outcome(self, item: int) -> Outcome:
+        """Of a solved item, as a solve of it alone would give."""
+        found, n, (status, message) = self.found, self.n, ENDINGS[at.CONVERGED]
+        values, forces = found.certified.values[item].copy(), found.certified.forces[item].copy()
+        figures = found.figures[item].tolist()
+        nit = int(figures[stored.LOGGED]) - 1
+        return Outcome(
+            x=values[:n],
+            fun=self.fun(item),
+            constraints=values[n:],
+            multipliers=forces[n:],
+            bound_multipliers=forces[:n],
+            status=status,
+            message=message,
+            nit=nit,
+            solver=NAME,
+            violation=figures[stored.VIOLATION],
+            optimality=figures[stored.OPTIMALITY],
+            history=self._history(self._logs[item][int(figures[stored.LOG_START]) :], nit + 1),
+            timings=_timings(figures),
+            raw={
+                "x": found.claimed_x[item].copy(),
+                "error": figures[stored.ERROR],
+                "factorisations": int(figures[stored.FACTORISATIONS]),
+                "searches": int(figures[stored.SEARCHES]),
+            },
+            attempts=[Attempt(NAME, DENSE_START if figures[stored.HAD_DENSE_START] else "as given", status, nit)],
+            magnitudes=np.concatenate([np.abs(values[:n]), found.terms[item, n:]]),
+        )
+
+    def _history(self, log: Vector, iterates: int) -> dict[str, Vector]:
+        columns = log[: iterates * at.LOG_COLUMNS].reshape(iterates, at.LOG_COLUMNS).T.copy()
+        return {
+            "fun": self._sign * columns[at.LOG_FUN] + 0.0,
+            "violation": columns[at.LOG_VIOLATION],
+            "seconds": columns[at.LOG_SECONDS],
+            "dual_infeasibility": columns[at.LOG_DUAL_INFEASIBILITY],
+            "barrier": columns[at.LOG_BARRIER],
+        }
+
+
+def _points(total: int, size: int) -> stored.Points:
+    return stored.Points(np.zeros(total), np.zeros((total, size)), np.zeros((total, size)))
+
+
+def _timings(figures: list[float]) -> dict[str, Timing]:
+    timings, seconds = {part: Timing() for part in PARTS}, figures[stored.SECONDS :]
+    for name, own, calls in zip(FUNCTIONS, seconds, figures[stored.CALLS : stored.SECONDS], strict=True):
+        timings[name] = Timing(own, int(calls))
+    timings["setup"].calls = 1
+    timings["solver"] = Timing(max(figures[stored.ITERATION_SECONDS] - sum(seconds), 0.0), 1)
+    timings["verdict"] = Timing(figures[stored.VERDICT_SECONDS], 1)
+    return timings

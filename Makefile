@@ -26,12 +26,12 @@ wheel: $(ENVIRONMENT)/.extra-dev
 	$(PYTHON) -m build --quiet
 	PYTHON_FALLBACK=$(abspath $(PYTHON)) bash scripts/try_install.sh dist/*.whl
 
-## bench    time whole solves, MPC steps and callbacks beside CasADi; rewrites the tables and chart in docs/
-bench: $(ENVIRONMENT)/.extra-bench ipopt
+## bench    time whole solves, MPC steps, batches and callbacks beside the peers; rewrites the tables and chart in docs/
+bench: $(ENVIRONMENT)/.extra-bench $(ENVIRONMENT)/.peers-batches ipopt
 	$(PYTHON) -m benchmarks.headline --write docs/benchmarks.md
 
 ## targets  run every other benchmark, printing each figure beside its target
-targets: $(ENVIRONMENT)/.extra-bench $(ENVIRONMENT)/.curvlinops ipopt
+targets: $(ENVIRONMENT)/.extra-bench $(ENVIRONMENT)/.peers-curvlinops ipopt
 	$(PYTHON) -m benchmarks
 
 ## clean    delete the environment and everything built
@@ -51,7 +51,7 @@ $(ENVIRONMENT)/.extra-%: pyproject.toml $(ENVIRONMENT)/.created
 	$(PIP) --editable ".[$*]"
 	@touch $@
 
-$(ENVIRONMENT)/.curvlinops: benchmarks/curvlinops.txt $(ENVIRONMENT)/.created
+$(ENVIRONMENT)/.peers-%: benchmarks/%.txt $(ENVIRONMENT)/.created
 	$(PIP) --no-deps --requirement $<
 	@touch $@
 

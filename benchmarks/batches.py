@@ -6,6 +6,7 @@ All run on one thread. The peers are listed in batches.txt.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,14 +14,21 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 import nlpbridge as nb
+from benchmarks import report
 from benchmarks.measure import Scoreboard, chosen, side_by_side
 
 Function = Callable[[Tensor], Tensor]
 
 
-def race(board: Scoreboard, label: str, ours: Callable[[], object], theirs: Callable[[], object], least: float) -> None:
-    own, peer = side_by_side(lambda _: ours(), lambda _: theirs(), turns=2)
-    board.at_least(f"{label}: {1e3 * own:.3g} ms against {1e3 * peer:.3g} ms", peer / own, least)
+class Timed(NamedTuple):
+    """Our seconds, and the peer's."""
+
+    ours: float
+    theirs: float
+
+
+def race(ours: Callable[[], object], theirs: Callable[[], object]) -> Timed:
+    return Timed(*side_by_side(lambda _: ours(), lambda _: theirs(), turns=2))
 
 
 def training_step(layer: Function, inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,15 +38,15 @@ def training_step(layer: Function, inputs: Tensor) -> tuple[Tensor, Tensor]:
     return output.detach(), given.grad
 
 
-def race_layers(board: Scoreboard, label: str, ours: Function, theirs: Function, inputs: Tensor, least: float) -> float:
-    """Returns the difference that nine in ten gradients are within. A peer's are approximate where limits change."""
+def race_layers(ours: Function, theirs: Function, inputs: Tensor, compares_gradients: bool = True) -> Timed:
+    """Nine in ten gradients must agree. A peer's are approximate where limits change."""
     (x, gradient), (peer_x, peer_gradient) = training_step(ours, inputs), training_step(theirs, inputs)
     np.testing.assert_allclose(x, peer_x, atol=1e-3)
-    race(board, label, lambda: training_step(ours, inputs), lambda: training_step(theirs, inputs), least)
-    return (gradient - peer_gradient).abs().amax(1).quantile(0.9).item()
+    assert not compares_gradients or (gradient - peer_gradient).abs().amax(1).quantile(0.9) < 1e-3
+    return race(lambda: training_step(ours, inputs), lambda: training_step(theirs, inputs))
 
 
-def quadratic_program(board: Scoreboard) -> None:
+def quadratic_program() -> Timed:
     import cvxpy as cp
     from cvxpylayers.torch import CvxpyLayer
 
@@ -53,11 +61,11 @@ def quadratic_program(board: Scoreboard) -> None:
     x, q = cp.Variable(20), cp.Parameter(20)
     objective = cp.Minimize(cp.quad_form(x, hessian.numpy()) / 2 + q @ x)
     peer = CvxpyLayer(cp.Problem(objective, [below.numpy() @ x <= 1, equal.numpy() @ x == 0]), [q], [x])
-    layer, label = nb.Layer(problem), "128 dense QPs, cvxpylayers"
-    assert race_layers(board, label, lambda q: layer({"q": q}), lambda q: peer(q)[0], torch.randn(128, 20), 1) < 1e-3
+    layer = nb.Layer(problem)
+    return race_layers(lambda q: layer({"q": q}), lambda q: peer(q)[0], torch.randn(128, 20))
 
 
-def safety_filter(board: Scoreboard) -> None:
+def safety_filter() -> Timed:
     from qpth.qp import QPFunction
 
     centres, states = torch.tensor([[1.0, 1.0], [-1.0, 0.5], [0.0, -1.0]]), 4 * torch.rand(1024, 2) - 2
@@ -81,7 +89,7 @@ def safety_filter(board: Scoreboard) -> None:
     def theirs(wish: Tensor) -> Tensor:
         return peer(torch.eye(2), -wish, *barrier(states), torch.empty(0), torch.empty(0))
 
-    assert race_layers(board, "256 safety filters, qpth", ours, theirs, torch.randn(256, 2), 2) < 1e-3
+    return race_layers(ours, theirs, torch.randn(256, 2))
 
 
 class Pendulum(torch.nn.Module):
@@ -98,7 +106,7 @@ class Pendulum(torch.nn.Module):
         return in_state, torch.tensor([[0], [self.STEP]]).expand(len(x), 2, 1)
 
 
-def pendulum_controller(board: Scoreboard) -> None:
+def pendulum_controller() -> Timed:
     from mpc import mpc
 
     steps, count, pendulum = 20, 128, Pendulum()
@@ -125,10 +133,10 @@ def pendulum_controller(board: Scoreboard) -> None:
         return controls[..., 0].T
 
     # mpc.pytorch's gradients are approximate everywhere, so they are not compared.
-    race_layers(board, "128 pendulum controllers, mpc.pytorch", ours, theirs, 0.5 + torch.rand(count, 3), 3)
+    return race_layers(ours, theirs, 0.5 + torch.rand(count, 3), compares_gradients=False)
 
 
-def small_cases(board: Scoreboard) -> None:
+def small_cases() -> Timed:
     import casadi as ca
 
     def cost(x: Tensor, a: Tensor) -> Tensor:
@@ -151,20 +159,33 @@ def small_cases(board: Scoreboard) -> None:
         return [float(peer(x0=start, p=a, lbg=0)["f"]) for a in inputs.numpy()]
 
     np.testing.assert_allclose(ours(), theirs(), atol=1e-6)
-    race(board, "300 small cases, CasADi with IPOPT", ours, theirs, 10)
+    return race(ours, theirs)
 
 
-RACES = {each.__name__: each for each in (quadratic_program, safety_filter, pendulum_controller, small_cases)}
+# For each: how to time it, what it is, the peer, and the least speed-up.
+RACES = {
+    "quadratic_program": (quadratic_program, "128 dense QPs", "cvxpylayers", 1.0),
+    "safety_filter": (safety_filter, "256 safety filters", "qpth", 2.0),
+    "pendulum_controller": (pendulum_controller, "128 pendulum controllers", "mpc.pytorch", 3.0),
+    "small_cases": (small_cases, "300 small cases", "CasADi with IPOPT", 10.0),
+}
+
+
+def measure(name: str, board: Scoreboard) -> report.BatchRow:
+    run, label, peer, least = RACES[name]
+    print(label, flush=True)
+    torch.set_default_dtype(torch.float64)  # the peers make their own tensors
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    with threadpool_limits(1):
+        timed = run()
+    board.at_least(f"{name}, speed against {peer}", timed.theirs / timed.ours, least)
+    return report.BatchRow(label, peer, *timed)
 
 
 def main() -> None:
     names, board = chosen(RACES, __doc__), Scoreboard()
-    torch.set_default_dtype(torch.float64)
-    torch.set_num_threads(1)
-    with threadpool_limits(1):
-        for name in names:
-            torch.manual_seed(0)
-            RACES[name](board)
+    print(f"\n{report.batches_table([measure(name, board) for name in names])}")
     board.finish()
 
 

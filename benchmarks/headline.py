@@ -1,11 +1,11 @@
-"""What `make bench` runs: whole solves, MPC steps and the callbacks' race, each beside CasADi."""
+"""What `make bench` runs: whole solves, MPC steps, batches and the callbacks' race, each beside its peers."""
 
 from __future__ import annotations
 
 import argparse
 from pathlib import Path
 
-from benchmarks import closed_loop, race, report, solves
+from benchmarks import batches, closed_loop, race, report, solves
 from benchmarks.measure import Scoreboard
 from benchmarks.peer import in_each_mode
 from benchmarks.plants import PLANTS
@@ -13,7 +13,7 @@ from benchmarks.workloads import WORKLOADS, warm_up
 
 
 def main() -> None:
-    known = [*solves.CASES, *PLANTS]
+    known = [*solves.CASES, *PLANTS, *batches.RACES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}; default all")
     parser.add_argument(
@@ -36,6 +36,7 @@ def main() -> None:
         results.solves.append(solves.measure(name, workload, peers, board))
         if name in WORKLOADS:
             results.rounds.append(race.measure(name, workload, peers, board))
+    results.batches += [batches.measure(name, board) for name in names if name in batches.RACES]
     print("", *results.sections().values(), sep="\n\n")
     if arguments.write:
         report.write(results, arguments.write)

@@ -16,11 +16,12 @@ import psutil
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-SECTIONS = ("solves", "mpc", "callbacks", "machine")
+SECTIONS = ("solves", "mpc", "batches", "callbacks", "machine")
 STYLES = {
     "nlpbridge": ("#0072b2", "o"),
     "CasADi with IPOPT": ("#e69f00", "s"),
     "Fatrop on generated C": ("#009e73", "D"),
+    "The peer named": ("#cc79a7", "^"),
 }
 
 
@@ -49,6 +50,13 @@ class MpcRow(NamedTuple):
     fatrop_first: float
 
 
+class BatchRow(NamedTuple):
+    name: str
+    peer: str
+    seconds: float
+    peer_seconds: float
+
+
 class RoundRow(NamedTuple):
     name: str
     variables: int
@@ -64,10 +72,12 @@ class RoundRow(NamedTuple):
 class Results:
     solves: list[SolveRow] = field(default_factory=list)
     steps: list[MpcRow] = field(default_factory=list)
+    batches: list[BatchRow] = field(default_factory=list)
     rounds: list[RoundRow] = field(default_factory=list)
 
     def sections(self) -> dict[str, str]:
-        texts = solves_table(self.solves), mpc_table(self.steps), rounds_table(self.rounds), machine()
+        repeated = mpc_table(self.steps), batches_table(self.batches)
+        texts = solves_table(self.solves), *repeated, rounds_table(self.rounds), machine()
         return dict(zip(SECTIONS, texts, strict=True))
 
 
@@ -130,6 +140,13 @@ def mpc_table(rows: Sequence[MpcRow]) -> str:
     )
 
 
+def batches_table(rows: Sequence[BatchRow]) -> str:
+    return table(
+        "Batch | Peer | nlpbridge | The peer | Against the peer",
+        ((*row, speedup(row.seconds, row.peer_seconds)) for row in rows),
+    )
+
+
 def rounds_table(rows: Sequence[RoundRow]) -> str:
     return table(
         "Workload | Variables | Constraints | Round: nlpbridge | CasADi | autograd by hand | Against CasADi "
@@ -138,40 +155,63 @@ def rounds_table(rows: Sequence[RoundRow]) -> str:
     )
 
 
+class Panel(NamedTuple):
+    title: str
+    headings: dict[str, str]  # by each style's name, ours first: the heading above the speed-ups
+    times: dict[str, Sequence[Any]]  # by each row's label, in that order
+
+
 def chart(results: Results) -> Figure:
     """Dots, since on a logarithmic axis the length of a bar would mean nothing."""
-    solves = [(row, [row.solve, row.casadi_solve]) for row in results.solves]
-    steps = [(row, [row.step, row.ipopt_step, row.fatrop_step]) for row in results.steps]
-    titles = "A whole solve, set-up apart", "One step of model-predictive control, in closed loop"
-    panels = [(title, rows) for title, rows in zip(titles, (solves, steps), strict=True) if rows]
-    heights = [len(rows) for _, rows in panels]
+    ours, ipopt, fatrop, named = STYLES
+    panels = [
+        Panel(
+            "A whole solve, set-up apart",
+            {ours: "", ipopt: "vs. IPOPT"},
+            {f"{row.name} (n = {row.variables:,})": (row.solve, row.casadi_solve) for row in results.solves},
+        ),
+        Panel(
+            "One step of model-predictive control, in closed loop",
+            {ours: "", ipopt: "vs. IPOPT", fatrop: "vs. Fatrop"},
+            {f"{row.name} (n = {row.variables:,})": row[2:5] for row in results.steps},
+        ),
+        Panel(
+            "A batch of small problems",
+            {ours: "", named: "vs. the peer"},
+            {f"{row.name} ({row.peer})": row[2:] for row in results.batches},
+        ),
+    ]
+    panels = [panel for panel in panels if panel.times]
+    heights = [len(panel.times) for panel in panels]
     figure = Figure(figsize=(9.5, 0.8 + 0.7 * len(panels) + 0.36 * sum(heights)), layout="constrained")
     column = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (title, rows) in zip(column, panels, strict=True):
-        draw(axes, title, rows)
+    legend = {}
+    for axes, panel in zip(column, panels, strict=True):
+        draw(axes, panel)
+        legend |= {line.get_label(): line for line in axes.lines}
     column[-1].set_xlabel("Time on one thread (further left is faster)")
-    figure.legend(*column[-1].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 
-def draw(axes: Axes, title: str, rows: Sequence[tuple[SolveRow | MpcRow, list[float]]]) -> None:
-    """Each row comes with its times, in the order of STYLES."""
-    places, times = range(len(rows)), [seconds for _, seconds in rows]
-    for (label, (colour, marker)), seconds in zip(STYLES.items(), zip(*times, strict=True), strict=False):
+def draw(axes: Axes, panel: Panel) -> None:
+    places, times = range(len(panel.times)), list(panel.times.values())
+    for label, seconds in zip(panel.headings, zip(*times, strict=True), strict=True):
+        colour, marker = STYLES[label]
         axes.plot(seconds, places, marker, color=colour, markersize=9, label=label, zorder=2 + (label == "nlpbridge"))
-    axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
+    axes.set_title(panel.title, loc="left", fontweight="bold", fontsize=11)
     axes.set_xscale("log")
     low, high = min(map(min, times)) / 1.5, max(map(max, times)) * 1.5
     ticks = [first * 10.0**power for power in range(-6, 4) for first in ((1,) if high > 300 * low else (1, 2, 5))]
     axes.set_xticks(ticks, map(duration, ticks))
     axes.minorticks_off()
     axes.set_xlim(low, high)
-    axes.set_yticks(places, [f"{row.name} (n = {row.variables:,})" for row, _ in rows])
-    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.set_yticks(places, list(panel.times))
+    axes.set_ylim(len(times) - 0.5, -0.5)
     axes.grid(color="#e5e5e5")
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    for peer, heading in enumerate(("vs. IPOPT", "vs. Fatrop")[: len(times[0]) - 1], start=1):
+    for peer, heading in enumerate(list(panel.headings.values())[1:], start=1):
         beside = {"xytext": (10 + 85 * (peer - 1), 0), "textcoords": "offset points"}
         axes.annotate(heading, (1, 1), xycoords="axes fraction", va="bottom", **beside)
         for place, seconds in zip(places, times, strict=True):

@@ -292,7 +292,8 @@ def _has_settled(s: Steps) -> int:
     errors[last], s.words[SINCE_CHANGE] = error, s.words[SINCE_CHANGE] + 1
     if last >= ERRORS + 2 and errors[last - 1] > 0.0 and errors[last - 2] > 0.0:
         earlier, latest = errors[last - 1] / errors[last - 2], error / errors[last - 1]
-        s.words[IS_FLAT] = 0.1 < latest < 0.9 and abs(latest - earlier) < 0.01 * latest
+        is_steady = 0.1 < latest < 0.9 and abs(latest - earlier) < 0.01 * latest
+        s.words[IS_FLAT] = is_steady and errors[last - 2] > ROW_ROUNDING  # rounding may fall steadily by chance
         if latest > 0.1:
             s.words[MAY_REUSE] = 0
     if s.words[IS_FLAT]:

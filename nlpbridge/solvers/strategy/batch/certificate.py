@@ -51,11 +51,8 @@ def refine(lane: LaneRecord, refined: Refined, item: int, steps: Steps) -> int:
     if _has_singular_bound(steps):
         return status
     if not e.figures[STRICT_ERROR] <= (1.0 if lane.is_quadratic else loops.EXACT / 100.0):
-        was_rounding = e.figures[STRICT_ERROR] <= 1.0
         status = _take_steps(lane, steps, 1, 1)
-        # Errors that are all rounding may fall by a steady factor by chance, and so look like a flat minimum's.
-        is_exact = was_rounding and e.figures[STRICT_ERROR] <= loops.EXACT / 10.0 and steps.words[loops.BEST_IS_UPWARD]
-        if status != loops.FINISHED or not (steps.words[loops.IS_CLEAN] or is_exact) or _has_singular_bound(steps):
+        if status != loops.FINISHED or not steps.words[loops.IS_CLEAN] or _has_singular_bound(steps):
             return status
     if not _has_final_scales(steps):
         return status

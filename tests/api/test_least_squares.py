@@ -225,7 +225,7 @@ def test_results_from_workers_are_whole():
     problem = nb.LeastSquares(lambda x, p: weight[0] * x - p["y"], 0.0, params={"y": [1.0, 2.0]})
     (result,) = problem.solve_many([{"params": {"y": [3.0, 5.0]}}], executor=Here())
     weight[0] = 7.0
-    assert result.solver == "trf" and result.residuals.tolist() == pytest.approx([1, -1])
+    assert result.solver == "nlpbridge" and result.residuals.tolist() == pytest.approx([1, -1])
     assert result.standard_errors().item() == pytest.approx(1)
 
 

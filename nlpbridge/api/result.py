@@ -88,7 +88,7 @@ class Result:
 
     @cached_property
     def residuals(self) -> Tensor | None:
-        residuals = self._solution.residuals
+        residuals = self._solution.returned_residuals()
         return None if residuals is None else torch.tensor(residuals, device=self._solution.variables.device)
 
     @cached_property
@@ -150,23 +150,26 @@ class Result:
         """A matplotlib figure of the objective and the errors at each iteration."""
         return plots.plot(self._solution)
 
-    def covariance(self, *names: str) -> NDArray[Any]:
+    def covariance(self, *names: str, absolute_sigma: bool = False) -> NDArray[Any]:
         """The covariance of the named variables, or of all, as a NumPy array over their flat entries in that order.
 
         It is the inverse reduced Hessian, which suits an objective that is a negative log-likelihood. For LeastSquares
-        it is the inverse reduced Gauss-Newton matrix, times the residuals' variance. It is zero along whatever the
-        active constraints and bounds hold. A failed or non-unique solution raises.
+        it is the inverse reduced Gauss-Newton matrix, times the residuals' variance, or the sandwich estimate under a
+        robust loss. That variance is estimated, unless `absolute_sigma` says that it is 1, as in SciPy's `curve_fit`.
+        The covariance is zero along whatever the active constraints and bounds hold. A failed or non-unique solution
+        raises.
         """
         from nlpbridge.sensitivity.covariance import covariance  # loads SciPy's sparse solvers
 
-        return covariance(self._solution, Selection(self._solution.variables, names, "covariance").positions)
+        selection = Selection(self._solution.variables, names, "covariance")
+        return covariance(self._solution, selection.positions, absolute_sigma)
 
-    def standard_errors(self, *names: str) -> Any:
+    def standard_errors(self, *names: str, absolute_sigma: bool = False) -> Any:
         """The root of the diagonal of `covariance(*names)`, structured like `x` with only the named variables."""
         from nlpbridge.sensitivity.covariance import standard_errors
 
         selection = Selection(self._solution.variables, names, "standard_errors")
-        return selection.unpack(standard_errors(self._solution, selection.positions))
+        return selection.unpack(standard_errors(self._solution, selection.positions, absolute_sigma))
 
     def apply_to(self, module: ModuleT) -> ModuleT:
         """Write the solved weights into `module`, in its own dtype and on its own device, and return it.

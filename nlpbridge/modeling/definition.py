@@ -18,7 +18,7 @@ from nlpbridge.functions.reach import Substituted, Wrapper
 from nlpbridge.model.model import Capture, Model
 from nlpbridge.modeling.coercion import as_scale
 from nlpbridge.modeling.constraints import OBJECTIVE, Rows, named_constraints, read_limits, read_scale
-from nlpbridge.modeling.fit import Fit
+from nlpbridge.modeling.fit import Fit, RealResiduals
 from nlpbridge.modeling.params import Params
 from nlpbridge.modeling.variables import Variables
 from nlpbridge.nlp import Bounds, Vector, pushed_inside
@@ -84,7 +84,7 @@ class Definition:
         self.fit: Fit | None = None
         if loss is not None:
             residuals = _Function(None, objective, self.variables, self.params, negate=False)
-            self.fit = Fit(residuals, loss, (self.lb, self.ub), engine)
+            self.fit = Fit(RealResiduals(residuals), loss, (self.lb, self.ub), engine)
             self.functions[OBJECTIVE] = self.fit.cost
         self._rows: Rows | None = None
 

@@ -46,11 +46,27 @@ def read_loss(name: Any, scale: Any) -> Loss:
     return Loss(name, 1.0 if name == "linear" else float(number))
 
 
+class RealResiduals(Wrapper):
+    """The user's residuals. Complex ones get a last dimension that holds their real and imaginary parts."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self.are_complex = False  # as they were last returned
+
+    def __call__(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
+        residuals = self._function(variables, params)
+        self.are_complex = residuals.is_complex()
+        return torch.stack([residuals.real, residuals.imag], -1) if self.are_complex else residuals
+
+    def wrapped(self) -> list[Function]:
+        return [self._function]
+
+
 @dataclass(frozen=True, eq=False)
 class Fit(Wrapper):
     """The residuals' function and loss, with the bounds and the engine of the problem that they belong to."""
 
-    function: Function
+    function: RealResiduals
     loss: Loss
     bounds: tuple[Vector, Vector]
     engine: str
@@ -58,8 +74,6 @@ class Fit(Wrapper):
     def cost(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
         """The objective."""
         residuals = self.function(variables, params)
-        if residuals.is_complex():
-            raise ModelError("The residuals are complex. Return their real and imaginary parts: torch.view_as_real(r).")
         if not residuals.numel():
             raise ModelError("The function returned no residuals, so there is nothing to fit.")
         return 0.5 * _COSTS[self.loss.name](residuals, self.loss.scale).sum()

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nlpbridge.errors import ModelError
 from nlpbridge.model.model import Capture
-from nlpbridge.modeling.coercion import Array
 from nlpbridge.modeling.definition import Definition
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.nlp import Bounds, Evaluator
@@ -30,7 +32,7 @@ class Solution:
     rows: Layout
     definition: Definition | None = None
     capture: Capture | None = None
-    residuals: Array | None = None  # those of a fit, in their shape
+    residuals: NDArray[Any] | None = None  # those of a fit, as the solver saw them or as they were returned
 
     def require_capture(self) -> Capture:
         if self.capture is None:
@@ -44,6 +46,13 @@ class Solution:
         """The functions that were solved, whatever the problem has captured since."""
         return self.require_capture().evaluator(self.params)
 
+    def returned_residuals(self) -> NDArray[Any] | None:
+        """A fit's residuals as its function returned them. The solver saw a complex one as a pair of real ones."""
+        residuals, fit = self.residuals, None if self.definition is None else self.definition.fit
+        if residuals is None or fit is None or not fit.function.are_complex or np.iscomplexobj(residuals):
+            return residuals
+        return np.ascontiguousarray(residuals).view(np.complex128)[..., 0]
+
     def __reduce__(self) -> tuple[type[Solution], tuple[object, ...]]:
-        local = ("definition", "capture")
-        return Solution, tuple(None if field.name in local else getattr(self, field.name) for field in fields(self))
+        changed = {"definition": None, "capture": None, "residuals": self.returned_residuals()}
+        return Solution, tuple(changed.get(field.name, getattr(self, field.name)) for field in fields(self))

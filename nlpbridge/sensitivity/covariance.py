@@ -18,7 +18,7 @@ COLUMNS_AT_ONCE = 256
 ENTRIES_AT_ONCE = 2_000_000
 
 
-def covariance(solution: Solution, positions: Indices) -> NDArray[np.float64]:
+def covariance(solution: Solution, positions: Indices, absolute_sigma: bool = False) -> NDArray[np.float64]:
     """The covariance of the variables at these flat positions."""
     size = positions.size
     if size > MOST_VARIABLES:
@@ -28,7 +28,7 @@ def covariance(solution: Solution, positions: Indices) -> NDArray[np.float64]:
             "standard_errors(), which has no limit."
         )
     matrix = np.empty((size, size))
-    for part, columns in _columns(solution, positions):
+    for part, columns in _columns(solution, positions, absolute_sigma):
         matrix[:, part] = columns[positions]
     matrix += matrix.T
     matrix /= 2
@@ -37,17 +37,19 @@ def covariance(solution: Solution, positions: Indices) -> NDArray[np.float64]:
     return matrix
 
 
-def standard_errors(solution: Solution, positions: Indices) -> Vector:
+def standard_errors(solution: Solution, positions: Indices, absolute_sigma: bool = False) -> Vector:
     """The root of that covariance's diagonal, in memory that grows only as the problem does."""
     variances = np.empty(positions.size)
-    for part, columns in _columns(solution, positions):
+    for part, columns in _columns(solution, positions, absolute_sigma):
         variances[part] = columns[positions[part], np.arange(columns.shape[1])]
     return np.sqrt(np.maximum(variances, 0.0))
 
 
-def _columns(solution: Solution, positions: Indices) -> Iterator[tuple[slice, NDArray[np.float64]]]:
+def _columns(
+    solution: Solution, positions: Indices, absolute_sigma: bool
+) -> Iterator[tuple[slice, NDArray[np.float64]]]:
     """The whole covariance's columns for these positions, a few at a time."""
-    multiply, n = _product(solution), solution.variables.size
+    multiply, n = _product(solution, absolute_sigma), solution.variables.size
     at_once = int(np.clip(ENTRIES_AT_ONCE // (n + solution.rows.size), 1, COLUMNS_AT_ONCE))
     for start in range(0, positions.size, at_once):
         part = slice(start, start + at_once)
@@ -56,8 +58,10 @@ def _columns(solution: Solution, positions: Indices) -> Iterator[tuple[slice, ND
         yield part, multiply(units)
 
 
-def _product(solution: Solution) -> Callable[[Vector], Vector]:
+def _product(solution: Solution, absolute_sigma: bool) -> Callable[[Vector], Vector]:
     """The covariance, as its product with a matrix. It is the variables' block of a KKT matrix's inverse."""
+    if not isinstance(absolute_sigma, bool | np.bool_):
+        raise ModelError(f"absolute_sigma must be True or False; got {absolute_sigma!r}.")
     require_success(solution, "The solve")
     if not solution.require_capture().is_intact():
         raise ModelError(
@@ -67,7 +71,7 @@ def _product(solution: Solution) -> Callable[[Vector], Vector]:
     if solution.definition is not None and solution.definition.fit is not None:
         residuals, _ = solution.definition.fit.residuals(solution.require_capture(), solution.params)
         fitted = FitOptimum(solution, residuals)
-        product = fitted.covariance()
+        product = fitted.covariance(absolute_sigma)
         fitted.warn_of_borderline_limits()
         return product
     optimum = Optimum(solution)

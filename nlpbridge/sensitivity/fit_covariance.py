@@ -1,4 +1,8 @@
-"""The covariance of a least-squares fit: the inverse reduced Gauss-Newton matrix, times the residuals' variance."""
+"""The covariance of a least-squares fit.
+
+With H the reduced Gauss-Newton matrix, it is H⁻¹ times the residuals' variance. Under a robust loss it is the
+*sandwich* H⁻¹ Jᵀ V J H⁻¹, where V holds the variance of each residual's *pull*, which is the slope of its cost.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ from nlpbridge.solvers.task.residuals import Residuals
 # Forming JᵀJ squares the condition number, so a Jacobian within these limits is decomposed itself.
 MOST_DENSE_ENTRIES, MOST_DENSE_MULTIPLICATIONS = 10**7, 10**9
 SINGULAR = 1e-12  # a singular value, relative to the largest, once the columns have equal lengths
+MOST_TERMS, NEGLIGIBLE_TERM = 1000, 1e-9  # of the series in `_with_negative_weights`
 
 Product = Callable[[Vector], Vector]
 
@@ -31,23 +36,43 @@ class FitOptimum(Optimum):
         self._residuals = residuals
         super().__init__(solution, GaussNewton(solution.evaluator(), residuals, None))
 
-    def covariance(self) -> Product:
-        """The covariance, as its product with a matrix."""
+    def covariance(self, absolute_sigma: bool) -> Product:
+        """The covariance, as its product with a matrix. With `absolute_sigma`, each residual's variance is 1."""
+        residuals, loss = self._residuals, self._residuals.loss
+        values, jacobian = residuals.values(self.x), residuals.matrix(residuals.jacobian(self.x))
+        # A residual with a weight of zero, or the imaginary part of a real one, is no datum.
+        count = int(np.count_nonzero((values != 0) | (abs(jacobian).sum(axis=1) != 0)))
+        outliers = 0 if loss.name == "linear" else int(np.count_nonzero(np.abs(values) > loss.scale))
+        if 2 * outliers > count:
+            raise ModelError(
+                f"The fit has no standard errors: {outliers:,} of its {count:,} residuals lie beyond loss_scale, which "
+                f"is {loss.scale:g}. Set it to the size of residual that you would still call noise, and fit again."
+            )
+        inverse, fitted = self._inverse()
+        if count <= fitted and not absolute_sigma:
+            raise ModelError(
+                f"The fit has {counted(count, 'residual')} and {counted(fitted, 'free variable')}, so nothing is left "
+                "from which to estimate the residuals' variance. Standard errors need more data, or residuals that "
+                "are divided by their known deviations and absolute_sigma=True."
+            )
+        if loss.name == "linear":
+            variance = 1.0 if absolute_sigma else 2 * self._here.point.fun / (count - fitted)
+            return lambda right: variance * inverse(right)
+        pulls, weights = loss.derivatives(values)
+        variances = weights**2 if absolute_sigma else pulls**2 * count / (count - fitted)
+        negative = np.flatnonzero(weights < 0)
+        whole = _with_negative_weights(inverse, jacobian[negative], np.sqrt(-weights[negative]))
+        return lambda right: whole(jacobian.T @ (variances[:, None] * (jacobian @ whole(right))))
+
+    def _inverse(self) -> tuple[Product, int]:
+        """The reduced matrix's inverse, and the number of directions that the active limits leave free."""
         unknowns, count = self._factorised.unknowns, self._residuals.count
         n = int(np.count_nonzero(unknowns[: self.x.size]))
         entries = n * (count + int(np.count_nonzero(unknowns)) - n)
         is_small = 0 < entries <= MOST_DENSE_ENTRIES and max(entries, n * n) * n <= MOST_DENSE_MULTIPLICATIONS
-        inverse, fitted = self._by_svd() if is_small else self._by_factorising()
-        if count <= fitted:
-            raise ModelError(
-                f"The fit has {counted(count, 'residual')} and {counted(fitted, 'free variable')}, so nothing is left "
-                "from which to estimate the residuals' variance. Standard errors need more data."
-            )
-        variance = 2 * self._here.point.fun / (count - fitted)
-        return lambda right: variance * inverse(right)
+        return self._by_svd() if is_small else self._by_factorising()
 
     def _by_factorising(self) -> tuple[Product, int]:
-        """The reduced matrix's inverse, and the number of directions that the active limits leave free."""
         kkt = self._factorised
         if kkt.is_flat():
             raise _undetermined("some of the variables")
@@ -84,6 +109,29 @@ class FitOptimum(Optimum):
         root = np.zeros((n, fitted))
         root[free] = basis @ directions.T / values / lengths[:, None]
         return lambda right: root @ (root.T @ right), fitted
+
+
+def _with_negative_weights(inverse: Product, rows: sparse.csr_array, roots: Vector) -> Product:
+    """(H - NᵀN)⁻¹ from H⁻¹, as a geometric series. N is `rows`, each times its entry of `roots`.
+
+    H leaves out the residuals at which the loss curves downward, which would make the errors too small.
+    """
+
+    def product(right: Vector) -> Vector:
+        total = inverse(right)
+        term = roots[:, None] * (rows @ total)
+        first = np.linalg.norm(term, axis=0)
+        for _ in range(MOST_TERMS):
+            sizes = np.linalg.norm(term, axis=0)
+            if (sizes <= NEGLIGIBLE_TERM * first).all():
+                return total
+            if sizes.max() > 2 * first.max():  # the terms grow only if H - NᵀN is not positive definite
+                break
+            step = inverse(rows.T @ (roots[:, None] * term))
+            total, term = total + step, roots[:, None] * (rows @ step)
+        raise _undetermined("some of the variables")
+
+    return product
 
 
 def _lengths(matrix: Vector, axis: int) -> Vector:

@@ -34,6 +34,21 @@ def by_scipy(function, x0=START, **keywords):
     return optimize.least_squares(lambda x: function(torch.tensor(x)).numpy(), x0, jacobian, **TIGHT, **keywords)
 
 
+def covariance_by_autograd(function, fit, loss, scale):
+    """As curve_fit computes it, or the sandwich under a robust loss."""
+    if loss == "linear":
+        return np.linalg.inv(fit.jac.T @ fit.jac) * 2 * fit.cost / 37
+    residuals = torch.tensor(fit.fun, requires_grad=True)
+    z = (residuals / scale) ** 2
+    huber = torch.where(z <= 1, z, 2 * z.sqrt() - 1)
+    costs = {"huber": huber, "soft_l1": 2 * (1 + z).sqrt(), "cauchy": z.log1p(), "arctan": z.atan()}
+    (pulls,) = torch.autograd.grad(costs[loss].sum(), residuals, create_graph=True)
+    (weights,) = torch.autograd.grad(pulls.sum(), residuals)
+    jacobian = torch.autograd.functional.jacobian(function, torch.tensor(fit.x))
+    influences = torch.linalg.solve(jacobian.T * weights @ jacobian, jacobian.T * pulls.detach())
+    return (influences @ influences.T * 40 / 37).numpy()
+
+
 @pytest.fixture(scope="module")
 def problem():
     return nb.LeastSquares(decay, START)
@@ -65,9 +80,7 @@ def test_losses_are_scipys(loss):
     assert result.success and len(result.attempts) == 1 and result.nit < 80
     assert_allclose(result.x, expected.x, rtol=1e-6)
     assert result.fun == pytest.approx(expected.cost, rel=1e-12)
-    # As curve_fit computes it.
-    covariance = np.linalg.inv(expected.jac.T @ expected.jac) * 2 * expected.cost / 37
-    assert_allclose(result.covariance(), covariance, rtol=1e-5)
+    assert_allclose(result.covariance(), covariance_by_autograd(function, expected, loss, 0.5), rtol=1e-5)
 
 
 @pytest.mark.parametrize("engine", ["compiled", "eager"])
@@ -97,7 +110,7 @@ def test_units_change_nothing(loss, given):
     assert_allclose(result.raw.x, result.x)
     assert_allclose(result.raw.fun, result.residuals, rtol=1e-7)  # SciPy's own, before the final Newton steps
     assert_allclose(result.raw.jac * units.numpy() / of_data, expected.jac, rtol=1e-4, atol=1e-6)
-    errors = np.sqrt(np.linalg.inv(expected.jac.T @ expected.jac).diagonal() * 2 * expected.cost / 37)
+    errors = np.sqrt(covariance_by_autograd(decay, expected, loss, 0.4).diagonal())
     assert_allclose(result.standard_errors() / units, errors, rtol=1e-6)
 
 
@@ -289,7 +302,6 @@ def test_points_outside_the_domain(solver):
         (lambda x: None, {}, "residuals must return a tensor.*return missing"),
         (lambda x: x > 0, {}, "residuals must return a tensor.*boolean"),
         (lambda x: [], {}, "no residuals"),
-        (lambda x: x * 1j, {}, "complex"),
         (decay, {"loss": "hubber"}, "Did you mean 'huber'"),
         (decay, {"loss_scale": 0}, "one positive number"),
         (decay, {"loss_scale": [1, 2]}, "one positive number"),

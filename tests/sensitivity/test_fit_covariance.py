@@ -1,10 +1,13 @@
-"""A fit's standard errors against the textbook's formulas, by both routes."""
+"""A fit's standard errors against the textbook's formulas and the scatter of repeated fits, by both routes."""
+
+import pickle
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 from scipy.linalg import null_space
+from scipy.optimize import curve_fit, least_squares
 
 import nlpbridge as nb
 from nlpbridge.sensitivity import fit_covariance
@@ -77,3 +80,75 @@ def test_what_has_no_standard_errors(route):
         result.standard_errors()
     with pytest.raises(nb.ModelError, match="2 residuals and 2 free variables"):
         nb.LeastSquares(lambda x: x.exp() - 2, [0.0, 1.0]).solve().standard_errors()
+
+
+TIMES = torch.linspace(0, 4, 300, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("absolute_sigma", [False, True])
+def test_weights_are_those_of_curve_fit_and_a_zero_weight_is_no_datum(route, absolute_sigma):
+    weights = torch.tensor([0.0, 0.5, 2.0] * 5)
+    result = nb.LeastSquares(lambda x: (A @ x - B) * weights, torch.zeros(4)).solve()
+    seen = weights > 0
+    inputs, data, sigma = A[seen].numpy(), B[seen].numpy(), 1 / weights[seen].numpy()
+    _, expected = curve_fit(lambda a, *x: a @ x, inputs, data, np.ones(4), sigma, absolute_sigma)
+    assert_allclose(result.covariance(absolute_sigma=absolute_sigma), expected, rtol=1e-4)
+    assert_allclose(result.standard_errors(absolute_sigma=absolute_sigma), expected.diagonal() ** 0.5, rtol=1e-4)
+
+
+def test_known_deviations_need_no_spare_data(route):
+    result = nb.LeastSquares(lambda x: (x - 2) / 3, [0.0, 1.0]).solve()
+    assert_allclose(result.standard_errors(absolute_sigma=True), [3, 3])
+    with pytest.raises(nb.ModelError, match="True or False"):
+        result.covariance(absolute_sigma="no")
+
+
+@pytest.mark.parametrize("loss", ["huber", "soft_l1", "cauchy", "arctan"])
+def test_robust_errors_match_the_scatter_of_repeated_fits(route, loss):
+    rng, times = np.random.default_rng(1), TIMES.numpy()
+    data = 1 + 2 * times + rng.normal(size=(200, 300)) * np.where(rng.random((200, 300)) < 0.1, 50, 1)
+    fits = [least_squares(lambda x, y=y: x[0] * times + x[1] - y, [2, 1], loss=loss, f_scale=2).x for y in data]
+    problem = nb.LeastSquares(
+        lambda x, p: x[0] * TIMES + x[1] - p["y"], [2.0, 1.0], params={"y": data[0]}, loss=loss, loss_scale=2
+    )
+    results = [problem.solve(params={"y": y}) for y in data[:9]]
+    for absolute_sigma in (False, True):
+        claimed = np.median([each.standard_errors(absolute_sigma=absolute_sigma).numpy() for each in results], 0)
+        assert_allclose(claimed, np.std(fits, 0), rtol=0.2)
+
+
+def test_the_sandwich_counts_where_the_loss_curves_downward(route):
+    def costs(x):
+        return (A @ x - B).square().log1p() / 2
+
+    result = nb.LeastSquares(lambda x: A @ x - B, torch.zeros(4), loss="cauchy").solve()
+    assert (result.residuals.abs() > 1).any()
+    hessian = torch.autograd.functional.hessian(lambda x: costs(x).sum(), result.x)
+    influences = torch.linalg.solve(hessian, torch.autograd.functional.jacobian(costs, result.x).T)
+    assert_allclose(result.covariance(), influences @ influences.T * 15 / 11, rtol=1e-5)
+
+
+def test_a_fit_of_mostly_outliers_is_refused():
+    kept = torch.arange(15) < 7
+    result = nb.LeastSquares(lambda x: (x - B) * kept, 0.0, loss="soft_l1", loss_scale=0.01).solve()
+    with pytest.raises(nb.ModelError, match="of its 7 residuals lie beyond loss_scale"):
+        result.standard_errors()
+
+
+@pytest.mark.parametrize("engine", ["compiled", "eager"])
+def test_complex_residuals_count_as_their_parts(engine):
+    noise = np.random.default_rng(2).normal(size=(2, 300)) / 10
+    data = 3 / (1 + 2j * TIMES) + torch.tensor(noise[0] + 1j * noise[1])
+
+    def response(times, gain, lag):
+        return gain / (1 + 1j * times * lag)
+
+    def parts(values):
+        return np.concatenate([values.real, values.imag])
+
+    result = nb.LeastSquares(lambda x: (response(TIMES, *x) - data).conj(), [1.0, 1.0], engine=engine).solve()
+    x, expected = curve_fit(lambda *given: parts(response(*given)), TIMES.numpy(), parts(data.numpy()), [3, 2])
+    assert_allclose(result.x, x, rtol=1e-5)
+    assert_allclose(result.covariance(), expected, rtol=1e-3)
+    for each in (result, pickle.loads(pickle.dumps(result))):
+        assert_allclose(each.residuals, (response(TIMES, *result.x) - data).conj().resolve_conj(), atol=1e-12)

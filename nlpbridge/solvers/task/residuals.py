@@ -46,14 +46,19 @@ class Loss:
 
     def curvature(self, residuals: Vector) -> Vector:
         """Each residual's weight in the Gauss-Newton matrix: its cost's second derivative, or zero if that is less."""
+        weights = self.derivatives(residuals)[1]
+        return np.where(weights > 0, weights, 0.0)
+
+    def derivatives(self, residuals: Vector) -> tuple[Vector, Vector]:
+        """The first and second derivatives of each residual's cost."""
         if self.name == "linear":
-            return np.ones_like(residuals)
+            return residuals, np.ones_like(residuals)
         with np.errstate(over="ignore", invalid="ignore"):
             z = (residuals / self.scale) ** 2
             _, first, second = LOSSES[self.name](z)
             weights = first + 2 * z * second
         # Beyond Huber's threshold the two terms cancel, but for rounding.
-        return np.where(weights > 4 * np.finfo(np.float64).eps * first, weights, 0.0)
+        return first * residuals, np.where(np.abs(weights) > 4 * np.finfo(np.float64).eps * first, weights, 0.0)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

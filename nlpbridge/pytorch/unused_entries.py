@@ -16,16 +16,15 @@ from torch.overrides import TorchFunctionMode
 
 from nlpbridge.pytorch import torch_internals
 from nlpbridge.pytorch.autograd_products import irregular_like
+from nlpbridge.pytorch.constant_entries import POWERS, PRODUCTS, QUOTIENTS, ConstantEntries
 from nlpbridge.pytorch.torch_internals import names
 
 _SELECTIONS = names(
     "where masked_fill masked_fill_ nan_to_num clamp clip clamp_min clamp_max maximum minimum fmax fmin relu "
     "__setitem__ masked_select nansum nanmean"
 )
-_PRODUCTS = names("mul multiply __mul__ __rmul__")
-_POINTWISE = _PRODUCTS | names(
-    "div divide true_divide __truediv__ __rtruediv__ __rdiv__ __pow__ __rpow__ float_power square arcsin arccos arctan "
-    "arctan2 arccosh arctanh softplus"
+_POINTWISE = (
+    PRODUCTS | QUOTIENTS | POWERS | names("__rsub__ square arcsin arccos arctan arctan2 arccosh arctanh softplus")
 )
 
 
@@ -38,15 +37,13 @@ def _is_pointwise(name: str) -> bool:
 class _Gate:
     """The hooks around one operation. It must hold no tensor of the graph: the graph holds it, so both would leak."""
 
-    def __init__(self, gating: Gating, is_pointwise: bool, selects: bool, zero_factor: Tensor | None) -> None:
-        self._gating, self._is_pointwise, self._selects, self._zero_factor = gating, is_pointwise, selects, zero_factor
+    def __init__(self, gating: Gating, is_pointwise: bool, selects: bool) -> None:
+        self._gating, self._is_pointwise, self._selects = gating, is_pointwise, selects
         self._unused: Tensor | None = None
 
     def watch(self, adjoint: Tensor | None) -> None:
         if self._gating.is_settling and self._unused is None and adjoint is not None:
             self._unused = adjoint == 0 if self._is_pointwise else (adjoint == 0).all()
-            if self._zero_factor is not None:
-                self._unused = self._unused | self._zero_factor
 
     def filter(self, adjoint: Tensor | None) -> Tensor | None:
         if self._unused is None or adjoint is None:
@@ -62,30 +59,36 @@ class Gating(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.ignores_entries = False  # whether it met a selection, or a factor that is zero and does not vary
+        self.ignores_entries = False  # whether it met a selection, or entries that are constant
         self.is_settling = False
+        self._constants = ConstantEntries()
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         result = func(*args, **kwargs)
         by_mask = name == "__getitem__" and isinstance(args[1], Tensor) and args[1].dtype is torch.bool
         self.ignores_entries |= by_mask or name in _SELECTIONS
+        if args and isinstance(args[0], Tensor) and (result is args[0] or name == "__setitem__"):
+            self._constants.forget(args[0])
         if not isinstance(result, Tensor) or result.grad_fn is None or torch_internals.under_func_transform():
             return result
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if kwargs.get("inplace") or any(torch_internals.is_alias(result, x) for x in tensors):
             return result
         is_pointwise = _is_pointwise(name) and all(_broadcasts(x, result) for x in tensors)
-        fixed = [x == 0 for x in tensors if not x.requires_grad] if name in _PRODUCTS else []
-        self.ignores_entries |= any(zero.any() for zero in fixed)
-        gate, operands = _Gate(self, is_pointwise, name in _SELECTIONS, fixed[0] if fixed else None), list(args)
+        gate, operands = _Gate(self, is_pointwise, name in _SELECTIONS), list(args)
         for k, arg in enumerate(args):
             if isinstance(arg, Tensor) and arg.requires_grad and arg.layout is torch.strided:
                 operands[k] = (arg.expand(result.shape) if is_pointwise else arg).clone()
                 operands[k].register_hook(gate.filter)
         result = func(*operands, **kwargs)
         result.register_hook(gate.watch)
-        return result
+        is_plain = all(x.layout is torch.strided and not x.is_complex() for x in (result, *tensors))
+        if not (is_pointwise and is_plain) or any(isinstance(value, Tensor) for value in kwargs.values()):
+            return result
+        held = self._constants.held(name, args, result)
+        self.ignores_entries |= held is not result
+        return held
 
     def settle(self, output: Tensor, inputs: Sequence[Tensor]) -> None:
         """Find the unused entries."""

@@ -58,7 +58,7 @@ def _simplify(graph: ScalarGraph, differentiable: Bytes, alias: Ints, table: Int
 
 
 def _merge_equal(graph: ScalarGraph, alias: Ints, table: Ints, last_bucket: int) -> None:
-    """Redirect each operand to the first node of equal value, folding a + 0, a - 0, a * 0 and a - a on the way.
+    """Redirect each operand to the first node of equal value, folding a + 0, a - 0, a * 0, 0 / a and a - a.
 
     `alias` holds that node. `table` is an open-addressing hash table of nodes plus one, with 0 for an empty bucket.
     """
@@ -74,11 +74,12 @@ def _merge_equal(graph: ScalarGraph, alias: Ints, table: Ints, last_bucket: int)
             continue
         a, b, c = operands[3 * node], operands[3 * node + 1], operands[3 * node + 2]
         commutes = code in (ADD, MUL)
+        is_zero_product = (code == MUL and (a == ZERO or b == ZERO)) or (code == DIV and a == ZERO and b != ZERO)
         if code == ADD and a == ZERO:
             alias[node] = b
         elif (code in (ADD, SUB)) and b == ZERO:
             alias[node] = a
-        elif (code == MUL and (a == ZERO or b == ZERO)) or (code == SUB and a == b and a >= 0):
+        elif is_zero_product or (code == SUB and a == b and a >= 0):
             alias[node] = ZERO
         else:
             # A tensor operation makes a run of nodes whose operands count up by one. Only the operands' high bits

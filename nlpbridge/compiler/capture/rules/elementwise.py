@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nlpbridge.compiler.capture.rules.saturation import levelling_off, quotient, raised, vanishing
 from nlpbridge.compiler.capture.rules.site import Site, rule, site_rule
 from nlpbridge.compiler.ir import views
 from nlpbridge.compiler.ir.graph import Kind, Node
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.ir.symbolic import call
+from nlpbridge.pytorch.constant_entries import LEVELS_OFF_BEYOND
 from nlpbridge.pytorch.corrections.zeros import SINC_SERIES_BELOW, sinc_series
 from nlpbridge.pytorch.torch_internals import names
 
@@ -23,17 +25,20 @@ Operand = Node | float
 LARGEST_UNROLLED_POWER = 16
 
 for _name in names(
-    "sqrt exp expm1 log log1p sigmoid sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc "
+    "sqrt log log1p sin cos tan asin acos atan2 sinh cosh asinh acosh atanh "
     "abs hypot fmod maximum minimum relu floor ceil trunc lt le eq ne"
 ):
     rule(_name)(partial(call, _name))
+for _name in LEVELS_OFF_BEYOND:
+    rule(_name)(partial(levelling_off, _name))
 
 rule("gt")(lambda a, b: call("lt", b, a))
 rule("ge")(lambda a, b: call("le", b, a))
 rule("neg")(lambda x: -x)
-rule("reciprocal")(lambda x: 1.0 / x)
-rule("rsqrt")(lambda x: 1.0 / call("sqrt", x))
-rule("exp2")(lambda x: call("pow", 2.0, x))
+rule("exp")(lambda x: vanishing(call("exp", x), x))
+rule("reciprocal")(lambda x: quotient(1.0, x))
+rule("rsqrt")(lambda x: quotient(1.0, call("sqrt", x)))
+rule("exp2")(lambda x: raised(2.0, x))
 rule("log2")(lambda x: call("log", x) / math.log(2))
 rule("log10")(lambda x: call("log", x) / math.log(10))
 rule("sign", "sgn")(lambda x: (x > 0.0) - (x < 0.0))
@@ -43,7 +48,7 @@ rule("round")(
 )
 rule("lerp")(lambda start, end, weight: start + weight * (end - start))
 rule("addcmul")(lambda x, a, b, value=1: x + scaled(a * b, value))
-rule("addcdiv")(lambda x, a, b, value=1: x + scaled(a / b, value))
+rule("addcdiv")(lambda x, a, b, value=1: x + scaled(quotient(a, b), value))
 rule("isnan")(lambda x: call("ne", x, x))
 rule("isinf")(lambda x: call("eq", call("abs", x), math.inf))
 rule("where")(partial(call, "where"))
@@ -126,7 +131,7 @@ def _mul(a: Node, b: Operand) -> Node:
 @rule("div", "true_divide")
 def divide(a: Node, b: Operand, rounding_mode: str | None = None) -> Node:
     if rounding_mode is None:
-        return a / b
+        return quotient(a, b)
     if rounding_mode == "trunc":
         return call("trunc", a / b)
     return call("round", (a - remainder(a, b)) / b)
@@ -143,14 +148,14 @@ def remainder(a: Operand, b: Operand) -> Node:
 def power(x: Any, exponent: Operand) -> Node:
     if isinstance(exponent, Node):
         if not exponent.is_constant or exponent.shape:
-            return call("pow", x, exponent)
+            return raised(x, exponent)
         exponent = float(exponent.data)
     if abs(exponent) == 0.5:
-        return call("sqrt", x) if exponent > 0 else 1.0 / call("sqrt", x)
+        return call("sqrt", x) if exponent > 0 else quotient(1.0, call("sqrt", x))
     if not abs(exponent) <= LARGEST_UNROLLED_POWER or exponent != int(exponent):
-        return call("pow", x, exponent)
+        return call("pow", x, exponent) if exponent >= 2 else raised(x, exponent)
     if exponent < 0:
-        return power(1.0 / x, -exponent)  # the slope of 1 / xⁿ would pass through x⁻²ⁿ, which overflows far sooner
+        return power(quotient(1.0, x), -exponent)  # the slope of 1 / xⁿ passes through x⁻²ⁿ, which overflows sooner
     if exponent <= 1:
         return x if exponent else views.expand(x.graph.number(1.0), x.shape)
     return x * power(x, exponent - 1) if exponent % 2 else power(square(x), exponent // 2)

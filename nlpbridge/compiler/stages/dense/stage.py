@@ -39,6 +39,7 @@ from nlpbridge.compiler.stages.tensor_stage import TensorStage
 from nlpbridge.errors import warn
 from nlpbridge.nlp import Mask, Structure, Vector
 from nlpbridge.pytorch.autograd_products import Linearization, flat
+from nlpbridge.pytorch.unused_entries import Gating
 
 logger = logging.getLogger(__name__)
 
@@ -91,8 +92,10 @@ class DenseStage(TensorStage):
         with torch.enable_grad():
             if not self._has_strong_zeros:
                 return self._tape.linearize(self.inputs, leaves, self._factors)
-            values = self._operations.forward(self.inputs | leaves, self._factors, strong_zeros=True).values
+            with (gating := Gating()):
+                values = self._operations.forward(self.inputs | leaves, self._factors, strong_zeros=True).values
             output = flat([values[node] for node in self.region.outputs])
+            gating.settle(output, list(leaves.values()))
         return Linearization(output, list(leaves.values()), max(node.size for node in self.region.nodes))
 
     def gradcheck(self, order: int) -> None:

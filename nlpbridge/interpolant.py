@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nlpbridge.errors import ModelError, counted, suggestion
+from nlpbridge.pytorch.masked_arrays import has_masked_entries
 
 DEGREES = {"cubic": 3, "linear": 1}
 MOST_GRIDS = 4  # a cubic call reads 4 ** grids coefficients
@@ -140,6 +141,6 @@ def _read_array(value: Any, name: str) -> NDArray[np.float64]:
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":
         raise ModelError(f"{name} must be a tensor or an array of real, constant numbers.")
-    if np.ma.is_masked(value) or not np.isfinite(array).all():
+    if has_masked_entries(value) or not np.isfinite(array).all():
         raise ModelError(f"{name} has entries that are missing or not finite. Fill them in first.")
     return array.astype(np.float64)

@@ -16,6 +16,7 @@ from nlpbridge.curvature.corrections import check_derivatives, run_corrected
 from nlpbridge.errors import ModelError
 from nlpbridge.pytorch import patches
 from nlpbridge.pytorch.autograd_products import Linearization
+from nlpbridge.pytorch.masked_arrays import require_unmasked
 
 
 class Network:
@@ -86,6 +87,7 @@ class Network:
     def adopt(self, data: Any) -> Any:
         """A copy of `data` on the model's device, with floating-point tensors in the model's dtype."""
         if isinstance(data, np.ndarray):
+            require_unmasked(data, "data")
             data = torch.from_numpy(data.copy())
         if isinstance(data, Tensor):
             return data.detach().to(self.device, self.dtype if data.is_floating_point() else data.dtype, copy=True)

@@ -11,6 +11,7 @@ from scipy.sparse import issparse
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor
 
+from nlpbridge.pytorch.masked_arrays import require_unmasked
 from nlpbridge.pytorch.torch_internals import outside_inference
 
 # Takes vectors as the rows of a matrix, and returns their products as rows.
@@ -68,6 +69,7 @@ class TorchOperator(LinearOperator):
         return products[0] if x.ndim == 1 else products.T
 
     def _matmat(self, x: Any) -> Any:
+        require_unmasked(x, "The operand")
         dense = np.array(x.toarray() if issparse(x) else x, order="C")
         product = self._times_tensor(torch.from_numpy(dense)).cpu()
         return (product.float() if product.element_size() < 4 else product).numpy()

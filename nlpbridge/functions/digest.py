@@ -30,6 +30,7 @@ from nlpbridge.functions.function_mode import (
 from nlpbridge.functions.needs import Needs
 from nlpbridge.pytorch import faults, torch_internals
 from nlpbridge.pytorch.arguments import Copies, new_positions
+from nlpbridge.pytorch.masked_arrays import require_unmasked_operand
 from nlpbridge.pytorch.precision import WIDER, is_wide, tensors_in
 
 _ATOMS = frozenset({int, float, bool, complex, str, type(None), type(...)})
@@ -190,6 +191,7 @@ class DigestMode(FunctionMode):
             return "slice", self._tokens((value.start, value.stop, value.step))
         if isinstance(value, Tensor):
             return self._outside_tensor(value)
+        require_unmasked_operand(value, self.name)
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
             return value.dtype.str, value.shape, _hash_bytes(np.ascontiguousarray(value))
         if isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format | range):

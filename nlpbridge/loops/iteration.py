@@ -18,6 +18,7 @@ from nlpbridge.loops.implicit import SharedContext, attach
 from nlpbridge.loops.inverse import DENSE_LIMIT, ConvergenceError, Inverse, max_abs
 from nlpbridge.loops.settling import Settling
 from nlpbridge.pytorch.autograd_products import vjp
+from nlpbridge.pytorch.masked_arrays import require_unmasked
 
 # A fixed point this small is inverted as a matrix at once; iterating would take about as many passes.
 TYPICAL_PASSES = 32
@@ -59,6 +60,7 @@ def as_iterate(start: Any) -> Tensor:
 
 
 def _from_numbers(start: Any) -> Tensor:
+    require_unmasked(start, "start")
     try:
         array = np.array(start)
     except ValueError:  # ragged

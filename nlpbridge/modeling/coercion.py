@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from nlpbridge.errors import ModelError, suggestion
+from nlpbridge.pytorch.masked_arrays import require_unmasked
 
 Array = NDArray[np.float64]
 
@@ -22,8 +23,7 @@ def as_array(value: Any, what: str, none: float | None = None) -> Array:
         return value.numpy(force=value.requires_grad or value.is_neg())
     if type(value) is np.ndarray and value.dtype == np.float64:
         return value
-    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
-        raise ModelError(f"{what} has masked entries. Give each a value, as with .filled(...).")
+    require_unmasked(value, what)
     try:
         array = np.asarray(_without_tensors(value, none))
         if array.dtype.kind == "O":

@@ -23,6 +23,7 @@ from nlpbridge.modeling.params import Params
 from nlpbridge.modeling.variables import Variables
 from nlpbridge.nlp import Bounds, Vector, pushed_inside
 from nlpbridge.pytorch.autograd_graph import leaves_behind
+from nlpbridge.pytorch.masked_arrays import require_unmasked
 from nlpbridge.pytorch.torch_internals import outside_inference
 from nlpbridge.solvers import Scales
 from nlpbridge.solvers.task.residuals import Loss
@@ -195,6 +196,7 @@ class _Function(Wrapper):
 
     def _tensor(self, value: Any) -> Tensor:
         if isinstance(value, Real | np.ndarray | np.bool_):
+            require_unmasked(value, f"The result of {self.name or 'residuals'!r}")
             array = np.array(value)
             if array.dtype.kind in "biuf":
                 dtype = torch.bool if array.dtype.kind == "b" else torch.float64

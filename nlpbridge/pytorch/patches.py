@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from nlpbridge import process
 from nlpbridge.pytorch import faults, torch_internals
+from nlpbridge.pytorch.masked_arrays import require_unmasked_operand
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +104,7 @@ def _note_foreign_operand() -> None:
 
 def _operand(array: Any, beside: Tensor) -> Tensor:
     _note_foreign_operand()
+    require_unmasked_operand(array, _running.mode.name)
     tensor = torch.as_tensor(np.array(array), device=beside.device)
     is_real = tensor.dtype != torch.bool and beside.is_floating_point() and not tensor.is_complex()
     return tensor.double() if is_real else tensor
@@ -115,6 +117,18 @@ def _accepting_arrays(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(self, other)
 
     return method
+
+
+def _refusing_masks(original: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+    """For `torch.from_numpy`, which no mode sees."""
+
+    def from_numpy(array: Any) -> Tensor:
+        if _running.mode is not None and isinstance(array, np.ma.MaskedArray):
+            _note_foreign_operand()  # so that later runs look at the mask too
+            require_unmasked_operand(array, _running.mode.name)
+        return original(array)
+
+    return from_numpy
 
 
 def _sparse_times(matrix: Any, x: Tensor) -> Tensor:
@@ -194,6 +208,7 @@ CONTROL_FLOW = _patch(
 NUMPY_OPERANDS = _patch(
     *[(Tensor, name, _accepting_arrays) for name in _BINARY_METHODS if hasattr(Tensor, name)],
     *_sparse_wrappers(),
+    (torch, "from_numpy", _refusing_masks),
 )
 MODULE_HOOKS = _patch((nn.Module, "__setattr__", _noting_replacements), afterwards=_put_back_replaced)
 

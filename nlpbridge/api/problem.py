@@ -208,21 +208,25 @@ class Problem:
     @property
     def lb(self) -> Vector:
         """The flat lower bounds; -inf where there is none."""
+        self._definition.reread_bounds()
         return self._definition.lb.copy()
 
     @property
     def ub(self) -> Vector:
         """The flat upper bounds; inf where there is none."""
+        self._definition.reread_bounds()
         return self._definition.ub.copy()
 
     @property
     def cl(self) -> Vector:
         """The lower limit of each constraint row."""
+        self._definition.reread_bounds()
         return self._rows.cl.copy()
 
     @property
     def cu(self) -> Vector:
         """The upper limit of each constraint row."""
+        self._definition.reread_bounds()
         return self._rows.cu.copy()
 
     def pack(self, structured: Any) -> Vector:

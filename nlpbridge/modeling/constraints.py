@@ -101,14 +101,19 @@ class Rows:
         self.layout = Layout(
             {name: shapes[name] for name in limits}, {name: k for k, name in enumerate(limits)}, device
         )
-        self.cl: Vector = np.empty(self.layout.size)
-        self.cu: Vector = np.empty(self.layout.size)
-        for block in self.layout:
-            _write(block, limits[block.name], self.cl, self.cu)
-        self.layout.require_ordered(self.cl, self.cu, "the constraint")
+        self.set_limits(limits)
         self.scales: Vector | None = np.zeros(self.layout.size) if scales else None
         for name, scale in scales.items():
             fill(self.layout.by_name[name].view(self.scales), scale, f"scale of constraint {name!r}")  # type: ignore[arg-type]
+
+    def set_limits(self, limits: Mapping[str, tuple[Array, Array]]) -> None:
+        """The flat limits are new arrays, since earlier results keep the old ones."""
+        cl, cu = np.empty(self.layout.size), np.empty(self.layout.size)
+        for block in self.layout:
+            _write(block, limits[block.name], cl, cu)
+        self.layout.require_ordered(cl, cu, "the constraint")
+        self.cl: Vector = cl
+        self.cu: Vector = cu
 
     def limits(self, changes: Mapping[str, tuple[Any, Any]] | None) -> tuple[Vector, Vector]:
         """The flat limits, with those of the constraints that `changes` names replaced."""

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +17,10 @@ from nlpbridge.functions.function_mode import Function
 from nlpbridge.functions.reach import Substituted, Wrapper
 from nlpbridge.model.model import Capture, Model
 from nlpbridge.modeling.coercion import as_scale
-from nlpbridge.modeling.constraints import OBJECTIVE, Rows, named_constraints, read_limits, read_scale
+from nlpbridge.modeling.constraints import OBJECTIVE, Constraint, Rows, named_constraints, read_limits, read_scale
 from nlpbridge.modeling.fit import Fit, RealResiduals
 from nlpbridge.modeling.params import Params
+from nlpbridge.modeling.snapshot import ArraySnapshot
 from nlpbridge.modeling.variables import Variables
 from nlpbridge.nlp import Bounds, Vector, pushed_inside
 from nlpbridge.pytorch.autograd_graph import leaves_behind
@@ -66,6 +67,7 @@ class Definition:
         self.params = Params(params, self.variables.layout.device)
         named = named_constraints(constraints)
         self._limits = {name: read_limits(name, constraint) for name, constraint in named.items()}
+        self._given: _GivenBounds | None = _GivenBounds.of(lower, upper, named)
         self._variable_scales = self.variables.scales(scale)
         self._row_scales = {name: found for name, row in named.items() if (found := read_scale(name, row)) is not None}
         self._objective_scale = None if objective_scale is None else as_scale(objective_scale, "objective_scale")
@@ -108,10 +110,27 @@ class Definition:
         return rows
 
     def bounds(self, capture: Capture, lower: Any = None, upper: Any = None, limits: Any = None) -> Bounds:
-        """The bounds and limits, with those that the arguments name replaced."""
+        """The bounds and limits as they are now, with those that the arguments name replaced."""
+        self.reread_bounds()
         lb, ub = self.variables.bounds(lower, upper, base=(self.lb, self.ub))
         cl, cu = self.rows(capture).limits(limits)
         return Bounds(lb=lb, ub=ub, cl=cl, cu=cu)
+
+    def reread_bounds(self) -> None:
+        """Read the bounds and limits again, if a tensor or an array among them has been changed in place."""
+        given = self._given
+        if given is None or not given.snapshot.has_changed():
+            return
+        given = _GivenBounds.of(given.lower, given.upper, given.constraints)
+        bounds = self.variables.bounds(given.lower, given.upper)
+        limits = {name: read_limits(name, constraint) for name, constraint in given.constraints.items()}
+        if self._rows is not None:
+            self._rows.set_limits(limits)
+        (self.lb, self.ub), self._limits, self._given = bounds, limits, given
+
+    def freeze_bounds(self) -> None:
+        """Keep the bounds and limits as they were last read, and let go of the user's objects."""
+        self._given = None
 
     def scales(self, capture: Capture) -> Scales:
         """The scales that the user has given."""
@@ -147,7 +166,22 @@ class Definition:
                     )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_rows": None}
+        self.reread_bounds()
+        return vars(self) | {"_rows": None, "_given": None}
+
+
+class _GivenBounds(NamedTuple):
+    """The user's own objects behind the bounds and limits, and what they held when they were read."""
+
+    lower: Any
+    upper: Any
+    constraints: Mapping[str, Constraint]
+    snapshot: ArraySnapshot
+
+    @classmethod
+    def of(cls, lower: Any, upper: Any, constraints: Mapping[str, Constraint]) -> _GivenBounds:
+        limits = [(each.lower, each.upper, each.equals) for each in constraints.values()]
+        return cls(lower, upper, constraints, ArraySnapshot([lower, upper, limits]))
 
 
 def _require_arguments(name: str, fun: Callable[..., Any], with_params: bool) -> None:

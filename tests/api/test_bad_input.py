@@ -166,12 +166,12 @@ def test_every_argument_takes_the_forms_that_people_pass(form):
     assert result.x.dtype == torch.float64 and not result.x.requires_grad
 
 
-def test_the_problem_keeps_its_own_copy_of_the_start_and_limits():
+def test_the_problem_keeps_its_own_copy_of_the_start_and_follows_the_limits():
     start, limit = np.array([1.0, 2.0]), f64([3.0, 4.0])
     problem = nb.Problem(squares, start, upper=limit, constraints=nb.Constraint(lambda x: x, upper=limit))
     start += 1
     limit += 1
-    assert_array_equal([problem.x0, problem.ub, problem.cu], [[1, 2], [3, 4], [3, 4]])
+    assert_array_equal([problem.x0, problem.ub, problem.cu], [[1, 2], [4, 5], [4, 5]])
 
 
 @pytest.mark.parametrize("solver", [IPOPT, "SLSQP", "trust-constr"])

@@ -88,7 +88,9 @@ def _new_problem(functions: list[Function], inputs: Inputs) -> Problem:
         return lambda x: functions[position](x)
 
     constraints = [replace(row, fun=call(k)) for k, row in enumerate(inputs.constraints, start=1)]
-    return Problem(call(0), inputs.start, lower=inputs.lower, upper=inputs.upper, constraints=constraints)
+    problem = Problem(call(0), inputs.start, lower=inputs.lower, upper=inputs.upper, constraints=constraints)
+    problem._definition.freeze_bounds()  # a later call brings its own, and must not depend on this call's arrays
+    return problem
 
 
 def _changes(inputs: Inputs) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A missing, unusable, stale or damaged cache changes nothing but the time."""
 
 import ctypes
+import os
 
 import pytest
 
@@ -38,3 +39,23 @@ def test_a_damaged_file_is_replaced(folder, damage):
 def test_a_folder_that_cannot_be_made(folder):
     folder.write_text("a file is in the way")
     assert (answer(1), answer(1)) == (1, 1)
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid"), reason="needs POSIX owners")
+@pytest.mark.parametrize("fault", ["folder", "file", "owner"])
+def test_code_that_another_user_could_have_written_is_not_loaded(folder, monkeypatch, fault):
+    cache.store("key", b"code")
+    assert cache.load("key") == b"code"
+    if fault == "owner":
+        monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    else:
+        (folder if fault == "folder" else folder / "key").chmod(0o770)
+    assert cache.load("key") is None and answer(1) == 1
+
+
+def test_a_user_without_a_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setattr(pytest.importorskip("pwd"), "getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    assert answer(1) == 1 and not list(tmp_path.iterdir())

@@ -66,17 +66,22 @@ def holding(settings: Sequence[Setting], function: Callable[..., Result], *argum
     holder = threading.get_ident(), object()
 
     def work() -> Result:
-        with _lock:
-            for setting in settings:
-                setting._acquire(holder)
+        _under_lock(Setting._acquire, settings, holder)
         return function(*arguments)
 
-    def release() -> None:
-        with _lock:
-            for setting in reversed(settings):
-                setting._release(holder)
+    return followed_by(partial(_under_lock, Setting._release, settings[::-1], holder), work)
 
-    return followed_by(release, work)
+
+def _under_lock(step: Callable[[Setting, Holder], None], settings: Sequence[Setting], holder: Holder) -> None:
+    """In Python 3.14 Ctrl-C can land between a lock's `__enter__` and its block, so there is no `with` here."""
+    taken: list[bool] = []
+    try:
+        taken.extend(map(_lock.acquire, (True,)))  # one C call takes the lock and notes that
+        for setting in settings:
+            step(setting, holder)
+    finally:
+        if taken:
+            _lock.release()
 
 
 def followed_by(clean_up: Callable[[], object], function: Callable[..., Result], *arguments: Any) -> Result:

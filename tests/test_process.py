@@ -17,7 +17,7 @@ import nlpbridge as nb
 from nlpbridge import process
 from nlpbridge.compiler.capture import function
 from nlpbridge.compiler.ir.graph import Graph
-from nlpbridge.pytorch import patches
+from nlpbridge.pytorch import patches, torch_internals
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +57,8 @@ def state():
     return {
         "patches": ([dict(vars(owner)) for owner in owners], torch.cond, patches._running.mode),
         "modes": (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),
+        "modes are on": torch._C._is_torch_function_enabled(),
+        "lock": process._lock._is_owned(),
         "gradients": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         "attention": (torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.math_sdp_enabled()),
         "compilers": (dynamo and dynamo.eval_frame._stance.stance, torch._C._get_graph_executor_optimize()),
@@ -134,6 +136,17 @@ def test_ctrl_c_at_any_moment_of_a_recording_or_an_eager_run_leaves_no_trace():
     [user], leaves = capture.plain.users, capture.plain.leaves(capture.start)
     assert sweep(lambda: function.capture(user, Graph(), leaves, []), 11) > 1000
     assert sweep(lambda: user.with_autograd([leaves[0].requires_grad_()], []), 3) > 300
+
+
+def test_ctrl_c_between_the_entry_and_the_body_of_a_block_leaves_modes_on():
+    def cut_short():
+        torch_internals.no_function_modes().__enter__()
+        raise KeyboardInterrupt
+
+    before = state()
+    with pytest.raises(KeyboardInterrupt):
+        torch_internals.under_modes(torch.overrides.BaseTorchFunctionMode(), None, cut_short)
+    assert state() == before
 
 
 def test_threads_leave_no_trace():

@@ -85,9 +85,12 @@ class DigestMode(FunctionMode):
             for position in new_positions(leaves, "digest"):
                 self._known[id(leaves[position])] = ref(leaves[position]), (-1 - number, position), True, maker
         result = super().run(function, *arguments, first_run=first_run)
+        torch_internals.keeping_modes_on(self._note_the_end, result)
+        return result
+
+    def _note_the_end(self, result: Any) -> None:
         # NumPy may have written to a tensor whose memory it was given.
         self._calls.append([self._tokens([result]), [_contents(tensor) for tensor in self._exported]])
-        return result
 
     def digest(self) -> bytes:
         self._hash.update(marshal.dumps(self._calls, 2))  # the bytes of newer formats depend on reference counts

@@ -255,7 +255,20 @@ def under_modes(function_mode: Any, dispatch_mode: Any, function: Callable[..., 
             _pop_function_mode()
         _optimise_scripts(optimises)
 
-    return process.followed_by(leave, work)
+    return process.followed_by(leave, keeping_modes_on, work)
+
+
+def keeping_modes_on(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function`, which may use `no_function_modes`.
+
+    In Python 3.14 Ctrl-C can land between that block's entry and its body, which would leave modes off for good.
+    """
+    state = no_function_modes()  # each call of its `__exit__` puts back what `__enter__` found
+    try:
+        state.__enter__()
+    finally:
+        state.__exit__(None, None, None)
+    return process.followed_by(partial(state.__exit__, None, None, None), function, *arguments)
 
 
 def _set_stance(stance: Any) -> None:

@@ -4,13 +4,14 @@
     total(values, values.size)
 
 Asking Python for an array's address takes longer than that, so native code reads the arguments itself
-(python_objects.py). It holds the GIL, so one table of arguments serves every thread.
+(python_objects.py). Each thread has its own table of arguments, since Python may run without a GIL.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, ParamSpec
 
@@ -52,19 +53,27 @@ def _caller(routine: Routine) -> Callable[[tuple[Any, ...]], int]:
     expected = np.array([(TUPLE, id(tuple), len(kinds)), *(row for kind in kinds for row in _expected(kind))], np.int64)
     functions = [c_address(getattr(ctypes.pythonapi, name)) for name in _PYTHON_FUNCTIONS]
     forms, types, details = expected.T.copy()
-    table, counts = np.zeros(len(expected), np.int64), np.zeros(2, np.int64)
-    signature = Table(_Signature(entry_address(routine, "scalar"), forms, types, details, table, counts, *functions))
+    own = _ThreadSignature(entry_address(routine, "scalar"), forms, types, details, functions)
     enter = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object)(c_functions(_enter)[_enter])
 
     def natively(arguments: tuple[Any, ...]) -> int:
-        result = enter(signature.address, arguments)
+        result = enter(own.address, arguments)
         if result == MISFIT:
-            result = enter(signature.address, tuple(_converted(*pair) for pair in zip(kinds, arguments, strict=True)))
+            result = enter(own.address, tuple(_converted(*pair) for pair in zip(kinds, arguments, strict=True)))
         if result == MISFIT:
             raise TypeError(f"{routine.__name__} takes only vectors as its arrays")
         return result
 
     return natively
+
+
+class _ThreadSignature(threading.local):
+    """Python calls `__init__` again in each thread that uses it."""
+
+    def __init__(self, entry: int, forms: Longs, types: Longs, details: Longs, functions: list[int]) -> None:
+        table, counts = np.zeros(len(forms), np.int64), np.zeros(2, np.int64)
+        self._signature = Table(_Signature(entry, forms, types, details, table, counts, *functions))
+        self.address = self._signature.address
 
 
 def _expected(kind: Any) -> Iterator[tuple[int, int, int]]:

@@ -1,6 +1,7 @@
 """A direct call gives what Python gives, whatever form its arguments have."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -57,3 +58,16 @@ def test_what_cannot_be_passed():
     with pytest.raises(ValueError, match="shorter"):
         direct(divide)(source, 1.0, out)
     assert not out.any()
+
+
+def test_threads_do_not_share_their_arguments():
+    call = direct(divide)
+
+    def work(divisor):
+        out, is_large = np.zeros(3), np.zeros(3, bool)
+        for _ in range(5000):
+            call(Source(Selection(3, POSITIONS), VALUES), divisor, out, is_large)
+            assert (out == VALUES[POSITIONS] / divisor).all()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [1.0, 2.0, 3.0, 4.0]))

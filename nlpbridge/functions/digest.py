@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import hashlib
 import marshal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 from weakref import ref
@@ -90,12 +90,16 @@ class DigestMode(FunctionMode):
 
     def _note_the_end(self, result: Any) -> None:
         # NumPy may have written to a tensor whose memory it was given.
-        self._calls.append([self._tokens([result]), [_contents(tensor) for tensor in self._exported]])
+        self._calls.append([self._tokens([result]), [_contents(tensor, self.summary) for tensor in self._exported]])
 
     def digest(self) -> bytes:
         self._hash.update(marshal.dumps(self._calls, 2))  # the bytes of newer formats depend on reference counts
         self._calls.clear()
         return self._hash.digest()
+
+    def summary(self, array: np.ndarray) -> bytes:
+        """What stands for a contiguous array's entries in the hash."""
+        return _hash_bytes(array)
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         """`_any_call`, inlined for the usual kind of call, since every solve pays for this once per operation."""
@@ -196,7 +200,7 @@ class DigestMode(FunctionMode):
             return self._outside_tensor(value)
         require_unmasked_operand(value, self.name)
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
-            return value.dtype.str, value.shape, _hash_bytes(np.ascontiguousarray(value))
+            return value.dtype.str, value.shape, self.summary(np.ascontiguousarray(value))
         if isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format | range):
             return repr(value)
         for plain in (int, float, str):
@@ -217,7 +221,7 @@ class DigestMode(FunctionMode):
                 raise faults.reads_what_was_stored(self.name, known[3].name)
         if (inner := torch.func.debug_unwrap(tensor, recurse=False)) is not tensor:
             return tuple(tensor.shape), self._tokens([inner])
-        token = _contents(tensor)
+        token = _contents(tensor, self.summary)
         self._known[id(tensor)] = (
             ref(tensor),
             token,
@@ -227,7 +231,7 @@ class DigestMode(FunctionMode):
         return token
 
 
-def _contents(tensor: Tensor) -> Any:
+def _contents(tensor: Tensor, summary: Callable[[np.ndarray], bytes]) -> Any:
     with torch_internals.no_function_modes(), torch_internals.no_func_transforms():
         form = str(tensor.dtype), tuple(tensor.shape)
         tensor = torch.func.debug_unwrap(tensor).detach()
@@ -235,7 +239,7 @@ def _contents(tensor: Tensor) -> Any:
             return form
         if tensor.layout is not torch.strided:
             entries = tensor.to_sparse_coo().coalesce()
-            return form, _contents(entries.indices()), _contents(entries.values())
+            return form, _contents(entries.indices(), summary), _contents(entries.values(), summary)
         if tensor.dtype is torch.bfloat16 or tensor.is_quantized:  # NumPy has neither
             tensor = tensor.dequantize().to(WIDER[torch.bfloat16])
         # `numpy` would forbid the user's tensor to be resized from now on.
@@ -243,7 +247,7 @@ def _contents(tensor: Tensor) -> Any:
         array = tensor.clone().numpy(force=True) if is_small else np.from_dlpack(tensor.resolve_conj().resolve_neg())
     return (
         form,
-        _hash_bytes(np.ascontiguousarray(array.T if array.flags.f_contiguous else array)),
+        summary(np.ascontiguousarray(array.T if array.flags.f_contiguous else array)),
         array.flags.f_contiguous,
     )
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from nlpbridge import process
 from nlpbridge.errors import ModelError
 from nlpbridge.functions.digest import Known
+from nlpbridge.functions.outline import Outline
 from nlpbridge.functions.user import UserFunction
 from nlpbridge.irregular import irregular
 from nlpbridge.nlp import Vector
@@ -68,6 +69,10 @@ class PlainFunctions:
     def run(self, x: Vector, params: Sequence[Tensor], names: Container[str] | None = None) -> Probe:
         """The functions' values and digests."""
         return self._run(self._chosen(names), x, params, {})
+
+    def outlines(self, probe: Probe, names: Container[str] | None = None) -> dict[str, Outline]:
+        leaves, params = for_sharing(self.leaves(probe.x)), for_sharing(probe.params)
+        return {user.name: user.outline(leaves, params) for user in self._chosen(names)}
 
     def _chosen(self, names: Container[str] | None) -> list[UserFunction]:
         return [user for user in self.users if names is None or user.name in names]

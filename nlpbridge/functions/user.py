@@ -19,6 +19,7 @@ from nlpbridge.functions.digest import DigestMode, Known
 from nlpbridge.functions.function_mode import Function
 from nlpbridge.functions.in_context import Context
 from nlpbridge.functions.needs import Needs
+from nlpbridge.functions.outline import Outline, OutlineMode
 from nlpbridge.functions.unwatched import Survey, run_unwatched
 from nlpbridge.functions.values import run_plainly
 from nlpbridge.pytorch import faults, torch_internals
@@ -66,6 +67,17 @@ class UserFunction:
         if self._is_unwatched and (self._digest != earlier or mode.change):
             self._is_unwatched = None
         return value, self._digest
+
+    def outline(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Outline:
+        """The program that it runs, in a form that another machine can compare with its own."""
+        self.needs.wide_weights.clear()
+        mode = OutlineMode(self.needs)
+        try:
+            self._run_plainly(variables, params, mode)
+        except Exception as error:
+            if not faults.is_failed_evaluation(error):
+                raise
+        return mode.outline()
 
     def with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
         """Its value, with a graph."""

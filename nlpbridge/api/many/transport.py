@@ -64,6 +64,7 @@ class Shipment:
     pickled: bytes
     params: bytes
     probe: bytes  # what the functions do in the sending process
+    outlines: bytes  # the same, for a worker whose processor rounds differently
 
     @classmethod
     def of(cls, instance: Instance, capture: Capture) -> Shipment:
@@ -77,7 +78,7 @@ class Shipment:
                 "Without an executor, or with a ThreadPoolExecutor, nothing is sent."
             ) from error
         params = dict(zip(definition.params.names, instance.read_params(), strict=True))
-        return cls(key, packed, dumps(params), dumps(capture.probe))
+        return cls(key, packed, dumps(params), dumps(capture.probe), dumps(capture.plain.outlines(capture.probe)))
 
     def open(self) -> Instance:
         """The problem, compiled only the first time that this process sees it."""
@@ -85,10 +86,11 @@ class Shipment:
         instance = known.with_params(pickle.loads(self.params))
         # A function of an importable module travels by name, and finds that module's globals as they are here.
         probe = pickle.loads(self.probe)
-        here = instance.refresh().plain.run(probe.x, probe.params)
+        plain = instance.refresh().plain
+        here = plain.run(probe.x, probe.params)
         for name, digest in here.digests.items():
             differs = name in probe.changes(here) if name in probe.unsteady else digest != probe.digests[name]
-            if differs:
+            if differs and not pickle.loads(self.outlines)[name].matches(plain.outlines(probe, [name])[name]):
                 raise ModelError(
                     f"On the worker, {faults.function_label(name)} is not what it is here. A function in an importable "
                     "module uses the worker's own copy of that module and its globals. Pass what differs through "

@@ -5,6 +5,7 @@ import os
 import threading
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -161,6 +162,21 @@ def test_a_worker_whose_globals_differ_solves_nothing(executor, monkeypatch):
     monkeypatch.setitem(SETTINGS, "radius", 0.0)
     for result in problem.solve_many([{}] * 20, executor=executor, solver="BFGS"):
         assert not result.success and "On the worker, the objective is not" in result.message
+
+
+def with_constants(x):
+    times = np.linspace(1, 2, 5000) * SETTINGS["radius"]
+    return (x - torch.from_numpy(times)).square().sum() + x.sum() * float(times[0]) + (x * times[1]).sum()
+
+
+def test_a_worker_may_round_constants_differently(monkeypatch):
+    problem = nb.Problem(with_constants, [0.0])
+    shipment = Shipment.of(problem._instance, problem._model.capture)
+    monkeypatch.setitem(SETTINGS, "radius", np.nextafter(0.5, 1))
+    shipment.open()
+    monkeypatch.setitem(SETTINGS, "radius", 0.5 + 1e-10)
+    with pytest.raises(nb.ModelError, match="On the worker"):
+        shipment.open()
 
 
 def test_what_cannot_travel(processes):

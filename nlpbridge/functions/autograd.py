@@ -197,7 +197,10 @@ class AutogradMode(FastMode):
         if name == torch_internals.SETS_GRAD_MODE:
             self._wants_gradients = args[0]
         if func is torch.autograd.grad:
-            self.needs.autograd = True
+            # torch.func turns gradients on for itself, and so must a `fixed_point`'s step, which only derivatives show
+            # once the first runs are over. Plain runs have done without them, and must keep their digest.
+            is_in_a_step = self.needs.custom_functions and self.needs.context is not None
+            self.needs.autograd |= not (is_in_a_step or torch_internals.under_func_transform())
             return func(*args, **{**kwargs, "create_graph": True, "retain_graph": True})
         if name == "grad" or not self.depends(args):
             return func(*args, **kwargs)

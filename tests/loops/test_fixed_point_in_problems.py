@@ -185,3 +185,22 @@ def test_a_detached_argument_and_gradients_that_are_switched_on(size):
             return nb.fixed_point(lambda z, x: z / 2 + x * x.detach(), torch.zeros_like(x), x).sum()
 
     assert_derivatives(nb.Problem(objective, random(size), engine="compiled"), lambda x: 2 * x.square().sum())
+
+
+def slope_by_autograd(gap, z, d):
+    with torch.enable_grad():
+        z = z if z.requires_grad else z.detach().requires_grad_()
+        return torch.autograd.grad(gap(z, d).sum(), z, create_graph=True)[0]
+
+
+@pytest.mark.filterwarnings("ignore::nlpbridge.PerformanceWarning")
+@pytest.mark.parametrize("slope", [lambda gap, z, d: torch.func.jacrev(gap)(z, d).diagonal(), slope_by_autograd])
+def test_a_step_that_takes_a_derivative(slope):
+    def gap(z, d):
+        return z**3 + z - d
+
+    def newton(z, d):
+        return z - gap(z, d) / slope(gap, z, d)
+
+    result = nb.Problem(lambda d: (nb.fixed_point(newton, [1.0, 1.0], d) - 2).square().sum(), [1.0, 2.0]).solve()
+    assert result.success and result.x.tolist() == pytest.approx([10, 10])

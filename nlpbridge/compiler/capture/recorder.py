@@ -140,6 +140,8 @@ class Recorder(torch_internals.DispatchMode):
         if traits.mutates:
             return self._mutate(traits, func, args, kwargs)
         result = func(*args, **kwargs)
+        if type(result) is Tensor and result.is_meta:  # forward mode finds the shape of a product with zero that way
+            return result
         site = Site(self.memory, [], traits.name, func, args, kwargs, result)
         self._record(site)
         if site.guards:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -75,8 +75,7 @@ def _solve(site: Site, a: Tensor, b: Tensor, left: bool = True, check_errors: bo
     info = routes.info(a.is_cpu, _batch_of(matrix if left else transpose(matrix)), width)
     return (
         views.reshape(found, site.result[0].shape),
-        NotImplemented,
-        NotImplemented,
+        *_factors_on_the_side(site, a),
         _checked(site, a, info, check_errors),
     )
 
@@ -86,9 +85,31 @@ def _lu_factor(site: Site, a: Tensor, pivot: bool = True, check_errors: bool = F
     """The factors have no rule. But the matrix is noted, so that `lu_solve` can solve with it instead."""
     if not pivot or a.shape[-1] != a.shape[-2]:
         return NotImplemented
+    return *_factors(site), _checked(site, a, routes.info(a.is_cpu, _batch_of(site.read(a))), check_errors)
+
+
+def _factors(site: Site) -> tuple[Node, Node]:
     factors, pivots = (without_rule(site, k, site.memory.name, {}) for k in range(2))
-    factors.graph.facts["lu", factors] = site.read(a), pivots
-    return factors, pivots, _checked(site, a, routes.info(a.is_cpu, _batch_of(site.read(a))), check_errors)
+    factors.graph.facts["lu", factors] = site.read(site.args[0]), pivots
+    return factors, pivots
+
+
+def _factors_on_the_side(site: Site, a: Tensor) -> tuple[Node, Node]:
+    """The LU factors that a solve or a determinant also returns, as if `lu_factor` had made them.
+
+    Autograd gives them no derivative. They need one, since a derivative inside the function is computed from them.
+    """
+    first = 2 if site.name == "_linalg_slogdet" else 1
+    matrix = a.mT if a.is_contiguous() and _factorises_the_transpose(site.func, site.name, first) else a
+    name, func, results = "linalg_lu_factor_ex", torch.ops.aten.linalg_lu_factor_ex.default, site.result[first:]
+    return _factors(Site(site.memory, [], name, func, (matrix,), {}, results))
+
+
+@cache
+def _factorises_the_transpose(func: Any, name: str, position: int) -> bool:
+    """Some releases of PyTorch do, to save copying a contiguous matrix."""
+    upper = torch.ones(2, 2, dtype=torch.float64, device="cpu").triu()
+    return not func(*[upper] * (2 if name == "_linalg_solve_ex" else 1))[position][0, 1].item()
 
 
 @_matrix_rule("linalg_lu_solve")
@@ -118,13 +139,13 @@ def _inverse(site: Site, a: Tensor, check_errors: bool = False) -> Any:
 @_matrix_rule("_linalg_det")
 def _determinant(site: Site, a: Tensor) -> Any:
     found = routes.determinant(a.is_cpu, _batch_of(site.read(a)))
-    return views.reshape(found, a.shape[:-2]), NotImplemented, NotImplemented
+    return views.reshape(found, a.shape[:-2]), *_factors_on_the_side(site, a)
 
 
 @_matrix_rule("_linalg_slogdet")
 def _log_determinant(site: Site, a: Tensor) -> Any:
     found = routes.slogdet(a.is_cpu, _batch_of(site.read(a)))
-    return *(views.reshape(part, a.shape[:-2]) for part in found), NotImplemented, NotImplemented
+    return *(views.reshape(part, a.shape[:-2]) for part in found), *_factors_on_the_side(site, a)
 
 
 @_matrix_rule("linalg_solve_triangular")

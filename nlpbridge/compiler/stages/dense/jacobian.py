@@ -1,4 +1,4 @@
-"""A dense stage's Jacobian: its pattern, and the cheaper of tangents and backward passes for its values."""
+"""A dense stage's Jacobian: its pattern, and the cheapest of tangents and backward passes for its values."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ from torch import Tensor
 from nlpbridge.compiler.autodiff.triplets import check_size
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.stages.colouring import Colouring
-from nlpbridge.compiler.stages.dense import reach, sparsity
+from nlpbridge.compiler.stages.dense import by_sample, reach, sparsity
 from nlpbridge.compiler.stages.dense.forward_mode import ForwardMode, Route, are_few, room_for_tangents
 from nlpbridge.compiler.stages.dense.operations import Operations
 from nlpbridge.compiler.stages.dense.ops import OpaqueCall
 from nlpbridge.compiler.stages.dense.point import PointCache
 from nlpbridge.nlp import Indices, Mask, Structure
 from nlpbridge.pytorch.autograd_products import flat
+
+# The route by sample must promise to be this many times cheaper than the others, and to fill this share of its rows.
+LEAST_GAIN, LEAST_FILL = 4, 0.25
 
 
 def jacobian_route(forward: ForwardMode, wanted: Mask, is_network: bool) -> Route:
@@ -27,6 +30,8 @@ def jacobian_route(forward: ForwardMode, wanted: Mask, is_network: bool) -> Rout
     starts = accumulate((node.size for node in every), initial=0)
     outputs = {node: at for node, at in zip(every, starts, strict=False) if wanted[at : at + node.size].any()}
     needed = operations.needed_by(outputs)
+    if (route := _by_sample(operations, outputs, rows)) is not None:
+        return route
     if is_network and len(rows) and (structure := _pattern_of_long_rows(operations, rows, len(wanted))) is not None:
         return Route(structure, "Jacobian by backward passes, as its rows are few and long")
     try:
@@ -57,6 +62,29 @@ def jacobian_route(forward: ForwardMode, wanted: Mask, is_network: bool) -> Rout
         return flat([point.tangents[node].reshape(-1)[pick] for node, pick in picks.items()])
 
     return Route(structure, f"Jacobian of {len(structure[0])} entries from tangents of {storage} numbers", compute)
+
+
+def _by_sample(operations: Operations, outputs: dict[Node, int], rows: Indices) -> Route | None:
+    """The route for many rows that each depend on many of the same inputs, as a fit of a network's weights has."""
+    width, size = sum(node.size for node in operations.active_inputs), sum(op.node.size for op in operations.ops)
+    otherwise = min(len(rows), width) * size  # a backward pass for each row, or a tangent for each input
+    most_work = min(otherwise // LEAST_GAIN, room_for_tangents())
+    if are_few(otherwise) or size + len(rows) * width > most_work:
+        return None
+    few = rows[:: -(-len(rows) // reach.BITS)]
+    if len(_pattern_of_rows(operations, few)[0]) < LEAST_FILL * len(few) * width:
+        return None
+    if (passes := by_sample.plan_passes(operations, outputs, most_work)) is None:
+        return None
+    structure, computed = _pattern_of_rows(operations, rows), np.concatenate([each.rows for each in passes])
+    order = np.argsort(computed)
+    places = order[np.searchsorted(computed, structure[0], sorter=order)] * width + structure[1]
+    picks = torch.from_numpy(places).to(operations.device)
+
+    def compute(point: PointCache) -> Tensor:
+        return flat([each.jacobian(point) for each in passes]).index_select(0, picks)
+
+    return Route(structure, f"Jacobian of {len(places)} entries, by sample in {len(passes)} backward passes", compute)
 
 
 def _entries(forward: ForwardMode, starts: dict[Node, int]) -> tuple[Structure, dict[Node, Tensor]]:

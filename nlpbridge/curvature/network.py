@@ -14,6 +14,7 @@ from nlpbridge import process
 from nlpbridge.curvature.convolution import LeanConvolutions
 from nlpbridge.curvature.corrections import check_derivatives, run_corrected
 from nlpbridge.errors import ModelError
+from nlpbridge.modeling.module_substitution import Substitution, named_tensors, require_substitutable
 from nlpbridge.pytorch import patches
 from nlpbridge.pytorch.autograd_products import Linearization
 from nlpbridge.pytorch.masked_arrays import require_unmasked
@@ -25,6 +26,7 @@ class Network:
     def __init__(self, model: nn.Module, second_order: bool) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        require_substitutable(model, "model")
         trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         kinds = {(weight.dtype, weight.device) for weight in trainable.values()}
         if not kinds:
@@ -81,8 +83,9 @@ class Network:
         keywords = inputs if isinstance(inputs, dict) else {}
         # Some layers write to their buffers in training mode.
         buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
-        named = dict(zip(self._names, weights, strict=True))
-        return torch.func.functional_call(self.model, named | buffers, args, keywords)
+        named, own = dict(zip(self._names, weights, strict=True)) | buffers, named_tensors(self.model)
+        positions = {id(own[name]): position for position, name in enumerate(named) if name in own}
+        return Substitution(positions, list(named.values())).module(self.model)(*args, **keywords)
 
     def adopt(self, data: Any) -> Any:
         """A copy of `data` on the model's device, with floating-point tensors in the model's dtype."""

@@ -1,6 +1,7 @@
 """The operators as objects: SciPy, torch, what they cost and what they refuse."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -232,3 +233,13 @@ def test_products_stay_on_the_models_device(device):
     operator = nb.curvature.hessian(mlp().to(device), LOSS, ragged(*DATA))
     torch.testing.assert_close(operator @ ONES.to(device), HESSIAN.sum(1).to(device))
     np.testing.assert_allclose(operator @ np.ones(21), HESSIAN.sum(1))
+
+
+def test_other_threads_never_see_the_model_with_other_weights():
+    model, seen = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)), []
+    weights = list(model.parameters())
+    outside = SimpleNamespace(model=model)  # as another thread holds it
+    model[1].register_forward_hook(lambda *_: seen.append(outside.model[0].weight is weights[0]))
+    operator = nb.curvature.gauss_newton(model, nn.MSELoss(), [(torch.ones(4, 2), torch.ones(4, 1))])
+    operator @ np.ones(operator.shape[1])
+    assert seen and all(seen)

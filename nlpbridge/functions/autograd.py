@@ -11,6 +11,7 @@ The eager engine runs the user's functions this way, under a function mode that 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from nlpbridge.functions.needs import Needs
 from nlpbridge.functions.values import run_plainly
 from nlpbridge.pytorch import faults, torch_internals
 from nlpbridge.pytorch.arguments import Copies, lent
+from nlpbridge.pytorch.overwrites import saving_copies
 from nlpbridge.pytorch.precision import ATOMS, is_wide, tensors_in
 from nlpbridge.pytorch.torch_internals import names
 
@@ -248,7 +250,8 @@ def run_with_autograd(
     def call(own_variables: list[Tensor], own_params: list[Tensor]) -> Tensor:
         for position in changed[1] if changed and isinstance(own_params, Copies) else range(len(own_params)):
             mode.adopt(own_params[position])
-        return mode.run(function, own_variables, own_params, first_run=first_run)
+        with saving_copies() if mode.needs.saved_copies else nullcontext():
+            return mode.run(function, own_variables, own_params, first_run=first_run)
 
     with torch_internals.outside_inference():
         try:

@@ -76,6 +76,10 @@ class Gradcheck:
             'custom backward in differentiable operations on its saved inputs, or pass hessian="limited-memory".'
         )
 
+    def forget(self) -> None:
+        """Check again when next called, since trials that could not be evaluated now can."""
+        self._passed.clear()
+
     def holds(self, order: int) -> bool:
         try:
             self(order)

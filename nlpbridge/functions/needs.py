@@ -32,6 +32,7 @@ class Needs:
     narrow_script: bool = False  # TorchScript has failed in it, perhaps for having float32 weights
     index_check: bool = False  # its arguments or its result are on a device
     custom_functions: bool = False  # even when compiled, it calls the user's code
+    saved_copies: bool = False  # it overwrites tensors that autograd has saved, so autograd must save copies
     changed_arguments: Changed | None = None  # the arguments that it writes to; None if that may be any
     context: Any = None  # its in_context.Context, once there is a point at which to check it
     wide_weights: Lasting = field(default_factory=dict)

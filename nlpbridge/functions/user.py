@@ -113,6 +113,13 @@ class UserFunction:
             mode.take_fast_path()
         return self._run(mode, variables, params)
 
+    def save_copies(self) -> bool:
+        """Let it overwrite what autograd has saved, from now on. Returns whether that is new."""
+        is_new, self.needs.saved_copies, self._is_unwatched = not self.needs.saved_copies, True, False
+        if is_new and self.needs.context is not None:
+            self.needs.context.whole.forget()
+        return is_new
+
     @property
     def is_watched(self) -> bool:
         return self._is_unwatched is False

@@ -116,6 +116,8 @@ class CaptureMode(FunctionMode):
         items = index if isinstance(index, tuple) else (index,)
         if not any(isinstance(item, Tensor) and not item.ndim and self._varies(item) for item in items):
             return tensor[index]
+        if any(isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8) for item in items):
+            return tensor[index]  # a mask, which adds an axis where an index takes one away
         if (at := next((k for k, item in enumerate(items) if item is Ellipsis), None)) is not None:
             items = (*items[:at], *[slice(None)] * (tensor.ndim + 1 - len(items)), *items[at + 1 :])
         if not all(isinstance(item, int | slice) or (isinstance(item, Tensor) and not item.ndim) for item in items):

@@ -20,6 +20,7 @@ from nlpbridge.functions.user import UserFunction
 from nlpbridge.nlp import Mask, Vector
 from nlpbridge.pytorch.autograd_products import Linearization, flat
 from nlpbridge.pytorch.faults import function_label, is_failed_evaluation
+from nlpbridge.pytorch.overwrites import is_overwritten
 from nlpbridge.pytorch.torch_internals import outside_inference
 from nlpbridge.pytorch.unused_entries import Gating
 
@@ -50,7 +51,7 @@ class EagerStage(TensorStage):
 
     def fetch(self, compute: Callable[[], list[Tensor]], sizes: Sequence[int]) -> list[Vector]:
         """If derivatives hold a NaN that corrections or strong zeros might remove, computes them again with those."""
-        found = super().fetch(compute, sizes)
+        found = self._fetch_despite_overwrites(compute, sizes)
         if self._has_met_a_nan or self._linearization is None or not any(math.isnan(part.sum()) for part in found):
             return found
         self._has_met_a_nan, gating = True, Gating()
@@ -64,6 +65,16 @@ class EagerStage(TensorStage):
             return found
         logger.debug("the eager engine met a NaN, so it computes this point again with strong zeros")
         self._linearization, self._gradient_linearization, self._is_first_order = gated, None, False
+        return super().fetch(compute, sizes)
+
+    def _fetch_despite_overwrites(self, compute: Callable[[], list[Tensor]], sizes: Sequence[int]) -> list[Vector]:
+        """Compiled code allows any write in place, so a function must not fail on one when it leaves that path."""
+        try:
+            return super().fetch(compute, sizes)
+        except RuntimeError as error:
+            if not is_overwritten(error) or not sum(function.save_copies() for function in self._functions):
+                raise
+        self._linearization, self._gradient_linearization, self._is_first_order = None, None, False
         return super().fetch(compute, sizes)
 
     def _arguments(self) -> tuple[list[Tensor], list[Tensor]]:

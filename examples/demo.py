@@ -19,22 +19,17 @@ def main():
         },
     )
     print("HS071: 4 variables, 2 constraints, published optimum 17.0140173")
-    installed = []
-    for solver in ["ipopt", "uno", "SLSQP", "trust-constr"]:
+    for solver in ["ipopt", "nlpbridge", "uno", "SLSQP", "trust-constr"]:
         try:
             result = problem.solve(solver)
-        except nb.SolverError:
-            print(f"  {solver:<13}not installed")
+        except nb.SolverError as error:
+            print(f"  {solver:<13}not installed. {error}")
             continue
-        installed.append(solver)
         print(f"  {solver:<13}{result.status.name} in {result.nit:>2} iterations: {result.fun:.7f}", end="")
         print(f" at {result.x.numpy().round(4)}")
 
     print()
-    if "ipopt" in installed or "uno" in installed:
-        power_flow.main(GRID)
-    else:
-        print("The power grid needs IPOPT or Uno: `pip install unopy`, or see the README.")
+    power_flow.main(GRID)
 
 
 if __name__ == "__main__":

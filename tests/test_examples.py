@@ -25,7 +25,7 @@ def load(monkeypatch, tmp_path):
 
 def check_demo(_, printed):
     costs = [float(value) for value in re.findall(r"iterations: ([\d.]+)", printed)]
-    assert costs == pytest.approx([17.014] * (4 - printed.count("uno          not installed")), 1e-3)
+    assert costs == pytest.approx([17.014] * (5 - printed.count("uno          not installed")), 1e-3)
     assert "cost 5.6522e+05 $/h, published 5.6522e+05 $/h" in printed
 
 
@@ -109,22 +109,22 @@ def test_example(name, load, capsys, monkeypatch):
         check(returned, printed)
 
 
-@pytest.mark.uno
-def test_the_demo_solves_the_grid_with_uno_where_there_is_no_ipopt(load, capsys, monkeypatch):
+def test_the_demo_solves_the_grid_with_our_own_iteration_where_there_is_no_ipopt(load, capsys, monkeypatch):
     monkeypatch.setattr(library, "search", library.Search)
     monkeypatch.setattr(load("demo"), "GRID", "case118_ieee")
     load("demo").main()
     printed = capsys.readouterr().out
-    assert "SOLVED by uno" in printed and "cost 9.7214e+04 $/h, published 9.7214e+04 $/h" in printed
+    assert "SOLVED by nlpbridge" in printed and "cost 9.7214e+04 $/h, published 9.7214e+04 $/h" in printed
 
 
 def test_the_demo_says_how_to_get_ipopt(load, capsys, monkeypatch):
     demo = load("demo")
     monkeypatch.setattr(library, "search", library.Search)
     monkeypatch.setitem(sys.modules, "unopy", None)
+    monkeypatch.setattr(demo, "GRID", "case14_ieee")
     demo.main()
     printed = capsys.readouterr().out
-    assert printed.count("17.01") == 3 and "needs IPOPT" in printed
+    assert printed.count("17.01") == 4 and "conda-forge cyipopt" in printed
 
 
 def test_the_sampler_finds_a_linear_models_gaussian_posterior(load):

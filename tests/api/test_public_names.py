@@ -83,6 +83,7 @@ def bare_signature(name):
 
 def test_the_exported_names_are_exactly_these():
     members = {f"{owner.__name__}.{name}" for owner in (nb.Problem, nb.Result) for name in public(dir(owner))}
+    members -= {f"Result.{name}" for name in RESULT_FIELDS}  # some are made when they are read
     assert {*nb.__all__, *members, *(f"curvature.{name}" for name in nb.curvature.__all__)} == NAMES
     assert public(dir(nb.LeastSquares)) == public(dir(nb.Problem))
     problem = hs071()

@@ -45,6 +45,9 @@ def test_a_bad_setting_is_named(name, value):
         solvers.solve("BFGS", bowl(**{name: value}))
 
 
+NOT_FOR_OURS = {"hessian": "limited-memory"}
+
+
 def test_without_ipopt_and_uno_a_suitable_method_stands_in(monkeypatch):
     monkeypatch.setattr(library, "search", library.Search)
     monkeypatch.setitem(sys.modules, "unopy", None)
@@ -53,9 +56,9 @@ def test_without_ipopt_and_uno_a_suitable_method_stands_in(monkeypatch):
     with pytest.raises(SolverError, match="conda-forge cyipopt"):
         solvers.solve("ipopt", bowl())
     for task, largest, method in [
-        (bowl(lb=-5), 500, "L-BFGS-B"),
-        (hs071(), 500, "SLSQP"),
-        (hs071(), 5, "trust-constr"),
+        (bowl(lb=-5, **NOT_FOR_OURS), 500, "L-BFGS-B"),
+        (hs071(**NOT_FOR_OURS), 500, "SLSQP"),
+        (hs071(**NOT_FOR_OURS), 5, "trust-constr"),
     ]:
         monkeypatch.setattr(dispatch, "LARGEST_FOR_SLSQP", largest)
         with pytest.warns(PerformanceWarning, match=f"{method}.*conda-forge cyipopt") as caught:
@@ -65,10 +68,11 @@ def test_without_ipopt_and_uno_a_suitable_method_stands_in(monkeypatch):
 
 
 @pytest.mark.uno
-def test_without_ipopt_uno_stands_in_unless_there_are_options(monkeypatch):
+def test_without_ipopt_ours_and_then_uno_stand_in_unless_there_are_options(monkeypatch):
     monkeypatch.setattr(library, "search", library.Search)
-    outcome = solvers.solve(None, hs071())
-    assert outcome.solver == "uno" and outcome.fun == pytest.approx(problems.HS071_FUN)
+    for task, name in [(hs071(), "nlpbridge"), (hs071(**NOT_FOR_OURS), "uno")]:
+        outcome = solvers.solve(None, task)
+        assert outcome.solver == name and outcome.fun == pytest.approx(problems.HS071_FUN)
     with pytest.warns(PerformanceWarning, match="SLSQP"):
         assert solvers.solve(None, hs071(options={"maxiter": 50})).solver == "SLSQP"
     monkeypatch.setattr(library, "search", lambda: library.Search(faults=("It is broken.",)))

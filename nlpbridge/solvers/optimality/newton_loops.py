@@ -31,7 +31,7 @@ from nlpbridge.solvers.optimality.kkt_loops import Kkt, curves_downward, factori
 
 SHIFT = 1e-11  # rounding moves a point along a flat direction by ε / SHIFT of its magnitude
 KEPT_TERMS = 1e-3  # of those before a step: an equation whose terms all end at zero has no other measure
-EXACT, ALREADY_EXACT, NEARLY_EXACT = 0.03, 0.3, 1e4  # errors, as multiples of what counts as rounding
+EXACT, NEARLY_EXACT = 0.03, 1e4  # errors, as multiples of what counts as rounding
 SHORT = 1e-4  # of the largest variable: after so short a step, the factors serve again
 CLEAR = 1e-3  # the most that a relative gap may be of a relative force, or the other way round, for a guess
 FAINT = 1e-12  # an effect, relative to the largest
@@ -100,7 +100,7 @@ def advance(s: Steps) -> int:
             return _finish(s, 0) if status == NOT_FINITE else status
     if not (s.words[COUNT] or s.words[START_IS_UPWARD]):
         find_trust(s.kkt, s.start.forces, s.numbers, START_TRUST)
-    if not (s.words[COUNT] or changes or s.words[IS_THOROUGH]) and e.figures[ERROR] <= ALREADY_EXACT:
+    if not (s.words[COUNT] or changes or s.words[IS_THOROUGH]) and e.figures[ERROR] <= EXACT:
         return _finish(s, _keep_if_best(s))  # only the inertia was missing
     return EVALUATE if _step(s) else _finish(s, 0)
 

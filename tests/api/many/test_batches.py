@@ -163,7 +163,7 @@ def test_params_that_break_an_assumption_or_a_guard():
         return (x - (p["a"] if p["a"] > 0 else -2 * p["a"])) ** 2
 
     problem = nb.Problem(objective, 0.0, params={"a": 1.0})
-    results = problem.solve_many([{"params": {"a": a}} for a in (1.0, -1.0, 3.0, 7.0)])
+    results = problem.solve_many([{"params": {"a": a}} for a in (1.0, -1.0, 3.0, 7.0)], max_iter=40)
     assert_allclose([result.x for result in results[:3]], [1, 2, 3])
     assert were_looped(results) == [True, False, True, False] and not results[3].success
 

@@ -8,7 +8,7 @@ from nlpbridge.api.problem import Problem
 from nlpbridge.api.result import Result
 from nlpbridge.errors import ModelError, PerformanceWarning, SolverError
 from nlpbridge.interpolant import Interpolant
-from nlpbridge.loops import fixed_point
+from nlpbridge.loops import collocation, collocation_times, fixed_point, odeint
 from nlpbridge.modeling.constraints import Constraint
 from nlpbridge.solvers import Status
 
@@ -25,7 +25,10 @@ __all__ = [
     "Result",
     "SolverError",
     "Status",
+    "collocation",
+    "collocation_times",
     "curvature",
     "fixed_point",
     "minimize",
+    "odeint",
 ]

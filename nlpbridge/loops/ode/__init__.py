@@ -1,0 +1,1 @@
+"""Differential equations: an adaptive integrator, and the defects of collocation."""

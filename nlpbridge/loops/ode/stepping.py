@@ -1,0 +1,150 @@
+"""The native integrator: it chooses the steps of either method, for plain PyTorch and for compiled problems alike.
+
+Lengths come from a fixed ladder, so a small change in the operands nearly always leaves every step as it was. The
+derivative for the steps taken is then the derivative of the function that a solver sees, and it converges to rounding.
+"""
+
+from __future__ import annotations
+
+import math
+
+from nlpbridge.jit.subset import Floats
+from nlpbridge.loops.ode import explicit, implicit, tolerances
+from nlpbridge.loops.ode import workspace as at
+from nlpbridge.loops.ode.workspace import Workspace, copy, hold, is_finite, record, span
+
+RUNG = 2**-0.25  # the ratio of neighbouring lengths
+# None of these lies on a rung, where rounding would decide between two lengths.
+FIRST_STEP, MOST_GROWTH, GROWTH_AFTER_REJECTION, MOST_SHRINKING, AFTER_NO_RESULT = 0.13, 7.7, 1.05, 0.1, 0.3
+SAFETY = 0.9
+EASY_CONTRACTION = 0.1  # Newton's method contracts more slowly on a longer step, so growth stops about here
+SHORTEST, SHORTEST_OF_ALL = 1e-15, 1e-60  # beside the step's s, and beside the interval
+# After each WINDOW of attempts, an interval is given up if it would take MOST_STEPS at this pace, unless that is rising.
+WINDOW, MOST_STEPS = 5_000, 1_000_000
+MOST_PASSES = 6  # an entry that is a million times smaller in each of these is zero
+
+
+def integrate(w: Workspace, operands: Floats, states: Floats, kept: int) -> int:
+    """Fill the states at all times, and the tape unless `kept` is NO_TAPE. Returns how it ended."""
+    w.words[at.KEPT], w.numbers[at.FAILED_AT] = kept, -1.0
+    tolerances.guess_sizes(w, operands)
+    failure = at.DONE
+    for _ in range(MOST_PASSES):
+        status, failed_before = _run_through(w, operands, states), failure
+        if w.words[at.IS_INTERRUPTED]:
+            return at.INTERRUPTED
+        if status == at.DONE:
+            if w.accuracy.has_atol or not tolerances.correct_guesses(w):
+                return at.DONE
+            failure = at.DONE
+            continue
+        if not failed_before or w.numbers[at.POSITION] > w.numbers[at.FAILED_AT]:
+            failure, w.numbers[at.FAILED_AT] = status, w.numbers[at.POSITION]
+        is_final = failed_before or w.accuracy.has_atol or status in (at.TOO_MANY_STEPS, at.OUT_OF_MEMORY)
+        if is_final or not tolerances.lower_guesses(w, operands):
+            break
+    return failure
+
+
+def _run_through(w: Workspace, operands: Floats, states: Floats) -> int:
+    n, a = w.n, w.accuracy
+    w.words[at.STEPS] = 0
+    w.numbers[at.PACE] = w.numbers[at.LAST_STEP] = 0.0
+    for i in range(n):
+        w.y[i] = states[i] = operands[i]
+        a.peaks[i], a.needed[i] = 0.0 if w.algebraic[i] else abs(w.y[i]), 0.0
+    for interval in range(w.intervals):
+        w.numbers[at.POSITION] = float(interval)
+        hold(w, operands, interval)
+        if not is_finite(w.point, n + 1, 2):
+            return at.NOT_FINITE
+        # Algebraic entries jump with the inputs. No later stage depends on them, so only the first need be recorded.
+        if w.has_algebraic and (w.has_inputs or not interval):
+            if not implicit.make_consistent(w):
+                return at.INCONSISTENT
+            tolerances.note_state(w, 0)
+            if not interval:
+                copy(w.y, 0, states, 0, n)
+                if not record(w, 0, 0.0, 0.0):
+                    return at.OUT_OF_MEMORY
+        status = _cross(w, interval)
+        if status != at.DONE:
+            return status
+        copy(w.y, 0, states, (interval + 1) * n, n)
+    return at.DONE
+
+
+def _cross(w: Workspace, interval: int) -> int:
+    """Take `y` from s = 0 to s = 1."""
+    length, pace = abs(span(w)), w.numbers[at.PACE]
+    wanted = 1.0 if length == 0.0 else pace / length if pace > 0.0 else FIRST_STEP
+    s, window_start, last_gain, was_rejected = 0.0, 0.0, 0.0, 0
+    for attempts in range(1, MOST_STEPS + 1):
+        w.numbers[at.POSITION] = float(interval) + s
+        if not was_rejected and not (implicit.prepare(w, s) if w.tableau.is_implicit else explicit.prepare(w, s)):
+            return at.NOT_FINITE
+        if wanted < max(SHORTEST * s, SHORTEST_OF_ALL) or w.words[at.IS_INTERRUPTED]:
+            return at.STEP_VANISHED
+        h = _length(wanted, s)
+        error = _attempt(w, s, h)
+        growth = _growth(w, error)
+        if error <= 1.0:
+            if not _accept(w, interval, s, h):
+                return at.OUT_OF_MEMORY
+            growth = min(growth, GROWTH_AFTER_REJECTION) if was_rejected else growth
+            # A step that was cut short to meet the interval's end says little against a longer one.
+            wanted = max(h * growth, wanted if growth >= 1.0 else 0.0)
+            if h == 1.0 - s:
+                w.numbers[at.PACE] = wanted * length if length > 0.0 else pace
+                return at.DONE
+            s, was_rejected = s + h, 0
+        else:
+            wanted, was_rejected = h * growth, 1
+        if attempts % WINDOW == 0:
+            gain = s - window_start
+            if gain * float(MOST_STEPS // WINDOW) < 1.0 - s and gain < 2.0 * last_gain:
+                break
+            window_start, last_gain = s, gain
+    return at.TOO_MANY_STEPS
+
+
+def _length(wanted: float, s: float) -> float:
+    """The next rung below, or the rest of the interval in one or two steps."""
+    rest = 1.0 - s
+    if wanted >= rest:
+        return rest
+    if 2.0 * wanted >= rest:
+        return 0.5 * rest
+    h = 1.0
+    while 0.5 * h > wanted:
+        h *= 0.5
+    while h > wanted:
+        h *= RUNG
+    return (s + h) - s
+
+
+def _attempt(w: Workspace, s: float, h: float) -> float:
+    """The step's error as a share of what is allowed; infinite if it has no result."""
+    if not (implicit.attempt(w, s, h) if w.tableau.is_implicit else explicit.attempt(w, s, h)):
+        return math.inf
+    tolerances.set_allowed(w, h < tolerances.SHORT * s)
+    return tolerances.scaled_error(w)
+
+
+def _growth(w: Workspace, error: float) -> float:
+    if error == math.inf:
+        return AFTER_NO_RESULT
+    growth = SAFETY * math.pow(error + tolerances.TINY, -1.0 / w.tableau.error_order)
+    if w.numbers[at.CONTRACTION] > 0.0:
+        growth = min(growth, max(EASY_CONTRACTION / w.numbers[at.CONTRACTION], 1.0 / RUNG / SAFETY))
+    return min(max(growth, MOST_SHRINKING), MOST_GROWTH)
+
+
+def _accept(w: Workspace, interval: int, s: float, h: float) -> int:
+    size = w.tableau.stages * w.n
+    copy(w.stages, size - w.n, w.y, 0, w.n)
+    if w.tableau.is_implicit:
+        copy(w.increments, 0, w.last_increments, 0, size)
+        w.numbers[at.LAST_STEP] = h * span(w)
+    tolerances.note_state(w, h < tolerances.SHORT * s)
+    return record(w, interval, s, h)

@@ -1,0 +1,87 @@
+"""Native routines for the error that a step may make in each entry.
+
+That is `rtol` times the entry, plus the noise that rounding causes in it, plus `atol`. With no `atol`, a millionth of the
+entry's *peak*, the largest that it has been, stands in for its size where it passes through zero or dies away.
+
+An entry that grows from nothing has no peak yet, and no step could follow t⁶ from zero to a relative tolerance. So it is
+judged by a *guess* of its size. A guess excuses no error: the integration stands only if the entry's peak turns out as
+large as was `needed`, and is otherwise repeated with that peak as the guess.
+"""
+
+from __future__ import annotations
+
+import math
+
+from nlpbridge.jit.subset import Floats
+from nlpbridge.loops.ode.workspace import Workspace
+
+FLOOR = 1e-6
+TINY = 1e-300
+# A step this short, beside its s, is closing in on a jump of the rate, which no step can place more exactly than time is
+# rounded. It is held to the peak, without the FLOOR.
+SHORT = 1e-12
+
+
+def guess_sizes(w: Workspace, start: Floats) -> None:
+    largest = 0.0
+    for i in range(w.n):
+        largest = max(largest, abs(start[i]))
+    for i in range(w.n):
+        w.accuracy.guesses[i] = largest if largest > 0.0 else 1.0
+
+
+def unit(w: Workspace, i: int) -> float:
+    """A size for an entry that is never zero."""
+    return max(w.accuracy.peaks[i], FLOOR * w.accuracy.guesses[i])
+
+
+def set_allowed(w: Workspace, is_short: int) -> None:
+    """For the step from `y` to the last of the stages."""
+    a, last = w.accuracy, (w.tableau.stages - 1) * w.n
+    floor = 1.0 if is_short else FLOOR
+    for i in range(w.n):
+        size = max(abs(w.y[i]), abs(w.stages[last + i]))
+        if not a.has_atol:
+            size = max(size, max(floor, a.rounding / a.rtol) * a.peaks[i])
+            if a.peaks[i] < floor * a.guesses[i]:
+                size = max(size, floor * a.guesses[i])
+        a.allowed[i] = a.atol[i] + a.rtol * size + TINY
+
+
+def scaled_error(w: Workspace) -> float:
+    """The largest of the `errors`, each as a share of what it may be; infinite if one is NaN."""
+    a, largest = w.accuracy, 0.0
+    for i in range(w.n):
+        share = abs(a.errors[i]) / (a.allowed[i] + a.noise[i])
+        largest = max(largest, share) if share == share else math.inf
+    return largest
+
+
+def note_state(w: Workspace, is_short: int) -> None:
+    """`y` has been accepted."""
+    a = w.accuracy
+    for i in range(w.n):
+        if a.peaks[i] < FLOOR * a.guesses[i]:
+            a.needed[i] = max(a.needed[i], FLOOR * a.guesses[i])
+        if is_short:
+            a.needed[i] = max(a.needed[i], (abs(a.errors[i]) - a.noise[i]) / a.rtol)
+        a.peaks[i] = max(a.peaks[i], abs(w.y[i]))
+
+
+def correct_guesses(w: Workspace) -> int:
+    """After an integration that reached its end. Returns whether a guess was too large."""
+    a, is_refuted = w.accuracy, 0
+    for i in range(w.n):
+        if a.peaks[i] > 0.0:
+            is_refuted |= a.peaks[i] < a.needed[i]
+            a.guesses[i] = a.peaks[i]
+    return is_refuted
+
+
+def lower_guesses(w: Workspace, start: Floats) -> int:
+    """After a failure, which an entry far below its guess may have caused unseen. Returns whether there is one."""
+    a, is_lowered = w.accuracy, 0
+    for i in range(w.n):
+        if a.needed[i] > 0.0:
+            a.guesses[i], is_lowered = max(abs(start[i]), FLOOR * FLOOR * FLOOR * a.guesses[i]), 1
+    return is_lowered

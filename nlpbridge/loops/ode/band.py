@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nlpbridge.jit.plans import scratch
 from nlpbridge.jit.subset import Floats, Longs
 
 
@@ -28,7 +29,7 @@ class Band(NamedTuple):
 
 def new_band(size: int, reach: int) -> Band:
     stride = min(3 * reach, size)
-    return Band(size, reach, stride, np.zeros(size * (stride + 1)), np.zeros(size), *np.zeros((2, size), np.int64))
+    return Band(size, reach, stride, np.zeros(size * (stride + 1)), np.zeros(size), scratch(size), scratch(size))
 
 
 def clear(band: Band) -> None:

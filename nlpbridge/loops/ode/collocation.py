@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from nlpbridge.errors import ModelError
-from nlpbridge.loops.ode.equation import Equation, as_real, as_times, checked
+from nlpbridge.loops.ode.equation import as_real, as_times, at_instants, between, checked, except_algebraic
 from nlpbridge.loops.ode.tableaux import radau
+from nlpbridge.nlp import Mask
 
 
 def collocation_times(times: Any, degree: int = 3) -> Tensor:
@@ -41,30 +42,21 @@ def collocation(
     if not states.numel():
         return states.clone()
     stages, instants = states.reshape(*states.shape[:2], -1), collocation_times(times, states.shape[1])
-    rates = stage_rates(equation, instants, stages, operands.inputs, args)
-    return defects(equation, operands.start, stages, times[1:] - times[:-1], rates).reshape(states.shape)
+    rates = stage_rates(lambda t, y, u: equation(t, y, u, args), instants, stages, operands.inputs)
+    return defects(equation.algebraic, operands.start, stages, times[1:] - times[:-1], rates).reshape(states.shape)
 
 
-def between(first: Any, last: Any, fraction: Any) -> Any:
-    """Exact at both ends, where a rate may jump."""
-    return (1 - fraction) * first + fraction * last
-
-
-def stage_rates(equation: Equation, instants: Tensor, stages: Tensor, inputs: Tensor, args: Sequence[Any]) -> Tensor:
+def stage_rates(rate: Callable[..., Tensor], instants: Tensor, stages: Tensor, inputs: Tensor) -> Tensor:
     """For `stages` shaped (steps, degree, n), and a row of `inputs` for each step."""
     steps, degree, n = stages.shape
     held = inputs.to(stages.dtype)[:, None].expand(-1, degree, -1).reshape(steps * degree, inputs.shape[1])
-    rates = equation.at_instants(instants.to(stages.dtype).reshape(-1), stages.reshape(-1, n), held, args)
+    rates = at_instants(rate, instants.to(stages.dtype).reshape(-1), stages.reshape(-1, n), held)
     return rates.reshape(stages.shape)
 
 
-def defects(equation: Equation, start: Tensor, stages: Tensor, lengths: Tensor, rates: Tensor) -> Tensor:
+def defects(algebraic: Mask, start: Tensor, stages: Tensor, lengths: Tensor, rates: Tensor) -> Tensor:
     degree = stages.shape[1]
     before = torch.cat([start.to(stages.dtype)[None], stages[:-1, -1]])
     slopes = stages.new_tensor(radau(degree).matrix.tolist()).view(degree, degree, 1)
     found = (slopes * (stages - before[:, None])[:, None]).sum(2) - lengths.to(stages.dtype)[:, None, None] * rates
-    if not equation.algebraic.any():
-        return found
-    # By index, since the pattern of a `where` would have both of its sides.
-    algebraic = torch.tensor(equation.algebraic.nonzero()[0].tolist(), device=stages.device)
-    return found.index_copy(2, algebraic, rates.to(found.dtype)[:, :, algebraic])
+    return except_algebraic(found, rates, algebraic)

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,8 +31,9 @@ class Equation:
     algebraic: Mask  # flat
 
     def __call__(self, t: Tensor, y: Tensor, u: Tensor, args: Sequence[Any]) -> Tensor:
-        """The rate may write to `t`, `y` and `u`."""
-        found = self.rate(t, y.reshape(self.shape), *self._held(u), *args)
+        """The rate gets copies, which it may write to."""
+        held = self._held(u.clone()) if self.input_shapes else []
+        found = self.rate(t.clone(), y.reshape(self.shape).clone(), *held, *args)
         if isinstance(found, list | tuple | Real):
             found = as_real(found, f"what {self.caller}'s rate returns", y.device)
         if not isinstance(found, Tensor) or found.shape != self.shape or found.is_complex():
@@ -44,27 +45,41 @@ class Equation:
             )
         return found.reshape(-1)
 
+    def over_interval(self, y: Tensor, s: Tensor, first: Tensor, last: Tensor, u: Tensor, *args: Any) -> Tensor:
+        """The rate by a time `s` that runs from 0 at `first` to 1 at `last`."""
+        rates = self(between(first, last, s).to(y.dtype), y, u.to(y.dtype), args)
+        return except_algebraic((last - first).to(y.dtype) * rates, rates, self.algebraic)
+
     def _held(self, u: Tensor) -> list[Any]:
         if not self.are_inputs_a_tuple:
             return [u.reshape(shape) for shape in self.input_shapes]
         parts = u.split([shape.numel() for shape in self.input_shapes])
         return [tuple(part.reshape(shape) for part, shape in zip(parts, self.input_shapes, strict=True))]
 
-    def at_instants(self, t: Tensor, y: Tensor, u: Tensor, args: Sequence[Any]) -> Tensor:
-        """The rates for rows of times, states and inputs, in one call if `torch.vmap` can make it."""
 
-        def at_one(t: Tensor, y: Tensor, u: Tensor) -> Tensor:
-            return self(t.clone(), y.clone(), u.clone(), args)
-
-        try:
-            return torch.vmap(at_one)(t, y, u)
-        except Exception as error:  # a real fault is raised again below
-            logger.debug("slower route: %s calls its rate for each instant: %s", self.caller, str(error))
-        return torch.stack([at_one(*instant) for instant in zip(t, y, u, strict=True)])
+def between(first: Any, last: Any, fraction: Any) -> Any:
+    """Exact at both ends, where a rate may jump."""
+    return (1 - fraction) * first + fraction * last
 
 
-@dataclass(frozen=True)
-class Operands:
+def except_algebraic(values: Tensor, rates: Tensor, algebraic: Mask) -> Tensor:
+    """`values`, with `rates` in the algebraic entries. It indexes, since a `where` has the pattern of both sides."""
+    if not algebraic.any():
+        return values
+    entries = torch.tensor(algebraic.nonzero()[0].tolist(), device=values.device)
+    return values.index_copy(-1, entries, rates.to(values.dtype).index_select(-1, entries))
+
+
+def at_instants(rate: Callable[[Tensor, Tensor, Tensor], Tensor], t: Tensor, y: Tensor, u: Tensor) -> Tensor:
+    """The rates for rows of times, states and inputs, in one call if `torch.vmap` can make it."""
+    try:
+        return torch.vmap(rate)(t, y, u)
+    except Exception as error:  # a real fault is raised again below
+        logger.debug("slower route: a rate is called for each instant, as vmap cannot take it: %s", str(error))
+    return torch.stack([rate(*instant) for instant in zip(t, y, u, strict=True)])
+
+
+class Operands(NamedTuple):
     """`start` is flat, and `inputs` has a flat row for each interval, which is empty if there are none."""
 
     start: Tensor

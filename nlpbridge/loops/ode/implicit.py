@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import math
 
+from nlpbridge.jit.procedures import call
 from nlpbridge.jit.subset import Floats
 from nlpbridge.loops.ode import band
 from nlpbridge.loops.ode.band import Band
 from nlpbridge.loops.ode.tolerances import scaled_error, set_allowed, unit
-from nlpbridge.loops.ode.workspace import CONTRACTION, LAST_STEP, Workspace, call, copy, evaluate, fill, span
+from nlpbridge.loops.ode.workspace import CONTRACTION, LAST_STEP, Workspace, copy, evaluate, fill, span
 
 MOST_ITERATIONS = 16
 SLOWEST = 0.5  # the contraction at which an iteration is given up
@@ -52,12 +53,13 @@ def weight(w: Workspace, row: int, h: float) -> float:
 def prepare(w: Workspace, s: float) -> int:
     """Find the rate at `y`, its Jacobian, and the size of the terms in it. Returns whether the rate is finite."""
     pattern, terms = w.pattern, w.accuracy.terms
-    if not evaluate(w, s, w.y, 0, w.slope) or not call(w, w.rate.jacobian, s, w.y, 0, w.jacobian):
+    if not evaluate(w, s, w.y, 0, w.slope):
         return 0
+    call(w.rate.jacobian)
     fill(terms, w.n, 0.0)
     for entry in range(pattern.count):
-        if not abs(w.jacobian[entry]) < math.inf:  # as for the root of an empty tank's level, which no stage has
-            w.jacobian[entry] = 0.0
+        # The root of an empty tank's level has an infinite slope here, but at no stage.
+        w.jacobian[entry] = w.rate.entries[entry] if abs(w.rate.entries[entry]) < math.inf else 0.0
         if pattern.cols[entry] < w.n:
             terms[pattern.rows[entry]] += abs(w.jacobian[entry] * w.y[pattern.cols[entry]])
     return 1
@@ -65,26 +67,31 @@ def prepare(w: Workspace, s: float) -> int:
 
 def attempt(w: Workspace, s: float, h: float) -> int:
     """Fill the stages, the errors and their noise. Returns whether Newton's method converged."""
-    n, tableau = w.n, w.tableau
-    if not _factorise_euler(w, h) or not factorise(w, w.stage_matrix, tableau.matrix, h, w.jacobian, 0, 0):
+    if not factorise_euler(w, h) or not factorise(w, w.stage_matrix, w.tableau.matrix, h, w.jacobian, 0, 0):
         return 0
     _predict(w, h)
     if not _converge(w, s, h):
         w.numbers[LAST_STEP] = 0.0
         return 0
-    # The polynomial's slope at the start should be the rate there. An Euler step turns the difference into an error of
-    # the state, and damps that of stiff entries.
-    for i in range(n):
-        defect = weight(w, i, h) * w.slope[i]
-        if not w.algebraic[i]:
-            for j in range(tableau.stages):
-                defect -= tableau.error[j] * w.increments[j * n + i]
-        w.accuracy.errors[i] = defect
-    _solve_euler(w, w.accuracy.errors)
+    estimate(w, h, w.slope, w.increments, w.accuracy.errors)
     return 1
 
 
-def _factorise_euler(w: Workspace, h: float) -> int:
+def estimate(w: Workspace, h: float, slope: Floats, increments: Floats, errors: Floats) -> None:
+    """The polynomial through the stages should have this slope at its start.
+
+    An Euler step turns the difference into an error of the state, and damps that of stiff entries.
+    """
+    for i in range(w.n):
+        defect = weight(w, i, h) * slope[i]
+        if not w.algebraic[i]:
+            for j in range(w.tableau.stages):
+                defect -= w.tableau.error[j] * increments[j * w.n + i]
+        errors[i] = defect
+    _solve_euler(w, errors)
+
+
+def factorise_euler(w: Workspace, h: float) -> int:
     """Also finds how far the rounding of the rate's terms moves the state. Two patterns of signs seldom both cancel."""
     n, a = w.n, w.accuracy
     if not factorise(w, w.state_matrix, w.euler, h, w.jacobian, 0, 0):
@@ -193,9 +200,9 @@ def make_consistent(w: Workspace) -> int:
     """
     n, a, moves = w.n, w.accuracy, w.increments
     for _ in range(MOST_DAMPED_ITERATIONS):
-        if not prepare(w, 0.0) or not _factorise_euler(w, 0.0):
+        if not prepare(w, 0.0) or not factorise_euler(w, 0.0):
             return 0
-        _correction(w, w.slope)
+        correction(w, w.slope, a.errors)
         copy(a.errors, 0, moves, 0, n)
         _move_all_stages(w, 1.0)
         set_allowed(w, 0)
@@ -213,10 +220,11 @@ def make_consistent(w: Workspace) -> int:
     return 0
 
 
-def _correction(w: Workspace, rates: Floats) -> None:
+def correction(w: Workspace, rates: Floats, moves: Floats) -> None:
+    """Newton's step on the algebraic rows of `rates`, once an Euler step of length zero is factorised."""
     for i in range(w.n):
-        w.accuracy.errors[i] = rates[i] if w.algebraic[i] else 0.0
-    _solve_euler(w, w.accuracy.errors)
+        moves[i] = rates[i] if w.algebraic[i] else 0.0
+    _solve_euler(w, moves)
 
 
 def _move_all_stages(w: Workspace, damping: float) -> None:
@@ -229,5 +237,5 @@ def _shortens(w: Workspace, damping: float, error: float) -> int:
     _move_all_stages(w, damping)
     if not evaluate(w, 0.0, w.stages, 0, w.rates):
         return 0
-    _correction(w, w.rates)
+    correction(w, w.rates, w.accuracy.errors)
     return scaled_error(w) < (1.0 - 0.25 * damping) * error

@@ -1,10 +1,10 @@
-"""`odeint`: its arguments, and its two routes."""
+"""`odeint`: its arguments, and the operation that it makes of them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.errors import ModelError, suggestion
+from nlpbridge.loops.held import InnerFunction, Operation, hold, unrecorded
 from nlpbridge.loops.ode.equation import Equation, Operands, checked, for_each_entry
 from nlpbridge.loops.ode.path import follow
 from nlpbridge.loops.ode.replay import replay
@@ -48,9 +49,13 @@ def odeint(
             raise ModelError("With inputs, times needs at least two entries")
         operands = Operands(operands.start, operands.times.expand(2), operands.start.new_zeros(1, 0))
     settings = _settings(equation, operands, method, rtol, atol)
+    start, times, inputs = operands
     if not settings.n:
-        return operands.start.expand(count, 0).reshape(count, *equation.shape)
-    return _plainly(equation, settings, operands, args)[:count].reshape(count, *equation.shape)
+        return start.expand(count, 0).reshape(count, *equation.shape)
+    if start.dtype is not torch.float64:  # the rate may promote it
+        start = start.to(torch.result_type(start, equation(times[0].to(start), start, inputs[0].to(start), args)))
+    states = hold(Integration(settings), equation.over_interval, [start, times, inputs], args)
+    return states.reshape(-1, *equation.shape)[:count]
 
 
 def _settings(equation: Equation, operands: Operands, method: str, rtol: float, atol: Any) -> Settings:
@@ -61,19 +66,39 @@ def _settings(equation: Equation, operands: Operands, method: str, rtol: float, 
     absolute = None if atol is None else for_each_entry(atol, "atol", equation.shape)
     if absolute is not None and (np.iscomplexobj(absolute) or not ((absolute >= 0) & (absolute < math.inf)).all()):
         raise ValueError(f"atol must be finite and not negative, not {atol!r:.60}")
-    tableau = METHODS[method]()
-    if equation.algebraic.any() and not tableau.is_implicit:
+    if equation.algebraic.any() and not METHODS[method]().is_implicit:
         raise ModelError(f'method="{method}" is explicit, and cannot solve algebraic equations; use "radau"')
-    return Settings(tableau, equation.algebraic, float(rtol), absolute, *operands.inputs.shape)
+    atol_bytes = None if absolute is None else absolute.tobytes()
+    return Settings(method, equation.algebraic.tobytes(), float(rtol), atol_bytes, *operands.inputs.shape)
 
 
-def _plainly(equation: Equation, settings: Settings, operands: Operands, args: Sequence[Any]) -> Tensor:
-    start, times, inputs = operands.start, operands.times, operands.inputs
-    if start.dtype is not torch.float64:
-        found = equation(times[0].to(start, copy=True), start.clone(), inputs[0].to(start, copy=True), args)
-        operands = replace(operands, start=start.to(torch.promote_types(start.dtype, found.dtype)))
-    is_recording = torch.is_grad_enabled()
-    path = follow(equation, settings, operands, args, is_recording)
-    if is_recording and (path.has_graph or any(part.requires_grad for part in (start, times, inputs))):
-        return replay(equation, settings, operands, args, path)
-    return torch.from_numpy(path.states).to(operands.start)
+@dataclass(frozen=True)
+class Integration(Operation):
+    """The operands are those of `Operands`, and the function is `Equation.over_interval`."""
+
+    settings: Settings
+    name = "odeint"
+
+    @property
+    def size(self) -> int:
+        return (self.settings.intervals + 1) * self.settings.n
+
+    def arguments(self, operands: Sequence[Tensor], result: Tensor | None = None) -> list[Tensor]:
+        start, times, inputs = operands
+        if result is None:
+            return [start, times.new_zeros(()), times[0], times[1], inputs[0]]
+        return [result[-self.settings.n :], times.new_ones(()), times[-2], times[-1], inputs[-1]]
+
+    def run(self, function: InnerFunction, operands: Sequence[Tensor], found: Tensor | None = None) -> Tensor:
+        given, is_recording = Operands(*operands), torch.is_grad_enabled()
+        if found is not None and not is_recording:
+            return found
+        zero, one = given.start.new_zeros(()), given.start.new_ones(())
+
+        def rate(t: Tensor, y: Tensor, u: Tensor) -> Tensor:
+            return function(y, t, zero, one, u)
+
+        path = unrecorded(lambda: follow(rate, self.settings, given, is_recording))
+        if path.needs_graph:
+            return replay(rate, self.settings, given, path).reshape(-1)
+        return given.start.new_tensor(path.states).reshape(-1)

@@ -2,143 +2,130 @@
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.jit.plans import CallPlan, bind
-from nlpbridge.jit.routines import c_address
-from nlpbridge.jit.subset import Floats, floats_at
+from nlpbridge.jit.plans import bind
+from nlpbridge.jit.procedures import Procedure, in_python, run_once
+from nlpbridge.jit.subset import floats_at
 from nlpbridge.loops.inverse import ConvergenceError
 from nlpbridge.loops.ode import workspace as at
-from nlpbridge.loops.ode.collocation import between
 from nlpbridge.loops.ode.coupling import Coupling, PatternGrew
-from nlpbridge.loops.ode.equation import Equation, Operands
+from nlpbridge.loops.ode.equation import Operands, between
 from nlpbridge.loops.ode.stepping import integrate
-from nlpbridge.loops.ode.workspace import HEADER, NO_TAPE, Rate, Settings, Workspace, free_tape, new_workspace
+from nlpbridge.loops.ode.workspace import HEADER, Rate, Settings, Workspace, free_tape, new_workspace
 from nlpbridge.nlp import Indices, Vector
-from nlpbridge.pytorch import faults
 from nlpbridge.pytorch.autograd_products import Linearization
+from nlpbridge.pytorch.faults import is_failed_evaluation
+from nlpbridge.pytorch.torch_internals import outside_inference
 
-VALUES, JACOBIAN = 1, 2
-_RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+RateFunction = Callable[[Tensor, Tensor, Tensor], Tensor]  # of a time, a flat state and flat inputs
 
 
 class Path(NamedTuple):
-    """The states at the times, and the steps that led there. An explicit method's stages are not kept."""
+    """The states at the times and, if they need a graph, the steps that led there. Explicit stages are not kept."""
 
     states: Vector
+    needs_graph: bool
     intervals: Indices
     positions: Vector  # where each step begins in its interval, from 0 to 1
     lengths: Vector  # in that same measure
     stages: Vector
-    has_graph: bool  # whether the rate ever needed a gradient
-    workspace: Workspace
-    coupling: Coupling | None
+    accuracy: at.Accuracy
+    coupling: Coupling
 
 
-def follow(equation: Equation, settings: Settings, operands: Operands, args: Sequence[Any], keeps_steps: bool) -> Path:
-    """`operands.start` has the dtype in which the rate is called."""
-    coupling = Coupling(equation.shape) if settings.tableau.is_implicit else None
+def follow(rate: RateFunction, settings: Settings, operands: Operands, is_recording: bool) -> Path:
+    """The rate is called in the dtype of the start. `is_recording` tells whether the caller has gradients on."""
+    coupling = Coupling(settings.n)
     while True:
         try:
-            return _Integration(equation, settings, operands, args, coupling).run(keeps_steps)
+            with torch.set_grad_enabled(is_recording):
+                return _Integration(rate, settings, operands, coupling).run()
         except PatternGrew:
             pass
 
 
 class _Integration:
-    def __init__(
-        self, equation: Equation, settings: Settings, operands: Operands, args: Sequence[Any], coupling: Coupling | None
-    ) -> None:
-        self._equation, self._settings, self._args, self._coupling = equation, settings, args, coupling
-        self._like, self._operands = operands.start, operands
-        self._has_graph = False
-        self._raised: BaseException | None = None
+    def __init__(self, rate: RateFunction, settings: Settings, operands: Operands, coupling: Coupling) -> None:
+        self._rate, self._settings, self._operands, self._coupling = rate, settings, operands, coupling
+        self._is_recording = torch.is_grad_enabled()
+        self._needs_graph = self._is_recording and any(part.requires_grad for part in operands)
         self._refusal: Exception | None = None  # the latest sign that a point was outside the rate's domain
+        self._point, self._out = np.zeros(settings.n + 3 + settings.input_size), np.zeros(settings.n)
+        self._entries, self._algebraic = np.zeros(len(coupling.structure[0])), settings.algebraic
 
-    def run(self, keeps_steps: bool) -> Path:
-        settings, n, callback = self._settings, self._settings.n, _RUN(self._run_job)
-        structure = self._coupling.structure if self._coupling else (np.zeros(0, np.int64),) * 2
-        rate, epsilon = Rate(c_address(callback), VALUES, JACOBIAN), torch.finfo(self._like.dtype).eps
-        w = self._workspace = new_workspace(settings, rate, structure, 0, epsilon)
-        given = self._operands
-        operands = np.concatenate([on_host(part).ravel() for part in (given.start, given.times, given.inputs)])
-        states = np.empty((settings.intervals + 1, n))
-        kept = settings.tableau.is_implicit * settings.tableau.stages * n if keeps_steps else NO_TAPE
+    def run(self) -> Path:
+        settings, n = self._settings, self._settings.n
+        procedures: list[Any] = [
+            Procedure(in_python(self._evaluate, self._out)),
+            Procedure(in_python(self._differentiate, self._entries)),
+        ]
+        rate = Rate._make([*procedures, self._point, self._out, self._entries])
+        w = new_workspace(settings, rate, self._coupling.structure, torch.finfo(self._operands.start.dtype).eps, 0)
+        operands = np.concatenate([on_host(part).ravel() for part in self._operands])
+        states, kept = np.empty((settings.intervals + 1, n)), w.stage_matrix.size
         try:
-            run_natively(_integrate, w, operands, states, kept)
-            if self._raised is not None:
-                raise self._raised
+            run_once(bind(integrate, 0, 1, w, operands, states, kept, self._is_recording))
             if w.words[at.STATUS] != at.DONE:
-                raise failure(w, operands[n:]) from self._refusal
+                raise _failure(w, operands[n:]) from self._refusal
             tape = np.zeros((0, HEADER))
-            if keeps_steps:
-                tape = np.ctypeslib.as_array(
-                    floats_at(int(w.words[at.TAPE])), (int(w.words[at.STEPS]), HEADER + kept)
-                ).copy()
+            if self._needs_graph:
+                shape = int(w.words[at.STEPS]), HEADER + kept
+                tape = np.ctypeslib.as_array(floats_at(int(w.words[at.TAPE])), shape).copy()
         finally:
-            self._raised = self._refusal = None
-            run_natively(free_tape, w)
+            self._refusal = None
+            run_once(bind(free_tape, 0, 1, w))
         intervals, positions, lengths = tape[:, :HEADER].T.copy()
-        return Path(
-            states, intervals.astype(np.int64), positions, lengths, tape[:, HEADER:], self._has_graph, w, self._coupling
-        )
+        steps = intervals.astype(np.int64), positions, lengths, tape[:, HEADER:]
+        return Path(states, self._needs_graph, *steps, w.accuracy, self._coupling)
 
-    def _run_job(self, job: int, _: int, __: int) -> int:
-        """Native code calls it, and an exception must not pass through that."""
-        w = self._workspace
+    def _arguments(self) -> tuple[Tensor, Tensor, Tensor]:
+        n, like = self._settings.n, self._operands.start
+        s, first, last = self._point[n : n + 3].tolist()
+        parts = np.array(between(first, last, s)), self._point[:n].copy(), self._point[n + 3 :].copy()
+        t, y, u = (torch.from_numpy(part).to(like.device, like.dtype) for part in parts)
+        return t, y, u
+
+    def _factors(self) -> Vector:
+        first, last = self._point[self._settings.n + 1 : self._settings.n + 3].tolist()
+        return np.where(self._algebraic, 1.0, last - first)
+
+    def _evaluate(self) -> None:
         try:
-            s, first, last = w.point[w.n : w.n + 3].tolist()
-            t, y = self._tensor(between(first, last, s)), self._tensor(w.point[: w.n])
-            u = self._tensor(w.point[w.n + 3 :]) if w.has_inputs else y[:0]
-            factors = np.where(w.algebraic, 1.0, last - first) if w.has_algebraic else last - first
-            if job == VALUES:
-                found = self._equation(t, y, u, self._args)
-                self._has_graph |= found.requires_grad
-                values, out = on_host(found), w.scratch[: w.n]
-            else:
-                assert self._coupling is not None
-                with torch.enable_grad():
-                    found = self._equation(t, y.requires_grad_().clone(), u.detach().clone(), self._args)
-                values, out = on_host(self._coupling.entries(Linearization(found, [y]))[0]), w.jacobian
-                factors = factors[w.pattern.rows] if w.has_algebraic else factors
-            with np.errstate(all="ignore"):
-                np.multiply(values, factors, out=out)
-        except BaseException as error:
-            if isinstance(error, Exception) and faults.is_failed_evaluation(error):
-                self._refusal = error
-            else:
-                self._raised, w.words[at.IS_INTERRUPTED] = error, 1
-            return 1
-        return 0
+            rates = self._rate(*self._arguments())
+        except Exception as error:
+            if not is_failed_evaluation(error):
+                raise
+            self._refusal, self._out[:] = error, np.nan
+            return
+        self._needs_graph |= self._is_recording and rates.requires_grad
+        with np.errstate(all="ignore"):
+            np.multiply(on_host(rates), self._factors(), out=self._out)
 
-    def _tensor(self, values: Any) -> Tensor:
-        return torch.from_numpy(np.array(values)).to(self._like)
+    def _differentiate(self) -> None:
+        # An explicit method asks only for the sake of derivatives. Without those, its rate need not have any.
+        if not (self._settings.tableau.is_implicit or self._needs_graph) or not np.isfinite(self._out).all():
+            self._entries[:] = np.nan
+            return
+        with outside_inference():  # which turns gradients on
+            t, y, u = self._arguments()
+            found = self._coupling.entries(Linearization(self._rate(t, y.requires_grad_(), u), [y]))
+        with np.errstate(all="ignore"):
+            np.multiply(on_host(found[0]), self._factors()[self._coupling.structure[0]], out=self._entries)
 
 
 def on_host(tensor: Tensor) -> Vector:
-    return np.asarray(
-        tensor.numpy(force=True) if tensor.dtype is not torch.bfloat16 else tensor.float().numpy(force=True), np.float64
-    )
+    return tensor.detach().cpu().double().numpy()
 
 
-def run_natively(routine: Any, *arguments: Any) -> None:
-    """Unlike `jit.direct`, it may be entered again from a callback, as by an `odeint` inside a rate."""
-    CallPlan([bind(routine, 0, 1, *arguments)]).run(np.zeros(0))
-
-
-def _integrate(w: Workspace, operands: Floats, states: Floats, kept: int) -> None:
-    w.words[at.STATUS] = integrate(w, operands, states, kept)
-
-
-def failure(w: Workspace, times: Vector) -> ConvergenceError:
+def _failure(w: Workspace, times: Vector) -> ConvergenceError:
     interval = min(int(w.numbers[at.FAILED_AT]), w.intervals - 1)
-    time = between(times[interval], times[interval + 1], w.numbers[at.FAILED_AT] - interval)
+    time = between(*times[interval : interval + 2].tolist(), float(w.numbers[at.FAILED_AT]) - interval)
     too_many = (
         "the rate may switch back and forth there, or an entry may be mere rounding noise, which needs an atol"
         if w.tableau.is_implicit

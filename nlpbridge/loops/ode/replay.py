@@ -1,125 +1,91 @@
 """Gives the states of a path their derivatives in autograd, for the steps that it took.
 
 An explicit method's steps are simply taken again. Radau's stages, of all steps at once, are a root of the defects of
-collocation. So they get the two Newton updates of loops/implicit.py, each with one call of the rate on all instants. The
-defects' Jacobian is block triangular, and a native sweep over the steps solves with it.
+collocation, and get its derivatives with a few calls of the rate on all instants. The defects' Jacobian is block
+triangular, so a native sweep over the steps solves with it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.jit.subset import Floats
-from nlpbridge.loops.implicit import Remainder
-from nlpbridge.loops.ode.collocation import between, defects, stage_rates
+from nlpbridge.jit.plans import bind
+from nlpbridge.jit.procedures import run_once
+from nlpbridge.loops.held import unrecorded
+from nlpbridge.loops.implicit import SharedContext, attach
+from nlpbridge.loops.ode.collocation import defects, stage_rates
 from nlpbridge.loops.ode.coupling import PatternGrew
-from nlpbridge.loops.ode.equation import Equation, Operands
-from nlpbridge.loops.ode.path import Path, on_host, run_natively
-from nlpbridge.loops.ode.sweeps import solve_defects
-from nlpbridge.loops.ode.workspace import Rate, Settings, Workspace, new_workspace
+from nlpbridge.loops.ode.equation import Operands, between
+from nlpbridge.loops.ode.linearised import solve_defects
+from nlpbridge.loops.ode.path import Path, RateFunction, on_host
+from nlpbridge.loops.ode.tableaux import Tableau
+from nlpbridge.loops.ode.workspace import Rate, Settings, new_workspace
 from nlpbridge.pytorch.autograd_products import Linearization
 
 
-def replay(equation: Equation, settings: Settings, operands: Operands, args: Sequence[Any], path: Path) -> Tensor:
+def replay(rate: RateFunction, settings: Settings, operands: Operands, path: Path) -> Tensor:
     """The states at all times, with a graph."""
     start, times, tableau = operands.start, operands.times, settings.tableau
     intervals = torch.from_numpy(path.intervals).to(start.device)
     first, last, inputs = times[intervals], times[intervals + 1], operands.inputs.to(start.dtype)[intervals]
-    fractions = path.positions[:, None] + path.lengths[:, None] * tableau.nodes
-    instants = between(first[:, None], last[:, None], torch.from_numpy(fractions).to(times)).to(start.dtype)
-    lengths = (torch.from_numpy(path.lengths).to(times) * (last - first)).to(start.dtype)
+    fractions = times.new_tensor(path.positions[:, None] + path.lengths[:, None] * tableau.nodes)
+    instants = between(first[:, None], last[:, None], fractions).to(start.dtype)
+    lengths = (times.new_tensor(path.lengths) * (last - first)).to(start.dtype)
     last_steps = np.flatnonzero(np.diff(path.intervals, append=-1)).tolist()
     if not tableau.is_implicit:
-        ends = _explicit_steps(equation, settings, start, instants, lengths, inputs, args)
+        ends = _explicit_steps(rate, tableau, start, instants, lengths, inputs)
         return torch.stack([start, *(ends[step] for step in last_steps)])
-    stages = torch.from_numpy(path.stages).to(start).reshape(len(lengths), tableau.stages, -1)
-    leaf = stages.detach().requires_grad_()
-    rates = stage_rates(equation, instants.detach(), leaf, inputs.detach(), args)
-    system = _linearised(settings, path, Linearization(rates, [leaf]), on_host(last - first))
-    first_order = stages + Update.apply(
-        defects(equation, start, stages, lengths, stage_rates(equation, instants, stages, inputs, args)), system
-    )
-    rates = stage_rates(equation, instants, first_order, inputs, args)
-    update = Update.apply(defects(equation, start, first_order, lengths, rates), system)
-    ends = (first_order + update + Remainder.apply(first_order, 3))[:, -1]
-    return torch.cat([ends[:1] if equation.algebraic.any() else start[None], ends[last_steps]])
+    shape, stages = (len(lengths), tableau.stages, settings.n), start.new_tensor(path.stages).reshape(-1)
+
+    def rates_at(flat: Tensor) -> Tensor:
+        return stage_rates(rate, instants, flat.reshape(shape), inputs)
+
+    def defects_at(flat: Tensor) -> Tensor:
+        return defects(settings.algebraic, start, flat.reshape(shape), lengths, rates_at(flat)).reshape(-1)
+
+    def inverse() -> _InverseJacobian:
+        with torch.enable_grad():
+            leaf = stages.detach().requires_grad_()
+            return _InverseJacobian(settings, path, Linearization(rates_at(leaf).reshape(-1), [leaf]), lengths)
+
+    reached = attach(defects_at, stages, SharedContext("odeint", "rate", unrecorded(inverse))).reshape(shape)[:, -1]
+    return torch.cat([reached[:1] if settings.algebraic.any() else start[None], reached[last_steps]])
 
 
 def _explicit_steps(
-    equation: Equation,
-    settings: Settings,
-    y: Tensor,
-    instants: Tensor,
-    lengths: Tensor,
-    inputs: Tensor,
-    args: Sequence[Any],
+    rate: RateFunction, tableau: Tableau, y: Tensor, instants: Tensor, lengths: Tensor, inputs: Tensor
 ) -> list[Tensor]:
-    rows, ends = settings.tableau.matrix.reshape(settings.tableau.stages, -1)[1:].tolist(), []
+    rows, ends = tableau.matrix.reshape(tableau.stages, -1)[1:].tolist(), []
     for times, h, u in zip(instants, lengths, inputs, strict=True):
         stage, rates = y, []
         for t, row in zip(times, rows, strict=False):
-            rates.append(equation(t.clone(), stage.clone(), u.clone(), args).to(y.dtype))
+            rates.append(rate(t, stage, u).to(y.dtype))
             slope = row[0] * rates[0]
-            for factor, rate in zip(row[1:], rates[1:], strict=False):
-                slope = slope.add(rate, alpha=factor)
+            for factor, later in zip(row[1:], rates[1:], strict=False):
+                slope = slope.add(later, alpha=factor)
             stage = y.addcmul(h, slope)
         ends.append(y := stage)
     return ends
 
 
-class System(NamedTuple):
-    """The Jacobian of all steps' defects by their stages."""
+class _InverseJacobian:
+    """Of all steps' defects by their stages. `rates` linearises the rate at every stage."""
 
-    workspace: Workspace
-    lengths: Floats
-    jacobians: Floats  # of the rate, at each stage
+    def __init__(self, settings: Settings, path: Path, rates: Linearization, lengths: Tensor) -> None:
+        entries = None
+        while entries is None:
+            with suppress(PatternGrew):
+                entries = path.coupling.entries(rates)
+        self._jacobians, self._lengths = on_host(entries).flatten(), on_host(lengths).flatten()
+        no_rate = Rate(0, 0, np.zeros(settings.n + 3 + settings.input_size), np.zeros(0), np.zeros(0))
+        workspace = new_workspace(settings, no_rate, path.coupling.structure, 0.0, 0)
+        self._workspace = workspace._replace(accuracy=path.accuracy)  # which has the units that pivots are judged in
 
-    def solve(self, side: Tensor, transposed: bool) -> Tensor:
-        vector = on_host(side).copy()
-        run_natively(
-            solve_defects, self.workspace, len(self.lengths), self.lengths, self.jacobians, vector, int(transposed)
-        )
-        return torch.from_numpy(vector).to(side)
-
-
-def _linearised(settings: Settings, path: Path, rates: Linearization, spans: Floats) -> System:
-    assert path.coupling is not None
-    while True:
-        try:
-            entries = path.coupling.entries(rates)
-            break
-        except PatternGrew:
-            pass
-    workspace = new_workspace(settings, Rate(0, 0, 0), path.coupling.structure, 0, torch.finfo(entries.dtype).eps)
-    for name in ("peaks", "guesses"):  # the units that pivots are judged in
-        getattr(workspace.accuracy, name)[:] = getattr(path.workspace.accuracy, name)
-    return System(workspace, path.lengths * spans, np.ascontiguousarray(on_host(entries)))
-
-
-class Update(torch.autograd.Function):
-    """Newton's step for defects that are zero to rounding already."""
-
-    @staticmethod
-    def forward(ctx: Any, found: Tensor, system: System) -> Tensor:
-        ctx.system = system
-        return torch.zeros_like(found)
-
-    @staticmethod
-    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor, None]:
-        return -Solve.apply(weight, ctx.system, True), None
-
-
-class Solve(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, side: Tensor, system: System, transposed: bool) -> Tensor:
-        ctx.system, ctx.transposed = system, transposed
-        return system.solve(side, transposed)
-
-    @staticmethod
-    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor, None, None]:
-        return Solve.apply(weight, ctx.system, not ctx.transposed), None, None
+    def solve(self, step: Linearization, vector: Tensor, transposed: bool, must_be_consistent: bool) -> Tensor:
+        found, lengths = on_host(vector).flatten(), self._lengths
+        run_once(bind(solve_defects, 0, 1, self._workspace, len(lengths), lengths, self._jacobians, found, transposed))
+        return vector.new_tensor(found)

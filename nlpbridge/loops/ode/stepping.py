@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 
 from nlpbridge.jit.subset import Floats
-from nlpbridge.loops.ode import explicit, implicit, tolerances
+from nlpbridge.loops.ode import explicit, implicit, probe, tolerances
 from nlpbridge.loops.ode import workspace as at
-from nlpbridge.loops.ode.workspace import Workspace, copy, hold, is_finite, record, span
+from nlpbridge.loops.ode.workspace import Workspace, copy, fill, hold, is_finite, record, span
 
 RUNG = 2**-0.25  # the ratio of neighbouring lengths
 # None of these lies on a rung, where rounding would decide between two lengths.
@@ -24,15 +24,25 @@ WINDOW, MOST_STEPS = 5_000, 1_000_000
 MOST_PASSES = 6  # an entry that is a million times smaller in each of these is zero
 
 
-def integrate(w: Workspace, operands: Floats, states: Floats, kept: int) -> int:
-    """Fill the states at all times, and the tape unless `kept` is NO_TAPE. Returns how it ended."""
-    w.words[at.KEPT], w.numbers[at.FAILED_AT] = kept, -1.0
+def integrate(w: Workspace, operands: Floats, states: Floats, kept: int, may_grow: int) -> None:
+    """Fill the states at all times, or with NaN, and the tape, with `kept` numbers for each step.
+
+    A call with `may_grow` that follows one without does nothing if the store has had room for the tape.
+    """
+    words = w.words
+    if may_grow and (words[at.STATUS] != at.DONE or 0 < words[at.STEPS] * (at.HEADER + kept) <= w.store_size):
+        return
+    words[at.KEPT], words[at.MAY_GROW] = kept, may_grow
+    words[at.STATUS] = _make_passes(w, operands, states)
+    if words[at.STATUS] != at.DONE:
+        fill(states, (w.intervals + 1) * w.n, math.nan)
+
+
+def _make_passes(w: Workspace, operands: Floats, states: Floats) -> int:
     tolerances.guess_sizes(w, operands)
     failure = at.DONE
     for _ in range(MOST_PASSES):
         status, failed_before = _run_through(w, operands, states), failure
-        if w.words[at.IS_INTERRUPTED]:
-            return at.INTERRUPTED
         if status == at.DONE:
             if w.accuracy.has_atol or not tolerances.correct_guesses(w):
                 return at.DONE
@@ -56,8 +66,10 @@ def _run_through(w: Workspace, operands: Floats, states: Floats) -> int:
     for interval in range(w.intervals):
         w.numbers[at.POSITION] = float(interval)
         hold(w, operands, interval)
-        if not is_finite(w.point, n + 1, 2):
+        if not is_finite(w.rate.point, n + 1, 2):
             return at.NOT_FINITE
+        if w.has_inputs or not interval:
+            w.words[at.PROBE] = probe.NEW
         # Algebraic entries jump with the inputs. No later stage depends on them, so only the first need be recorded.
         if w.has_algebraic and (w.has_inputs or not interval):
             if not implicit.make_consistent(w):
@@ -83,12 +95,15 @@ def _cross(w: Workspace, interval: int) -> int:
         w.numbers[at.POSITION] = float(interval) + s
         if not was_rejected and not (implicit.prepare(w, s) if w.tableau.is_implicit else explicit.prepare(w, s)):
             return at.NOT_FINITE
-        if wanted < max(SHORTEST * s, SHORTEST_OF_ALL) or w.words[at.IS_INTERRUPTED]:
+        if wanted < max(SHORTEST * s, SHORTEST_OF_ALL):
             return at.STEP_VANISHED
         h = _length(wanted, s)
         error = _attempt(w, s, h)
+        probed = probe.error_of(w, s, h) if error <= 1.0 else math.nan
+        error = probed if probed > error else error
         growth = _growth(w, error)
         if error <= 1.0:
+            probe.advance(w, probed)
             if not _accept(w, interval, s, h):
                 return at.OUT_OF_MEMORY
             growth = min(growth, GROWTH_AFTER_REJECTION) if was_rejected else growth

@@ -1,45 +1,158 @@
-"""Native routines that carry derivatives through Radau's steps."""
+"""Native routines for the derivatives of a compiled `odeint`, by sweeps over the tape of its steps.
+
+The Jacobian carries tangents forward. For the Hessian of `seed · states`, a backward sweep first finds the weight of
+each stage's rate. The forward sweep then adds up Sᵀ H S over the stages, where H is the Hessian of that weighted rate,
+and S holds the tangents of its point.
+"""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
-from nlpbridge.jit.subset import Floats
-from nlpbridge.loops.ode import band
-from nlpbridge.loops.ode.implicit import factorise
-from nlpbridge.loops.ode.workspace import Workspace, fill
+import numpy as np
 
-
-def solve_defects(
-    w: Workspace, steps: int, lengths: Floats, jacobians: Floats, vector: Floats, transposed: int
-) -> None:
-    """Overwrite `vector`, shaped (steps, stages, n), with its product with the inverse of the defects' Jacobian."""
-    n, stages, places, count = w.n, w.tableau.stages, w.pattern.places, w.pattern.count
-    fill(w.y, n, 0.0)  # what one step hands to the next
-    for turn in range(steps):
-        step = steps - 1 - turn if transposed else turn
-        if not factorise(w, w.stage_matrix, w.tableau.matrix, lengths[step], jacobians, step * stages * count, count):
-            fill(vector, steps * stages * n, math.nan)
-            return
-        for j in range(stages):
-            for i in range(n):
-                share = float(j == stages - 1) if transposed else start_factor(w, i, j)
-                w.side[places[i] * stages + j] = vector[(step * stages + j) * n + i] + share * w.y[i]
-        if transposed:
-            band.solve_transposed(w.stage_matrix, w.side)
-        else:
-            band.solve(w.stage_matrix, w.side, 1)
-        fill(w.y, n, 0.0)
-        for j in range(stages):
-            for i in range(n):
-                vector[(step * stages + j) * n + i] = w.side[places[i] * stages + j]
-                share = start_factor(w, i, j) if transposed else float(j == stages - 1)
-                w.y[i] += share * w.side[places[i] * stages + j]
+from nlpbridge.jit.procedures import call
+from nlpbridge.jit.subset import Flags, Floats, Longs, floats_at
+from nlpbridge.loops.ode import workspace as at
+from nlpbridge.loops.ode.band import add_multiple
+from nlpbridge.loops.ode.linearised import linearise, pull, push
+from nlpbridge.loops.ode.workspace import HEADER, NONE, Tangents, Workspace, copy, differentiate, fill, hold
 
 
-def start_factor(w: Workspace, i: int, stage: int) -> float:
-    """How much of the state at a step's start the stage's equation for entry i takes."""
-    total = 0.0
-    for k in range(0 if w.algebraic[i] else w.tableau.stages):
-        total += w.tableau.matrix[stage * w.tableau.stages + k]
-    return total
+class Outputs(NamedTuple):
+    """At time k, the entries from `starts[k]` on are read from `places`, and a Hessian's from `mirrors` too."""
+
+    is_chained: int
+    starts: Longs
+    places: Longs
+    mirrors: Longs
+    values: Floats
+
+
+class Curvature(NamedTuple):
+    """The entries of the rate's Hessian that matter. A side's code is its direction, or `~i` for state i."""
+
+    count: int
+    entries: Longs
+    first_codes: Longs  # by turn, as `Tangents.forcing`; where this is a state, so is the second
+    second_codes: Longs
+    factors: Floats
+    owners: Longs  # a state of the entry's block
+    is_first: Flags  # from here on, for each state
+    corners: Longs  # where its block's square begins in `sums`
+    widths: Longs
+    products: Floats  # H S
+    size: int
+    sums: Floats  # with its transpose, this makes the Hessian
+
+
+class SecondOrder(NamedTuple):
+    """`compute` is the procedure that fills `hessian` for `weights`, or zero in a sweep for the Jacobian."""
+
+    compute: int
+    weights: Floats
+    hessian: Floats
+    seed: Floats
+    curvature: Curvature
+
+
+def first_order_only() -> SecondOrder:
+    longs, floats = np.zeros(0, np.int64), np.zeros(0)
+    curvature = Curvature(0, longs, longs, longs, floats, longs, np.zeros(0, bool), longs, longs, floats, 0, floats)
+    return SecondOrder(0, floats, floats, floats, curvature)
+
+
+def sweep(w: Workspace, t: Tangents, second: SecondOrder, operands: Floats, outputs: Outputs) -> None:
+    """Fill the outputs, with NaN after a failure."""
+    tape = floats_at(w.words[at.TAPE]) if w.words[at.TAPE] else w.store
+    is_possible = w.words[at.STATUS] == at.DONE
+    if is_possible and second.compute:
+        is_possible = _backward(w, tape, second.seed, operands, outputs.is_chained)
+    if not is_possible or not _forward(w, t, second, tape, operands, outputs):
+        fill(outputs.values, outputs.starts[w.intervals + 1], math.nan)
+    at.free_tape(w)
+
+
+def _load(w: Workspace, tape: Floats, row: int) -> int:
+    copy(tape, row + HEADER, w.stages, 0, w.tableau.stages * w.n)
+    return linearise(w, tape[row + 1], tape[row + 2])
+
+
+def _backward(w: Workspace, tape: Floats, seed: Floats, operands: Floats, is_chained: int) -> int:
+    """Puts each step's weights on the tape, after its stages."""
+    n, length, adjoint = w.n, HEADER + w.words[at.KEPT], w.y
+    row = (w.words[at.STEPS] - 1) * length
+    for interval in range(w.intervals - 1, -1, -1):
+        hold(w, operands, interval)
+        if is_chained or interval == w.intervals - 1:  # a chained seed has the later intervals' part already
+            fill(adjoint, n, 0.0)
+        add_multiple(adjoint, 0, 1.0, seed, (interval + 1) * n, n)
+        while row >= 0 and tape[row] == float(interval):
+            if not row:
+                add_multiple(adjoint, 0, float(w.has_algebraic), seed, 0, n)
+            if not _load(w, tape, row):
+                return 0
+            pull(w, adjoint, tape[row + 2], tape, row + HEADER + w.tableau.stages * n)
+            row -= length
+    return 1
+
+
+def _forward(w: Workspace, t: Tangents, second: SecondOrder, tape: Floats, operands: Floats, outputs: Outputs) -> int:
+    size, length, row = w.n * t.width, HEADER + w.words[at.KEPT], 0
+    for time in range(w.intervals + 1):
+        interval = max(time - 1, 0)
+        hold(w, operands, interval)
+        if not time or (outputs.is_chained and interval):
+            _begin(w, t, second.curvature)
+        # Only the step that finds the algebraic entries comes before the first time.
+        stop = (w.words[at.STEPS] if time else w.has_algebraic) * length
+        while row < stop and tape[row] == float(interval):
+            if not _load(w, tape, row):
+                return 0
+            push(w, t, interval, tape[row + 2])
+            if second.compute:
+                _bend(w, t, second, interval, tape, row)
+            copy(t.stages, (w.tableau.stages - 1) * size, t.state, 0, size)
+            row += length
+        sums = second.curvature.sums
+        for k in range(outputs.starts[time], outputs.starts[time + 1]):
+            place = outputs.places[k]
+            outputs.values[k] = sums[place] + sums[outputs.mirrors[k]] if second.compute else t.state[place]
+    return 1
+
+
+def _begin(w: Workspace, t: Tangents, curvature: Curvature) -> None:
+    fill(t.state, w.n * t.width, 0.0)
+    fill(curvature.sums, curvature.size, 0.0)
+    for i in range(w.n):
+        if t.seeds[i] != NONE:
+            t.state[i * t.width + t.seeds[i]] = 1.0
+
+
+def _bend(w: Workspace, t: Tangents, second: SecondOrder, interval: int, tape: Floats, row: int) -> None:
+    """Add the part of one step's stages to the sums. An explicit method never uses the rate at its last."""
+    n, c, width, stages = w.n, second.curvature, t.width, w.tableau.stages
+    turn = interval % t.turns * c.count
+    for j in range(stages if w.tableau.is_implicit else stages - 1):
+        differentiate(w, tape[row + 1] + w.tableau.nodes[j] * tape[row + 2], w.stages, j * n)
+        copy(tape, row + HEADER + (stages + j) * n, second.weights, 0, n)
+        call(second.compute)
+        fill(c.products, n * width, 0.0)
+        for k in range(c.count):
+            first, other = c.first_codes[turn + k], c.second_codes[turn + k]
+            value, own = c.factors[k] * second.hessian[c.entries[k]], c.widths[c.owners[k]]
+            if first < 0:
+                add_multiple(c.products, ~first * width, value, t.stages, (j * n + ~other) * width, own)
+            elif other < 0:
+                add_multiple(
+                    c.sums, c.corners[c.owners[k]] + first * own, value, t.stages, (j * n + ~other) * width, own
+                )
+            else:
+                c.sums[c.corners[c.owners[k]] + first * own + other] += value
+        for i in range(n):
+            own = c.widths[i] if c.is_first[i] else 0
+            for a in range(own):
+                add_multiple(
+                    c.sums, c.corners[i] + a * own, t.stages[(j * n + i) * width + a], c.products, i * width, own
+                )

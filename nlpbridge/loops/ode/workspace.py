@@ -1,8 +1,8 @@
 """What the native integrator reads and writes, and how it calls the rate.
 
-Each interval of `times` is crossed in a time s of its own, from 0 to 1. So the integrator sees the rate as a function of
-one *point*, `[y, s, t0, t1, u, shared]`, which gives `(t1 - t0) rate(t, y, u, ...)`, or the algebraic equations as they
-are. All that follows s is held over the interval, and is copied from the *operands*, `[start, times, inputs, shared]`.
+Each interval of `times` is crossed in a time s of its own, from 0 to 1. So the integrator sees the rate as a function
+of one *point*, `[y, s, t0, t1, u, closed]`, which gives `(t1 - t0) rate(t, y, u)`, or the algebraic equations as they
+are. All that follows s is *held* over the interval, and is copied from the *operands*, `[start, times, inputs, closed]`.
 A derivative by a time is then like any other.
 """
 
@@ -16,53 +16,64 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from nlpbridge.irregular import irregular
+from nlpbridge.jit.plans import scratch
+from nlpbridge.jit.procedures import call
 from nlpbridge.jit.routines import c_address
 from nlpbridge.jit.subset import Flags, Floats, Longs, call_address, floats_at
 from nlpbridge.loops.ode.band import Band, new_band
-from nlpbridge.loops.ode.tableaux import Tableau
-from nlpbridge.nlp import Indices, Mask, Structure, Vector
+from nlpbridge.loops.ode.tableaux import METHODS, Tableau
+from nlpbridge.nlp import Indices, Mask, Structure
 
 _C_LIBRARY = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
 
 # How an integration ends.
-DONE, NOT_FINITE, STEP_VANISHED, TOO_MANY_STEPS, INCONSISTENT, OUT_OF_MEMORY, INTERRUPTED = range(7)
-# The entries of `Workspace.words`.
-STATUS, STEPS, TAPE, CAPACITY, KEPT, IS_INTERRUPTED = range(6)
+DONE, NOT_FINITE, STEP_VANISHED, TOO_MANY_STEPS, INCONSISTENT, OUT_OF_MEMORY = range(6)
+# The entries of `Workspace.words`. A step's row on the tape has its interval, its s and its length, and then KEPT
+# numbers, which begin with its stages. The tape lies in `store`, or on the heap at TAPE if it MAY_GROW.
+STATUS, STEPS, KEPT, MAY_GROW, TAPE, CAPACITY, PROBE = range(7)
+HEADER = 3
+LONGEST_TAPE = 2**29  # numbers, or 4 GB
 # The entries of `Workspace.numbers`. A position counts intervals; a pace and a last step are in the user's time.
 POSITION, FAILED_AT, PACE, LAST_STEP, CONTRACTION = range(5)
-# A step's row on the tape has its interval, its s and its length, and then as many of its stages' entries as are KEPT.
-HEADER = 3
-NO_TAPE = -1  # for KEPT
-LONGEST_TAPE = 2**29  # numbers, or 4 GB
 
+NONE = -1
 ROUNDING = 16.0  # units in the last place
 
 
 @dataclass(frozen=True)
 class Settings:
-    """One call's method and sizes. The mask and `atol` are flat."""
+    """One call's method and sizes. Arrays are kept as bytes, which can be hashed."""
 
-    tableau: Tableau
-    algebraic: Mask
+    method: str
+    algebraic_bytes: bytes
     rtol: float
-    atol: Vector | None
+    atol_bytes: bytes | None
     intervals: int
     input_size: int  # for one interval
 
     @property
     def n(self) -> int:
-        return len(self.algebraic)
+        return len(self.algebraic_bytes)
+
+    @property
+    def algebraic(self) -> Mask:
+        return np.frombuffer(self.algebraic_bytes, bool)
+
+    @property
+    def tableau(self) -> Tableau:
+        return METHODS[self.method]()
 
 
 class Rate(NamedTuple):
-    """`run(job, point, out)` fills `out`, or returns something other than zero."""
+    """Two procedures, which read `point`. The first fills `out`; the second, just after it, the Jacobian's `entries`."""
 
-    run: int
     values: int
     jacobian: int
+    point: Floats
+    out: Floats
+    entries: Floats
 
 
 class Pattern(NamedTuple):
@@ -81,6 +92,7 @@ class Accuracy(NamedTuple):
     has_atol: int
     rounding: float  # relative, of one evaluation of the rate
     atol: Floats
+    irregular: Floats  # two directions
     guesses: Floats
     peaks: Floats
     needed: Floats
@@ -88,7 +100,19 @@ class Accuracy(NamedTuple):
     noise: Floats
     allowed: Floats
     errors: Floats
-    irregular: Floats  # two directions
+    probe_peaks: Floats
+
+
+class Tangents(NamedTuple):
+    """Derivatives in `width` directions, which are the columns of these matrices."""
+
+    width: int
+    seeds: Longs  # for each state, the direction that is its start, or NONE
+    turns: int
+    forcing: Longs  # likewise for the column of each of the Jacobian's entries; the intervals take its rows in turn
+    state: Floats
+    stages: Floats
+    rates: Floats
 
 
 class Workspace(NamedTuple):
@@ -104,55 +128,52 @@ class Workspace(NamedTuple):
     rate: Rate
     pattern: Pattern
     accuracy: Accuracy
+    probe: Tangents
     stage_matrix: Band  # of the equations of all stages
     state_matrix: Band  # of one implicit Euler step
     euler: Floats  # that step's `Tableau.matrix`
-    point: Floats
     y: Floats
     slope: Floats  # the rate at y
-    jacobian: Floats
+    jacobian: Floats  # at y
+    stage_jacobians: Floats
     stages: Floats
     rates: Floats
     increments: Floats  # the stages less y
     last_increments: Floats
     side: Floats
-    scratch: Floats
+    store_size: int
+    store: Floats
     words: Longs
     numbers: Floats
     realloc: int = c_address(_C_LIBRARY.realloc)
     free: int = c_address(_C_LIBRARY.free)
 
 
-def band_order(n: int, rows: Indices, cols: Indices) -> Longs:
-    """A place for each state, such that those which act on each other lie close together."""
+def band_order(n: int, rows: Indices, cols: Indices) -> tuple[Longs, int]:
+    """A place for each state, such that those which act on each other lie close together; and how close."""
+    from scipy.sparse.csgraph import reverse_cuthill_mckee  # slow to load
+
     graph = sp.csr_array((np.ones(2 * len(rows), bool), (np.append(rows, cols), np.append(cols, rows))), (n, n))
-    return np.argsort(reverse_cuthill_mckee(graph, symmetric_mode=True)).astype(np.int64)
+    places = np.argsort(reverse_cuthill_mckee(graph, symmetric_mode=True)).astype(np.int64)
+    return places, int(np.abs(places[rows] - places[cols]).max(initial=0))
 
 
-def new_workspace(settings: Settings, rate: Rate, structure: Structure, shared: int, epsilon: float) -> Workspace:
-    """`structure` is that of the rate's Jacobian, `shared` counts the last operands, and `epsilon` is the rate's."""
+def new_tangents(stages: int, width: int, seeds: Indices, forcing: Indices) -> Tangents:
+    size, tables = len(seeds) * width, (seeds.astype(np.int64), len(forcing), forcing.astype(np.int64).ravel())
+    return Tangents(int(width), *tables, np.zeros(size), np.zeros(stages * size), np.zeros(stages * size))
+
+
+def new_workspace(settings: Settings, rate: Rate, structure: Structure, epsilon: float, store_size: int) -> Workspace:
+    """`structure` is that of the rate's Jacobian, and `epsilon` that of its dtype."""
     n, tableau, intervals, input_size = settings.n, settings.tableau, settings.intervals, settings.input_size
     rows, cols = (np.array(part, np.int64) for part in structure)
-    by_state = rows[cols < n], cols[cols < n]
-    places = band_order(n, *by_state)
-    reach = int(np.abs(places[by_state[0]] - places[by_state[1]]).max(initial=0))
-    first_input = n + intervals + 1
-    sources = np.r_[
-        n, n + 1, first_input + np.arange(input_size), first_input + intervals * input_size + np.arange(shared)
-    ]
-    strides = np.repeat([1, input_size, 0], [2, input_size, shared])
+    places, reach = band_order(n, rows[cols < n], cols[cols < n])
+    first_input, closed = n + intervals + 1, len(rate.point) - (n + 3 + input_size)
+    inputs = first_input + np.arange(input_size)
+    sources = np.r_[n, n + 1, inputs, first_input + intervals * input_size + np.arange(closed)]
     rounding, size, implicit = ROUNDING * epsilon, tableau.stages * n, tableau.is_implicit
-    atol = np.zeros(n) if settings.atol is None else settings.atol
-    accuracy = Accuracy(
-        max(settings.rtol, rounding),
-        int(settings.atol is not None),
-        rounding,
-        atol,
-        *np.zeros((7, n)),
-        irregular(2 * n).copy(),
-    )
-    # Any positive length would do for the Euler step that filters an error estimate. This one is customary.
-    euler = np.abs(np.linalg.eigvals(tableau.matrix.reshape(tableau.stages, -1))).min(keepdims=True)
+    atol = np.zeros(n) if settings.atol_bytes is None else np.frombuffer(settings.atol_bytes)
+    rtol, has_atol = max(settings.rtol, rounding), int(settings.atol_bytes is not None)
     return Workspace(
         n,
         intervals,
@@ -160,20 +181,25 @@ def new_workspace(settings: Settings, rate: Rate, structure: Structure, shared: 
         int(settings.algebraic.any()),
         int(input_size > 0),
         sources.astype(np.int64),
-        strides.astype(np.int64),
+        np.repeat([1, input_size, 0], [2, input_size, closed]).astype(np.int64),
         settings.algebraic,
         tableau,
         rate,
         Pattern(len(rows), rows, cols, places),
-        accuracy,
+        Accuracy(rtol, has_atol, rounding, atol, irregular(2 * n), *np.zeros((8, n))),
+        new_tangents(tableau.stages, 1, np.full(n, NONE), np.full((1, len(rows)), NONE)),
         new_band(size * implicit, max(reach * tableau.stages, tableau.stages - 1)),
         new_band(n * implicit, reach),
-        euler,
-        np.zeros(n + 1 + len(sources)),
-        *np.zeros((2, n)),
+        # Any length would do for the Euler step that filters an error estimate. This one is about the customary one.
+        np.abs(np.linalg.eigvals(tableau.matrix.reshape(tableau.stages, -1))).min(keepdims=True),
+        np.zeros(n),
+        np.zeros(n),
         np.zeros(len(rows)),
-        *np.zeros((6, size)),
-        np.zeros(6, np.int64),
+        np.zeros(tableau.stages * len(rows)),
+        *(np.zeros(size) for _ in range(5)),
+        store_size,
+        np.zeros(store_size),
+        scratch(7),
         np.zeros(5),
     )
 
@@ -183,44 +209,51 @@ def new_workspace(settings: Settings, rate: Rate, structure: Structure, shared: 
 
 def hold(w: Workspace, operands: Floats, interval: int) -> None:
     for k in range(w.held):
-        w.point[w.n + 1 + k] = operands[w.sources[k] + interval * w.strides[k]]
+        w.rate.point[w.n + 1 + k] = operands[w.sources[k] + interval * w.strides[k]]
 
 
 def span(w: Workspace) -> float:
     """The length of the interval that is held, in the user's time."""
-    return w.point[w.n + 2] - w.point[w.n + 1]
-
-
-def call(w: Workspace, job: int, s: float, states: Floats, at: int, out: Floats) -> int:
-    """Run one of the rate's jobs on the state that begins at `states[at]`. Returns whether that worked."""
-    copy(states, at, w.point, 0, w.n)
-    w.point[w.n] = s
-    return not w.words[IS_INTERRUPTED] and not call_address(w.rate.run, job, w.point, out)
+    return w.rate.point[w.n + 2] - w.rate.point[w.n + 1]
 
 
 def evaluate(w: Workspace, s: float, states: Floats, at: int, rates: Floats) -> int:
-    """Put the rate of `states[at:]` into `rates[at:]`. Returns whether both are finite."""
-    if not is_finite(states, at, w.n) or not call(w, w.rate.values, s, states, at, w.scratch):
+    """Put the rate of the state at `states[at:]` into `rates[at:]`. Returns whether both are finite."""
+    if not is_finite(states, at, w.n):
         return 0
-    copy(w.scratch, 0, rates, at, w.n)
+    _call_rate(w, s, states, at)
+    copy(w.rate.out, 0, rates, at, w.n)
     return is_finite(rates, at, w.n)
 
 
+def differentiate(w: Workspace, s: float, states: Floats, at: int) -> None:
+    """Fill the rate's `entries`."""
+    _call_rate(w, s, states, at)
+    call(w.rate.jacobian)
+
+
+def _call_rate(w: Workspace, s: float, states: Floats, at: int) -> None:
+    copy(states, at, w.rate.point, 0, w.n)
+    w.rate.point[w.n] = s
+    call(w.rate.values)
+
+
 def record(w: Workspace, interval: int, s: float, h: float) -> int:
-    """Add the step that was just taken to the tape. Returns whether there was room."""
-    words, kept = w.words, w.words[KEPT]
+    """Add the step that was just taken to the tape. Returns zero if memory ran out; a full store only stops filling."""
+    words, tape, at = w.words, w.store, w.words[STEPS] * (HEADER + w.words[KEPT])
     words[STEPS] += 1
-    if kept == NO_TAPE:
+    end = at + HEADER + words[KEPT]
+    if words[MAY_GROW]:
+        if end > words[CAPACITY]:
+            address = call_address(w.realloc, words[TAPE], 16 * end) if end <= LONGEST_TAPE else 0
+            if not address:
+                return 0
+            words[TAPE], words[CAPACITY] = address, 2 * end
+        tape = floats_at(words[TAPE])
+    elif end > w.store_size:
         return 1
-    end = words[STEPS] * (HEADER + kept)
-    if end > words[CAPACITY]:
-        address = call_address(w.realloc, words[TAPE], 16 * end) if end <= LONGEST_TAPE else 0
-        if not address:
-            return 0
-        words[TAPE], words[CAPACITY] = address, 2 * end
-    tape, at = floats_at(words[TAPE]), end - HEADER - kept
     tape[at], tape[at + 1], tape[at + 2] = float(interval), s, h
-    copy(w.stages, 0, tape, at + HEADER, kept)
+    copy(w.stages, 0, tape, at + HEADER, min(words[KEPT], w.tableau.stages * w.n))
     return 1
 
 
@@ -240,7 +273,7 @@ def fill(target: Floats, count: int, value: float) -> None:
 
 
 def is_finite(values: Floats, at: int, count: int) -> int:
-    for k in range(at, at + count):  # noqa: SIM110
+    for k in range(at, at + count):
         if not abs(values[k]) < math.inf:
             return 0
     return 1

@@ -38,7 +38,7 @@ def attempt(w: Workspace, s: float, h: float) -> int:
         if not evaluate(w, s + tableau.nodes[stage] * h, w.stages, stage * n, w.rates):
             return 0
     for i in range(n):
-        a.errors[i], a.noise[i] = 0.0, a.rounding * h * a.terms[i]
+        a.errors[i], a.noise[i] = 0.0, a.rounding * h * (a.terms[i] + a.hidden_terms[i])
     for stage in range(tableau.stages):
         add_multiple(a.errors, 0, h * tableau.error[stage], w.rates, stage * n, n)
     return 1

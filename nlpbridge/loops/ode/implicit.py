@@ -99,7 +99,7 @@ def factorise_euler(w: Workspace, h: float) -> int:
     fill(a.noise, n, 0.0)
     for pattern in range(2):
         for i in range(n):
-            a.errors[i] = a.rounding * weight(w, i, h) * a.terms[i] * a.irregular[pattern * n + i]
+            a.errors[i] = a.rounding * weight(w, i, h) * (a.terms[i] + a.hidden_terms[i]) * a.irregular[pattern * n + i]
         _solve_euler(w, a.errors)
         for i in range(n):
             a.noise[i] = max(a.noise[i], abs(a.errors[i]))

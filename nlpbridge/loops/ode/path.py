@@ -125,7 +125,8 @@ def on_host(tensor: Tensor) -> Vector:
 
 def _failure(w: Workspace, times: Vector) -> ConvergenceError:
     interval = min(int(w.numbers[at.FAILED_AT]), w.intervals - 1)
-    time = between(*times[interval : interval + 2].tolist(), float(w.numbers[at.FAILED_AT]) - interval)
+    (first, last), s = times[interval : interval + 2].tolist(), float(w.numbers[at.FAILED_AT]) - interval
+    time = between(first, last, s) if s else first
     too_many = (
         "the rate may switch back and forth there, or an entry may be mere rounding noise, which needs an atol"
         if w.tableau.is_implicit

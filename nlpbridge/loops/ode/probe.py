@@ -16,8 +16,8 @@ from nlpbridge.loops.ode.linearised import linearise, push
 from nlpbridge.loops.ode.tolerances import TINY, unit
 from nlpbridge.loops.ode.workspace import Workspace, copy, fill
 
-REST = 1e-4  # the most that any entry moves in a step, beside its size
-SLACK = 100.0  # the probe's tolerance, beside rtol
+REST = 1e-4  # the most that any entry moves in a step, beside its peak
+SLACK, TIGHTEST = 100.0, 1e-9  # the probe's tolerance, beside rtol and at the least
 OFF, NEW, ON = range(3)
 
 
@@ -40,9 +40,9 @@ def error_of(w: Workspace, s: float, h: float) -> float:
         fill(errors, n, 0.0)
         for j in range(w.tableau.stages):
             add_multiple(errors, 0, h * w.tableau.error[j], probe.rates, j * n, n)
-    total, largest = 0.0, 0.0
+    total, largest, tolerance = 0.0, 0.0, max(SLACK * a.rtol, TIGHTEST)
     for i in range(n):
-        share = abs(errors[i]) / (SLACK * a.rtol * max(a.probe_peaks[i], abs(probe.stages[last + i])) + TINY)
+        share = abs(errors[i]) / (tolerance * max(a.probe_peaks[i], abs(probe.stages[last + i])) + TINY)
         total, largest = total + share, max(largest, share)
     return largest if total < math.inf else math.nan
 
@@ -60,7 +60,7 @@ def advance(w: Workspace, error: float) -> None:
 def _is_at_rest(w: Workspace) -> int:
     for j in range(w.tableau.stages):
         for i in range(w.n):
-            if abs(w.stages[j * w.n + i] - w.y[i]) * w.accuracy.rtol > REST * w.accuracy.allowed[i]:
+            if abs(w.stages[j * w.n + i] - w.y[i]) > REST * w.accuracy.peaks[i] + w.accuracy.allowed[i]:
                 return 0
     return 1
 

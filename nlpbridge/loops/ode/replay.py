@@ -45,7 +45,8 @@ def replay(rate: RateFunction, settings: Settings, operands: Operands, path: Pat
         return stage_rates(rate, instants, flat.reshape(shape), inputs)
 
     def defects_at(flat: Tensor) -> Tensor:
-        return defects(settings.algebraic, start, flat.reshape(shape), lengths, rates_at(flat)).reshape(-1)
+        # The two signs cancel, but for algebraic rows, which the integrator's matrix has with the opposite sign.
+        return defects(settings.algebraic, start, flat.reshape(shape), -lengths, -rates_at(flat)).reshape(-1)
 
     def inverse() -> _InverseJacobian:
         with torch.enable_grad():

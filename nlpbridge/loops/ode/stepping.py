@@ -19,8 +19,9 @@ FIRST_STEP, MOST_GROWTH, GROWTH_AFTER_REJECTION, MOST_SHRINKING, AFTER_NO_RESULT
 SAFETY = 0.9
 EASY_CONTRACTION = 0.1  # Newton's method contracts more slowly on a longer step, so growth stops about here
 SHORTEST, SHORTEST_OF_ALL = 1e-15, 1e-60  # beside the step's s, and beside the interval
-# After each WINDOW of attempts, an interval is given up if it would take MOST_STEPS at this pace, unless that is rising.
-WINDOW, MOST_STEPS = 5_000, 1_000_000
+# An interval may take MOST_STEPS. It is given up sooner if it would take more at the pace of the last WINDOW of attempts,
+# unless that is rising. A fast transient ends, so the nearer that forecast is to the limit, the longer it must last.
+MOST_STEPS, WINDOW, PATIENCE = 1_000_000, 1_500, 1e11
 MOST_PASSES = 6  # an entry that is a million times smaller in each of these is zero
 
 
@@ -59,6 +60,7 @@ def _make_passes(w: Workspace, operands: Floats, states: Floats) -> int:
 def _run_through(w: Workspace, operands: Floats, states: Floats) -> int:
     n, a = w.n, w.accuracy
     w.words[at.STEPS] = 0
+    fill(a.hidden_terms, n, 0.0)
     w.numbers[at.PACE] = w.numbers[at.LAST_STEP] = 0.0
     for i in range(n):
         w.y[i] = states[i] = operands[i]
@@ -114,10 +116,13 @@ def _cross(w: Workspace, interval: int) -> int:
                 return at.DONE
             s, was_rejected = s + h, 0
         else:
+            if was_rejected:
+                tolerances.measure_noise(w, s, attempts)
             wanted, was_rejected = h * growth, 1
         if attempts % WINDOW == 0:
             gain = s - window_start
-            if gain * float(MOST_STEPS // WINDOW) < 1.0 - s and gain < 2.0 * last_gain:
+            limit = max(float(MOST_STEPS), PATIENCE / float(attempts))
+            if gain * limit < (1.0 - s) * float(WINDOW) and gain <= 2.0 * last_gain:
                 break
             window_start, last_gain = s, gain
     return at.TOO_MANY_STEPS

@@ -13,13 +13,15 @@ from __future__ import annotations
 import math
 
 from nlpbridge.jit.subset import Floats
-from nlpbridge.loops.ode.workspace import Workspace
+from nlpbridge.loops.ode.workspace import ROUNDING, Workspace, evaluate, fill
 
 FLOOR = 1e-6
 TINY = 1e-300
 # A step this short, beside its s, is closing in on a jump of the rate, which no step can place more exactly than time is
 # rounded. It is held to the peak, without the FLOOR.
 SHORT = 1e-12
+NUDGE = 1e-9  # relative; its square is below rounding
+NOISE_MARGIN, FORGETTING = 4.0, 0.5
 
 
 def guess_sizes(w: Workspace, start: Floats) -> None:
@@ -57,6 +59,27 @@ def scaled_error(w: Workspace) -> float:
     return largest
 
 
+def measure_noise(w: Workspace, s: float, variant: int) -> None:
+    """Terms that cancel at every state, as in a mass balance, show in no slope. Second differences find their noise.
+
+    A jump of the rate would pass for noise, but it lies on only one side of `y`, and the quieter side counts.
+    """
+    n, a = w.n, w.accuracy
+    fill(w.side, n, math.inf)
+    for side in range(-1, 2, 2):
+        for j in range(4):
+            nudge = NUDGE * float(side * (j + 1)) * (1.0 + 0.1 * float(variant % 7))
+            for i in range(n):
+                w.stages[j * n + i] = w.y[i] * (1.0 + nudge * a.irregular[i])
+            if not evaluate(w, s, w.stages, j * n, w.rates):
+                return
+        for i in range(n):
+            first, second, third, fourth = w.rates[i], w.rates[n + i], w.rates[2 * n + i], w.rates[3 * n + i]
+            w.side[i] = min(w.side[i], max(abs(first - 2.0 * second + third), abs(second - 2.0 * third + fourth)))
+    for i in range(n):
+        a.hidden_terms[i] = max(a.hidden_terms[i], NOISE_MARGIN * ROUNDING * w.side[i] / a.rounding)
+
+
 def note_state(w: Workspace, is_short: int) -> None:
     """`y` has been accepted."""
     a = w.accuracy
@@ -66,6 +89,7 @@ def note_state(w: Workspace, is_short: int) -> None:
         if is_short:
             a.needed[i] = max(a.needed[i], (abs(a.errors[i]) - a.noise[i]) / a.rtol)
         a.peaks[i] = max(a.peaks[i], abs(w.y[i]))
+        a.hidden_terms[i] *= FORGETTING
 
 
 def correct_guesses(w: Workspace) -> int:

@@ -96,7 +96,8 @@ class Accuracy(NamedTuple):
     guesses: Floats
     peaks: Floats
     needed: Floats
-    terms: Floats
+    terms: Floats  # the size of those that are added up in each rate
+    hidden_terms: Floats
     noise: Floats
     allowed: Floats
     errors: Floats
@@ -186,7 +187,7 @@ def new_workspace(settings: Settings, rate: Rate, structure: Structure, epsilon:
         tableau,
         rate,
         Pattern(len(rows), rows, cols, places),
-        Accuracy(rtol, has_atol, rounding, atol, irregular(2 * n), *np.zeros((8, n))),
+        Accuracy(rtol, has_atol, rounding, atol, irregular(2 * n), *np.zeros((9, n))),
         new_tangents(tableau.stages, 1, np.full(n, NONE), np.full((1, len(rows)), NONE)),
         new_band(size * implicit, max(reach * tableau.stages, tableau.stages - 1)),
         new_band(n * implicit, reach),

@@ -16,7 +16,7 @@ def close(found, expected, tolerance):
     """Beside the largest entry."""
     found, expected = (np.asarray(each.detach() if torch.is_tensor(each) else each) for each in (found, expected))
     assert found.shape == expected.shape
-    assert np.abs(found - expected).max() <= tolerance * np.abs(expected).max()
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max(), equal_nan=False)
 
 
 ROBERTSON = [0.04, 3e7, 1e4]

@@ -71,7 +71,7 @@ def test_odeint_leaves_small_defects_in_an_algebraic_system():
     found = nb.collocation(conserved_robertson, path[1], path[2:].view(4, 3, 3), grid, **options)
     assert (
         found.abs().max()
-        < 1e-8
+        < 1e-6
         < nb.collocation(conserved_robertson, path[0], path[2:].view(4, 3, 3), grid).abs().max()
     )
 

@@ -318,7 +318,7 @@ def test_on_a_device(method, device):
 def test_data_and_rates_as_users_write_them():
     def in_place(time, y, u):
         rates = torch.zeros(2, dtype=y.dtype)
-        rates[0], rates[1] = y[1], u - y.mul_(2)[0] / 2 if time >= 0 else 0
+        rates[0], rates[1] = y[1].clone(), u - y.mul_(2)[0] / 2 if time >= 0 else 0
         return torch.stack([rates[0], rates[1]])
 
     def end(rate, start, times, inputs):

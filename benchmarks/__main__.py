@@ -14,6 +14,7 @@ NAMES = [
     "first_solve",
     "hoarding",
     "unrolled_loops",
+    "dynamics",
     "curvature_products",
 ]
 

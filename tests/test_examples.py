@@ -93,6 +93,13 @@ def check_ode_parameters(returned, _):
         assert abs(estimates[name] - truth) < 3 * errors[name] < 0.25 * truth
 
 
+def check_batch_reactor(returned, _):
+    shooting, collocation, error = returned
+    assert shooting.success and collocation.success
+    assert shooting.fun == pytest.approx(collocation.fun, 1e-4) and error < 1e-3
+    assert shooting.constraints["temperature"].max().item() == pytest.approx(365, abs=1e-4)
+
+
 def scripts():
     for path in sorted(FOLDER.glob("*.py")):
         yield pytest.param(path.stem, marks=[] if path.stem in ("langevin", "natural_gradient") else pytest.mark.ipopt)

@@ -24,8 +24,8 @@ class Notice(NamedTuple):
 
 def slower_route(name: str, reason: str, is_recorded: bool) -> str:
     if not is_recorded:
-        return f"{faults.subject(name)} runs on the eager engine, which is slower and dense: {reason}."
-    return (
+        return faults.with_advice(f"{faults.subject(name)} runs on the eager engine, which is slower and dense: {reason}.")
+    return faults.with_advice(
         f"{faults.subject(name)} is compiled along the path that it takes at the start. Its derivatives count as "
         f"dense, and any other path runs on the slower eager engine: {reason}."
     )
@@ -65,7 +65,7 @@ def notices(name: str, result: Node) -> Iterator[Notice]:
                 steps[node] = steps[arg]
     for cliff in (*cliffs.slow_calls([result]), *cliffs.large_blocks([result], order=1)):
         if cliff.line not in named:
-            yield Notice(f"{subject} {cliff}", PerformanceWarning)
+            yield Notice(faults.with_advice(f"{subject} {cliff}"), PerformanceWarning)
     flat = flat or steps.get(result)
     if flat is not None:
         yield Notice(

@@ -33,6 +33,8 @@ STAY_IN_TORCH = (
     "or wrap the outside code in a torch.autograd.Function that has a backward."
 )
 IS_RANDOM = "draws random numbers, so the function would differ from one evaluation to the next"
+_INTEGRATORS = ("torchdiffeq", "torchode", "torchdyn")  # libraries whose steps are chosen in Python
+USE_ODEINT = "For a differential equation, use nb.odeint(rate, start, times), which compiles."
 FIX_THE_DRAW = "Call model.eval() to turn dropout off, or draw the numbers once, outside the function."
 
 
@@ -40,7 +42,15 @@ class NotCapturable(BaseException):
     """Ends a capture in favour of the eager engine. User code that catches Exception cannot stop it."""
 
     def __init__(self, reason: str) -> None:
-        super().__init__(f"{quote_line(user_line())} {reason}")
+        packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in user_frames()}
+        inside = "".join(f", inside {name}" for name in _INTEGRATORS if name in packages)
+        super().__init__(f"{quote_line(user_line())} {reason}{inside}")
+
+
+def with_advice(message: str) -> str:
+    """A message about a slower route, with the way out if it blames another library's integrator."""
+    blames = any(f"{os.sep}{name}{os.sep}" in message or f"inside {name}" in message for name in _INTEGRATORS)
+    return f"{message} {USE_ODEINT}" if blames else message
 
 
 @functools.lru_cache(maxsize=1024)  # asked several times for each operation that is recorded
@@ -87,6 +97,11 @@ def leaves_the_graph(name: str, how: str) -> ModelError:
     fix = (
         "For a table of values, use nb.Interpolant(points, values), which compiles." if interpolates else STAY_IN_TORCH
     )
+    if is_called_from(os.path.join(_SCIPY_FOLDER, "integrate", "_ivp")) or any(
+        frame.f_code.co_name == "odeint" and frame.f_code.co_filename.startswith(_SCIPY_FOLDER)
+        for frame in _library_frames()
+    ):
+        fix = USE_ODEINT
     return model_error(name, f"{how} {LEAVES_THE_GRAPH}", fix)
 
 

@@ -53,6 +53,8 @@ SIGNATURES = {
     "Result.shifted": "(*names, steps=1)",
     "Result.standard_errors": "(*names, absolute_sigma=False)",
     "Result.state_dict": "()",
+    "collocation": "(rate, start, states, times, *args, inputs=None, algebraic=None)",
+    "collocation_times": "(times, degree=3)",
     "curvature.fisher": "(model, loss, data, *, empirical=False)",
     "curvature.gauss_newton": "(model, loss, data)",
     "curvature.hessian": "(model, loss, data)",
@@ -62,6 +64,7 @@ SIGNATURES = {
         "(fun, x0, args=(), method=None, bounds=None, constraints=(), tol=None, callback=None, options=None, *, "
         "jac=None, hess=None, hessp=None, kwargs=None, **more_options)"
     ),
+    "odeint": "(rate, start, times, *args, inputs=None, algebraic=None, method='radau', rtol=1e-08, atol=None)",
 }
 PROPERTIES = {f"Problem.{name}" for name in ("n", "m", "x0", "lb", "ub", "cl", "cu", "engines")}
 OTHERS = {"ModelError", "PerformanceWarning", "Result", "SolverError", "Status", "curvature"}

@@ -87,7 +87,8 @@ def test_the_exported_names_are_exactly_these():
     assert {*nb.__all__, *members, *(f"curvature.{name}" for name in nb.curvature.__all__)} == NAMES
     assert public(dir(nb.LeastSquares)) == public(dir(nb.Problem))
     problem = hs071()
-    assert public(vars(problem.solve("SLSQP"))) == RESULT_FIELDS
+    result = problem.solve("SLSQP")
+    assert all(hasattr(result, name) for name in RESULT_FIELDS) and public(vars(result)) == RESULT_FIELDS
     assert public(vars(problem)) == {"last_result"}
     assert " ".join(status.name for status in nb.Status) == STATUSES
     assert issubclass(nb.ModelError, ValueError) and issubclass(nb.SolverError, RuntimeError)

@@ -47,7 +47,7 @@ def test_finds_a_minimum_in_silence_and_accounts_for_it(solve, capfd):
     elapsed = time.perf_counter() - started
 
     assert (outcome.status, outcome.success, outcome.solver) == (Status.SOLVED, True, solve.name)
-    assert_allclose(outcome.x, [1, -2, 0.5], rtol=1e-13)
+    assert_allclose(outcome.x, [1, -2, 0.5], rtol=1e-12)  # the certificate stops within 300 ε of the terms
     assert outcome.fun == pytest.approx(3) and outcome.doubt is None
     assert outcome.optimality == pytest.approx(np.abs(task.evaluator.df(outcome.x)).max())
     assert capfd.readouterr() == ("", "")

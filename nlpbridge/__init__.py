@@ -1,7 +1,7 @@
 """Write a nonlinear program in PyTorch, and solve it with IPOPT or SciPy on exact sparse derivatives."""
 
 from nlpbridge import curvature
-from nlpbridge.api.layer import Layer
+from nlpbridge.api.layer.module import Layer
 from nlpbridge.api.least_squares import LeastSquares
 from nlpbridge.api.minimize import minimize
 from nlpbridge.api.problem import Problem

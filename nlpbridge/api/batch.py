@@ -46,6 +46,7 @@ class Start(Solve):
         self.is_warm = multipliers is not None
         self.multipliers = np.zeros(0) if multipliers is None else multipliers
         self.bound_multipliers = np.zeros(0) if bound_multipliers is None else bound_multipliers
+        self.kind = self.is_warm, (self.bounds.cl == self.bounds.cu).tobytes()  # the items of a batch share this
 
 
 class Batch:

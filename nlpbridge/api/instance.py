@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.result import Result
@@ -30,6 +31,11 @@ class Instance:
     def model(self) -> Model:
         """Captured when it is first needed, so that unpickling costs nothing."""
         return self.definition.new_model(self.read_params())
+
+    def capture_with(self, params: Callable[[], Sequence[Tensor]]) -> None:
+        """Make the model with these params, unless there is one."""
+        if "model" not in vars(self):
+            self.model = self.definition.new_model(params())
 
     def read_params(self) -> Sequence[Tensor]:
         """The params' present values."""
@@ -60,6 +66,15 @@ class Instance:
         params = self.definition.params
         values = params.read(params.updated(self.sources, arguments.params))
         return Solve(self.definition, self.model, self.history, values, arguments, keep).run()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Instance:
+        """The modules and tensors that it reaches are copied as part of whatever else is being copied."""
+        from nlpbridge.api.copying import packed, unpacked
+
+        return unpacked(*copy.deepcopy(packed(self, (nn.Module, Tensor, type)), memo))
+
+    def state_in_a_copy(self) -> dict[str, Any]:
+        return {"definition": self.definition, "sources": self.sources, "history": History()}
 
     def __getstate__(self) -> bytes:
         import cloudpickle  # carries lambdas, whichever pickler the caller uses

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.errors import ModelError
+from nlpbridge.functions.closures import WithClosuresAsParams
 from nlpbridge.functions.function_mode import Function
 from nlpbridge.functions.reach import Substituted, Wrapper
 from nlpbridge.model.model import Capture, Model
@@ -67,7 +69,7 @@ class Definition:
         self.params = Params(params, self.variables.layout.device)
         named = named_constraints(constraints)
         self._limits = {name: read_limits(name, constraint) for name, constraint in named.items()}
-        self._given: _GivenBounds | None = _GivenBounds.of(lower, upper, named)
+        self.given_bounds: GivenBounds | None = GivenBounds.of(lower, upper, named)
         self._variable_scales = self.variables.scales(scale)
         self._row_scales = {name: found for name, row in named.items() if (found := read_scale(name, row)) is not None}
         self._objective_scale = None if objective_scale is None else as_scale(objective_scale, "objective_scale")
@@ -90,6 +92,17 @@ class Definition:
             self.fit = Fit(RealResiduals(residuals), loss, (self.lb, self.ub), engine)
             self.functions[OBJECTIVE] = self.fit.cost
         self._rows: Rows | None = None
+
+    def closing_over(self, params: Params, positions: Mapping[int, int]) -> Definition:
+        """The same problem with these extended params. Each stands for the tensor whose `id` has its position."""
+        other = copy.copy(self)
+        other.params, other.given_bounds = params, self.given_bounds
+        other.functions = {name: WithClosuresAsParams(fun, positions) for name, fun in self.functions.items()}
+        if self.fit is not None:
+            residuals = RealResiduals(WithClosuresAsParams(self.fit.function.returned, positions))
+            other.fit = replace(self.fit, function=residuals)
+            other.functions[OBJECTIVE] = other.fit.cost
+        return other
 
     def inner_start(self) -> Vector:
         """The start, strictly inside the bounds: the point at which the functions are captured."""
@@ -118,19 +131,19 @@ class Definition:
 
     def reread_bounds(self) -> None:
         """Read the bounds and limits again, if a tensor or an array among them has been changed in place."""
-        given = self._given
+        given = self.given_bounds
         if given is None or not given.snapshot.has_changed():
             return
-        given = _GivenBounds.of(given.lower, given.upper, given.constraints)
+        given = GivenBounds.of(given.lower, given.upper, given.constraints)
         bounds = self.variables.bounds(given.lower, given.upper)
         limits = {name: read_limits(name, constraint) for name, constraint in given.constraints.items()}
         if self._rows is not None:
             self._rows.set_limits(limits)
-        (self.lb, self.ub), self._limits, self._given = bounds, limits, given
+        (self.lb, self.ub), self._limits, self.given_bounds = bounds, limits, given
 
     def freeze_bounds(self) -> None:
         """Keep the bounds and limits as they were last read, and let go of the user's objects."""
-        self._given = None
+        self.given_bounds = None
 
     def scales(self, capture: Capture) -> Scales:
         """The scales that the user has given."""
@@ -165,12 +178,15 @@ class Definition:
                         "If the starting weights are meant as constants, use a frozen copy of the module."
                     )
 
+    def state_in_a_copy(self) -> dict[str, Any]:
+        return vars(self) | {"_rows": None}
+
     def __getstate__(self) -> dict[str, Any]:
         self.reread_bounds()
-        return vars(self) | {"_rows": None, "_given": None}
+        return vars(self) | {"_rows": None, "given_bounds": None}
 
 
-class _GivenBounds(NamedTuple):
+class GivenBounds(NamedTuple):
     """The user's own objects behind the bounds and limits, and what they held when they were read."""
 
     lower: Any
@@ -179,7 +195,7 @@ class _GivenBounds(NamedTuple):
     snapshot: ArraySnapshot
 
     @classmethod
-    def of(cls, lower: Any, upper: Any, constraints: Mapping[str, Constraint]) -> _GivenBounds:
+    def of(cls, lower: Any, upper: Any, constraints: Mapping[str, Constraint]) -> GivenBounds:
         limits = [(each.lower, each.upper, each.equals) for each in constraints.values()]
         return cls(lower, upper, constraints, ArraySnapshot([lower, upper, limits]))
 

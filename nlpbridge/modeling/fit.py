@@ -50,16 +50,16 @@ class RealResiduals(Wrapper):
     """The user's residuals. Complex ones get a last dimension that holds their real and imaginary parts."""
 
     def __init__(self, function: Function) -> None:
-        self._function = function
+        self.returned = function
         self.are_complex = False  # as they were last returned
 
     def __call__(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
-        residuals = self._function(variables, params)
+        residuals = self.returned(variables, params)
         self.are_complex = residuals.is_complex()
         return torch.stack([residuals.real, residuals.imag], -1) if self.are_complex else residuals
 
     def wrapped(self) -> list[Function]:
-        return [self._function]
+        return [self.returned]
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.errors import ModelError
-from nlpbridge.modeling.coercion import Array, indexed
+from nlpbridge.modeling.coercion import Array, indexed, unknown_name
 from nlpbridge.modeling.pytree import Tree, unflatten
 from nlpbridge.nlp import Indices, Vector
 
@@ -77,6 +77,12 @@ class Layout:
                     own[:] = own[np.minimum(np.arange(length) + min(steps, length), length - 1)]
             self._shifts = {(names, steps): sources}
         return sources
+
+    def block(self, name: str, argument: str) -> Block:
+        """That of the constraint which this argument names."""
+        if name not in self.by_name:
+            raise unknown_name(argument, name, self.by_name, "constraint")
+        return self.by_name[name]
 
     def block_at(self, position: int) -> Block:
         """The block that holds this position of the flat vector."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,12 +14,14 @@ from nlpbridge.errors import ModelError
 from nlpbridge.modeling.coercion import as_array, unknown_name
 from nlpbridge.modeling.module_substitution import first_difference, named_tensors
 from nlpbridge.modeling.pytree import PyTree, entries, join, label
+from nlpbridge.modeling.snapshot import contents
 from nlpbridge.pytorch.torch_internals import outside_inference
 
 # The user's own objects, by dotted name, in the order in which they were given. They are read afresh
 # at each solve, so a tensor changed in place or a module trained in between is noticed.
 Sources = Mapping[str, Any]
 _CPU = torch.device("cpu")
+SHARED_ENTRIES = 1024  # a leaf this large is shared between results, for as long as it does not change
 
 
 def _is_leaf(tensor: Tensor) -> bool:
@@ -33,9 +36,21 @@ class Params:
         self.structure, leaves = PyTree.of(_require_dict(params) if self.given else {}, "params", _is_leaf)
         self.keys = list(params or {})
         self.names = list(leaves)
-        first = [_as_tensor(value, label("params", name), device) for name, value in leaves.items()]
+        first = [as_leaf(value, label("params", name), device) for name, value in leaves.items()]
         self.shapes = [tensor.shape for tensor in first]
         self._forms = [(tensor.shape, tensor.dtype, tensor.device) for tensor in first]
+        self._latest: dict[int, tuple[object, Tensor]] = {}  # what each large leaf last held, and its copy
+
+    def extended(self, leaves: Mapping[str, Tensor]) -> Params:
+        """These params and then further leaves, which the functions do not find in their dict."""
+        more, first = copy.copy(self), [as_leaf(leaf, name, leaf.device) for name, leaf in leaves.items()]
+        more.structure, more.names = copy.copy(self.structure), [*self.names, *leaves]
+        more.structure.positions = self.structure.positions | {
+            name: k for k, name in enumerate(leaves, len(self.names))
+        }
+        more.shapes = [*self.shapes, *(leaf.shape for leaf in first)]
+        more._forms = [*self._forms, *((leaf.shape, leaf.dtype, leaf.device) for leaf in first)]
+        return more
 
     def updated(self, sources: Sources, params: Mapping[str, Any] | None) -> Sources:
         """`sources` with the entries that `params` names replaced."""
@@ -83,27 +98,42 @@ class Params:
                     yield join(name, key), tensor
 
     def read(self, sources: Sources) -> Sequence[Tensor]:
-        """A checked copy of each leaf's present value."""
+        """A checked copy of each leaf's present value, which nobody may change."""
         if torch.is_inference_mode_enabled():
             with outside_inference():
                 return self.read(sources)
-        leaves = []
-        for name, value, (shape, dtype, device) in zip(self.names, self.select(sources), self._forms, strict=True):
-            what = label("params", name)
-            tensor = _as_tensor(value, what, device)
-            if tensor.shape != shape:
-                raise ModelError(
-                    f"{what} has shape {tuple(tensor.shape)}, but the problem was made with {tuple(shape)}. "
-                    "A param keeps its shape; make a new Problem for another."
-                )
-            leaf = tensor if tensor.dtype == dtype and tensor.device == device else tensor.to(device, dtype)
-            if not dtype.is_floating_point and not torch.equal(leaf.to(tensor), tensor):
-                raise ModelError(
-                    f"{what} was {dtype} when the problem was made, and its new values do not fit that. "
-                    "Make the Problem with a floating-point value for it."
-                )
-            leaves.append(leaf)
-        return leaves
+        return [self._read(position, value) for position, value in enumerate(self.select(sources))]
+
+    def _read(self, position: int, value: Any) -> Tensor:
+        is_dense = (type(value) is np.ndarray and value.dtype != object) or (
+            isinstance(value, Tensor) and value.layout is torch.strided
+        )
+        if self.shapes[position].numel() < SHARED_ENTRIES or not is_dense or getattr(value, "is_meta", False):
+            return self._copy(position, value)
+        key = type(value), value.dtype, value.shape, contents(value)
+        latest = self._latest.get(position)
+        if latest is None or latest[0] != key:
+            latest = self._latest[position] = key, self._copy(position, value)
+        return latest[1]
+
+    def _copy(self, position: int, value: Any) -> Tensor:
+        what, (shape, dtype, device) = label("params", self.names[position]), self._forms[position]
+        tensor = as_leaf(value, what, device)
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{what} has shape {tuple(tensor.shape)}, but the problem was made with {tuple(shape)}. "
+                "A param keeps its shape; make a new Problem for another."
+            )
+        leaf = tensor if tensor.dtype == dtype and tensor.device == device else tensor.to(device, dtype)
+        if not dtype.is_floating_point and not torch.equal(leaf.to(tensor), tensor):
+            raise ModelError(
+                f"{what} was {dtype} when the problem was made, and its new values do not fit that. "
+                "Make the Problem with a floating-point value for it."
+            )
+        return leaf
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": {}}
 
 
 def _require_dict(params: Any) -> Mapping[str, Any]:
@@ -112,7 +142,7 @@ def _require_dict(params: Any) -> Mapping[str, Any]:
     return params
 
 
-def _as_tensor(value: Any, what: str, device: torch.device) -> Tensor:
+def as_leaf(value: Any, what: str, device: torch.device) -> Tensor:
     """A fresh tensor. Integer tensors and arrays stay so, as indices; a Python `1` may later be `1.5`, so is float."""
     if isinstance(value, Tensor) and not (value.is_complex() or value.is_meta):
         if value.layout != torch.strided:

@@ -15,11 +15,11 @@ class ArraySnapshot:
 
     def __init__(self, value: Any) -> None:
         self._arrays = list(_arrays_in(value))
-        self._contents = list(map(_contents, self._arrays))
+        self._contents = list(map(contents, self._arrays))
 
     def has_changed(self) -> bool:
         # A tensor's version would miss a write through `.data` or NumPy.
-        return bool(self._arrays) and self._contents != list(map(_contents, self._arrays))
+        return bool(self._arrays) and self._contents != list(map(contents, self._arrays))
 
 
 def _arrays_in(value: Any) -> Iterator[Tensor | np.ndarray]:
@@ -33,7 +33,7 @@ def _arrays_in(value: Any) -> Iterator[Tensor | np.ndarray]:
                 yield from _arrays_in(item)
 
 
-def _contents(array: Tensor | np.ndarray) -> bytes:
+def contents(array: Tensor | np.ndarray) -> bytes:
     if isinstance(array, np.ndarray):
         return array.tobytes()
     if array.dtype is torch.bfloat16 or array.layout is not torch.strided:  # NumPy has neither

@@ -60,8 +60,8 @@ class Variables:
         """`value` as a fresh flat vector. Variables that it leaves out come from `base`."""
         flat = np.empty(self.layout.size) if base is None else base.copy()
         missing = set(range(len(self.layout.blocks)))
-        for name, item in self._values(value):
-            position = self._position(name, argument)
+        for name, item in self.named(value):
+            position = self.position(name, argument)
             block, array = self.layout.blocks[position], as_array(item, label(argument, name))
             if array.shape != block.shape:
                 raise ModelError(f"{label(argument, name)} has shape {array.shape}, but must have {block.shape}.")
@@ -71,7 +71,8 @@ class Variables:
             raise ModelError(f"{argument} lacks the variable {self.layout.blocks[min(missing)].name!r}.")
         return flat
 
-    def _values(self, value: Any) -> Iterator[tuple[str, Any]]:
+    def named(self, value: Any) -> Iterator[tuple[str, Any]]:
+        """What lies in nested dicts and modules, by dotted name."""
         for name, item in entries(value):
             if not isinstance(item, nn.Module):
                 yield name, item
@@ -80,7 +81,7 @@ class Variables:
                 if join(name, key) in self.structure.positions or name not in self.structure.modules:
                     yield join(name, key), tensor
 
-    def _position(self, name: str, argument: str) -> int:
+    def position(self, name: str, argument: str) -> int:
         if name in self.structure.positions:
             return self.structure.positions[name]
         if isinstance(self.layout.tree, int):
@@ -106,7 +107,7 @@ class Variables:
         lb, ub = base or (np.full(self.layout.size, -np.inf), np.full(self.layout.size, np.inf))
         if lower is None and upper is None:
             return lb, ub
-        lb, ub = self._side(lower, "lower", -np.inf, lb), self._side(upper, "upper", np.inf, ub)
+        lb, ub = self.spread(lower, "lower", -np.inf, lb), self.spread(upper, "upper", np.inf, ub)
         self.layout.require_ordered(lb, ub, "the variable")
         return lb, ub
 
@@ -114,18 +115,19 @@ class Variables:
         """Checked flat scales, zero where `scale` leaves a variable out."""
         if scale is None:
             return None
-        for name, item in self._values(scale):
+        for name, item in self.named(scale):
             as_scale(item, label("scale", name))
-        return self._side(scale, "scale", 0.0, np.zeros(self.layout.size))
+        return self.spread(scale, "scale", 0.0, np.zeros(self.layout.size))
 
-    def _side(self, value: Any, argument: str, unbounded: float, base: Vector) -> Vector:
+    def spread(self, value: Any, argument: str, unbounded: float, base: Vector) -> Vector:
+        """`value`, in any of the forms of a bound, broadcast over `base`."""
         if value is None:
             return base
         flat = base.copy()
         positions = self.structure.positions
         # The more specific name is applied later, so that it wins.
-        for name, item in sorted(self._values(value), key=lambda pair: (pair[0] in positions, pair[0].count("."))):
-            covered = {positions[name]} if name in positions else self._inside(name) or {self._position(name, argument)}
+        for name, item in sorted(self.named(value), key=lambda pair: (pair[0] in positions, pair[0].count("."))):
+            covered = {positions[name]} if name in positions else self._inside(name) or {self.position(name, argument)}
             array = as_array(item, label(argument, name), none=unbounded)
             for position in covered:
                 block = self.layout.blocks[position]

@@ -25,6 +25,8 @@ def require_state(state: Any) -> None:
     for key in state:
         if key not in KEYS:
             raise unknown_name("warm_start", key, KEYS, "state key")
+    if not isinstance(of_rows := state.get("multipliers"), Mapping | None):
+        raise ModelError(f"warm_start['multipliers'] must be a dict by constraint; got a {type(of_rows).__name__}.")
 
 
 def read_multipliers(
@@ -37,12 +39,8 @@ def read_multipliers(
     multipliers, bound_multipliers = np.zeros(rows.size), np.zeros(variables.layout.size)
     if of_bounds is not None:
         bound_multipliers = variables.pack(of_bounds, "warm_start['bound_multipliers']", base=bound_multipliers)
-    if not isinstance(of_rows, Mapping | None):
-        raise ModelError(f"warm_start['multipliers'] must be a dict by constraint; got a {type(of_rows).__name__}.")
     for name, value in (of_rows or {}).items():
-        if name not in rows.by_name:
-            raise unknown_name("warm_start['multipliers']", name, rows.by_name, "constraint")
-        block, what = rows.by_name[name], f"warm_start['multipliers'][{name!r}]"
+        block, what = rows.block(name, "warm_start['multipliers']"), f"warm_start['multipliers'][{name!r}]"
         array = as_array(value, what)
         if array.shape != block.shape:
             raise ModelError(f"{what} has shape {array.shape}, but must have {block.shape}.")

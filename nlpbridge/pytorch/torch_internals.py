@@ -16,7 +16,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import cache, lru_cache, partial, wraps
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, TypeVar
 
 import torch
@@ -55,6 +55,11 @@ no_function_modes = _private("torch._C:DisableTorchFunction")
 is_alias = _private("torch._C:_is_alias_of")
 under_func_transform = _private("torch._C:_are_functorch_transforms_active")
 no_func_transforms = _private("torch._C:_DisableFuncTorch")
+outside_func_transforms = _private("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
+is_wrapper = _private("torch._C._functorch:is_functorch_wrapped_tensor")  # whether it belongs to a transform
+_mapped_dimension = _private("torch._C._functorch:maybe_get_bdim")
+next_node_number = _private("torch._C._autograd:_get_sequence_nr")  # each thread numbers the nodes that it makes
+node_number = methodcaller("_sequence_nr")
 function_modes = _private("torch._C:_len_torch_function_stack")
 _function_modes_are_on = _private("torch._C:_is_torch_function_mode_enabled")
 # `torch.inference_mode(False)`, which also turns gradients on. Being C, its `with` block cannot be left half done by
@@ -186,6 +191,14 @@ read_version = attrgetter("_version")  # of a tensor that was not made in infere
 
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def plain_value(tensor: Tensor) -> Tensor:
+    """Its value outside any transform, without a graph. Under `vmap`, that of the first item."""
+    if not is_wrapper(tensor):
+        return tensor.detach()
+    value, dimension = plain_value(torch.func.debug_unwrap(tensor, recurse=False)), _mapped_dimension(tensor)
+    return value if dimension < 0 else value.select(dimension, 0)
 
 
 def is_lazy_zero(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nlpbridge.errors import ModelError, SolverError, warn
 from nlpbridge.modeling.solution import Solution
-from nlpbridge.nlp import Evaluator, Vector
+from nlpbridge.nlp import Evaluator, Mask, Vector
 from nlpbridge.solvers.optimality.conditions import Conditions, lagrangian_hessian
 from nlpbridge.solvers.optimality.equations import DUST
 from nlpbridge.solvers.optimality.kkt_system import KktSystem, unknowns_of
@@ -41,6 +41,16 @@ class Optimum:
                 steps.start.sides,
             )
         self.x, self.multipliers = self._here.point.x, self._here.multipliers
+
+    @property
+    def is_held(self) -> Mask:
+        """For each variable and then each row, whether a limit holds it."""
+        return self._sides != 0
+
+    @property
+    def forces(self) -> Vector:
+        """The bounds' multipliers and then the rows'."""
+        return self._here.forces
 
     @cached_property
     def _factorised(self) -> KktSystem:

@@ -52,3 +52,13 @@ def test_a_result_pickles_and_still_warm_starts(solver):
     assert (other.fun, other.status, other.nit) == (result.fun, result.status, result.nit)
     assert_array_equal(other.multipliers["product"], result.multipliers["product"])
     assert_allclose(problem.solve(solver, warm_start=other).x, result.x, atol=1e-3)
+
+
+def test_results_share_a_large_param_until_it_changes():
+    table = torch.ones(2000)
+    problem = nb.Problem(lambda x, p: (x - p["table"].mean()) ** 2, 0.0, params={"table": table})
+    first, second = problem.solve("BFGS"), problem.solve("BFGS")
+    table.numpy()[0] = 2001
+    third = problem.solve("BFGS")
+    assert first._solution.params[0] is second._solution.params[0]
+    assert (second.x.item(), third.x.item()) == pytest.approx((1, 2))

@@ -14,7 +14,7 @@ from tests.api.problems import hs071
 SIGNATURES = {
     "Constraint": "(fun, lower=None, upper=None, *, equals=None, scale=None)",
     "Interpolant": "(points, values, method='cubic')",
-    "Layer": "(problem, **solve_arguments)",
+    "Layer": "(problem, *, strict=True, **solve_arguments)",
     "LeastSquares": (
         "(residuals, x0, *, loss='linear', loss_scale=1.0, lower=None, upper=None, constraints=None, params=None, "
         "engine='auto', scale=None, objective_scale=None)"

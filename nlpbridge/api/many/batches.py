@@ -81,8 +81,7 @@ def _in_batches(instance: Instance, group: Sequence[_ReadCase], threads: int) ->
             start = Start(instance, batch.capture, case.arguments) if case.has_own_start else usual
         except Exception:
             continue
-        equalities = (start.bounds.cl == start.bounds.cu).tobytes()
-        kinds.setdefault((start.is_warm, equalities), []).append((case, start))
+        kinds.setdefault(start.kind, []).append((case, start))
     for pairs in kinds.values():
         params, starts = [case.params for case, _ in pairs], [start for _, start in pairs]
         for solved in batch.solve(len(pairs), starts, _flat(params), params.__getitem__, threads):

@@ -35,17 +35,17 @@ class Adjoints(NamedTuple):
     refined: Refined
     right: Floats  # for each item, the variables' part; the rows' is zero
     solutions: Floats
-    is_done: Flags
+    is_done: Flags  # at first, whether it is wanted
     irregular: Floats
     factorise_shifted: int  # the addresses of these routines of `kkt_loops.py`
     solve: int
 
 
-def solve_adjoints(task: Task, answers: Answers, right: Floats, threads: int) -> tuple[Floats, Mask]:
-    """For each row of `right`, `K⁻¹ [row, 0]`, and whether that has been found. `task` is the one that was solved."""
+def solve_adjoints(task: Task, answers: Answers, right: Floats, is_wanted: Mask, threads: int) -> tuple[Floats, Mask]:
+    """For each wanted row of `right`, `K⁻¹ [row, 0]`, and whether that has been found. `task` is what was solved."""
     items, size = answers.items, answers.items.lower.size
     right = np.ascontiguousarray(right, np.float64).reshape(items.total, answers.n)
-    solutions, is_done = np.zeros((items.total, size)), np.zeros(items.total, bool)
+    solutions, is_done = np.zeros((items.total, size)), is_wanted.copy()
     routines = (c_address(native(each)) for each in (kkt_loops.factorise_shifted, kkt_loops.solve))
     work = Adjoints(items, answers.found.refined, right, solutions, is_done, irregular(size), *routines)
     for _ in Crew(task, _solve_items, work, items.total, items.params.size, threads).rounds():
@@ -72,9 +72,14 @@ def _solve_items(lane: LaneRecord, work: Adjoints) -> int:
 def _solve(lane: LaneRecord, work: Adjoints, kkt: Kkt, item: int) -> int:
     """Returns the status of a factorisation that has failed, or else DONE."""
     e, refined = kkt.e, work.refined
+    if not work.is_done[item]:
+        return DONE
+    work.is_done[item] = 0
     if not refined.is_found[item] or refined.is_borderline[item] or not _restore(lane, work, kkt, item):
         return DONE
     status = call_address(work.factorise_shifted, kkt, 0.0, 0.0, PIVOT_THRESHOLD)
+    if status != DONE and status != NOT_FINITE:
+        work.is_done[item] = 1  # it is tried again with more memory
     if status != DONE or curves_downward(kkt) or not _is_regular(work, kkt):
         return status
     for k in range(e.size):

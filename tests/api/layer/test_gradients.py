@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nlpbridge as nb
+from nlpbridge.pytorch.autograd_graph import nodes_behind
 from nlpbridge.solvers.optimality.newton import Newton
 from tests.solvers.conftest import IPOPT
 
@@ -202,8 +203,6 @@ def test_a_saddle_that_a_first_order_solver_stops_at_raises():
 
 
 def test_no_silent_gradient_for_what_a_layer_cannot_follow():
-    with pytest.raises(nb.ModelError, match="lower requires a gradient"):
-        nb.Layer(projection(), lower=tensor(0, 0, 0))
     with pytest.raises(nb.ModelError, match="Did you mean 'solver'"):
         nb.Layer(projection(), solvr="BFGS")
     with pytest.raises(nb.ModelError, match="params="):
@@ -249,8 +248,7 @@ def test_the_backward_pass_builds_nothing_dense_at_ten_thousand_variables():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert_close(target.grad, support * (upstream - upstream @ support / support.sum()))
-    factors = (
-        x.grad_fn.next_functions[0][0].next_functions[0][0].passes._task.workspaces[Newton].system._ldl.system.factors
-    )
+    [call] = (node.call for node in nodes_behind(x) if hasattr(node, "call"))
+    factors = call.passes._task.workspaces[Newton].system._ldl.system.factors
     assert peak < 2000 * n and factors.eliminated @ factors.rows < 10 * n
     assert n <= largest.size < 10 * n

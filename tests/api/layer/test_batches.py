@@ -8,11 +8,12 @@ import torch
 from torch.testing import assert_close
 
 import nlpbridge as nb
-from nlpbridge.api import layer_passes
+from nlpbridge.api.layer import gradients as layer_gradients
+from nlpbridge.api.layer import passes as layer_passes
 from nlpbridge.sensitivity.param_gradients import Lagrangian
 from nlpbridge.solvers.strategy.batch import crew
+from tests.api.layer.test_gradients import F64, projection, tensor
 from tests.api.many.test_batches import threads
-from tests.api.test_layer import F64, projection, tensor
 
 
 def random(*shape, seed=0):
@@ -22,9 +23,9 @@ def random(*shape, seed=0):
 @pytest.fixture
 def alone(monkeypatch):
     """Collects the solutions that are refined or differentiated one by one."""
-    seen, optimum, gradients = [], layer_passes.Optimum, layer_passes.param_gradients
+    seen, optimum, gradients = [], layer_passes.Optimum, layer_gradients.param_gradients
     monkeypatch.setattr(layer_passes, "Optimum", lambda solution: seen.append(solution) or optimum(solution))
-    monkeypatch.setattr(layer_passes, "param_gradients", lambda *given: seen.append(given[0]) or gradients(*given))
+    monkeypatch.setattr(layer_gradients, "param_gradients", lambda *given: seen.append(given[0]) or gradients(*given))
     return seen
 
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import nlpbridge as nb
 from nlpbridge.sensitivity import param_gradients
 from nlpbridge.sensitivity.covariance import covariance
-from tests.api.test_layer import F64, projection, tensor
+from tests.api.layer.test_gradients import F64, projection, tensor
 from tests.curvature.test_operators import OnceDifferentiable
 from tests.solvers.conftest import IPOPT
 

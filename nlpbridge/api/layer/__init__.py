@@ -1,0 +1,1 @@
+"""Layer: a solve as a PyTorch module."""

@@ -14,7 +14,7 @@ from tests.api.problems import hs071
 SIGNATURES = {
     "Constraint": "(fun, lower=None, upper=None, *, equals=None, scale=None)",
     "Interpolant": "(points, values, method='cubic')",
-    "Layer": "(problem, **solve_arguments)",
+    "Layer": "(problem, *, strict=True, **solve_arguments)",
     "LeastSquares": (
         "(residuals, x0, *, loss='linear', loss_scale=1.0, lower=None, upper=None, constraints=None, params=None, "
         "engine='auto', scale=None, objective_scale=None)"
@@ -90,7 +90,8 @@ def test_the_exported_names_are_exactly_these():
     assert {*nb.__all__, *members, *(f"curvature.{name}" for name in nb.curvature.__all__)} == NAMES
     assert public(dir(nb.LeastSquares)) == public(dir(nb.Problem))
     problem = hs071()
-    assert public(vars(problem.solve("SLSQP"))) == RESULT_FIELDS
+    result = problem.solve("SLSQP")
+    assert all(hasattr(result, name) for name in RESULT_FIELDS) and public(vars(result)) == RESULT_FIELDS
     assert public(vars(problem)) == {"last_result"}
     assert " ".join(status.name for status in nb.Status) == STATUSES
     assert issubclass(nb.ModelError, ValueError) and issubclass(nb.SolverError, RuntimeError)

@@ -8,7 +8,7 @@ from nlpbridge.api.problem import Problem
 from nlpbridge.api.result import Result
 from nlpbridge.errors import ModelError, PerformanceWarning, SolverError
 from nlpbridge.interpolant import Interpolant
-from nlpbridge.loops import fixed_point
+from nlpbridge.loops import fixed_point, root, scan
 from nlpbridge.modeling.constraints import Constraint
 from nlpbridge.solvers import Status
 
@@ -28,4 +28,6 @@ __all__ = [
     "curvature",
     "fixed_point",
     "minimize",
+    "root",
+    "scan",
 ]

@@ -27,7 +27,7 @@ WIDENING = 8
 CALL_COST, PASSIVE_CALL_COST, ENTRY_COST = 300_000, 60_000, 10
 # A cost under this is not worth a warning, whatever its share.
 NOTICEABLE = 5_000_000
-_FIXED_POINT = ("FixedPoint", "InverseProduct")  # `fixed_point`'s Functions, whose blocks are those of the step
+_HELD = ("fixed_point", "root", "odeint")  # where one is not compiled, it couples all that its function does
 SWEEPS = 4  # over the rest of the function, for its value and derivatives
 
 
@@ -88,7 +88,7 @@ def large_blocks(results: Sequence[Node], order: int) -> Iterator[Cliff]:
             continue
         one_pass = ENTRY_COST * (node.size + node.args[0].size)
         is_slow = one_pass > rest and passes * one_pass > 2 * NOTICEABLE
-        if is_slow or (name not in (*COUPLING, *_FIXED_POINT) and inputs >= WIDENING * fan_in[node.args[0]]):
+        if is_slow or (name not in (*COUPLING, *_HELD) and inputs >= WIDENING * fan_in[node.args[0]]):
             seen.add(node.line)
             yield Cliff(
                 node.line,
@@ -99,7 +99,7 @@ def large_blocks(results: Sequence[Node], order: int) -> Iterator[Cliff]:
 
 
 def _call(node: Node) -> str:
-    name = "fixed_point" if node.data.name in _FIXED_POINT else node.data.name.strip("_").removesuffix("_ex")
+    name = node.data.name.strip("_").removesuffix("_ex")
     return f"`{name}` at {quote_line(node.line)}"
 
 
@@ -108,7 +108,7 @@ def _way_out(name: str, order: int) -> str:
         way = "Make the index a constant, or choose among a few candidates with torch.where"
     elif name in ORDERING:
         way = "Apply it along a short axis, or give its results variables of their own and order them by constraints"
-    elif name in (*COUPLING, *_FIXED_POINT):
+    elif name in (*COUPLING, *_HELD):
         way = "Apply it to a batch of smaller parts, or to fewer variables"
     else:
         way = "Write it in elementwise operations, sums and products, or apply it to smaller parts"

@@ -19,7 +19,9 @@ from torch import Tensor
 
 from nlpbridge.compiler.capture.decisions import all_of
 from nlpbridge.compiler.capture.function import Captured, capture
+from nlpbridge.compiler.capture.holding import holds_a_function
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, toposort
+from nlpbridge.compiler.ir.held import Body
 from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.ir.symbolic import call
 from nlpbridge.compiler.lowering.batching import batched
@@ -33,6 +35,7 @@ from nlpbridge.compiler.lowering.slots import allocate_slots
 from nlpbridge.compiler.lowering.solves import partition_around_solves
 from nlpbridge.compiler.lowering.splitting import split_costly_types
 from nlpbridge.compiler.runtime.engine import CONSTRAINTS, OBJECTIVE, Engine
+from nlpbridge.compiler.runtime.inner import Bodies, CompiledBody, Loose
 from nlpbridge.compiler.stages import transfer
 from nlpbridge.compiler.stages.eager import EagerStage
 from nlpbridge.compiler.stages.stage import ParamLeaves, Stage
@@ -111,8 +114,11 @@ def compile_assumptions(recording: Recording) -> Engine | None:
     return run_passes(recording._replace(captured={}, eager={}, results=results))
 
 
-def run_passes(recording: Recording, graph: Graph | None = None) -> Engine:
-    """Every pass from a recording to an engine. `graph` is given the first time only, when calls are batched in it."""
+def run_passes(recording: Recording, graph: Graph | None = None, bodies: Bodies | None = None) -> Engine:
+    """Every pass from a recording to an engine. `graph` is given the first time only, when calls are batched in it.
+
+    `bodies` is given for a held function, which shares what it holds in turn with the rest of its problem.
+    """
     log, n, n_params = PassLog(logger), *(_numel(recording.leaves, kind) for kind in (Kind.VARIABLE, Kind.PARAM))
 
     # On tensors
@@ -148,9 +154,17 @@ def run_passes(recording: Recording, graph: Graph | None = None) -> Engine:
     stages = eager_stages | _linear_stages(solves)
     stages |= _dense_stages(program, stages, remote)
     log.done("prepare stages", counted, len(stages), "stage")
-    engine = _make_engine(program, stages, steps, list(recording.results.values()))
+    engine = _make_engine(program, stages, steps, list(recording.results.values()), bodies or Bodies(_compile_body))
     log.done("compile values", counted, len(program.element_sets), "kernel")
     return engine
+
+
+def _compile_body(body: Body, bodies: Bodies) -> CompiledBody:
+    results = {"objective": body.result.graph.number(0.0), "body": body.result}
+    return CompiledBody(body, run_passes(Recording([], body.leaves, CPU, {}, {}, results), None, bodies))
+
+
+_LOOSE = Loose(_compile_body)
 
 
 def _record(
@@ -172,7 +186,10 @@ def _record(
         name = function.name
         if name not in eager:
             try:
-                found = capture(function, graph, variables, params)
+                found = capture(function, graph, variables, params, _LOOSE)
+                if transfer.is_remote(found.device) and holds_a_function([found.guarded]):
+                    function.needs.held.is_off = True  # drivers run on the CPU
+                    found = capture(function, graph, variables, params, _LOOSE)
                 if found.has_guards and not found.branch and name in branches:
                     found = replace(found, branch=branches[name])
                 if found.branch and transfer.is_remote(found.device):  # there a recording is no faster than autograd
@@ -185,6 +202,8 @@ def _record(
             why = (eager[name] or "it was asked for") if name in eager else captured[name].branch
             logger.debug("slower route: %s runs on the eager engine: %s", name, why)
             function.needs.expect_any_branch()
+            if name in eager:
+                function.needs.held = None
             function.fill_caches(variables, params)
             value = function.with_autograd([leaf.detach().requires_grad_() for leaf in variables], params)
             if name in eager:
@@ -231,7 +250,7 @@ def _linear_stages(regions: Sequence[Region]) -> dict[Region, Stage]:
 def _dense_stages(
     program: Program, others: Mapping[Region, Stage], remote: Mapping[Region, torch.device]
 ) -> dict[Region, Stage]:
-    regions = [placed.region for placed in program.stages if placed.region not in others]
+    regions = [placed.region for placed in program.stages if placed.region not in others and not placed.region.is_held]
     if not regions:
         return {}
     from nlpbridge.compiler.stages.dense.stage import DenseStage  # slow to load, and many problems have none
@@ -241,12 +260,18 @@ def _dense_stages(
 
 
 def _make_engine(
-    program: Program, stages: Mapping[Region, Stage], steps: Sequence[Node | Region], results: list[Node]
+    program: Program,
+    stages: Mapping[Region, Stage],
+    steps: Sequence[Node | Region],
+    results: list[Node],
+    bodies: Bodies,
 ) -> Engine:
     users = _users(list(stages), results)
     native = [node for step in steps if isinstance(step, Node) for node in step.args] + results
+    native += [step.inputs[0] for step in steps if isinstance(step, Region) and step.is_held]
     native_params = list({node for node in native if node.kind is Kind.PARAM})
-    return Engine(program, [(stages[placed.region], users[placed.region]) for placed in program.stages], native_params)
+    placed = [(stages[each.region], users[each.region]) for each in program.stages if each.region in stages]
+    return Engine(program, placed, native_params, bodies.driver)
 
 
 def _numel(leaves: Sequence[Node], kind: Kind) -> int:

@@ -24,6 +24,7 @@ from nlpbridge.functions.fast_path import EMPTY_TABLE, PLAIN_TABLE, CallTable, F
 from nlpbridge.functions.function_mode import EXPORTS, Function, FunctionMode, writes
 from nlpbridge.functions.needs import Needs
 from nlpbridge.functions.values import run_plainly
+from nlpbridge.loops.held import HeldCall
 from nlpbridge.pytorch import faults, torch_internals
 from nlpbridge.pytorch.arguments import Copies, lent
 from nlpbridge.pytorch.overwrites import saving_copies
@@ -93,6 +94,10 @@ class AutogradMode(FastMode):
                 stack.extend(earlier for earlier, _ in grad_fn.next_functions if earlier is not None)
         self._depends.update(dict.fromkeys(seen, False))
         return False
+
+    def hold(self, held: HeldCall) -> Tensor | None:
+        is_cut = self.follows_graph and not torch.is_grad_enabled() and not held.operation.unrolls
+        return _with_gradients(held.run) if is_cut else None
 
     def apply_custom(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.follows_graph:

@@ -21,7 +21,7 @@ Check = Callable[[int], None]  # raises unless the derivative of that order is r
 
 
 def is_our_own(function: type) -> bool:
-    """Whether the Function is one of those behind `fixed_point`.
+    """Whether the Function is one of those behind `root` and `fixed_point`.
 
     A fixed point need not be unique, so finite differences can check only the whole function that uses it.
     """
@@ -69,8 +69,11 @@ class CustomCall:
         return mode
 
     def _apply(self, tensors: Sequence[Tensor], mode: FunctionMode | None) -> Any:
-        call = partial(torch_internals.apply_function, self._function, self.arguments(tensors), self._kwargs)
+        call = self._prepared(tensors)
         return call() if mode is None else mode.run(call)
+
+    def _prepared(self, tensors: Sequence[Tensor]) -> Callable[[], Any]:
+        return partial(torch_internals.apply_function, self._function, self.arguments(tensors), self._kwargs)
 
     def result(self, number: int, shape: torch.Size, *operands: Tensor) -> Tensor:
         """The result with this number. An extra operand tells whether the guards before the call hold; if not, NaN."""

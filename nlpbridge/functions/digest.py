@@ -28,6 +28,7 @@ from nlpbridge.functions.function_mode import (
     writes,
 )
 from nlpbridge.functions.needs import Needs
+from nlpbridge.loops.held import HeldCall
 from nlpbridge.pytorch import faults, torch_internals
 from nlpbridge.pytorch.arguments import Copies, new_positions
 from nlpbridge.pytorch.masked_arrays import require_unmasked_operand
@@ -129,6 +130,22 @@ class DigestMode(FunctionMode):
         if not count % _CALLS_PER_BLOCK:
             self.digest()
         return result
+
+    def hold(self, held: HeldCall) -> Tensor | None:
+        """The operation, its operands and one call of its function stand for all the calls."""
+        result = super().hold(held)
+        if result is not None:
+            self._note_held(repr(held.operation), held.operands, result, varies=False)
+            varies = self._varies
+            value = held.inner(*(part.clone() for part in held.operation.arguments(held.operands, result)))
+            self._note_held("held", [value], result, varies)
+        return result
+
+    def _note_held(self, label: str, arguments: Sequence[Tensor], result: Tensor, varies: bool) -> None:
+        self._varies = varies
+        with torch_internals.no_function_modes():
+            call = [label, *self._tokens(arguments)]
+            self._note(call, self._varies, "", (), result)
 
     def _any_call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
         name, label, is_ordinary = describe(func)

@@ -26,6 +26,7 @@ from torch.overrides import TorchFunctionMode
 from nlpbridge import process
 from nlpbridge.errors import Line
 from nlpbridge.functions.needs import Needs
+from nlpbridge.loops.held import HeldCall
 from nlpbridge.pytorch import faults, patches, scripts, torch_internals
 from nlpbridge.pytorch.device_indices import IndexCheck
 from nlpbridge.pytorch.precision import WIDER, Precision, holds_tensors, is_wide
@@ -162,8 +163,14 @@ class FunctionMode(TorchFunctionMode):
         raise faults.model_error(
             self.name,
             f"the function has run more than {self.most_operations:,} tensor operations, which is the limit{kind}",
-            "Look for a loop that never ends, or replace a long loop by operations on whole tensors.",
+            "Look for a loop that never ends, or replace a long loop by nb.scan or by operations on whole tensors.",
         )
+
+    def hold(self, held: HeldCall) -> Tensor | None:
+        """The result of an operation that holds a function, such as `scan`; None if it is to run as plain PyTorch."""
+        needs = self.needs
+        is_plain = needs.held is None or needs.autograd or self.differentiates or torch_internals.under_func_transform()
+        return None if is_plain else needs.held(held, needs)
 
     def intercept_apply(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Stands in for `function.apply` of a custom autograd.Function."""

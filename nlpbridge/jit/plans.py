@@ -64,6 +64,14 @@ def read_only(array: Vector) -> Vector:
     return view
 
 
+class Scratch(np.ndarray):
+    """Marks an array of integers that calls write, so that each workspace has its own."""
+
+
+def scratch(size: int) -> Longs:
+    return np.zeros(size, np.int64).view(Scratch)
+
+
 def chained(parts: Iterable[Calls]) -> Calls:
     parts = list(parts)
     return Calls(

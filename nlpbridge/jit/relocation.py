@@ -1,6 +1,7 @@
 """Makes the same native calls on copies of their buffers, so that threads can share the machine code.
 
-Every writable float64 array in an argument table counts as a buffer. Integer tables and read-only arrays are shared.
+Every writable float64 array in an argument table counts as a buffer, as does a `scratch` array, and so on through any
+procedure. Other integer tables and read-only arrays are shared.
 """
 
 from __future__ import annotations
@@ -10,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from nlpbridge.jit.plans import ArgumentTable, Calls
+from nlpbridge.jit.plans import ArgumentTable, Calls, Scratch
+from nlpbridge.jit.procedures import Procedure
 from nlpbridge.nlp import Vector
 
 
@@ -19,6 +21,7 @@ class Relocation:
 
     def __init__(self) -> None:
         self._copies: dict[int, tuple[Vector, Vector]] = {}  # by `id`: an array that owns memory, and its copy
+        self._procedures: dict[Procedure, Procedure] = {}
 
     def buffer(self, array: Vector) -> Vector:
         """The copy of a contiguous array, as a vector."""
@@ -30,7 +33,7 @@ class Relocation:
         if id(whole) not in self._copies:
             self._copies[id(whole)] = whole, whole.flatten("K")
         offset = array.ctypes.data - whole.ctypes.data
-        return np.frombuffer(self._copies[id(whole)][1], np.float64, array.size, offset)
+        return np.frombuffer(self._copies[id(whole)][1], array.dtype, array.size, offset)
 
     def calls(self, calls: Calls) -> Calls:
         moved = {table.words.ctypes.data: self._table(table) for table in _argument_tables(calls.owners)}
@@ -42,10 +45,20 @@ class Relocation:
     def _table(self, table: ArgumentTable) -> ArgumentTable:
         words, values = table.words.copy(), list(table.values)
         for at, value in enumerate(values):
-            if isinstance(value, np.ndarray) and value.dtype == np.float64 and value.flags.writeable:
+            if isinstance(value, Procedure):
+                if value not in self._procedures:
+                    self._procedures[value] = Procedure(self.calls(value.calls), self.buffer(value.out))
+                values[at] = self._procedures[value]
+                words[at] = int(values[at])
+            elif _is_a_buffer(value):
                 values[at] = self.buffer(value)
                 words[at] = values[at].ctypes.data
         return ArgumentTable(words, values)
+
+
+def _is_a_buffer(value: Any) -> bool:
+    is_floats = isinstance(value, np.ndarray) and value.dtype == np.float64
+    return isinstance(value, Scratch) or (is_floats and value.flags.writeable)
 
 
 def _argument_tables(owners: Any) -> Iterator[ArgumentTable]:

@@ -50,14 +50,14 @@ class _Call(NamedTuple):
     end: int
 
 
-def _run_calls(calls: int, first: int, stop: int, out: int) -> None:
+def run_calls(calls: int, first: int, stop: int, out: int) -> None:
     for k in range(first, stop):
         call = record_at(_Call, calls + 32 * k)
         call_address(call.entry, call.table, call.begin, call.end, out)
 
 
 def _run_into_array(calls: int, count: int, out: int) -> None:
-    _run_calls(calls, 0, count, data_of(out))
+    run_calls(calls, 0, count, data_of(out))
 
 
 def _run_unchecked_job(job: JobTable, x: int, out: int) -> int:
@@ -66,7 +66,7 @@ def _run_unchecked_job(job: JobTable, x: int, out: int) -> int:
         call_address(job.memmove, job.point, x, 8 * job.length)
         job.progress[0] = 0
     done = job.progress[0]
-    _run_calls(job.calls, min(done, job.shared), job.call_count, out)
+    run_calls(job.calls, min(done, job.shared), job.call_count, out)
     job.progress[0] = max(done, job.shared)
     for k in range(job.condition_count):
         if job.conditions[k] != job.conditions[k]:

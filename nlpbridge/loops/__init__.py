@@ -1,5 +1,7 @@
-"""Iterative loops, differentiated at their limit and not step by step."""
+"""Operations that hold a function: loops of a fixed length, and those that are differentiated at their limit."""
 
 from nlpbridge.loops.iteration import fixed_point
+from nlpbridge.loops.recurrence import scan
+from nlpbridge.loops.roots import root
 
-__all__ = ["fixed_point"]
+__all__ = ["fixed_point", "root", "scan"]

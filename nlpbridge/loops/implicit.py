@@ -1,45 +1,53 @@
-"""Giving a fixed point its first and second derivatives, by implicit differentiation.
+"""Giving a root or a fixed point its first and second derivatives, by implicit differentiation.
 
-If z = step(z, a) and J is the Jacobian of `step` in z, then dz/da = (I - J)⁻¹ ∂step/∂a. For step(z, a) = z / 2 + a
-that is 2, however many iterations found z.
+If r(z, a) = 0, then dz/da = -G ∂r/∂a, where G is the inverse of the Jacobian of r in z. For a fixed point, r is
+z - step(z, a). With step(z, a) = z / 2 + a the derivative is 2, however many iterations found z.
 
-Let G be (I - J)⁻¹ at the fixed point, held constant. The Newton update z ← z + G (step(z) - z) leaves the value of z as
-it is and makes one more order of its derivatives exact. So two updates, recorded by autograd like any other code, are
-twice differentiable in everything that `step` uses, closures included, and `step` is never called again afterwards.
+Let G be held constant. The Newton update z ← z - G r(z) leaves the value of z as it is and makes one more order of its
+derivatives exact. So two updates, recorded by autograd like any other code, are twice differentiable in everything that
+the function uses, closures included, and it is never called again afterwards.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from nlpbridge.errors import ModelError
-from nlpbridge.loops.inverse import Inverse
 from nlpbridge.pytorch.autograd_products import Linearization
 
 StepFunction = Callable[[Tensor], Tensor]
 
 
-class SharedContext:
-    """What the autograd nodes of one fixed point share."""
+class Inverse(Protocol):
+    def solve(self, step: Linearization, vector: Tensor, transposed: bool, must_be_consistent: bool, /) -> Tensor:
+        """G or its transpose times a flat vector, where `step` linearises the function."""
 
-    def __init__(self, inverse: Inverse, checks_uniqueness: bool) -> None:
-        self.inverse = inverse
-        self.checks_uniqueness = checks_uniqueness
-        self.is_second_order = False
+
+@dataclass(eq=False)
+class SharedContext:
+    """What the autograd nodes of one root or fixed point share. The first two are names, for messages."""
+
+    operation: str
+    function: str
+    inverse: Inverse
+    is_a_step: bool = False  # the function gives z - r, and not r
+    checks_uniqueness: bool = False
+    is_second_order: bool = False
 
 
 def attach(step: StepFunction, point: Tensor, shared: SharedContext) -> Tensor:
-    """The flat fixed point `point`, with its derivatives. Its graph has a step for each update, and one for J."""
+    """The flat solution `point`, with its derivatives. Its graph has a step for each update, and one for J."""
     stepped = step(point)
     if not stepped.requires_grad:
         return point
     graph = StepGraph(step)
     first = Update.apply(point, stepped, graph, shared, False)
-    return Update.apply(first, step(first), graph, shared, True) + Remainder.apply(first, 3)
+    return Update.apply(first, step(first), graph, shared, True) + Remainder.apply(first, 3, shared.operation)
 
 
 class StepGraph:
@@ -61,7 +69,7 @@ class StepGraph:
 
 
 class Update(torch.autograd.Function):
-    """point + G (stepped - point), where the two are equal to within the tolerance."""
+    """point - G r, where r is zero to within the tolerance. `stepped` is the function's result."""
 
     @staticmethod
     def forward(
@@ -79,13 +87,13 @@ class Update(torch.autograd.Function):
         # Where the fixed point is not unique, G drops a part of the weight. That is a fault only in a first-order pass.
         must_be_consistent = ctx.is_last and shared.checks_uniqueness and not shared.is_second_order
         if torch.is_grad_enabled() and not shared.is_second_order:
-            step.require_second_derivative("fixed_point's step")
+            step.require_second_derivative(f"{shared.operation}'s {shared.function}")
             shared.is_second_order = True
         if not ctx.is_last and not shared.is_second_order:
             # The last update alone has the exact first derivative.
             return None, None, None, None, None
         solved = InverseProduct.apply(weight, step, shared.inverse, True, must_be_consistent)
-        return weight - solved, solved, None, None, None
+        return *((weight - solved, solved) if shared.is_a_step else (weight, -solved)), None, None, None
 
 
 class InverseProduct(torch.autograd.Function):
@@ -110,15 +118,15 @@ class Remainder(torch.autograd.Function):
     """What the updates leave out: zero, as are its derivatives below `order`. Asking for that one is an error."""
 
     @staticmethod
-    def forward(ctx: Any, point: Tensor, order: int) -> Tensor:
+    def forward(ctx: Any, point: Tensor, order: int, operation: str) -> Tensor:
         ctx.save_for_backward(point)
-        ctx.order = order
+        ctx.order, ctx.operation = order, operation
         return torch.zeros_like(point)
 
     @staticmethod
-    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, None]:
+    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, None, None]:
         if ctx.order == 1:
-            raise ModelError("fixed_point has first and second derivatives, but a third was asked for")
+            raise ModelError(f"{ctx.operation} has first and second derivatives, but a third was asked for")
         if not torch.is_grad_enabled():
-            return None, None
-        return weight * Remainder.apply(*ctx.saved_tensors, ctx.order - 1), None
+            return None, None, None
+        return weight * Remainder.apply(*ctx.saved_tensors, ctx.order - 1, ctx.operation), None, None

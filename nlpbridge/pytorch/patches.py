@@ -37,6 +37,11 @@ class _Running(threading.local):
 _running = _Running()
 
 
+def running_mode() -> Any:
+    """The FunctionMode of the function that this thread is running, or None."""
+    return _running.mode
+
+
 def _patch(
     *wrappers: tuple[Any, str, Callable[[Any], Any]], afterwards: Callable[[], None] | None = None
 ) -> process.Setting:

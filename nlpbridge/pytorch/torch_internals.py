@@ -258,6 +258,27 @@ def under_modes(function_mode: Any, dispatch_mode: Any, function: Callable[..., 
     return process.followed_by(leave, keeping_modes_on, work)
 
 
+def without_modes(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` with every mode off the stacks, so that it can run modes of its own."""
+    functions: list[Any] = []
+    dispatches: list[Any] = []
+
+    def work() -> Any:
+        while function_modes():
+            functions.append(_pop_function_mode())
+        while _dispatch_modes():
+            dispatches.append(_pop_dispatch_mode(None))
+        return function(*arguments)
+
+    def put_back() -> None:
+        while dispatches:
+            _push_dispatch_mode(dispatches.pop())
+        while functions:
+            _push_function_mode(functions.pop())
+
+    return process.followed_by(put_back, work)
+
+
 def keeping_modes_on(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function`, which may use `no_function_modes`.
 

@@ -36,7 +36,7 @@ class NativeProducts:
     def of(compilation: Compilation) -> NativeProducts | None:
         """None if the model needs Python, for a stage, a branch or an assumption."""
         engine = compilation.engine
-        is_native = not (engine.stages or compilation.branching or compilation.recording.not_compiled)
+        is_native = engine.is_native and not (compilation.branching or compilation.recording.not_compiled)
         return NativeProducts(engine) if is_native and engine._taking_params is not None else None
 
     def multiply(

@@ -120,6 +120,8 @@ class Dependencies:
         computed = first.cols >= program.first_defined
         links = [(first.rows[computed], first.cols[computed])]
         for stage_vertex, stage in enumerate(program.stages, self._size):
+            if stage.region.is_held:  # its derivatives are among the triplets
+                continue
             results = np.arange(stage.results.start, stage.results.stop)
             links.append((results, np.full(len(results), stage_vertex)))
             is_stationary = all(getattr(node.data, "is_stationary", False) for node in stage.region.outputs)

@@ -3,6 +3,7 @@
 x.tolist()          ends the capture, or is an error
 x[x.argmax()]       keeps the index a tensor, where PyTorch would make it a Python int
 Sine.apply(x)       a custom Function becomes an opaque node, so that its own backward pass serves
+nb.scan(step, ...)  `step` is recorded once, and the whole loop becomes one node
 """
 
 from __future__ import annotations
@@ -17,19 +18,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture.fixed_points import BlockedLoop, LoopCall, Record
+from nlpbridge.compiler.capture.alone import HeldCalls
+from nlpbridge.compiler.capture.holding import Holder
 from nlpbridge.compiler.capture.recorder import Recorder
 from nlpbridge.compiler.ir import algebra
-from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.functions import long_runs
 from nlpbridge.functions.autograd import writes_outside
-from nlpbridge.functions.custom import CustomCall, is_our_own, is_reentrant_checkpoint
+from nlpbridge.functions.custom import CustomCall, is_reentrant_checkpoint
 from nlpbridge.functions.function_mode import EXPORTS, FunctionMode
+from nlpbridge.functions.held_calls import PlainCall
 from nlpbridge.functions.needs import Needs
-from nlpbridge.loops.implicit import Remainder, Update
-from nlpbridge.loops.iteration import FixedPoint
+from nlpbridge.loops.held import HeldCall
 from nlpbridge.pytorch import faults, torch_internals
-from nlpbridge.pytorch.arguments import plain_copy
 from nlpbridge.pytorch.faults import NotCapturable
 from nlpbridge.pytorch.precision import tensors_in
 
@@ -42,6 +42,7 @@ _READ_ONLY_EXPORTS = {"tolist", "numpy", "__array__"}
 _UNSEEN_CHANGES = EXPORTS - {"tolist"} | {"__set__", "requires_grad_"}  # changes that the recorder would miss
 _ABOUT_GRADIENTS = {"requires_grad", "register_hook", "retain_grad"}
 _OBSERVED = EXPORTS | _UNSEEN_CHANGES | _ABOUT_GRADIENTS | {"__format__", "__repr__", "__bool__", "__getitem__", "grad"}
+_NOT_GIVEN = "uses a varying tensor in an autograd.Function that was not given it"
 
 
 class UsesAutograd(BaseException):
@@ -53,13 +54,11 @@ class RunsLong(BaseException):
 
 
 class CaptureMode(FunctionMode):
-    """`record_step` captures the step of a `fixed_point`."""
-
     differentiates = watches_forward = True
 
-    def __init__(self, needs: Needs, recorder: Recorder, record_step: Record) -> None:
+    def __init__(self, needs: Needs, recorder: Recorder, holder: Holder) -> None:
         super().__init__(needs)
-        self._record_step = record_step
+        self.holder = holder
         self._recorder = self.dispatch_mode = recorder
         recorder.may_draw = partial(getattr, weakref.proxy(self), "is_drawing")  # a proxy, to make no cycle
         if not needs.many_operations:
@@ -124,7 +123,61 @@ class CaptureMode(FunctionMode):
             return tensor[index]
         sliced = tensor[tuple(slice(None) if isinstance(item, Tensor) else item for item in items)]
         kept = [item if isinstance(item, Tensor) else None for item in items if not isinstance(item, int)]
-        return torch.ops.aten.index(sliced, kept)
+        indices = [(axis, item) for axis, item in enumerate(kept) if item is not None]
+        entry = self.holder.entry_for_each_call(sliced, *indices[0]) if len(indices) == 1 else None
+        return torch.ops.aten.index(sliced, kept) if entry is None else entry
+
+    def hold(self, held: HeldCall) -> Tensor | None:
+        recorder, operation = self._recorder, held.operation
+        if not recorder.is_recording or torch_internals.under_func_transform():
+            return None
+        calls: HeldCalls = self.needs.held
+        self.needs.gradcheck |= operation.is_ambiguous
+        if self.needs.autograd or not calls.are_held(held):
+            return None if operation.unrolls else self._hold_plainly(held, calls.reason_for(held))
+        self.needs.require_function_mode(f"calls {operation.name}")
+        try:
+            result = calls.values(held, self.needs, is_first=True)
+        except NotCapturable as reason:
+            raise recorder.fail(calls.give_up(held, str(reason))) from None
+        recorded = self.holder.record(held)
+        objection = torch_internals.without_modes(calls.compiler.objection, operation, recorded.body)
+        if objection:
+            raise recorder.fail(calls.give_up(held, str(NotCapturable(objection))))
+        with torch_internals.no_function_modes(), recorder.unrecorded():
+            recorder.graph.line = faults.user_line()
+            self.holder.write(result, operation, recorded)
+        return result
+
+    def _hold_plainly(self, held: HeldCall, reason: str) -> Tensor:
+        """The operation as one opaque node of its operands and `args`, which plain PyTorch evaluates."""
+        recorder, name = self._recorder, held.operation.name
+        with torch_internals.no_function_modes(), recorder.unrecorded():
+            arguments = self.precision.widen((*held.operands, *held.args))
+            varying_at = [k for k, value in enumerate(arguments) if self._varies(value)]
+            tensors = [arguments[k] for k in varying_at]
+            if varying_at and (self.needs.autograd or any(tensor.is_complex() for tensor in tensors)):
+                raise recorder.fail(NotCapturable(f"calls {name} on complex numbers or beside autograd.grad"))
+            operands, repeat = (
+                list(map(recorder.memory.read, tensors)),
+                PlainCall(self.name, held, arguments, varying_at),
+            )
+            guards = [recorder.decisions.all_hold()] if varying_at and recorder.decisions.guards else []
+            on_copies = repeat.on(tensors)
+        why = f" ({reason})" if reason else ""
+        fault = f"calls {name} with a function that is not compiled{why}, and that uses a varying tensor outside `args`"
+        with recorder.unrecorded(sealed=fault), torch.no_grad():
+            result = on_copies.run().clone()
+        with torch_internals.no_function_modes(), recorder.unrecorded():
+            recorder.graph.line = faults.user_line()
+            recorder.memory.adopt(result)
+            if varying_at:
+                self.needs.gradcheck = self.needs.custom_functions = True
+                function = partial(repeat.result, 0, result.shape)
+                recorder.memory.write(
+                    result, algebra.opaque(name, function, [*operands, *guards], tuple(result.shape), 0)
+                )
+        return result
 
     def apply_custom(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The forward pass may be anything at all, so the call becomes one opaque node per result."""
@@ -133,8 +186,6 @@ class CaptureMode(FunctionMode):
             return torch_internals.apply_function(function, args, kwargs)
         if is_reentrant_checkpoint(function):
             return args[0](*args[2:])  # the wrapped function, on its own arguments
-        if function in (Update, Remainder):  # they attach derivatives that a recorded fixed point has already
-            return args[0] if function is Update else torch.zeros_like(args[0])
         with torch_internals.no_function_modes(), recorder.unrecorded():
             args = self.precision.widen(args)
             recorder.graph.line = faults.user_line()
@@ -145,23 +196,16 @@ class CaptureMode(FunctionMode):
                 )
             operands = [memory.read(args[k]) for k in varying_at]
             copies = tuple(arg.clone() if k in varying_at else arg for k, arg in enumerate(args))
-            repeat = (LoopCall if function is FixedPoint else CustomCall)(self.name, function, args, kwargs, varying_at)
-            gradcheck = (
-                None if is_our_own(function) else repeat.gradcheck_at([copies[k] for k in varying_at], self.needs)
-            )
-            self.needs.gradcheck |= gradcheck is None and bool(varying_at)
+            repeat = CustomCall(self.name, function, args, kwargs, varying_at)
+            gradcheck = repeat.gradcheck_at([copies[k] for k in varying_at], self.needs)
             if varying_at:
                 self.needs.custom_functions = True
                 logger.debug("%s: autograd will run the custom Function %s", recorder.graph.line, function.__name__)
             versions = [torch_internals.version(copies[k]) for k in varying_at]
             # Where an earlier guard fails, the user's code might never call it, so compiled code must not either.
             guards = [recorder.decisions.all_hold()] if varying_at and recorder.decisions.guards else []
-        with recorder.unrecorded(sealed=True):
+        with recorder.unrecorded(sealed=_NOT_GIVEN):
             result = torch_internals.apply_function(function, copies, kwargs)
-        if function is FixedPoint and varying_at:
-            point = self._in_blocks(repeat, [args[k] for k in varying_at], result, [*operands, *guards])
-            if point is not None:
-                return point
         with torch_internals.no_function_modes(), recorder.unrecorded():
             results = result if isinstance(result, tuple) else (result,)
             if versions != [torch_internals.version(copies[k]) for k in varying_at]:
@@ -185,21 +229,8 @@ class CaptureMode(FunctionMode):
                     memory.write(tensor, node)
         return results if isinstance(result, tuple) else results[0]
 
-    def _in_blocks(self, repeat: CustomCall, tensors: list[Tensor], point: Tensor, nodes: list[Node]) -> Tensor | None:
-        """Record a fixed point so that it keeps its step's sparsity; None if that has no independent blocks."""
-        with self._recorder.unrecorded():
-            with torch_internals.no_function_modes():
-                copies = list(map(plain_copy, tensors))
-            found = BlockedLoop.of(self.name, repeat, copies, point.detach(), self._record_step)
-            if found is None:
-                return None
-            loop, constants = found
-            node = algebra.opaque("FixedPoint", loop.constants, nodes, tuple(constants.shape), 0, differentiable=False)
-            self._recorder.memory.write(constants, node)
-        return loop.updated(constants, tensors)
-
     def forward_custom(self, function: type, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._recorder.is_recording and any(map(self._varies, args)):
             return self.apply_custom(function, args, kwargs)
-        with self._recorder.unrecorded(sealed=True) if self._recorder.is_recording else nullcontext():
+        with self._recorder.unrecorded(sealed=_NOT_GIVEN) if self._recorder.is_recording else nullcontext():
             return forward(*args, **kwargs)

@@ -7,6 +7,7 @@ if p["mode"]: ...       an *assumption*: it depends on params alone, so it is te
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -75,6 +76,14 @@ class Decisions:
             truths = [*self._all_hold, *self.guards[self._joined :]]
             self._all_hold, self._joined = [all_of(truths)], len(self.guards)
         return self._all_hold[0]
+
+    def withdraw(self, first: int, is_wanted: Callable[[Node], bool]) -> list[Node]:
+        """Take out the wanted guards from number `first` on, which a held function then tests at each of its calls."""
+        wanted = [guard for guard in self.guards[first:] if is_wanted(guard)]
+        if wanted:
+            self.guards[first:] = [guard for guard in self.guards[first:] if not is_wanted(guard)]
+            self._all_hold, self._joined = [], 0
+        return wanted
 
     def assume(self, node: Node, value: Node) -> None:
         self.assumptions.append(Assumption(node, value, faults.user_line()))

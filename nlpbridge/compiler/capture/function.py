@@ -20,8 +20,11 @@ import torch
 from torch import Tensor
 
 from nlpbridge.compiler.capture.aliasing import SHARED, Memory
+from nlpbridge.compiler.capture.alone import HeldCalls, Unheld
+from nlpbridge.compiler.capture.bodies import depth_of
 from nlpbridge.compiler.capture.capture_mode import CaptureMode, RunsLong, UsesAutograd
 from nlpbridge.compiler.capture.decisions import Assumption, Decisions, TookOtherBranch
+from nlpbridge.compiler.capture.holding import Compiler, Holder, Recorded
 from nlpbridge.compiler.capture.recorder import Recorder
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node
 from nlpbridge.compiler.ir.symbolic import call
@@ -31,7 +34,8 @@ from nlpbridge.functions.function_mode import Function
 from nlpbridge.functions.needs import Needs
 from nlpbridge.functions.user import UserFunction
 from nlpbridge.functions.values import run_plainly
-from nlpbridge.pytorch import faults, torch_internals
+from nlpbridge.loops.held import HeldCall
+from nlpbridge.pytorch import faults, patches, torch_internals
 from nlpbridge.pytorch.arguments import Copies, Leaves, device_of
 from nlpbridge.pytorch.faults import NotCapturable
 
@@ -55,8 +59,11 @@ class _FilledACache(BaseException):
     """The function cached wide tensors, which have now been narrowed. Later runs see those numbers, so record again."""
 
 
-def capture(user: UserFunction, graph: Graph, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Captured:
+def capture(
+    user: UserFunction, graph: Graph, variables: Sequence[Tensor], params: Sequence[Tensor], compiler: Compiler
+) -> Captured:
     """Raises NotCapturable if only the eager engine can serve the function."""
+    user.needs.held = user.needs.held or HeldCalls(compiler, _capture_alone)
     try:
         return _capture(user.function, user.needs, graph, variables, params)
     except NotCapturable as reason:
@@ -80,33 +87,47 @@ def _capture(
         except _FilledACache:
             logger.debug("%s is captured again, as it has kept tensors of lower precision", label)
             is_first = False
+        except Unheld:
+            logger.debug("%s is captured again, with that operation in plain PyTorch", label)
         except RunsLong:
             logger.debug("%s is run to its end and then captured again, as it has many operations", label)
             needs.many_operations = True
             _require_an_end(function, needs, variables, params)
     needs.hidden_operations |= recorder.has_hidden_operations
     decisions = recorder.decisions
-    if not decisions.guards:
+    if not decisions.taken:
         return Captured(value, value, recorder.device, assumptions=decisions.assumptions)
 
     def only_raises(number: int) -> bool:
         return _only_raises(Recorder(name, graph, reverse=number), function, needs, variables, params)
 
-    guarded = value + call("where", decisions.all_hold(), 0.0, math.nan)
     branch = _first_branch(decisions, only_raises)
+    if not decisions.guards:  # they were all inside held functions
+        if branch:
+            raise NotCapturable(f"holds a function in which {branch}")
+        return Captured(value, value, recorder.device, assumptions=decisions.assumptions)
+    guarded = value + call("where", decisions.all_hold(), 0.0, math.nan)
     if branch:
         needs.changed_arguments = None
         logger.debug("%s cannot be captured: %s. Only the path that it takes at the start is", label, branch)
     return Captured(value, guarded, recorder.device, True, branch, decisions.assumptions)
 
 
-def _record_step(function: Function, variables: Sequence[Tensor], params: Sequence[Tensor]) -> Node | None:
-    try:
-        found = _capture(function, needs := Needs("step"), Graph(), variables, params)
-    except (NotCapturable, ModelError) as reason:
-        logger.debug("slower route: fixed_point is one dense block, as its step cannot be captured: %s", str(reason))
-        return None
-    return None if found.branch or found.assumptions or needs.autograd else found.value
+def _capture_alone(held: HeldCall, needs: Needs) -> Recorded:
+    """A held function in a graph of its own, in which nothing else varies."""
+    found: list[Recorded] = []
+
+    def record(variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
+        if needs.autograd:
+            raise NotCapturable("holds a function that calls autograd.grad")
+        found.append(patches.running_mode().holder.record(held))
+        return torch.zeros(())
+
+    if _capture(record, needs, Graph(), [], []).device.type != "cpu":
+        raise NotCapturable("holds a function that runs on a device")
+    if needs.draws:
+        raise NotCapturable("holds a function that draws random numbers")
+    return found[-1]
 
 
 def _first_branch(decisions: Decisions, only_raises: Callable[[int], bool]) -> str:
@@ -133,7 +154,7 @@ def _only_raises(
 ) -> bool:
     try:
         _run(trial, function, replace(needs, draws=dict(needs.draws)), variables, params)
-    except (TookOtherBranch, NotCapturable, UsesAutograd, RunsLong, ModelError):
+    except (TookOtherBranch, NotCapturable, UsesAutograd, RunsLong, Unheld, ModelError):
         return False
     except Exception as error:
         return faults.is_failed_evaluation(error) or faults.is_deliberate(error)
@@ -152,7 +173,7 @@ def _run(
         torch.set_grad_enabled(needs.autograd)  # until the block ends
         own_variables = _recorded_copies(recorder, Kind.VARIABLE, variables, needs)
         own_params = _recorded_copies(recorder, Kind.PARAM, params, needs)
-        mode = CaptureMode(needs, recorder, _record_step)
+        mode = CaptureMode(needs, recorder, Holder(recorder, needs.held.compiler, lifts_all=not variables))
         result: Any = None
         try:
             result = mode.run(function, own_variables, own_params, first_run=True)
@@ -170,7 +191,10 @@ def _run(
         if has_kept:
             raise _FilledACache
         faults.check_result(recorder.name, result)
-        return recorder.memory.read(result)
+        node = recorder.memory.read(result)
+        if mode.holder.has_recorded and depth_of(node):
+            raise NotCapturable("uses a tensor that was stored from inside a function such as the residual of a root")
+        return node
 
 
 def _recorded_copies(recorder: Recorder, kind: Kind, leaves: Sequence[Tensor], needs: Needs) -> list[Tensor]:

@@ -74,13 +74,13 @@ class Recorder(torch_internals.DispatchMode):
         self.may_draw: Callable[[], bool] = lambda: False  # whether the function mode has allowed the present draw
         self.has_hidden_operations = False
         self._outer_function_modes = torch_internals.function_modes()
-        self._unrecorded = self._sealed = False
+        self._unrecorded, self._sealed = False, ""
         self._decomposing: set[Any] = set()
         self._gradchecks: dict[Any, Gradcheck] = {}
 
     @contextmanager
-    def unrecorded(self, sealed: bool = False) -> Iterator[None]:
-        """Run operations without recording them. If `sealed`, one on a recorded tensor ends the capture."""
+    def unrecorded(self, sealed: str = "") -> Iterator[None]:
+        """Run operations without recording them. Given `sealed`, one on a recorded tensor ends the capture for that reason."""
         before = self._unrecorded, self._sealed
         self._unrecorded, self._sealed = True, sealed
         try:
@@ -123,7 +123,7 @@ class Recorder(torch_internals.DispatchMode):
             return func(*args, **kwargs)
         if self._unrecorded:
             if self._sealed and self._any_tracked(args, kwargs):
-                raise self.fail(NotCapturable("uses a varying tensor in an autograd.Function that was not given it"))
+                raise self.fail(NotCapturable(self._sealed))
             return func(*args, **kwargs)
         self.operations += 1
         self.has_hidden_operations |= torch_internals.bypasses_function_mode(self._outer_function_modes)

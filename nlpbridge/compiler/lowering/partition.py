@@ -20,6 +20,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nlpbridge.compiler.ir.graph import FACTORED, Kind, Node, toposort
+from nlpbridge.compiler.ir.held import Held
 from nlpbridge.compiler.ir.reporting import shortened
 from nlpbridge.compiler.lowering.costs import is_curved, pass_cost, rank_bounds, scalar_cost
 from nlpbridge.errors import counted
@@ -55,6 +56,11 @@ class Region:
     nodes: list[Node]
     inputs: list[Node]
     outputs: list[Node]
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it is one operation that holds a function, which a native driver runs."""
+        return len(self.nodes) == 1 and isinstance(self.nodes[0].data, Held)
 
     def __repr__(self) -> str:
         operations = dict.fromkeys(node.operation for node in self.nodes or self.outputs)

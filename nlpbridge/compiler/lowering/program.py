@@ -64,7 +64,7 @@ class Program:
 
     def has_strong_zeros(self) -> bool:
         """Whether a `where` or the like may ignore a defined variable, whose NaN must then stay out of derivatives."""
-        if len(self.levels) and self.with_zero_factors:
+        if (len(self.levels) and self.with_zero_factors) or any(stage.region.is_held for stage in self.stages):
             return True
         return any(
             has_strong_zeros(each.terms) and (each.inputs >= self.first_defined).any() for each in self.element_sets

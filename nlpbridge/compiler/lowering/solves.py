@@ -1,5 +1,6 @@
-"""Partitions a graph that has linear stages (ir/matrices/systems.py), each of which is one node in a region of its own.
+"""Partitions a graph that has linear stages (ir/matrices/systems.py) or held functions (ir/held.py).
 
+Each of those is one node in a region of its own.
 The other nodes are partitioned in layers, by how many such nodes come before them. So no dense stage can wait for a
 solve that waits for it.
 """
@@ -10,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from nlpbridge.compiler.ir.graph import Node, toposort
+from nlpbridge.compiler.ir.held import Held
 from nlpbridge.compiler.ir.matrices.systems import Factorised
 from nlpbridge.compiler.lowering.partition import Region, partition, region_of
 
@@ -22,7 +24,7 @@ def partition_around_solves(
     nodes = [
         node for node in toposort(results, lambda node: node not in provided) if node.args and node not in provided
     ]
-    regions = {node: region_of([node], [node]) for node in nodes if isinstance(node.data, Factorised)}
+    regions = {node: region_of([node], [node]) for node in nodes if isinstance(node.data, Factorised | Held)}
     if not regions:
         return partition(results, given), []
     depth: dict[Node, int] = {}  # odd for the regions' nodes, and even for the layers between them
@@ -40,4 +42,4 @@ def partition_around_solves(
         earlier = Region([], [], [arg for node in layer for arg in node.args if arg.args and depth.get(arg) != number])
         found = partition([node for node in layer if node in handed_on], [earlier])
         steps += [step for step in found if step is not earlier]
-    return steps, list(regions.values())
+    return steps, [region for region in regions.values() if not region.is_held]

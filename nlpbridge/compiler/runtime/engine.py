@@ -21,18 +21,21 @@ import numpy as np
 
 from nlpbridge import process
 from nlpbridge.compiler.codegen.kernels import Tables
+from nlpbridge.compiler.held.driver import copy
 from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.lowering.program import Program
 from nlpbridge.compiler.runtime.first_order import FirstOrder
 from nlpbridge.compiler.runtime.forward import forward_plan
+from nlpbridge.compiler.runtime.held import HeldLink, MakeDriver
 from nlpbridge.compiler.runtime.placement import StageLink
 from nlpbridge.compiler.runtime.second_order import SecondOrder
-from nlpbridge.compiler.runtime.spmv import copy, csr_product
+from nlpbridge.compiler.runtime.spmv import csr_product
 from nlpbridge.compiler.runtime.workspace import NativeWorkspace, Recipe
 from nlpbridge.compiler.stages.stage import ParamLeaves, Stage
 from nlpbridge.errors import counted
 from nlpbridge.jit.plans import CallPlan, Calls, Job, bind
+from nlpbridge.jit.procedures import raise_pending
 from nlpbridge.jit.trampoline import as_vector, runtime
 from nlpbridge.nlp import FUNCTIONS, Mask, NativeFunctions, Structure, Vector
 from nlpbridge.pytorch.torch_internals import outside_inference
@@ -68,10 +71,16 @@ class GuardTests:
 class Engine:
     """Threads may share an engine: `native` gives each its own buffers, and the other methods take the lock.
 
-    `native_params` are those that kernels read.
+    `native_params` are those that native code reads. `stages` are all but the held ones, which get a driver.
     """
 
-    def __init__(self, program: Program, stages: Sequence[tuple[Stage, int]], native_params: Sequence[Node]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        stages: Sequence[tuple[Stage, int]],
+        native_params: Sequence[Node],
+        make_driver: MakeDriver,
+    ) -> None:
         self.n, self.m = program.n, program.m
         self.lock = threading.RLock()
         self.build_seconds = 0.0
@@ -85,11 +94,16 @@ class Engine:
         read[program.forms.indices[: program.forms.indptr[len(program.levels)]]] = True
         for element_set in program.element_sets if stages else ():
             read[element_set.inputs] = True
+        self._held = [
+            HeldLink(program, placed, make_driver, self._values) for placed in program.stages if placed.region.is_held
+        ]
+        others = [placed for placed in program.stages if not placed.region.is_held]
         self._links = [
             StageLink(program, placed, stage, users, self._values, read)
-            for placed, (stage, users) in zip(program.stages, stages, strict=True)
+            for placed, (stage, users) in zip(others, stages, strict=True)
         ]
-        self._forward = forward_plan(program, self._values, self._tables, self._links)
+        self._forward = forward_plan(program, self._values, self._tables, [*self._links, *self._held])
+        self.is_native = not self._links and all(link.driver.is_native for link in self._held)  # it needs no Python
         self._progress = np.zeros(1, np.int64)  # work done at this point; a job sets it to 0 when x changes
         # With stages: the users whose values are current, and whether the local derivatives are.
         self._valued = self._differentiated = 0
@@ -109,11 +123,18 @@ class Engine:
             words = callback.job.words
             if not self._run(words, x, out) and not self._run(words, as_vector(x, self.n, "x"), out):
                 raise ValueError(f"out must be a writable, contiguous float64 vector of length {callback.size}.")
+            if not self.is_native:
+                self._finish_in_python(callback, out)
+        return out
+
+    def _finish_in_python(self, callback: Callback, out: Vector) -> None:
+        try:
             if self._links:
                 with outside_inference(), np.errstate(all="ignore"):
                     self._advance(callback.users, callback.needs_partials, out)
                     callback.plan.run(out)
-        return out
+        finally:
+            raise_pending(self.forget)  # of a driver's calls back into Python
 
     def evaluate_weighted(
         self, name: str, params: ParamLeaves, x: Vector, lagrange: Vector, obj_factor: float, out: Vector | None
@@ -134,7 +155,7 @@ class Engine:
     @contextmanager
     def native(self, params: ParamLeaves, with_hessian: bool) -> Iterator[NativeFunctions | None]:
         """See `nlp.Evaluator.native`."""
-        if self._links:
+        if not self.is_native:
             yield None
             return
         idle = self._idle_workspaces[with_hessian]
@@ -183,7 +204,7 @@ class Engine:
 
     @cached_property
     def _first_order(self) -> FirstOrder:
-        return FirstOrder(self.program, self._tables, self._links)
+        return FirstOrder(self.program, self._tables, self._links, self._held)
 
     @cached_property
     def _linear_rows(self) -> Mask:
@@ -212,7 +233,7 @@ class Engine:
         own, guards = [callback.plan.native()], np.zeros(len(rows))
         if rows:
             own.append(csr_product(guards, self.program.forms[len(self.program.levels) + np.array(rows)], self._values))
-        return Recipe(self._values[: self.n], callback.size, self._shared(callback.needs_partials), own, guards)
+        return Recipe(self._values[: self.n], callback.size, self.shared(callback.needs_partials), own, guards)
 
     @cached_property
     def _taking_params(self) -> Recipe | None:
@@ -220,17 +241,23 @@ class Engine:
         test, params = self.conditions.compile_assumptions(), self._param_values
         if test is None:
             return Recipe(params, 0, [], [], _NOTHING)
-        if test.stages:
+        if not test.is_native:
             return None
         verdict, objective = np.zeros(1), test.program.forms[len(test.program.levels) :]
         own = [bind(copy, 0, len(params), params, test._param_values), test._forward.native()]
         return Recipe(params, 0, [], [*own, csr_product(verdict, objective, test._values)], verdict)
 
     @property
+    def given(self) -> Vector:
+        """The slots of the variables and the params."""
+        return self._values[: self.program.first_defined]
+
+    @property
     def _param_values(self) -> Vector:
         return self._values[self.n : self.program.first_defined]
 
-    def _shared(self, needs_partials: bool) -> list[Calls]:
+    def shared(self, needs_partials: bool) -> list[Calls]:
+        """Without stages: the calls for the values, and perhaps those for the local derivatives."""
         return [self._forward.native(), *([self._first_order.compute.native()] if needs_partials else [])]
 
     def _set_params(self, params: ParamLeaves) -> None:
@@ -266,7 +293,7 @@ class Engine:
         point = self._values[: self.n]
         if self._links:
             return Callback(size, Job(point, self._progress, size), plan, users, partials, structure)
-        job = Job(point, self._progress, size, self._shared(partials), [plan.native()])
+        job = Job(point, self._progress, size, self.shared(partials), [plan.native()])
         return Callback(size, job, plan, users, partials, structure)
 
     def _outputs(self, rows: slice, users: int) -> Callback:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -15,9 +16,11 @@ from nlpbridge.compiler.autodiff.partials import ONE, ColumnLayout, Dependencies
 from nlpbridge.compiler.autodiff.sparse_chain import jacobian_chain
 from nlpbridge.compiler.autodiff.triplets import BYTES_TO_FINISH, Triplets, check_size, joined, pattern_of
 from nlpbridge.compiler.codegen.kernels import Kernel, Tables, column_address, over_all_elements, width_for
+from nlpbridge.compiler.held.driver import Block
 from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.lowering.program import Program
 from nlpbridge.compiler.runtime import sweeps
+from nlpbridge.compiler.runtime.held import HeldLink
 from nlpbridge.compiler.runtime.placement import StageLink
 from nlpbridge.compiler.runtime.spmv import Sources, assemble, clear
 from nlpbridge.errors import counted
@@ -44,6 +47,12 @@ def derivative_kernels(
     return over_all_elements(kernels)
 
 
+def room_for(layout: ColumnLayout, blocks: Sequence[Block]) -> tuple[Vector, list[int]]:
+    """One array for the kernels' columns and the drivers' blocks, and where each block begins in it."""
+    *firsts, size = accumulate((len(block.rows) for block in blocks), initial=layout.size)
+    return np.zeros(size), firsts
+
+
 def matrix_plan(steps: list[PlanStep], triplets: Triplets, sources: Sources, order: int) -> tuple[Structure, CallPlan]:
     """The pattern of a Jacobian (order 1) or Hessian (order 2), and a plan that runs `steps` and sums the triplets."""
     structure, targets = pattern_of(triplets.rows, triplets.cols)
@@ -53,7 +62,9 @@ def matrix_plan(steps: list[PlanStep], triplets: Triplets, sources: Sources, ord
 
 
 class FirstOrder:
-    def __init__(self, program: Program, tables: Sequence[Tables], links: Sequence[StageLink]) -> None:
+    def __init__(
+        self, program: Program, tables: Sequence[Tables], links: Sequence[StageLink], held: Sequence[HeldLink]
+    ) -> None:
         self.program, self.strong_zeros = program, program.has_strong_zeros()
         self.links = [link for link in links if program.active[link.results].any()]
         if self.strong_zeros:
@@ -62,12 +73,19 @@ class FirstOrder:
             )
         log = PassLog(logger)
         self._local = first_derivatives(program)
-        self.triplets = self._local.triplets
-        self.dependencies = Dependencies(program, self.triplets)
         log.done("first derivatives", self._local.summary)
-        self.partials = np.zeros(self._local.layout.size)
+        self.held = [link for link in held if link.is_active]
+        blocks = [link.driver.jacobian() for link in self.held]
+        self.partials, firsts = room_for(self._local.layout, blocks)
         self.partials[ONE] = 1.0
-        self.compute = CallPlan([derivative_kernels(self._local.layout, tables, [self.partials])])
+        found = [
+            link.first_derivatives(*own, self.partials) for link, *own in zip(self.held, blocks, firsts, strict=True)
+        ]
+        self.triplets = joined([self._local.triplets, *(triplets for triplets, _, _ in found)])
+        self._varying_held = [triplets.rows[varies] for triplets, varies, _ in found]
+        self.dependencies = Dependencies(program, self.triplets)
+        kernels = derivative_kernels(self._local.layout, tables, [self.partials])
+        self.compute = CallPlan([kernels, *(calls for _, _, calls in found)])
         log.done("compile first derivatives", counted, len(self._local.layout.columns), "kernel")
         self._constraints = program.n_stored + 1 + np.arange(program.m)
 
@@ -117,6 +135,6 @@ class FirstOrder:
 
     def nonlinear(self) -> Mask:
         """Per stored value and output, whether its derivative may change with the variables."""
-        own = [self.triplets.rows[self._local.varying(self.program)]]
+        own = [self._local.triplets.rows[self._local.varying(self.program)], *self._varying_held]
         own += [np.arange(link.results.start, link.results.stop) for link in self.links if not link.stage.is_affine]
         return self.dependencies.needing(np.concatenate(own))

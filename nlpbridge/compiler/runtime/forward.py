@@ -13,6 +13,7 @@ import numpy as np
 
 from nlpbridge.compiler.codegen.kernels import Kernel, Tables, column_address, compile_kernels, width_for
 from nlpbridge.compiler.lowering.program import Program
+from nlpbridge.compiler.runtime.held import HeldLink
 from nlpbridge.compiler.runtime.placement import StageLink
 from nlpbridge.jit.plans import CallPlan, Calls, PlanStep, bind, chained, check_indices, read_only
 from nlpbridge.jit.subset import Floats, Ints, Longs
@@ -21,7 +22,10 @@ from nlpbridge.nlp import Indices, Vector
 logger = logging.getLogger(__name__)
 
 
-def forward_plan(program: Program, values: Vector, tables: Sequence[Tables], links: Sequence[StageLink]) -> CallPlan:
+def forward_plan(
+    program: Program, values: Vector, tables: Sequence[Tables], links: Sequence[StageLink | HeldLink]
+) -> CallPlan:
+    links = sorted(links, key=lambda link: link.results.start)
     kernels, runs = [], [_runs(table.element_set.levels) for table in tables]
     for table, (levels, _, _) in zip(tables, runs, strict=True):
         element_set = table.element_set

@@ -19,7 +19,7 @@ from nlpbridge.compiler.codegen.kernels import Tables, column_address
 from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.lowering.element_sets import Column
 from nlpbridge.compiler.runtime import sweeps
-from nlpbridge.compiler.runtime.first_order import FirstOrder, derivative_kernels, matrix_plan
+from nlpbridge.compiler.runtime.first_order import FirstOrder, derivative_kernels, matrix_plan, room_for
 from nlpbridge.compiler.runtime.spmv import Sources, assemble, clear, csr_product
 from nlpbridge.errors import counted
 from nlpbridge.jit.plans import CallPlan, Job, PlanStep, bind
@@ -37,13 +37,17 @@ class SecondOrder:
         log = PassLog(logger)
         self._local = second_derivatives(program)
         log.done("second derivatives", self._local.summary)
-        self._second_partials = np.zeros(self._local.layout.size)
         self._adjoints = np.zeros(program.n_stored + 1 + program.m)
+        blocks = [link.driver.hessian(self._adjoints[link.results]) for link in first.held]
+        self._second_partials, firsts = room_for(self._local.layout, blocks)
+        parts = zip(first.held, blocks, firsts, strict=True)
+        held = [link.second_derivatives(*own, self._second_partials) for link, *own in parts]
+        self._triplets = joined([self._local.triplets, *(triplets for triplets, _ in held)])
         self._tangents = np.zeros(program.n_stored)
         self.multipliers, self.direction = self._adjoints[program.n_stored :], self._tangents[: program.n]
         self.take_lagrange = Job(self.multipliers[1:], np.zeros(1, np.int64))
         self._curved_links = [link for link in first.links if not link.stage.is_affine]
-        self._local_steps = [*self._adjoint_steps(), *self._second_partial_steps(tables)]
+        self._local_steps = [*self._adjoint_steps(), *self._second_partial_steps(tables), *(calls for _, calls in held)]
         log.done("compile second derivatives", counted, len(self._local.layout.columns), "kernel")
 
     def _adjoint_steps(self) -> list[PlanStep]:
@@ -73,7 +77,7 @@ class SecondOrder:
     def hessian(self) -> tuple[Structure, CallPlan]:
         first, n = self._first, self._program.n
         sources = Sources(first.partials)
-        local = self._local.triplets
+        local = self._triplets
         parts = [local._replace(sources=local.sources + sources.add(self._second_partials))]
         steps = list(self._local_steps)
         for link in self._curved_links:
@@ -98,7 +102,7 @@ class SecondOrder:
     def product(self) -> CallPlan:
         """The Hessian times `direction`: tangents forward, local second derivatives, and adjoints backward."""
         first, program, tangents = self._first, self._program, self._tangents
-        second, result = self._local.triplets.mirrored(), np.zeros(program.n_stored)
+        second, result = self._triplets.mirrored(), np.zeros(program.n_stored)
         curved_inputs = [slots for link in self._curved_links for slots in link.placed.inputs]
         needed = first.dependencies.needed_by(np.concatenate([second.rows, *curved_inputs]))
         triplets, links = first.triplets.take(needed[first.triplets.rows]), first.needed_links(needed)

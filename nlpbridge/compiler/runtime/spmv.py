@@ -110,9 +110,16 @@ def clear(begin: int, end: int, out: Floats) -> None:
         out[k] = 0.0
 
 
-def copy(begin: int, end: int, source: Floats, out: Floats) -> None:
+def gather(values: Vector, places: Indices, out: Vector) -> Calls:
+    """Calls that set `out` to `values[places]`."""
+    check_indices(places, len(values))
+    assert len(places) == len(out)
+    return bind(_gather, 0, len(places), values, places.astype(np.int32), out)
+
+
+def _gather(begin: int, end: int, values: Floats, places: Ints, out: Floats) -> None:
     for k in range(begin, end):
-        out[k] = source[k]
+        out[k] = values[places[k]]
 
 
 def _sum_runs(

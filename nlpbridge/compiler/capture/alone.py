@@ -1,0 +1,115 @@
+"""The values of a held operation in a run of a compiled function, without a Python loop.
+
+A capture, a probe and a recheck all run the user's function, and need numbers from each `scan` or `root` in it. So the
+held function is captured *alone*, with all that it closes over as constants, and its driver runs natively. One more
+call in plain PyTorch, on other arguments, holds that recording to the function.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nlpbridge.compiler.capture.holding import Compiler, Recorded
+from nlpbridge.errors import Line
+from nlpbridge.functions.function_mode import FunctionMode
+from nlpbridge.functions.needs import Needs
+from nlpbridge.functions.note import Note, Unproven
+from nlpbridge.functions.plain_run import AGREEMENT, JITTER
+from nlpbridge.functions.reach import take_note
+from nlpbridge.irregular import irregular
+from nlpbridge.loops.held import HeldCall
+from nlpbridge.pytorch import faults, patches, torch_internals
+from nlpbridge.pytorch.faults import NotCapturable
+
+logger = logging.getLogger(__name__)
+
+Site = tuple[str, Line]  # an operation's name, and the user's line that calls it
+
+
+class Unheld(BaseException):
+    """Ends a run in which a held function has proved unfit to compile. Its trial calls may have changed its state."""
+
+
+@dataclass
+class HeldCalls:
+    """Those of one of the user's functions. `capture` records a held function alone, or raises NotCapturable."""
+
+    compiler: Compiler
+    capture: Callable[[HeldCall, Needs], Recorded]
+    unheld: dict[Site, str] = field(default_factory=dict)  # where the operation runs plainly, and why
+    is_off: bool = False  # whether it does so everywhere
+
+    def are_held(self, held: HeldCall) -> bool:
+        is_off = self.is_off or not all(operand.is_cpu for operand in held.operands)
+        return not is_off and (held.operation.name, faults.user_line()) not in self.unheld
+
+    def reason_for(self, held: HeldCall) -> str:
+        return self.unheld.get((held.operation.name, faults.user_line()), "")
+
+    def give_up(self, held: HeldCall, reason: str) -> Unheld:
+        name, line = held.operation.name, faults.user_line()
+        logger.debug("slower route: %s at %s is not compiled: %s", name, line, reason)
+        self.unheld[name, line] = reason
+        return Unheld()
+
+    def __call__(self, held: HeldCall, needs: Needs) -> Tensor | None:
+        """For a plain run: the result, or None if the operation is to run plainly."""
+        try:
+            return self.values(held, needs) if self.are_held(held) else None
+        except (NotCapturable, Unheld):  # the function has changed, which its digest will show
+            return None
+
+    def values(self, held: HeldCall, needs: Needs, is_first: bool = False) -> Tensor:
+        """Raises NotCapturable if the held function cannot be compiled."""
+        own = Needs(needs.name, function_mode=True, held=self)
+        work = partial(torch_internals.without_modes, self._values, held, own, is_first)
+        return patches.intercepted_by(None, work)
+
+    def _values(self, held: HeldCall, needs: Needs, is_first: bool) -> Tensor:
+        operation = held.operation
+        try:
+            recorded = self.capture(held, needs)
+        except Exception as error:
+            if faults.is_failed_evaluation(error):
+                raise
+            # If the fault is the function's own, the plain run will raise it again.
+            raise NotCapturable(f"fails while it is recorded ({type(error).__name__}: {error})") from None
+        if objection := self.compiler.objection(operation, recorded.body):
+            raise NotCapturable(objection)
+        result = self.compiler.values(operation, recorded.body, recorded.inputs.tensor())
+        with torch.no_grad():
+            if result.isnan().any():  # plain PyTorch raises the error that tells why
+                return FunctionMode(needs).run(held.run).detach().clone()
+            note = _note_of(held) if is_first and operation.unrolls else None
+            self._confirm(held, needs, recorded, result)
+        if note is not None and not note.holds():
+            raise NotCapturable("has a step that changes something that it reaches, such as a counter or a list")
+        return result
+
+    def _confirm(self, held: HeldCall, needs: Needs, recorded: Recorded, result: Tensor) -> None:
+        """Hold the body to a late call of the function. Errors are judged as in functions/plain_run.py."""
+        body, inputs = recorded.body, recorded.inputs.tensor()
+        closed = inputs[len(inputs) - sum(body.sizes[body.argument_count :]) :]
+        first, late = (held.operation.arguments(held.operands, known) for known in (None, result))
+        start, x = (torch.cat([*(part.reshape(-1).double() for part in each), closed]) for each in (first, late))
+        theirs = FunctionMode(needs).run(held.inner, *(part.clone() for part in late))
+        moves = JITTER * x * torch.from_numpy(np.sign([irregular(len(x), variant) for variant in (0, 1)]))
+        ours, at_start, *nearby = self.compiler.body_values(body, [x, start, *(x + moves), *(x - moves)])
+        allowance = sum(values.sub(ours).abs().nan_to_num(0.0) for values in nearby)
+        if ((ours - theirs).abs() > allowance + AGREEMENT * (ours.abs() + at_start.abs())).any():
+            raise NotCapturable("has a function that gives other values than its recording does")
+
+
+def _note_of(held: HeldCall) -> Note:
+    """A step that counts its calls, or reads from an iterator, is another function at each call."""
+    try:
+        return take_note([held.step, *held.args])
+    except Unproven as unproven:
+        raise NotCapturable(f"has a step that may differ from call to call, as it reaches {unproven}") from None

@@ -1,0 +1,14 @@
+"""The driver of each operation, by its name."""
+
+from __future__ import annotations
+
+from nlpbridge.compiler.held.driver import Driver
+from nlpbridge.compiler.held.fixed_point import FixedPointDriver
+from nlpbridge.compiler.held.root import RootDriver
+from nlpbridge.compiler.held.scan import ScanDriver
+
+DRIVERS: dict[str, type[Driver]] = {
+    "fixed_point": FixedPointDriver,
+    "root": RootDriver,
+    "scan": ScanDriver,
+}

@@ -58,7 +58,10 @@ def by_collocation(guess):
         {"jacket": guess, "states": simulate(guess)[1:, None].repeat(1, 3, 1)},
         lower={"jacket": COLDEST},
         upper={"jacket": WARMEST},
-        constraints={"motion": nb.Constraint(defects, equals=0), "temperature": nb.Constraint(temperatures, upper=LIMIT)},
+        constraints={
+            "motion": nb.Constraint(defects, equals=0),
+            "temperature": nb.Constraint(temperatures, upper=LIMIT),
+        },
         maximize=True,
     )
     return problem.solve()

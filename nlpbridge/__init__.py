@@ -8,7 +8,7 @@ from nlpbridge.api.problem import Problem
 from nlpbridge.api.result import Result
 from nlpbridge.errors import ModelError, PerformanceWarning, SolverError
 from nlpbridge.interpolant import Interpolant
-from nlpbridge.loops import collocation, collocation_times, fixed_point, odeint
+from nlpbridge.loops import collocation, collocation_times, fixed_point, odeint, root, scan
 from nlpbridge.modeling.constraints import Constraint
 from nlpbridge.solvers import Status
 
@@ -31,4 +31,6 @@ __all__ = [
     "fixed_point",
     "minimize",
     "odeint",
+    "root",
+    "scan",
 ]

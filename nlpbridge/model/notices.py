@@ -24,7 +24,9 @@ class Notice(NamedTuple):
 
 def slower_route(name: str, reason: str, is_recorded: bool) -> str:
     if not is_recorded:
-        return faults.with_advice(f"{faults.subject(name)} runs on the eager engine, which is slower and dense: {reason}.")
+        return faults.with_advice(
+            f"{faults.subject(name)} runs on the eager engine, which is slower and dense: {reason}."
+        )
     return faults.with_advice(
         f"{faults.subject(name)} is compiled along the path that it takes at the start. Its derivatives count as "
         f"dense, and any other path runs on the slower eager engine: {reason}."

@@ -19,7 +19,7 @@ def collocation_times(times: Any, degree: int = 3) -> Tensor:
     """The times of `collocation`'s states, shaped `(intervals, degree)`. The last column is `times[1:]`."""
     if not isinstance(degree, Integral) or isinstance(degree, bool) or int(degree) < 1:
         raise ValueError(f"degree must be a positive integer, not {degree!r}")
-    times = as_times(times, None)
+    times = as_times(times, "collocation_times", None)
     return between(times[:-1, None], times[1:, None], times.new_tensor(radau(int(degree)).nodes.tolist()))
 
 
@@ -33,7 +33,7 @@ def collocation(
     states less the rate, times the interval's length, so it has the state's unit. An algebraic entry's is its equation.
     """
     equation, operands = checked("collocation", rate, start, times, inputs, algebraic, [states, *args])
-    states, times = as_real(states, "states", operands.start.device), operands.times
+    states, times = as_real(states, "states", "collocation", operands.start.device), operands.times
     if states.ndim < 2 or (len(states), *states.shape[2:]) != (len(times) - 1, *equation.shape) or not states.shape[1]:
         wanted = ", ".join(map(str, [len(times) - 1, "degree", *equation.shape]))
         raise ModelError(

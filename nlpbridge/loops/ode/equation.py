@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from nlpbridge.errors import ModelError, counted
+from nlpbridge.loops import states
 from nlpbridge.nlp import Mask
-from nlpbridge.pytorch.masked_arrays import require_unmasked
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Equation:
         held = self._held(u.clone()) if self.input_shapes else []
         found = self.rate(t.clone(), y.reshape(self.shape).clone(), *held, *args)
         if isinstance(found, list | tuple | Real):
-            found = as_real(found, f"what {self.caller}'s rate returns", y.device)
+            found = as_real(found, "rate", self.caller, y.device)
         if not isinstance(found, Tensor) or found.shape != self.shape or found.is_complex():
             given = (
                 f"{found.dtype} of shape {tuple(found.shape)}" if isinstance(found, Tensor) else type(found).__name__
@@ -91,15 +91,14 @@ def checked(
     caller: str, rate: Any, start: Any, times: Any, inputs: Any, algebraic: Any, others: Sequence[Any]
 ) -> tuple[Equation, Operands]:
     """Numbers go to the device of the first tensor among the arguments, of which `others` has the rest."""
-    if not callable(rate):
-        raise TypeError(f"rate must be a function, not {type(rate).__name__}")
+    states.require_function(rate, "rate")
     device = next((value.device for value in (start, *others, inputs, times) if isinstance(value, Tensor)), None)
-    start = as_real(start, "start", device)
-    times = as_times(times, start.device)
+    start = as_real(start, "start", caller, device)
+    times = as_times(times, caller, start.device)
     intervals = len(times) - 1
     is_tuple = isinstance(inputs, tuple) and any(isinstance(part, Tensor | np.ndarray) and part.ndim for part in inputs)
     given = [] if inputs is None else inputs if is_tuple else [inputs]
-    parts = [as_real(part, "inputs", start.device) for part in given]
+    parts = [as_real(part, "inputs", caller, start.device) for part in given]
     for part in parts:
         if part.shape[:1] != (intervals,):
             raise ModelError(
@@ -112,27 +111,24 @@ def checked(
     return equation, Operands(start.reshape(-1), times, torch.cat(rows, 1) if rows else start.new_zeros(intervals, 0))
 
 
-def as_times(times: Any, device: torch.device | None) -> Tensor:
-    times = as_real(times, "times", device)
+def as_times(times: Any, caller: str, device: torch.device | None) -> Tensor:
+    times = as_real(times, "times", caller, device)
     if times.ndim != 1 or not len(times):
         raise ModelError(f"times must be a vector that begins with the start's, but has shape {tuple(times.shape)}")
     return times
 
 
-def as_real(value: Any, name: str, device: torch.device | None) -> Tensor:
+def as_real(value: Any, name: str, caller: str, device: torch.device | None) -> Tensor:
     """A floating-point tensor. Tensors in a list keep their derivatives, as in `[0, final_time]`."""
     if isinstance(value, list | tuple) and (inside := _first_tensor(value)) is not None:
-        parts = [as_real(part, name, device or inside.device) for part in value]
+        parts = [as_real(part, name, caller, device or inside.device) for part in value]
         if len({part.shape for part in parts}) > 1:
             raise ModelError(f"{name} has parts of different shapes; join them into one tensor")
         is_number = [_first_tensor([part]) is None and inside.is_floating_point() for part in value]
         return torch.stack(
             [part.to(inside.dtype) if cast else part for part, cast in zip(parts, is_number, strict=True)]
         )
-    tensor = value if isinstance(value, Tensor) else torch.tensor(_as_array(value, name))
-    if tensor.is_complex():
-        raise ModelError(f"{name} must be real; use torch.view_as_real for complex numbers")
-    tensor = tensor if tensor.is_floating_point() else tensor.double()
+    tensor = states.as_real(value, name, caller)
     return tensor if device is None or tensor.device == device else tensor.to(device)
 
 
@@ -144,20 +140,9 @@ def _first_tensor(values: Sequence[Any]) -> Tensor | None:
     return None
 
 
-def _as_array(value: Any, name: str) -> np.ndarray:
-    require_unmasked(value, name)
-    try:
-        array = np.array(value)
-    except ValueError:  # ragged
-        array = np.array(None)
-    if array.dtype.kind not in "biufc":
-        raise TypeError(f"{name} must be a tensor or numbers, not {value!r:.60}")
-    return array if array.dtype.kind == "c" else array.astype(np.float64)
-
-
 def for_each_entry(value: Any, name: str, shape: torch.Size) -> np.ndarray:
     """A setting that broadcasts to the state, as a flat array."""
-    array = _as_array(value.tolist() if isinstance(value, Tensor) else value, name)
+    array = np.array(states.as_tensor(value, name).tolist())
     try:
         return np.broadcast_to(array, shape).flatten()
     except ValueError:

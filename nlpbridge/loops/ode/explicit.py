@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nlpbridge.loops.ode.band import add_multiple
+from nlpbridge.loops.band import add_multiple
 from nlpbridge.loops.ode.workspace import Workspace, copy, evaluate, fill
 
 NUDGE = 1e-7  # relative

@@ -11,8 +11,8 @@ import math
 
 from nlpbridge.jit.procedures import call
 from nlpbridge.jit.subset import Floats
-from nlpbridge.loops.ode import band
-from nlpbridge.loops.ode.band import Band
+from nlpbridge.loops import band
+from nlpbridge.loops.band import Band
 from nlpbridge.loops.ode.tolerances import scaled_error, set_allowed, unit
 from nlpbridge.loops.ode.workspace import CONTRACTION, LAST_STEP, Workspace, copy, evaluate, fill, span
 

@@ -68,7 +68,7 @@ def _settings(equation: Equation, operands: Operands, method: str, rtol: float, 
         raise ValueError(f"atol must be finite and not negative, not {atol!r:.60}")
     if equation.algebraic.any() and not METHODS[method]().is_implicit:
         raise ModelError(f'method="{method}" is explicit, and cannot solve algebraic equations; use "radau"')
-    atol_bytes = None if absolute is None else absolute.tobytes()
+    atol_bytes = None if absolute is None else absolute.astype(np.float64).tobytes()
     return Settings(method, equation.algebraic.tobytes(), float(rtol), atol_bytes, *operands.inputs.shape)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from nlpbridge.jit.subset import Floats
-from nlpbridge.loops.ode import band
-from nlpbridge.loops.ode.band import add_multiple
+from nlpbridge.loops import band
+from nlpbridge.loops.band import add_multiple
 from nlpbridge.loops.ode.implicit import factorise, weight
 from nlpbridge.loops.ode.workspace import NONE, Tangents, Workspace, copy, differentiate, fill
 

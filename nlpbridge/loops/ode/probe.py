@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import math
 
+from nlpbridge.loops.band import add_multiple
 from nlpbridge.loops.ode import implicit
 from nlpbridge.loops.ode import workspace as at
-from nlpbridge.loops.ode.band import add_multiple
 from nlpbridge.loops.ode.linearised import linearise, push
 from nlpbridge.loops.ode.tolerances import TINY, unit
 from nlpbridge.loops.ode.workspace import Workspace, copy, fill

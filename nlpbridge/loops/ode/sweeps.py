@@ -14,8 +14,8 @@ import numpy as np
 
 from nlpbridge.jit.procedures import call
 from nlpbridge.jit.subset import Flags, Floats, Longs, floats_at
+from nlpbridge.loops.band import add_multiple
 from nlpbridge.loops.ode import workspace as at
-from nlpbridge.loops.ode.band import add_multiple
 from nlpbridge.loops.ode.linearised import linearise, pull, push
 from nlpbridge.loops.ode.workspace import HEADER, NONE, Tangents, Workspace, copy, differentiate, fill, hold
 

@@ -22,7 +22,7 @@ from nlpbridge.jit.plans import scratch
 from nlpbridge.jit.procedures import call
 from nlpbridge.jit.routines import c_address
 from nlpbridge.jit.subset import Flags, Floats, Longs, call_address, floats_at
-from nlpbridge.loops.ode.band import Band, new_band
+from nlpbridge.loops.band import Band, new_band
 from nlpbridge.loops.ode.tableaux import METHODS, Tableau
 from nlpbridge.nlp import Indices, Mask, Structure
 

@@ -247,7 +247,7 @@ def test_the_response_of_an_algebraic_system_at_rest_to_a_late_input():
         return torch.stack([y[1], y[2], y[2] - SPRING[1] @ y[:2] - u])
 
     found = jacobian(
-        lambda u: nb.odeint(rate, [0, 0, 0], [0, 90, 94], inputs=u, algebraic=[False, False, True])[2], t([0, 0])
+        lambda u: nb.odeint(rate, [0, 0, 0], [0, 9, 13], inputs=u, algebraic=[False, False, True])[2], t([0, 0])
     )
     close(found[:2, 1], torch.linalg.solve(SPRING, torch.matrix_exp(4 * SPRING) - torch.eye(2))[:, 1], 1e-6)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nlpbridge.loops.ode import band
+from nlpbridge.loops import band
 
 
 def factorised(matrix, reach, units):

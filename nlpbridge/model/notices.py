@@ -24,13 +24,13 @@ class Notice(NamedTuple):
 
 def slower_route(name: str, reason: str, is_recorded: bool) -> str:
     if not is_recorded:
-        return faults.with_advice(
-            f"{faults.subject(name)} runs on the eager engine, which is slower and dense: {reason}."
+        route = "runs on the eager engine, which is slower and dense"
+    else:
+        route = (
+            "is compiled along the path that it takes at the start. Its derivatives count as dense, and any other path "
+            "runs on the slower eager engine"
         )
-    return faults.with_advice(
-        f"{faults.subject(name)} is compiled along the path that it takes at the start. Its derivatives count as "
-        f"dense, and any other path runs on the slower eager engine: {reason}."
-    )
+    return faults.with_advice(f"{faults.subject(name)} {route}: {reason}.")
 
 
 def unsteady(name: str) -> str:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.compiler.held.driver import Block, Driver
-from nlpbridge.jit.plans import Calls, bind, chained
+from nlpbridge.jit.plans import Calls, chained
 from nlpbridge.loops.ode.directions import Derivative, Directions
 from nlpbridge.loops.ode.integration import Integration
 from nlpbridge.loops.ode.stepping import integrate
 from nlpbridge.loops.ode.sweeps import SecondOrder, first_order_only, sweep
-from nlpbridge.loops.ode.workspace import HEADER, Rate, Workspace, new_workspace
+from nlpbridge.loops.ode.workspace import HEADER, Rate, Workspace, new_workspace, one_call
 from nlpbridge.nlp import Vector
 
 # The steps are kept for the derivatives if there are no more than about this many, and otherwise taken again.
@@ -52,10 +52,10 @@ class OdeintDriver(Driver):
         return Directions(self._workspace, self.active)
 
     def _integrating(self, may_grow: bool) -> Calls:
-        return bind(integrate, 0, 1, self._workspace, self.inputs, self.results, self._kept, may_grow)
+        return one_call(integrate, self._workspace, self.inputs, self.results, self._kept, may_grow)
 
     def _block(self, derivative: Derivative, second: SecondOrder) -> Block:
         rows, cols, outputs = derivative
-        sweeping = bind(sweep, 0, 1, self._workspace, self._directions.tangents, second, self.inputs, outputs)
+        sweeping = one_call(sweep, self._workspace, self._directions.tangents, second, self.inputs, outputs)
         calls = [self.closing(), self._integrating(may_grow=True), sweeping] if len(rows) else []
         return Block(rows, cols, outputs.values, chained(calls))

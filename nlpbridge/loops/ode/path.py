@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.jit.plans import bind
 from nlpbridge.jit.procedures import Procedure, in_python, run_once
 from nlpbridge.jit.subset import floats_at
 from nlpbridge.loops.inverse import ConvergenceError
@@ -17,7 +16,7 @@ from nlpbridge.loops.ode import workspace as at
 from nlpbridge.loops.ode.coupling import Coupling, PatternGrew
 from nlpbridge.loops.ode.equation import Operands, between
 from nlpbridge.loops.ode.stepping import integrate
-from nlpbridge.loops.ode.workspace import HEADER, Rate, Settings, Workspace, free_tape, new_workspace
+from nlpbridge.loops.ode.workspace import HEADER, Rate, Settings, Workspace, free_tape, new_workspace, one_call
 from nlpbridge.nlp import Indices, Vector
 from nlpbridge.pytorch.autograd_products import Linearization
 from nlpbridge.pytorch.faults import is_failed_evaluation
@@ -70,7 +69,7 @@ class _Integration:
         operands = np.concatenate([on_host(part).ravel() for part in self._operands])
         states, kept = np.empty((settings.intervals + 1, n)), w.stage_matrix.size
         try:
-            run_once(bind(integrate, 0, 1, w, operands, states, kept, self._is_recording))
+            run_once(one_call(integrate, w, operands, states, kept, self._is_recording))
             if w.words[at.STATUS] != at.DONE:
                 raise _failure(w, operands[n:]) from self._refusal
             tape = np.zeros((0, HEADER))
@@ -79,7 +78,7 @@ class _Integration:
                 tape = np.ctypeslib.as_array(floats_at(int(w.words[at.TAPE])), shape).copy()
         finally:
             self._refusal = None
-            run_once(bind(free_tape, 0, 1, w))
+            run_once(one_call(free_tape, w))
         intervals, positions, lengths = tape[:, :HEADER].T.copy()
         steps = intervals.astype(np.int64), positions, lengths, tape[:, HEADER:]
         return Path(states, self._needs_graph, *steps, w.accuracy, self._coupling)

@@ -8,12 +8,12 @@ triangular, so a native sweep over the steps solves with it.
 from __future__ import annotations
 
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.jit.plans import bind
 from nlpbridge.jit.procedures import run_once
 from nlpbridge.loops.held import unrecorded
 from nlpbridge.loops.implicit import SharedContext, attach
@@ -23,7 +23,7 @@ from nlpbridge.loops.ode.equation import Operands, between
 from nlpbridge.loops.ode.linearised import solve_defects
 from nlpbridge.loops.ode.path import Path, RateFunction, on_host
 from nlpbridge.loops.ode.tableaux import Tableau
-from nlpbridge.loops.ode.workspace import Rate, Settings, new_workspace
+from nlpbridge.loops.ode.workspace import Rate, Settings, new_workspace, one_call
 from nlpbridge.pytorch.autograd_products import Linearization
 
 
@@ -87,6 +87,17 @@ class _InverseJacobian:
         self._workspace = workspace._replace(accuracy=path.accuracy)  # which has the units that pivots are judged in
 
     def solve(self, step: Linearization, vector: Tensor, transposed: bool, must_be_consistent: bool) -> Tensor:
+        _inverses[id(self)] = self
+        return torch.ops.nlpbridge.solve_defects(vector, id(self), transposed)
+
+    def solve_one(self, vector: Tensor, transposed: bool) -> Tensor:
         found, lengths = on_host(vector).flatten(), self._lengths
-        run_once(bind(solve_defects, 0, 1, self._workspace, len(lengths), lengths, self._jacobians, found, transposed))
+        run_once(one_call(solve_defects, self._workspace, len(lengths), lengths, self._jacobians, found, transposed))
         return vector.new_tensor(found)
+
+
+_inverses: WeakValueDictionary[int, _InverseJacobian] = WeakValueDictionary()
+# A batched backward pass cannot read its tensors' numbers, but it calls an operator once for each item.
+_LIBRARY = torch.library.Library("nlpbridge", "FRAGMENT")
+_LIBRARY.define("solve_defects(Tensor vector, int key, bool transposed) -> Tensor")
+_LIBRARY.impl("solve_defects", lambda vector, key, flag: _inverses[key].solve_one(vector, flag), "CompositeExplicitAutograd")

@@ -12,16 +12,16 @@ import ctypes
 import math
 import os
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from nlpbridge.irregular import irregular
-from nlpbridge.jit.plans import scratch
+from nlpbridge.jit.plans import Calls, bind, scratch
 from nlpbridge.jit.procedures import call
-from nlpbridge.jit.routines import c_address
-from nlpbridge.jit.subset import Flags, Floats, Longs, call_address, floats_at
+from nlpbridge.jit.routines import c_address, entry_address
+from nlpbridge.jit.subset import Flags, Floats, Longs, Routine, call_address, floats_at
 from nlpbridge.loops.band import Band, new_band
 from nlpbridge.loops.ode.tableaux import METHODS, Tableau
 from nlpbridge.nlp import Indices, Mask, Structure
@@ -203,6 +203,12 @@ def new_workspace(settings: Settings, rate: Rate, structure: Structure, epsilon:
         scratch(7),
         np.zeros(5),
     )
+
+
+def one_call(routine: Routine, *arguments: Any) -> Calls:
+    """The routines here are large, and a first solve waits for them to compile."""
+    entry_address(routine, "light")
+    return bind(routine, 0, 1, *arguments)
 
 
 # Native routines.

@@ -1,7 +1,8 @@
 """Choose a batch reactor's jacket temperatures for the best yield, by shooting and by collocation.
 
-A turns into an intermediate and back within milliseconds, which makes the hour's equations stiff. The intermediate gives
-the product, and heat, and the product decays. The vessel holds no heat, so its temperature solves an algebraic equation.
+A turns into an intermediate and back within milliseconds, which makes the hour's equations stiff. The intermediate
+gives the product, and heat, and the product decays. The vessel holds no heat, so its temperature solves an algebraic
+equation. That temperature is limited at the end of each interval.
 """
 
 from pathlib import Path
@@ -25,13 +26,13 @@ def reactor(time, y, jacket):
     return torch.stack([-exchange, exchange - making, making - decay, jacket + 4 * making - temperature])
 
 
-def simulate(jacket):
-    return nb.odeint(reactor, START, TIMES, inputs=jacket, algebraic=ALGEBRAIC)
+def simulate(jacket, rtol=1e-8):
+    return nb.odeint(reactor, START, TIMES, inputs=jacket, algebraic=ALGEBRAIC, rtol=rtol)
 
 
 def by_shooting(guess):
     """Only the jacket's temperatures are variables."""
-    limit = nb.Constraint(lambda jacket: simulate(jacket)[:, 3], upper=LIMIT)
+    limit = nb.Constraint(lambda jacket: simulate(jacket)[1:, 3], upper=LIMIT)
     problem = nb.Problem(
         lambda jacket: simulate(jacket)[-1, 2],
         guess,
@@ -49,18 +50,15 @@ def by_collocation(guess):
     def defects(v):
         return nb.collocation(reactor, START, v["states"], TIMES, inputs=v["jacket"], algebraic=ALGEBRAIC)
 
-    def temperatures(v):
-        first = nb.odeint(reactor, START, [0, 0], inputs=v["jacket"][:1], algebraic=ALGEBRAIC)[0, 3]
-        return torch.cat([first[None], v["states"][:, -1, 3]])
-
+    limit = nb.Constraint(lambda v: v["states"][:, -1, 3], upper=LIMIT)
     problem = nb.Problem(
         lambda v: v["states"][-1, -1, 2],
-        {"jacket": guess, "states": simulate(guess)[1:, None].repeat(1, 3, 1)},
+        {"jacket": guess, "states": simulate(guess, rtol=1e-2)[1:, None].repeat(1, 3, 1)},
         lower={"jacket": COLDEST},
         upper={"jacket": WARMEST},
         constraints={
             "motion": nb.Constraint(defects, equals=0),
-            "temperature": nb.Constraint(temperatures, upper=LIMIT),
+            "temperature": limit,
         },
         maximize=True,
     )
@@ -86,7 +84,7 @@ def main():
     shooting, collocation = by_shooting(guess), by_collocation(guess)
     for name, result in {"shooting": shooting, "collocation": collocation}.items():
         print(f"{name:<12} {result.status.name} in {result.nit} iterations, with a yield of {result.fun:.5f} mol/l")
-    states = simulate(collocation.x["jacket"])
+    states = simulate(collocation.x["jacket"], rtol=1e-5)
     error = ((collocation.x["states"][:, -1] - states[1:]).abs() / states.amax(0)).max().item()
     print(f"Collocation's states are within {error:.1e} of a simulation, relatively.")
     draw(collocation.x["jacket"], states)

@@ -93,10 +93,9 @@ class Integration(Operation):
         given, is_recording = Operands(*operands), torch.is_grad_enabled()
         if found is not None and not is_recording:
             return found
-        zero, one = given.start.new_zeros(()), given.start.new_ones(())
 
         def rate(t: Tensor, y: Tensor, u: Tensor) -> Tensor:
-            return function(y, t, zero, one, u)
+            return function(y, t, None, None, u)
 
         path = unrecorded(lambda: follow(rate, self.settings, given, is_recording))
         if path.needs_graph:

@@ -119,7 +119,7 @@ class _Integration:
 
 
 def on_host(tensor: Tensor) -> Vector:
-    return tensor.detach().cpu().double().numpy()
+    return (tensor if tensor.dtype is torch.float64 else tensor.cpu().double()).numpy(force=True)
 
 
 def _failure(w: Workspace, times: Vector) -> ConvergenceError:

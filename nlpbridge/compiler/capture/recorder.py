@@ -80,7 +80,7 @@ class Recorder(torch_internals.DispatchMode):
 
     @contextmanager
     def unrecorded(self, sealed: str = "") -> Iterator[None]:
-        """Run operations without recording them. Given `sealed`, one on a recorded tensor ends the capture for that reason."""
+        """Run operations unrecorded. Given `sealed`, one on a recorded tensor ends the capture, for that reason."""
         before = self._unrecorded, self._sealed
         self._unrecorded, self._sealed = True, sealed
         try:

@@ -7,7 +7,7 @@ function gets the same verdict on every machine. They are in scalar operations o
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,6 +28,8 @@ CALL_COST, PASSIVE_CALL_COST, ENTRY_COST = 300_000, 60_000, 10
 # A cost under this is not worth a warning, whatever its share.
 NOTICEABLE = 5_000_000
 _HELD = ("fixed_point", "root", "odeint")  # where one is not compiled, it couples all that its function does
+# A graph with this many nodes takes about a second to record; and with this many, long enough for a warning.
+LONG, VERY_LONG = 10_000, 100_000
 SWEEPS = 4  # over the rest of the function, for its value and derivatives
 
 
@@ -66,6 +68,19 @@ def slow_calls(results: Sequence[Node]) -> Iterator[Cliff]:
             f"spends most of its time on calls of {_call(calls[worst][0])}: it has no rule, so each of its "
             f"{len(calls[worst]):,} results goes through autograd. Stack the arguments and call it once on the batch, "
             "or write it in elementwise operations, sums and products.",
+        )
+
+
+def long_loops(results: Sequence[Node], fewest: int) -> Iterator[Cliff]:
+    """A Python loop whose passes have been recorded as at least this many nodes."""
+    nodes = toposort(results)
+    if len(nodes) >= fewest:
+        ((line, _),) = Counter(node.line for node in nodes).most_common(1)
+        yield Cliff(
+            line,
+            f"is slow to set up, as a Python loop around {quote_line(line)} is recorded pass by pass, in "
+            f"{len(nodes):,} operations. If each pass goes on from the one before, use nb.scan, which records a single "
+            "step. If the passes are independent, work on whole tensors.",
         )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nlpbridge.compiler import cliffs
 from nlpbridge.compiler.ir.graph import Kind, toposort
+from nlpbridge.compiler.ir.held import with_bodies
 from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.costs import scalar_cost
 from nlpbridge.compiler.lowering.partition import LEAVES
@@ -34,7 +35,7 @@ def kinks(capture: Capture) -> list[Kink]:
 
     found: dict[Kink, None] = {}
     for name, captured in capture.recording.captured.items():
-        for node in toposort([captured.value], lambda node: not node.is_operator("stop_gradient")):
+        for node in with_bodies(captured.value, lambda node: not node.is_operator("stop_gradient")):
             rule = OPERATORS[node.data] if node.kind is Kind.ELEMENTWISE else node.data
             if not getattr(rule, "smooth", True) and any(arg.active for arg in node.args):
                 found[Kink(name, operation_name(node), str(node.line))] = None
@@ -49,7 +50,10 @@ def slow_parts(capture: Capture, with_hessian: bool) -> list[str]:
         own = [*cliffs.slow_calls([captured.value]), *cliffs.large_blocks([captured.value], order=1)]
         lines = {cliff.line for cliff in own}
         own += [c for c in cliffs.large_blocks([captured.value], order=2) if with_hessian and c.line not in lines]
+        own += cliffs.long_loops([captured.value], cliffs.LONG)
         found += [f"{faults.subject(name)} {cliff}" for cliff in own]
+    for user in capture.plain.users:
+        found += [f"{faults.subject(user.name)} {words}" for words in getattr(user.needs.held, "warnings", ())]
     if capture.watch.obstacle:
         found.append(
             f"The functions are run again before each solve, to see whether they have changed, as "

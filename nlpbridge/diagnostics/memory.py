@@ -12,7 +12,8 @@ _SHOWN = 10
 _WORTH_ADVICE = 50_000_000
 _ADVICE = (
     "A line inside a loop is counted once for each pass. If the loop iterates to convergence, "
-    "nlpbridge.fixed_point differentiates it without keeping the passes."
+    "nlpbridge.fixed_point differentiates it without keeping the passes. Otherwise, nlpbridge.scan keeps only the "
+    "states."
 )
 
 

@@ -35,9 +35,7 @@ class Needs:
     saved_copies: bool = False  # it overwrites tensors that autograd has saved, so autograd must save copies
     changed_arguments: Changed | None = None  # the arguments that it writes to; None if that may be any
     context: Any = None  # its in_context.Context, once there is a point at which to check it
-    held: Any = (
-        None  # if it is compiled, its alone.HeldCalls, which gives plain runs the values of a scan or a root
-    )
+    held: Any = None  # if it is compiled, its alone.HeldCalls, which gives plain runs the values of a scan or a root
     wide_weights: Lasting = field(default_factory=dict)
     # The generator's state before each random draw, by its line and its count there. Every run must find the same.
     draws: dict[tuple[Line, int], int] = field(default_factory=dict)

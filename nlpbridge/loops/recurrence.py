@@ -36,7 +36,8 @@ def scan(step: Callable[..., Any], start: Any, inputs: Any, *args: Any) -> Any:
         if found is not None:
             return state.unpack(found.view(length, len(point)))
     entries = inputs if isinstance(inputs, range) else map(form, zip(*map(_entries, columns), strict=True))
-    states, now = [], parts
+    states: list[Sequence[Tensor]] = []
+    now: Sequence[Tensor] = parts
     for entry in entries:
         # Copies, since a step may write to its state, or return a tensor that it later overwrites.
         now = state.parts_of(step(state.form([part.clone() for part in now]), entry, *args))

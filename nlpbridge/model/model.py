@@ -338,6 +338,8 @@ class Model:
                 user.locate(*near())
             if reason:
                 self._announce(name, slower_route(name, reason, is_recorded=name in captured))
+            for words in user.needs.held.warnings if name in captured else ():
+                self._announce(words, f"{faults.subject(name)} {words}")
             if name in captured and name in capture.probe.unsteady:
                 self._announce((name, "unsteady"), unsteady(name))
             for message, category in notices(name, captured[name].value) if name in captured else ():

@@ -66,6 +66,8 @@ def notices(name: str, result: Node) -> Iterator[Notice]:
     for cliff in (*cliffs.slow_calls([result]), *cliffs.large_blocks([result], order=1)):
         if cliff.line not in named:
             yield Notice(f"{subject} {cliff}", PerformanceWarning)
+    for cliff in cliffs.long_loops([result], cliffs.VERY_LONG):
+        yield Notice(f"{subject} {cliff}", PerformanceWarning)
     flat = flat or steps.get(result)
     if flat is not None:
         yield Notice(

@@ -91,6 +91,7 @@ _unwrap_dead_wrappers = _private("torch._functorch.utils:unwrap_dead_wrappers")
 _TorchDispatchMode: Any = _private("torch.utils._python_dispatch:TorchDispatchMode")
 _push_function_mode = _private("torch._C:_push_on_torch_function_stack")
 _pop_function_mode = _private("torch._C:_pop_torch_function_stack")
+_function_mode_at = _private("torch._C:_get_function_stack_at")
 _dispatch_modes = _private("torch._C:_len_torch_dispatch_stack")
 _push_dispatch_mode = _private("torch._C:_push_on_torch_dispatch_stack")
 _pop_dispatch_mode = _private("torch._C:_pop_torch_dispatch_stack")
@@ -269,6 +270,15 @@ def under_modes(function_mode: Any, dispatch_mode: Any, function: Callable[..., 
         _optimise_scripts(optimises)
 
     return process.followed_by(leave, keeping_modes_on, work)
+
+
+def with_modes_above(mode: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, under the function modes that now lie above this one, wherever it is called."""
+    stack = [_function_mode_at(depth) for depth in range(function_modes())]
+    above = stack[next((depth for depth, each in enumerate(stack) if each is mode), len(stack)) + 1 :]
+    for each in reversed(above):
+        function = partial(under_modes, each, None, function)
+    return function
 
 
 def without_modes(function: Callable[..., Any], *arguments: Any) -> Any:

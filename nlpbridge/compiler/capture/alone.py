@@ -11,6 +11,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -31,6 +32,8 @@ from nlpbridge.pytorch.faults import NotCapturable
 logger = logging.getLogger(__name__)
 
 Site = tuple[str, Line]  # an operation's name, and the user's line that calls it
+Found = TypeVar("Found")
+MANY_STEPS = 100  # a shorter loop is recorded step by step in a moment
 
 
 class Unheld(BaseException):
@@ -44,6 +47,7 @@ class HeldCalls:
     compiler: Compiler
     capture: Callable[[HeldCall, Needs], Recorded]
     unheld: dict[Site, str] = field(default_factory=dict)  # where the operation runs plainly, and why
+    warnings: list[str] = field(default_factory=list)  # each completes a sentence about the function
     is_off: bool = False  # whether it does so everywhere
 
     def are_held(self, held: HeldCall) -> bool:
@@ -57,6 +61,10 @@ class HeldCalls:
         name, line = held.operation.name, faults.user_line()
         logger.debug("slower route: %s at %s is not compiled: %s", name, line, reason)
         self.unheld[name, line] = reason
+        if held.operation.unrolls and len(held.operands[1]) >= MANY_STEPS:
+            self.warnings.append(f"records each step of a {name}, which is slow: {reason}.")
+        elif not (held.operation.unrolls or held.operation.is_ambiguous):  # a large fixed point is meant for autograd
+            self.warnings.append(f"runs a {name} under autograd, which is slower and dense: {reason}.")
         return Unheld()
 
     def __call__(self, held: HeldCall, needs: Needs) -> Tensor | None:
@@ -69,18 +77,15 @@ class HeldCalls:
     def values(self, held: HeldCall, needs: Needs, is_first: bool = False) -> Tensor:
         """Raises NotCapturable if the held function cannot be compiled."""
         own = Needs(needs.name, function_mode=True, held=self)
+        # A mode of the function's own, such as one that stands in for its weights, stays between it and the recorder.
+        function = torch_internals.with_modes_above(patches.running_mode(), held.function)
+        held = held._replace(function=function, operands=[operand.clone() for operand in held.operands])
         work = partial(torch_internals.without_modes, self._values, held, own, is_first)
         return patches.intercepted_by(None, work)
 
     def _values(self, held: HeldCall, needs: Needs, is_first: bool) -> Tensor:
         operation = held.operation
-        try:
-            recorded = self.capture(held, needs)
-        except Exception as error:
-            if faults.is_failed_evaluation(error):
-                raise
-            # If the fault is the function's own, the plain run will raise it again.
-            raise NotCapturable(f"fails while it is recorded ({type(error).__name__}: {error})") from None
+        recorded = _or_refused(self.capture, held, needs)
         if objection := self.compiler.objection(operation, recorded.body):
             raise NotCapturable(objection)
         result = self.compiler.values(operation, recorded.body, recorded.inputs.tensor())
@@ -88,7 +93,7 @@ class HeldCalls:
             if result.isnan().any():  # plain PyTorch raises the error that tells why
                 return FunctionMode(needs).run(held.run).detach().clone()
             note = _note_of(held) if is_first and operation.unrolls else None
-            self._confirm(held, needs, recorded, result)
+            _or_refused(self._confirm, held, needs, recorded, result)
         if note is not None and not note.holds():
             raise NotCapturable("has a step that changes something that it reaches, such as a counter or a list")
         return result
@@ -105,6 +110,16 @@ class HeldCalls:
         allowance = sum(values.sub(ours).abs().nan_to_num(0.0) for values in nearby)
         if ((ours - theirs).abs() > allowance + AGREEMENT * (ours.abs() + at_start.abs())).any():
             raise NotCapturable("has a function that gives other values than its recording does")
+
+
+def _or_refused(work: Callable[..., Found], *arguments: Any) -> Found:
+    try:
+        return work(*arguments)
+    except Exception as error:
+        if faults.is_failed_evaluation(error):
+            raise
+        # If the fault is the function's own, the plain run will raise it again.
+        raise NotCapturable(f"has a function that fails while it is recorded ({error!r:.200})") from None
 
 
 def _note_of(held: HeldCall) -> Note:

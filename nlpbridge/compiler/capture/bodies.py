@@ -72,16 +72,22 @@ def extract(result: Node, arguments: Sequence[Node], depth: int, lifts_all: bool
         else (node.shape, node.active, node in given, node.is_constant)
         for node in nodes
     ) + (numbers[result],)
-    # For each form: its constants, with None for those that have differed; and its latest body.
-    fixed, body = graph.facts.get(("body", form), (constants, None))  # type: ignore[arg-type]
-    agreed = [None if lifts_all or own is not first else own for own, first in zip(constants, fixed, strict=True)]
-    lifted = {own for own, kept in zip(constants, agreed, strict=True) if kept is None}
-    closed = [node for node in outside if node in lifted or not node.is_constant]
-    if body is None or agreed != fixed:
-        key = form, tuple(kept and _data_key(kept) for kept in agreed)
-        body = _copied(nodes, result, [*arguments, *closed], len(arguments), key)
-        graph.facts["body", form] = agreed, body  # type: ignore[index]
-    return body, closed
+    known: dict[Any, Any] = graph.facts
+    if ("body", form, *constants) not in known:
+        # The form's constants, with None for those that have differed; and its latest body.
+        fixed, body = known.get(("form", form), (constants, None))
+        agreed = [None if lifts_all or own is not first else own for own, first in zip(constants, fixed, strict=True)]
+        if body is None or agreed != fixed:
+            key = form, tuple(kept and _data_key(kept) for kept in agreed)
+            body = _copied(nodes, result, [*arguments, *_closed(outside, agreed)], len(arguments), key)
+        known["form", form] = known["body", form, *constants] = agreed, body
+    agreed, body = known["body", form, *constants]
+    return body, _closed(outside, agreed)
+
+
+def _closed(outside: Sequence[Node], agreed: Sequence[Node | None]) -> list[Node]:
+    kept = set(agreed)
+    return [node for node in outside if not node.is_constant or (_is_liftable(node) and node not in kept)]
 
 
 def _take_in(node: Node, reach: int, inside: set[Node], known: dict[tuple[Node, int], frozenset[Node]]) -> None:

@@ -125,8 +125,6 @@ def _capture_alone(held: HeldCall, needs: Needs) -> Recorded:
 
     if _capture(record, needs, Graph(), [], []).device.type != "cpu":
         raise NotCapturable("holds a function that runs on a device")
-    if needs.draws:
-        raise NotCapturable("holds a function that draws random numbers")
     return found[-1]
 
 

@@ -44,7 +44,7 @@ class _Loop(NamedTuple):
 
 
 class _Blocks(NamedTuple):
-    count: int
+    block_count: int
     members: Longs  # the unknowns, block by block
     starts: Longs
     squares: Longs  # where each block's matrix starts, among `jacobians` and `projectors`
@@ -170,13 +170,13 @@ def _probe(loop: _Loop, count: int) -> None:
 
 
 def _invert(begin: int, end: int, b: _Blocks) -> None:
-    for at in range(b.squares[b.count]):
+    for at in range(b.squares[b.block_count]):
         b.jacobians[at] = 0.0
     for at in range(b.entry_count):
         b.jacobians[b.places[at]] = b.entries[b.picks[at]]
     band.clear(b.band)
     b.is_regular[0] = 0.0
-    for block in range(b.count):
+    for block in range(b.block_count):
         first, size, start = b.starts[block], b.starts[block + 1] - b.starts[block], b.squares[block]
         if not _find_limit(b, start, size):
             return
@@ -235,7 +235,7 @@ def _solve(begin: int, end: int, b: _Blocks, transposed: int) -> None:
         band.solve_transposed(b.band, b.side)
     elif b.is_regular[0]:
         band.solve(b.band, b.side, 1)
-    for block in range(b.count):
+    for block in range(b.block_count):
         first, size = b.starts[block], b.starts[block + 1] - b.starts[block]
         for row in range(size):
             for col in range(size):

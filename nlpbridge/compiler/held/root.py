@@ -35,7 +35,7 @@ class _Matrix(NamedTuple):
     """J, among the inner Jacobian's entries."""
 
     size: int
-    count: int
+    entry_count: int
     rows: Longs
     cols: Longs
     picks: Longs
@@ -101,7 +101,8 @@ def _narrow_order(pattern: Pattern) -> tuple[Indices, Indices]:
 
 
 def _solver_in_python(matrix: _Matrix) -> Solver:
-    vector, latest = np.zeros(matrix.size), []
+    vector = np.zeros(matrix.size)
+    latest: list[Factors] = []
 
     def factorise() -> None:
         entries = matrix.entries[matrix.picks], (matrix.rows, matrix.cols)
@@ -116,7 +117,7 @@ def _solver_in_python(matrix: _Matrix) -> Solver:
 def _measure_terms(begin: int, end: int, m: _Matrix, point: Floats, terms: Floats) -> None:
     for k in range(m.size):
         terms[k] = 0.0
-    for at in range(m.count):
+    for at in range(m.entry_count):
         terms[m.rows[at]] += abs(m.entries[m.picks[at]] * point[m.cols[at]])
 
 
@@ -124,11 +125,11 @@ def _factorise(begin: int, end: int, b: _Banded) -> None:
     m = b.matrix
     for k in range(m.size):
         b.largest[k] = 0.0
-    for at in range(m.count):
+    for at in range(m.entry_count):
         b.values[at] = m.entries[m.picks[at]]
         b.largest[m.cols[at]] = max(b.largest[m.cols[at]], abs(b.values[at]))
     band.clear(b.band)
-    for at in range(m.count):
+    for at in range(m.entry_count):
         col = m.cols[at]
         unit = 1.0 / b.largest[col] if b.largest[col] > 0.0 else 1.0
         band.add(b.band, b.row_places[m.rows[at]], b.col_places[col], b.values[at], unit)
@@ -142,7 +143,7 @@ def _solve(begin: int, end: int, b: _Banded, transposed: int) -> None:
         b.found[k] = 0.0 if b.is_regular[0] else NAN
     if b.is_regular[0]:
         _add_solution(b, transposed)
-        for at in range(m.count):
+        for at in range(m.entry_count):
             if transposed:
                 b.vector[m.cols[at]] -= b.values[at] * b.found[m.rows[at]]
             else:

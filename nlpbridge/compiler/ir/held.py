@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,8 @@ class Held(Opaque):
     is_steady: bool  # the body's params do not change with the variables
 
 
-def with_bodies(nodes: Sequence[Node]) -> list[Node]:
-    """The nodes, and those of all the functions that they hold."""
+def with_bodies(root: Node, within: Callable[[Node], bool]) -> list[Node]:
+    """The nodes of `toposort`, and those of all the functions that they hold."""
+    nodes = toposort([root], within)
     bodies = dict.fromkeys(node.data.body for node in nodes if isinstance(node.data, Held))
-    return [*nodes, *(inner for body in bodies for inner in with_bodies(toposort([body.result])))]
+    return [*nodes, *(inner for body in bodies for inner in with_bodies(body.result, within))]

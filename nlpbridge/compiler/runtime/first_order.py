@@ -78,9 +78,8 @@ class FirstOrder:
         blocks = [link.driver.jacobian() for link in self.held]
         self.partials, firsts = room_for(self._local.layout, blocks)
         self.partials[ONE] = 1.0
-        found = [
-            link.first_derivatives(*own, self.partials) for link, *own in zip(self.held, blocks, firsts, strict=True)
-        ]
+        placed = zip(self.held, blocks, firsts, strict=True)
+        found = [link.first_derivatives(block, at, self.partials) for link, block, at in placed]
         self.triplets = joined([self._local.triplets, *(triplets for triplets, _, _ in found)])
         self._varying_held = [triplets.rows[varies] for triplets, varies, _ in found]
         self.dependencies = Dependencies(program, self.triplets)

@@ -41,7 +41,7 @@ class SecondOrder:
         blocks = [link.driver.hessian(self._adjoints[link.results]) for link in first.held]
         self._second_partials, firsts = room_for(self._local.layout, blocks)
         parts = zip(first.held, blocks, firsts, strict=True)
-        held = [link.second_derivatives(*own, self._second_partials) for link, *own in parts]
+        held = [link.second_derivatives(block, at, self._second_partials) for link, block, at in parts]
         self._triplets = joined([self._local.triplets, *(triplets for triplets, _ in held)])
         self._tangents = np.zeros(program.n_stored)
         self.multipliers, self.direction = self._adjoints[program.n_stored :], self._tangents[: program.n]

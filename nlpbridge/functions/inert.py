@@ -47,7 +47,8 @@ _PACKAGES = (
 _SINGLES = names(
     "_functools.reduce functools.partial types.SimpleNamespace typing.Generic typing.Protocol torch.autograd.grad "
     "torch.Tensor torch.Size torch.device torch.dtype torch.finfo torch.iinfo torch.is_tensor torch.cond "
-    "torch.FloatTensor torch.DoubleTensor torch.LongTensor torch.BoolTensor"
+    "torch.FloatTensor torch.DoubleTensor torch.LongTensor torch.BoolTensor "
+    "nlpbridge.pytorch.torch_internals._left_as_it_is"
 )
 # What those packages have that reads files, clocks, settings, raw memory or attributes by a computed name.
 _EXCEPTIONS = names(

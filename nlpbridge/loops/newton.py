@@ -23,6 +23,9 @@ MOST_HALVINGS = 100  # a guess on the flat side of an exponential needs dozens
 NEAR = 2.0**-10  # of a step: where any smooth function is linear
 # A correction has shrunk too little for quadratic convergence, if its square is over this share of the step's.
 SLOW = 1.0 / 64
+# A step that makes an entry this many times larger may have gone where rounding hides any residual, as from the top of
+# a sine. The entry is then *adrift*, and has no tolerance, until a step has made the correction as many times smaller.
+LEAP = 1e3
 SEARCHING, SETTLED = 1, 0
 
 
@@ -51,6 +54,7 @@ class _Work(NamedTuple):
     step: Floats
     peaks: Floats
     is_suspect: Longs
+    is_adrift: Longs
     damping: Floats  # from here on, by block
     before: Floats
     after: Floats
@@ -64,13 +68,13 @@ def newton(
     n = equations.size
     vectors = [np.zeros(n) for _ in range(7)]
     settings = max(tol, eps), max_iter, eps, eps**-0.3
-    work = _Work._make((*settings, root, *vectors[:4], scratch(n), *vectors[4:], scratch(n)))
+    work = _Work._make((*settings, root, *vectors[:4], scratch(n), scratch(n), *vectors[4:], scratch(n)))
     return bind(_find_root, 0, 1, equations, work, guess, status)
 
 
 def _find_root(begin: int, end: int, e: Equations, w: _Work, guess: Floats, status: Longs) -> None:
     for k in range(e.size):
-        w.z[k], w.peaks[k] = guess[k], 0.0
+        w.z[k], w.peaks[k], w.is_adrift[k] = guess[k], 0.0, 0
     status[0] = _iterate(e, w)
     if status[0] != CONVERGED:
         for k in range(e.size):
@@ -110,8 +114,7 @@ def _take_step(e: Equations, w: _Work, may_move: int) -> int:
             if not abs(w.step[k]) < INFINITY:
                 return SINGULAR
         if not _open_blocks(e, w):
-            _finish(e, w)
-            return CONVERGED
+            return _finish(e, w, attempt)
         if not may_move:
             return TOO_MANY
         is_slow = _try_step(e, w)
@@ -142,18 +145,21 @@ def _open_blocks(e: Equations, w: _Work) -> int:
     found = 0
     for k in range(e.size):
         # An entry on its way to an exact zero has no size of its own.
-        if abs(w.step[k]) > w.tol * abs(w.z[k]) + w.eps * w.eps * w.eps * w.peaks[k]:
+        if abs(w.step[k]) > (0.0 if w.is_adrift[k] else w.tol) * abs(w.z[k]) + w.eps * w.eps * w.eps * w.peaks[k]:
             w.damping[e.blocks[k]], w.phase[e.blocks[k]], found = 1.0, SEARCHING, 1
     return found
 
 
-def _finish(e: Equations, w: _Work) -> None:
+def _finish(e: Equations, w: _Work, is_probed: int) -> int:
     """The last step is too short to need a test."""
     for k in range(e.size):
         e.vector[k] = -w.residuals[k]
     call(e.solve)
     for k in range(e.size):
+        if w.is_adrift[k] and not is_probed:
+            return NO_DESCENT
         w.z[k] += e.vector[k]
+    return CONVERGED
 
 
 def _move(e: Equations, w: _Work) -> None:
@@ -170,7 +176,9 @@ def _try_step(e: Equations, w: _Work) -> int:
         w.before[block], w.after[block] = 0.0, 0.0
     for k in range(e.size):
         size = abs(w.z[k]) + abs(w.step[k])
-        if size > 0.0:
+        # An entry that starts far too small, or at zero, may grow with the others: its size is not known yet.
+        is_growing = abs(e.vector[k]) > LEAP * size and (e.vector[k] > 0.0) == (e.point[k] > 0.0)
+        if size > 0.0 and not is_growing:
             w.before[e.blocks[k]] += (w.step[k] / size) * (w.step[k] / size)
             w.after[e.blocks[k]] += (e.vector[k] / size) * (e.vector[k] / size)
         else:
@@ -196,6 +204,10 @@ def _accept(e: Equations, w: _Work) -> int:
     has_moved = 0
     for k in range(e.size):
         has_moved = has_moved or e.point[k] != w.z[k]
+        if LEAP * LEAP * w.after[e.blocks[k]] <= w.before[e.blocks[k]] and w.damping[e.blocks[k]] > 0.0:
+            w.is_adrift[k] = 0
+        elif abs(e.point[k]) > LEAP * abs(w.z[k]):
+            w.is_adrift[k] = 1
         w.z[k] = e.point[k]
     return TOO_MANY if has_moved else NO_DESCENT
 

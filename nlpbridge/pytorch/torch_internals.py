@@ -369,12 +369,16 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return vars(module).get("_buffers", {})
 
 
+def _left_as_it_is(module: Callable[[], Any], fn: Any, recurse: bool = True) -> Any:
+    return module()
+
+
 def settle_shallow_copy(copy: nn.Module) -> None:
     """Make a shallow copy of a module use its own weights, and never change those that it shares with the original."""
     state, itself = vars(copy), weakref.ref(copy)
     state.pop("_compiled_call_impl", None)
     # `.to()` and `.double()` would rewrite the shared tensors, and all runs in float64 on their device anyway.
-    state["_apply"] = lambda fn, recurse=True: itself()
+    state["_apply"] = partial(_left_as_it_is, itself)
     if isinstance(copy, nn.RNNBase):
         _require_attributes(copy, "_flat_weights_names", "_flat_weights", "_flat_weight_refs")
         # With no references to compare, it will not repack the weights in place for cuDNN.

@@ -91,6 +91,7 @@ _unwrap_dead_wrappers = _private("torch._functorch.utils:unwrap_dead_wrappers")
 _TorchDispatchMode: Any = _private("torch.utils._python_dispatch:TorchDispatchMode")
 _push_function_mode = _private("torch._C:_push_on_torch_function_stack")
 _pop_function_mode = _private("torch._C:_pop_torch_function_stack")
+_function_mode_at = _private("torch._C:_get_function_stack_at")
 _dispatch_modes = _private("torch._C:_len_torch_dispatch_stack")
 _push_dispatch_mode = _private("torch._C:_push_on_torch_dispatch_stack")
 _pop_dispatch_mode = _private("torch._C:_pop_torch_dispatch_stack")
@@ -271,6 +272,15 @@ def under_modes(function_mode: Any, dispatch_mode: Any, function: Callable[..., 
     return process.followed_by(leave, keeping_modes_on, work)
 
 
+def with_modes_above(mode: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, under the function modes that now lie above this one, wherever it is called."""
+    stack = [_function_mode_at(depth) for depth in range(function_modes())]
+    above = stack[next((depth for depth, each in enumerate(stack) if each is mode), len(stack)) + 1 :]
+    for each in reversed(above):
+        function = partial(under_modes, each, None, function)
+    return function
+
+
 def without_modes(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function` with every mode off the stacks, so that it can run modes of its own."""
     functions: list[Any] = []
@@ -359,12 +369,16 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return vars(module).get("_buffers", {})
 
 
+def _left_as_it_is(module: Callable[[], Any], fn: Any, recurse: bool = True) -> Any:
+    return module()
+
+
 def settle_shallow_copy(copy: nn.Module) -> None:
     """Make a shallow copy of a module use its own weights, and never change those that it shares with the original."""
     state, itself = vars(copy), weakref.ref(copy)
     state.pop("_compiled_call_impl", None)
     # `.to()` and `.double()` would rewrite the shared tensors, and all runs in float64 on their device anyway.
-    state["_apply"] = lambda fn, recurse=True: itself()
+    state["_apply"] = partial(_left_as_it_is, itself)
     if isinstance(copy, nn.RNNBase):
         _require_attributes(copy, "_flat_weights_names", "_flat_weights", "_flat_weight_refs")
         # With no references to compare, it will not repack the weights in place for cuDNN.

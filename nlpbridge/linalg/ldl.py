@@ -166,7 +166,7 @@ def native_routines() -> dict[Callable[..., Any], int]:
 
 def sequence_routines() -> dict[Callable[..., Any], int]:
     """Likewise for `sequence.py`. They take `Ldl.sequence_table`."""
-    return c_functions(sequence.factorise, sequence.substitute, sequence.set_standard)
+    return c_functions(sequence.factorise, sequence.substitute, sequence.set_standard, sequence.replay_standard)
 
 
 def _allocate(tree: Tree) -> Factors:

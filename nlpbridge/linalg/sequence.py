@@ -74,10 +74,24 @@ def set_standard(sequence: Sequence, values: Floats, threshold: float) -> int:
     return status
 
 
+def replay_standard(sequence: Sequence, values: Floats, least: float) -> int:
+    """Factorise by the standard pivots alone. Returns whether each has kept `least` of its terms."""
+    return _replay(sequence, STANDARD, values, least)
+
+
+def _replay(sequence: Sequence, schedule: int, values: Floats, least: float) -> int:
+    system, plan = sequence.system, sequence.latest if schedule == LATEST else sequence.standard
+    size, tallies = system.tree.size, system.factors.tallies
+    negative = replay(plan, sequence.factors, size, system.entries, values, least) if plan.block_count[0] else POOR
+    sequence.counts[IN_USE] = NO_SCHEDULE if negative == POOR else schedule
+    if negative != POOR:
+        tallies[NEGATIVE], tallies[ZERO], tallies[SCALED] = negative, 0, 0
+    return negative != POOR
+
+
 def factorise(sequence: Sequence, values: Floats, threshold: float) -> int:
     """As `multifrontal.factorise`, with the same tallies."""
     system, counts = sequence.system, sequence.counts
-    size, tallies = system.tree.size, system.factors.tallies
     if threshold > sequence.threshold[0] and counts[SEARCHES] + counts[REPLAYS]:  # the caller wants better pivots
         counts[IN_USE], counts[UNUSED_SEARCHES] = NO_SCHEDULE, 0
     sequence.threshold[0] = threshold
@@ -86,17 +100,11 @@ def factorise(sequence: Sequence, values: Floats, threshold: float) -> int:
     if counts[IN_USE] == NO_SCHEDULE and is_due and sequence.latest.most_places:
         make_schedule(system, sequence.latest, sequence.scratch)
         counts[IN_USE], counts[UNUSED_SEARCHES], counts[SERVED], counts[SETBACKS] = LATEST, 0, 0, counts[SETBACKS] + 1
-    if counts[IN_USE] != NO_SCHEDULE:
-        plan = sequence.latest if counts[IN_USE] == LATEST else sequence.standard
-        least = LEAST_PIVOT * threshold
-        negative = replay(plan, sequence.factors, size, system.entries, values, least) if plan.block_count[0] else POOR
-        if negative != POOR:
-            tallies[NEGATIVE], tallies[ZERO], tallies[SCALED] = negative, 0, 0
-            counts[REPLAYS], counts[SERVED] = counts[REPLAYS] + 1, counts[SERVED] + 1
-            if counts[SERVED] >= REPAID_AFTER:
-                counts[SETBACKS] = 0
-            return DONE
-        counts[IN_USE] = NO_SCHEDULE
+    if counts[IN_USE] != NO_SCHEDULE and _replay(sequence, counts[IN_USE], values, LEAST_PIVOT * threshold):
+        counts[REPLAYS], counts[SERVED] = counts[REPLAYS] + 1, counts[SERVED] + 1
+        if counts[SERVED] >= REPAID_AFTER:
+            counts[SETBACKS] = 0
+        return DONE
     status = call_address(sequence.search, system, values, threshold)
     if status == DONE:
         counts[SEARCHES], counts[UNUSED_SEARCHES] = counts[SEARCHES] + 1, counts[UNUSED_SEARCHES] + 1

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from nlpbridge.jit.subset import Flags, Floats, Longs, call_address, record_at
 from nlpbridge.linalg.front import NEGATIVE, SCALED, ZERO
-from nlpbridge.linalg.multifrontal import System
+from nlpbridge.linalg.multifrontal import DONE, System
 from nlpbridge.solvers.optimality.equations import Equations, SparseEntries
+from nlpbridge.solvers.optimality.typical_matrix import TypicalMatrix, take_typical_pivots
 
 MOST_REFINEMENTS, CONVERGED, SOLVABLE = 8, 1e-13, 1e-5  # the last two are relative residuals
 SCALING_SWEEPS = 1
@@ -16,7 +17,9 @@ MOST_CANCELLATION = 1e3
 LEAST_TRUST = 1e-6  # below this, the shift of the diagonal hides how small the least multipliers are
 # The shifts make every pivot order possible. Insisting on large pivots would make a singular matrix's factors dense.
 PIVOT_THRESHOLD = 1e-14
-LDL, FACTORISE, SUBSTITUTE, WORDS = range(4)  # positions in `Kkt.words`: the addresses of a System, and of its routines
+LEAST_REPLAYED_PIVOT = 1e-8  # of its terms. A matrix that is at all doubtful gets a search
+# Positions in `Kkt.words`: the addresses of a System and of its routines, and the same for a Sequence, if there is one.
+LDL, FACTORISE, SUBSTITUTE, SEQUENCE, REPLAY, SUBSTITUTE_REPLAYED, IS_REPLAYED, WORDS = range(8)
 
 
 class Kkt(NamedTuple):
@@ -31,10 +34,28 @@ class Kkt(NamedTuple):
     solution: Floats
     scratch: Floats
     words: Longs
+    typical: TypicalMatrix
 
 
 def factorise(s: Kkt, stiffening: float, shift: float) -> int:
     """The matrix of `s.e`, with `stiffening` on the diagonal of the scaled H. Returns the LDLᵀ's status."""
+    _assemble(s, stiffening)
+    return factorise_shifted(s, shift, -shift / max(stiffening, 1.0), PIVOT_THRESHOLD)
+
+
+def factorise_for_a_step(s: Kkt, shift: float) -> int:
+    """The same without stiffening, by the typical pivots if they serve."""
+    words = s.words
+    status = take_typical_pivots(s.typical, words[SEQUENCE], s.e.lower, s.e.upper, s.shifted) if words[SEQUENCE] else DONE
+    if status != DONE:
+        return status
+    _assemble(s, 0.0)
+    _shift(s, shift, -shift)
+    words[IS_REPLAYED] = words[SEQUENCE] and call_address(words[REPLAY], words[SEQUENCE], s.shifted, LEAST_REPLAYED_PIVOT) != 0
+    return DONE if words[IS_REPLAYED] else factorise_shifted(s, shift, -shift, PIVOT_THRESHOLD)
+
+
+def _assemble(s: Kkt, stiffening: float) -> None:
     e, matrix, first = s.e, s.matrix, s.matrix.entries - s.e.size
     for at in range(e.hessian.entries):
         matrix.values[at] = e.hessian.values[at]
@@ -51,14 +72,19 @@ def factorise(s: Kkt, stiffening: float, shift: float) -> int:
             s.scaled.values[first + k] = 1.0 if k < e.n else -1.0
         elif k < e.n:
             s.scaled.values[first + k] += stiffening
-    return factorise_shifted(s, shift, -shift / max(stiffening, 1.0), PIVOT_THRESHOLD)
+
+
+def _shift(s: Kkt, of_variables: float, of_rows: float) -> None:
+    first = s.matrix.entries - s.e.size
+    for k in range(s.e.size):
+        s.shifted[first + k] = s.scaled.values[first + k] + (of_variables if k < s.e.n else of_rows)
 
 
 def factorise_shifted(s: Kkt, of_variables: float, of_rows: float, threshold: float) -> int:
     """The same matrix, with other shifts of its diagonal."""
-    factors, first = record_at(System, s.words[LDL]).factors, s.matrix.entries - s.e.size
+    _shift(s, of_variables, of_rows)
+    factors, s.words[IS_REPLAYED] = record_at(System, s.words[LDL]).factors, 0
     for k in range(s.e.size):
-        s.shifted[first + k] = s.scaled.values[first + k] + (of_variables if k < s.e.n else of_rows)
         factors.scale[k] = 1.0
     factors.tallies[SCALED] = 1  # so the factors do not depend on earlier ones
     return call_address(s.words[FACTORISE], s.words[LDL], s.shifted, threshold)
@@ -108,7 +134,7 @@ def solve(s: Kkt) -> int:
     for k in range(size):
         s.right[k] = s.solution[k] = s.scale[k] * s.right[k] if s.unknowns[k] else 0.0
         length = max(length, abs(s.right[k]))
-    call_address(s.words[SUBSTITUTE], s.words[LDL], s.solution)
+    _substitute(s, s.solution)
     for _ in range(MOST_REFINEMENTS):
         multiply(s.scaled, size, s.solution, s.scratch)
         previous, error = error, 0.0
@@ -117,12 +143,19 @@ def solve(s: Kkt) -> int:
             error = max(error, abs(s.scratch[k]))
         if error <= CONVERGED * length or not error < previous / 2.0:
             break
-        call_address(s.words[SUBSTITUTE], s.words[LDL], s.scratch)
+        _substitute(s, s.scratch)
         for k in range(size):
             s.solution[k] += s.scratch[k]
     for k in range(size):
         s.solution[k] *= s.scale[k]
     return error <= SOLVABLE * length
+
+
+def _substitute(s: Kkt, x: Floats) -> None:
+    if s.words[IS_REPLAYED]:
+        call_address(s.words[SUBSTITUTE_REPLAYED], s.words[SEQUENCE], x)
+    else:
+        call_address(s.words[SUBSTITUTE], s.words[LDL], x)
 
 
 def multiply(matrix: SparseEntries, size: int, vector: Floats, out: Floats) -> None:
@@ -153,7 +186,7 @@ def find_trust(s: Kkt, forces: Floats, out: Floats, at: int) -> None:
             row, column = n + jacobian.rows[entry], jacobian.columns[entry]
             if s.unknowns[row] and s.unknowns[column]:
                 s.scratch[column] += jacobian.values[entry] * forces[row] * s.scale[column]
-        call_address(s.words[SUBSTITUTE], s.words[LDL], s.scratch)
+        _substitute(s, s.scratch)
         for k in range(n, size):
             least = max(least, abs(s.scratch[k]))
     trust = 1.0 if MOST_CANCELLATION * least >= given else MOST_CANCELLATION * least / given

@@ -18,19 +18,22 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.irregular import irregular
+from nlpbridge.jit.interpreted import has_source
 from nlpbridge.jit.routines import Table, c_functions
 from nlpbridge.jit.subset import Routine, parameters
-from nlpbridge.linalg import multifrontal
+from nlpbridge.linalg import multifrontal, sequence
 from nlpbridge.linalg.front import NEGATIVE
-from nlpbridge.linalg.ldl import Ldl, native_routines
+from nlpbridge.linalg.ldl import Ldl, native_routines, sequence_routines
 from nlpbridge.linalg.substitution import substitute
 from nlpbridge.nlp import Evaluator, Mask, Vector
 from nlpbridge.solvers.optimality import kkt_loops, newton_loops
 from nlpbridge.solvers.optimality.conditions import Conditions, empty_equations
 from nlpbridge.solvers.optimality.equations import SparseEntries
 from nlpbridge.solvers.optimality.kkt_loops import PIVOT_THRESHOLD, Kkt
+from nlpbridge.solvers.optimality.typical_matrix import TypicalMatrix
 
 SHIFT = 1e-13
+SMALL = 3e6  # multiplications for a step. Up to here, scheduling the typical pivots takes no time that a first solve would show
 DEPENDENT = 1e-11  # an eigenvalue below this belongs to a dependent row
 PROJECTING = 1e6  # a stiffening that dwarfs H, so that a solve gives the least move, or least-squares multipliers
 
@@ -62,12 +65,20 @@ class KktSystem:
         columns = np.concatenate([e.hessian.columns, e.jacobian.columns, diagonal], dtype=np.int32)
         matrix, scaled = (SparseEntries(rows.size, rows, columns, np.empty(rows.size)) for _ in range(2))
         vectors, words = np.zeros((5, e.size)), np.zeros(kkt_loops.WORDS, np.int64)
-        self.record = Kkt(e, matrix, scaled, np.empty(rows.size), np.zeros(e.size, bool), *vectors, words)  # type: ignore[call-arg]
-        self.unknowns, self.scale, self._is_row = self.record.unknowns, self.record.scale, diagonal >= e.n
+        self._is_row = diagonal >= e.n
         waits = self._is_row if is_equality is None else np.concatenate([np.zeros(e.n, bool), is_equality])
-        self._table, self._ldl = Table(self.record), Ldl(e.size, rows, columns, waits)
-        routines = native_routines()
-        words[:] = self._ldl.table.address, routines[multifrontal.factorise], routines[substitute]
+        self._ldl, routines, replays = Ldl(e.size, rows, columns, waits), native_routines(), sequence_routines()
+        typical = TypicalMatrix(e.n, waits[e.n :].copy(), np.zeros(e.n, np.uint8), replays[sequence.set_standard])
+        self.record = Kkt(e, matrix, scaled, np.empty(rows.size), np.zeros(e.size, bool), *vectors, words, typical)  # type: ignore[call-arg]
+        self.unknowns, self.scale, self._table = self.record.unknowns, self.record.scale, Table(self.record)
+        self.is_small = is_equality is not None and self.work <= SMALL and has_source()
+        words[[kkt_loops.FACTORISE, kkt_loops.SUBSTITUTE]] = routines[multifrontal.factorise], routines[substitute]
+        words[[kkt_loops.REPLAY, kkt_loops.SUBSTITUTE_REPLAYED]] = replays[sequence.replay_standard], replays[sequence.substitute]
+        self._find_the_factors()
+
+    def _find_the_factors(self) -> None:
+        self.record.words[kkt_loops.LDL] = self._ldl.table.address
+        self.record.words[kkt_loops.SEQUENCE] = self._ldl.sequence_table.address if self.is_small else 0
 
     @cached_property
     def work(self) -> float:
@@ -77,7 +88,7 @@ class KktSystem:
     def grow(self, status: int) -> None:
         """Make room for the factors, after a factorisation that ended with this status."""
         self._ldl.grow(status)
-        self.record.words[kkt_loops.LDL] = self._ldl.table.address
+        self._find_the_factors()
 
     def factorise(self, conditions: Conditions, unknowns: Mask, stiffening: float = 0.0) -> None:
         """`stiffening` is added to the scaled H's diagonal. Raises FloatingPointError if an entry is not finite."""

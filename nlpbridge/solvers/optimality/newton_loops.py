@@ -27,7 +27,7 @@ from nlpbridge.solvers.optimality.equations import (
     magnitude,
     measure,
 )
-from nlpbridge.solvers.optimality.kkt_loops import Kkt, curves_downward, factorise, find_trust, multiply, solve
+from nlpbridge.solvers.optimality.kkt_loops import Kkt, curves_downward, factorise_for_a_step, find_trust, multiply, solve
 
 SHIFT = 1e-11  # rounding moves a point along a flat direction by ε / SHIFT of its magnitude
 KEPT_TERMS = 1e-3  # of those before a step: an equation whose terms all end at zero has no other measure
@@ -130,7 +130,7 @@ def _begin(s: Steps) -> int:
     if e.figures[ERROR] != e.figures[ERROR]:
         return FINISHED
     if count and not _guess_sides(s, largest):
-        status = factorise(kkt, 0.0, SHIFT)
+        status = factorise_for_a_step(kkt, SHIFT)
         if status != DONE:
             return FINISHED if status == NOT_FINITE else status
         solve(kkt)
@@ -233,7 +233,7 @@ def _factorise_held(s: Steps) -> int:
     for k in range(s.kkt.e.size):
         s.kkt.unknowns[k] = _is_unknown(s, k)
     s.words[FACTORISATIONS] -= 1
-    return factorise(s.kkt, 0.0, SHIFT)
+    return factorise_for_a_step(s.kkt, SHIFT)
 
 
 def _step(s: Steps) -> int:

@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from nlpbridge.errors import HessianUnavailableError, SolverError, suggestion, warn
+from nlpbridge.errors import SolverError, suggestion, warn
+from nlpbridge.solvers.backends.interior.entry import suits_own_solver
 from nlpbridge.solvers.backends.ipopt import library as ipopt_library
 from nlpbridge.solvers.backends.least_squares.methods import defeats_lsmr, wastes_an_svd
 from nlpbridge.solvers.backends.scipy.methods import BY_NAME
 from nlpbridge.solvers.backends.table import SOLVERS, Solver
 from nlpbridge.solvers.monitor.monitor import Monitor
 from nlpbridge.solvers.strategy.attempts import LARGEST_FOR_SLSQP, Attempts
+from nlpbridge.solvers.strategy.batch.driver import allows_loop
+from nlpbridge.solvers.strategy.batch.single import Single
 from nlpbridge.solvers.task.types import Outcome, Task
 
 
@@ -27,8 +30,11 @@ def solve(name: str | None, task: Task) -> Outcome:
         solver.check(task)
         return solver
 
-    monitor = Monitor(task, name or "")
     is_ours_first = name is None and (task.is_repeated or _is_quickest_alone(task))
+    is_plain = allows_loop(name, task.settings) and task.callback is None and not task.scales.are_given
+    if is_plain and (is_ours_first or name) and (outcome := Single.solve(task)):
+        return outcome
+    monitor = Monitor(task, name or "")
     lead = SOLVERS["nlpbridge"] if is_ours_first and suits_own_solver(task) else None
     try:
         return Attempts(monitor, lead, usual, name is None or task.settings.may_switch_solver).run()
@@ -36,18 +42,6 @@ def solve(name: str | None, task: Task) -> Outcome:
         if task.on_interrupt is not None and monitor.iterates:
             task.on_interrupt(monitor.interrupted(error))
         raise
-
-
-def suits_own_solver(task: Task) -> bool:
-    """Whether our own iteration can take the task. Options without a solver's name were written for another."""
-    own = SOLVERS["nlpbridge"]
-    if task.settings.options or own.why_missing() or own.why_unfit(task):
-        return False
-    try:
-        task.evaluator.hessianstructure()
-    except HessianUnavailableError:
-        return False
-    return True
 
 
 def _is_quickest_alone(task: Task) -> bool:

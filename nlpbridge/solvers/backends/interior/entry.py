@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from nlpbridge.errors import SolverError, suggestion
+from nlpbridge.errors import HessianUnavailableError, SolverError, suggestion
 from nlpbridge.jit.interpreted import has_source
 from nlpbridge.nlp import Bounds
 from nlpbridge.solvers.task.settings import NEVER_REACHED, plain
@@ -26,6 +26,17 @@ def why_unfit(task: Task) -> str | None:
     if task.settings.hessian == "limited-memory":
         return "needs the exact Hessian, and has no limited-memory approximation"
     return "cannot take a function that may need autograd" if task.needs_autograd else None
+
+
+def suits_own_solver(task: Task) -> bool:
+    """Whether it can take a task that names no solver. Options without a solver's name were written for another."""
+    if task.settings.options or why_missing() or why_unfit(task):
+        return False
+    try:
+        task.evaluator.hessianstructure()
+    except HessianUnavailableError:
+        return False
+    return True
 
 
 def checked_options(given: Mapping[str, Any] | None) -> dict[str, float]:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 
-from nlpbridge.linalg import sequence
+from nlpbridge.linalg import multifrontal, sequence
 from nlpbridge.solvers.backends.interior import active_set, line_search, measures, newton_step, start
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.evaluation import (
@@ -23,7 +23,7 @@ from nlpbridge.solvers.backends.interior.evaluation import (
     want,
 )
 from nlpbridge.solvers.backends.interior.state import SolveState
-from nlpbridge.solvers.backends.interior.typical_matrix import use_typical_pivots
+from nlpbridge.solvers.optimality.typical_matrix import take_typical_pivots
 
 SOLVED_WITHIN, BARRIER_DECAY = 10.0, 0.2  # a barrier is lowered once the error is within this multiple of it
 NEARLY, MOST_NEAR_ITERATIONS = 100.0, 15  # a point within this multiple of the tolerance will do, if none gets better
@@ -75,8 +75,11 @@ def advance(s: SolveState) -> int:
 def _run_phase(s: SolveState) -> int:
     phase = s.words[at.PHASE]
     if phase == at.PLACING:
-        if use_typical_pivots(s) == at.NEEDS_MEMORY:
+        status = take_typical_pivots(s.newton.typical, s.words[at.SYSTEM], s.lower, s.upper, s.newton.values)
+        if status != multifrontal.DONE:
+            s.words[at.CULPRIT] = status
             return at.NEEDS_MEMORY
+        s.newton.counts[sequence.IN_USE] = sequence.STANDARD
         if s.words[at.IS_WARM] and not s.numbers[at.FIRST_BARRIER]:
             return active_set.place_on_bounds(s)
         return start.place_inside(s, s.start, math.inf)

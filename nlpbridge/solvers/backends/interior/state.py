@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nlpbridge.jit.subset import Bytes, Flags, Floats, Ints, Longs
+from nlpbridge.solvers.optimality.typical_matrix import TypicalMatrix
 
 EPSILON = 2.0**-52
 BUDGET = 500  # iterations; IPOPT, with its restoration phase, has better chances with a problem that takes more
@@ -121,12 +122,11 @@ class NewtonSystem(NamedTuple):
     right: Floats
     solution: Floats
     remainder: Floats  # what the solution leaves of `right`
-    boundedness: Bytes  # per variable: what the typical pivots were chosen for
+    typical: TypicalMatrix
     tallies: Longs  # the factorisation's
     counts: Longs
     factorise: int  # the addresses of its routines
     substitute: int
-    set_standard: int
 
 
 class SolveState(NamedTuple):

@@ -15,6 +15,7 @@ from nlpbridge.linalg.ldl import Ldl, sequence_routines
 from nlpbridge.nlp import NO_ENTRIES, Evaluator, Indices, Mask, NativeFunctions, Vector
 from nlpbridge.solvers.backends.interior import iteration
 from nlpbridge.solvers.backends.interior import state as at
+from nlpbridge.solvers.optimality.typical_matrix import TypicalMatrix
 from nlpbridge.solvers.task.types import Task
 
 MOST_WAITING, WAITING_NUMBERS = 32, 2**17  # iterates that may wait for Python, and the numbers in all of them
@@ -126,12 +127,11 @@ def _allocate(n: int, hessian_count: int, is_equality: Mask, ldl: Ldl, most_wait
         right=np.zeros(size),
         solution=np.zeros(size),
         remainder=np.zeros(size),
-        boundedness=np.zeros(n, np.uint8),
+        typical=TypicalMatrix(n, is_equality, np.zeros(n, np.uint8), routines[sequence.set_standard]),
         tallies=ldl.system.factors.tallies,
         counts=ldl.sequence.counts,
         factorise=routines[sequence.factorise],
         substitute=routines[sequence.substitute],
-        set_standard=routines[sequence.set_standard],
     )
     return at.SolveState(
         n=n,

@@ -24,7 +24,7 @@ SHARES_PER_THREAD = 8  # so that the threads end together
 
 
 @functools.cache
-def _without_gil(loop: Routine) -> Callable[[int, int], int]:
+def without_gil(loop: Routine) -> Callable[[int, int], int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(c_functions(loop)[loop])
 
 
@@ -45,7 +45,7 @@ class Crew:
         prepare: Callable[[Lane], object] = lambda lane: None,
         collect: Callable[[Lane, range], object] = lambda lane, done: None,
     ) -> None:
-        self._task, self._loop, self._work, self._param_count = task, _without_gil(loop), Table(work), param_count
+        self._task, self._loop, self._work, self._param_count = task, without_gil(loop), Table(work), param_count
         self._threads, self._prepare, self._collect = threads, prepare, collect
         share = total if threads == 1 else math.ceil(total / (SHARES_PER_THREAD * threads))
         self._waiting = deque((first, min(first + share, total)) for first in range(0, total, share))

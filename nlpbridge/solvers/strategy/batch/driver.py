@@ -9,13 +9,12 @@ from nlpbridge.errors import HessianUnavailableError
 from nlpbridge.solvers.backends.interior import iteration
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.driver import LONGEST_WAIT, tolerances_for
-from nlpbridge.solvers.backends.interior.entry import NAME
+from nlpbridge.solvers.backends.interior.entry import NAME, suits_own_solver
 from nlpbridge.solvers.backends.interior.workspace import DEFAULT_TOLERANCE, addresses
 from nlpbridge.solvers.strategy.batch.answers import Answers
 from nlpbridge.solvers.strategy.batch.crew import Crew
 from nlpbridge.solvers.strategy.batch.lane import Lane
 from nlpbridge.solvers.strategy.batch.solve_loop import Solving, solve_items
-from nlpbridge.solvers.strategy.dispatch import suits_own_solver
 from nlpbridge.solvers.task.settings import Settings
 from nlpbridge.solvers.task.types import Task
 from nlpbridge.solvers.verdict.two_sided import tightest_violation
@@ -43,18 +42,30 @@ def can_loop(task: Task, param_count: int) -> bool:
 def solve_batch(task: Task, answers: Answers, threads: int, may_start_densely: bool) -> Iterator[list[range]]:
     """Fill `answers`, and yield the items that have been dealt with, solved or not. `task` is any one item's."""
     settings, items = task.settings, answers.items
-    tolerance = DEFAULT_TOLERANCE if settings.tol is None else float(settings.tol)
     most_seconds = math.inf if settings.max_time is None else SHARE_OF_MAX_TIME * float(settings.max_time)
 
-    def prepare(lane: Lane) -> None:
-        words, numbers = lane.interior.state.words, lane.interior.state.numbers
-        words[at.MAX_ITER] = at.BUDGET if settings.max_iter is None else min(settings.max_iter, at.BUDGET)
-        words[at.PAUSE_EVERY] = lane.interior.most_waiting
-        numbers[at.TOLERANCE], numbers[at.FIRST_BARRIER] = tolerance, 0.0
-        numbers[at.PATIENCE] = min(LONGEST_WAIT, most_seconds)
+    def begin(lane: Lane) -> None:
+        prepare(lane, settings, most_seconds)
         if may_start_densely and settings.max_iter is None and not items.is_warm:  # `max_iter` would miss its steps
             lane.allow_dense_starts()
 
+    work = solving(task, answers, most_seconds)
+    return Crew(task, solve_items, work, items.total, items.params.size, threads, begin, answers.take_log).rounds()
+
+
+def prepare(lane: Lane, settings: Settings, most_seconds: float) -> None:
+    words, numbers = lane.interior.state.words, lane.interior.state.numbers
+    words[at.MAX_ITER] = at.BUDGET if settings.max_iter is None else min(settings.max_iter, at.BUDGET)
+    words[at.PAUSE_EVERY] = lane.interior.most_waiting
+    numbers[at.TOLERANCE], numbers[at.FIRST_BARRIER] = _tolerance(settings), 0.0
+    numbers[at.PATIENCE] = min(LONGEST_WAIT, most_seconds)
+
+
+def solving(task: Task, answers: Answers, most_seconds: float) -> Solving:
+    most_violation = tightest_violation(task, tolerances_for(_tolerance(task.settings)))
     routines = addresses()[iteration.begin], addresses()[iteration.advance]
-    work = Solving(items, answers.found, most_seconds, tightest_violation(task, tolerances_for(tolerance)), *routines)
-    return Crew(task, solve_items, work, items.total, items.params.size, threads, prepare, answers.take_log).rounds()
+    return Solving(answers.items, answers.found, most_seconds, most_violation, *routines)
+
+
+def _tolerance(settings: Settings) -> float:
+    return DEFAULT_TOLERANCE if settings.tol is None else float(settings.tol)

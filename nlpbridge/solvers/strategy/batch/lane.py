@@ -87,10 +87,11 @@ def now(lane: LaneRecord) -> int:
 
 
 def take_params(lane: LaneRecord, items: Items, item: int) -> int:
-    """Returns whether the functions hold for this item's params."""
+    """Returns whether the functions hold for this item's params. Without any, they keep those that they have."""
     fetch(items.params, item, lane.params)
     lane.words[HAS_MATRICES] = 0
-    return not call_address(record_at(SolveState, lane.state).words[at.RUN], lane.words[PARAMS_JOB], lane.params, 0)
+    run = record_at(SolveState, lane.state).words[at.RUN]
+    return not (items.params.size and call_address(run, lane.words[PARAMS_JOB], lane.params, 0))
 
 
 def evaluate(lane: LaneRecord, e: Equations) -> int:

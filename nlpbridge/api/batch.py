@@ -75,7 +75,7 @@ class Batch:
             maximize=definition.maximize,
             scales=definition.scales(capture),
             workspaces=self._instance.history.workspaces,
-            needs_autograd=bool(capture.recording.not_compiled),
+            needs_autograd=capture.needs_autograd,
         )
 
     def is_native(self, start: Start) -> bool:

@@ -127,7 +127,7 @@ class Result:
         A variable's bound multipliers move with it. This is the warm start for the next
         step of a model predictive controller.
         """
-        if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 0:
+        if isinstance(steps, bool) or not isinstance(steps, (int, Integral)) or steps < 0:
             raise ModelError(f"steps must be a whole number, zero or more; got {steps!r}.")
         variables, rows = self._solution.variables, self._solution.rows
         for name in names:

@@ -143,7 +143,7 @@ class Solve:
             scales=self._definition.scales(capture),
             workspaces=self._history.workspaces,
             is_repeated=arguments.is_repeated or arguments.warm_start is not None,
-            needs_autograd=bool(capture.recording.not_compiled),
+            needs_autograd=capture.needs_autograd,
             keep_inside=arguments.keep_inside,
             on_state=arguments.on_state,
             residuals=residuals,
@@ -202,13 +202,13 @@ class Solve:
         return Solution(outcome, self._bounds, self._params, *layouts, self._definition, self._capture, self._residuals)
 
     def _finish(self, outcome: Outcome) -> Result:
-        setup, (_, busiest) = (
-            outcome.timings["setup"],
-            max((outcome.timings[part].seconds, part) for part in _COMPILING),
-        )
-        late = min(max(self._model.claim_setup_seconds() - setup.seconds, 0.0), outcome.timings[busiest].seconds)
-        outcome.timings[busiest].seconds -= late
-        setup.seconds += late + self._setup_seconds
+        timings = outcome.timings
+        late = self._model.claim_setup_seconds() - timings["setup"].seconds
+        if late > 0:
+            busiest = max((timings[part] for part in _COMPILING), key=lambda timing: timing.seconds)
+            late = min(late, busiest.seconds)
+            busiest.seconds -= late
+        timings["setup"].seconds += max(late, 0.0) + self._setup_seconds
         result = Result(self._solution(outcome))
         self._keep(result)
         return result

@@ -65,7 +65,7 @@ class Recording(NamedTuple):
 
 
 def _offsets(leaves: Sequence[Tensor]) -> list[int]:
-    return list(accumulate((leaf.numel() for leaf in leaves), initial=0))[:-1]
+    return list(accumulate(map(Tensor.numel, leaves), initial=0))[:-1]
 
 
 def params_by_node(params: Sequence[Tensor]) -> ParamLeaves:

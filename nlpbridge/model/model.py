@@ -52,7 +52,7 @@ class Capture:
         self.recording, self.plain, self._on_branch = compilation.recording, compilation.plain, compilation.on_branch
         self.shapes = {name: node.shape for name, node in self.recording.results.items()}
         self.assumptions = Assumptions(self.recording, params)
-        self.watch = Watch(self.plain)
+        self.watch, self.needs_autograd = Watch(self.plain), bool(self.recording.not_compiled)
         self._compilation: Callable[[], Compilation | None] = weakref.ref(compilation)
         self._has_agreed = False  # whether its values were those of a plain run, at the end of some solve
         self._derived: dict[tuple[tuple[str, ...], Hashable], Any] = {}
@@ -113,7 +113,9 @@ class Capture:
         since the digests were compared. If nothing has, a capture whose values have agreed once needs no further run.
         """
         compiled = self.recording.captured
-        if not compiled or (self._has_agreed and not called_back and not self._live()):
+        if not compiled or (
+            self._has_agreed and not (called_back or self.needs_autograd or self._has_custom_functions())
+        ):
             return None
         if not self.assumptions.hold_for(params):
             return "the functions were captured for other values of the params"
@@ -143,6 +145,9 @@ class Capture:
 
     def difference(self, name: str, ours: Vector, theirs: Vector, x: Vector, params: Sequence[Tensor]) -> str | None:
         return self.plain.difference(name, ours, theirs, x, params, self.probe.size(name))
+
+    def _has_custom_functions(self) -> bool:
+        return any([user.needs.custom_functions for user in self.plain.users])
 
     def _live(self) -> set[str]:
         """The functions whose evaluation calls the user's code, and so follows its changes."""
@@ -209,7 +214,7 @@ class Model:
     @property
     def setup_seconds(self) -> float:
         """All time spent so far on capturing and compiling."""
-        return self._seconds + sum(compilation.engine.build_seconds for _, compilation in self._kept)
+        return self._seconds + sum([compilation.engine.build_seconds for _, compilation in self._kept])
 
     def claim_setup_seconds(self) -> float:
         """The part of `setup_seconds` that no result has reported yet."""
@@ -246,7 +251,7 @@ class Model:
         with self._lock:
             capture = self.for_params(params)
             recording, probe = capture.recording, capture.probe
-            if not self._branches.keys() <= recording.not_compiled.keys():
+            if self._branches and not self._branches.keys() <= recording.not_compiled.keys():
                 return self.recapture(params)
             if capture.watch.is_quiet():
                 capture.compilation.forget()

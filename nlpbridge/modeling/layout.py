@@ -48,15 +48,35 @@ class Layout:
         self.items: dict[str, list[tuple[int, ...]]] = {}  # for a block that was a list of tensors, their shapes
         self._shifts: dict[tuple[tuple[str, ...], int], Indices] = {}
         self.tree = tree
-        self.device = device
+        self.device, self._is_on_the_cpu = device, device.type == "cpu"
+        self._forms = [(block.shape, torch.float64) for block in self.blocks]
+        is_flat = isinstance(tree, int) or list(tree.values()) == list(range(len(self.blocks)))
+        self._keys = ([] if isinstance(tree, int) else list(tree)) if is_flat and self.blocks else None
 
     def __iter__(self) -> Iterator[Block]:
         return iter(self.blocks)
 
     def tensors(self, flat: Vector) -> list[Tensor]:
         """A fresh tensor for each block, on the user's device."""
-        tensors = [torch.from_numpy(block.view(flat).copy()) for block in self.blocks]
-        return tensors if self.device.type == "cpu" else [tensor.to(self.device) for tensor in tensors]
+        tensors = [
+            torch.from_numpy(flat[block.start : block.stop].reshape(block.shape).copy()) for block in self.blocks
+        ]
+        return tensors if self._is_on_the_cpu else [tensor.to(self.device) for tensor in tensors]
+
+    def packed(self, value: Any) -> Vector | None:
+        """The inverse of `unpack`, for a value that is just as that gives it on the CPU; None for any other.
+
+        A controller passes such values at every step, and reading all the forms that users may write takes longer.
+        """
+        if self._keys is None or (self._keys and (type(value) is not dict or list(value) != self._keys)):
+            return None
+        tensors = value.values() if self._keys else [value]
+        if [(each.shape, each.dtype) if type(each) is Tensor else None for each in tensors] != self._forms:
+            return None
+        try:
+            return np.concatenate(list(map(Tensor.numpy, tensors)), axis=None)
+        except (TypeError, RuntimeError):  # it is sparse, on a device, or requires a gradient
+            return None
 
     def unpack(self, flat: Vector) -> Any:
         """`flat` in the user's structure, a module being the dict of its trainable parameters."""

@@ -21,6 +21,7 @@ from nlpbridge.pytorch.torch_internals import outside_inference
 # at each solve, so a tensor changed in place or a module trained in between is noticed.
 Sources = Mapping[str, Any]
 _CPU = torch.device("cpu")
+_USUAL = np.dtype(np.float64), torch.float64, _CPU
 SHARED_ENTRIES = 1024  # a leaf this large is shared between results, for as long as it does not change
 
 
@@ -58,7 +59,8 @@ class Params:
             return sources
         changes = dict(entries(_require_dict(params)))
         for name, value in changes.items():
-            self._require_known(name, value)
+            if name not in self.structure.positions:
+                self._require_known(name, value)
         return {name: value for name, value in sources.items() if name not in changes} | changes
 
     def _require_known(self, name: str, value: Any) -> None:
@@ -78,11 +80,13 @@ class Params:
             raise ModelError(
                 f"params names {name!r}, but this Problem was made without params. Give it params={{...}}."
             )
-        elif name not in structure.positions:
+        else:
             raise unknown_name("params", name, [*structure.modules, *structure.positions], "param")
 
     def select(self, sources: Sources) -> list[Any]:
         """The user's own object behind each leaf, unconverted and with any graph that it has."""
+        if not self.structure.modules:
+            return [sources[name] for name in self.names]
         chosen: list[Any] = [None] * len(self.names)
         for name, value in self._named(sources):
             chosen[self.structure.positions[name]] = value
@@ -105,10 +109,12 @@ class Params:
         return [self._read(position, value) for position, value in enumerate(self.select(sources))]
 
     def _read(self, position: int, value: Any) -> Tensor:
-        is_dense = (type(value) is np.ndarray and value.dtype != object) or (
-            isinstance(value, Tensor) and value.layout is torch.strided
-        )
-        if self.shapes[position].numel() < SHARED_ENTRIES or not is_dense or getattr(value, "is_meta", False):
+        shape, dtype, device = self._forms[position]
+        if shape.numel() < SHARED_ENTRIES:
+            is_ready = type(value) is np.ndarray and (value.shape, value.dtype, dtype, device) == (shape, *_USUAL)
+            return torch.from_numpy(value.copy()) if is_ready else self._copy(position, value)
+        is_dense = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_meta
+        if not (is_dense or (type(value) is np.ndarray and value.dtype != object)):
             return self._copy(position, value)
         key = type(value), value.dtype, value.shape, contents(value)
         latest = self._latest.get(position)
@@ -137,7 +143,7 @@ class Params:
 
 
 def _require_dict(params: Any) -> Mapping[str, Any]:
-    if not isinstance(params, Mapping):
+    if not isinstance(params, (dict, Mapping)):
         raise ModelError(f"params must be a dict of tensors or modules by name; got a {type(params).__name__}.")
     return params
 

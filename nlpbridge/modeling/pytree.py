@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from nlpbridge.errors import ModelError
@@ -13,6 +14,7 @@ from nlpbridge.pytorch.arguments import Copies, new_positions
 
 # A leaf's position in the list, or a dict of trees. A module is the dict of its leaves, by their dotted names.
 Tree = int | dict[Any, "Tree"]
+_ARRAYS = (Tensor, np.ndarray)
 
 
 def join(prefix: str, key: object) -> str:
@@ -29,16 +31,20 @@ def unflatten(tree: Tree, leaves: Sequence[Any]) -> Any:
     """`leaves` arranged as `tree`."""
     if isinstance(tree, int):
         return leaves[tree]
-    return {key: unflatten(branch, leaves) for key, branch in tree.items()}
+    return {key: leaves[branch] if type(branch) is int else unflatten(branch, leaves) for key, branch in tree.items()}
 
 
-def entries(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def entries(value: Any, name: str = "") -> list[tuple[str, Any]]:
     """Everything inside nested dicts, by dotted name."""
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from entries(item, join(name, key))
-    else:
-        yield name, value
+    if type(value) is not dict and not isinstance(value, Mapping):
+        return [(name, value)]
+    found = []
+    for key, item in value.items():
+        if type(item) in _ARRAYS:  # asking whether something is a Mapping is slow
+            found.append((f"{name}.{key}" if name else str(key), item))
+        else:
+            found += entries(item, join(name, key))
+    return found
 
 
 class _Template:

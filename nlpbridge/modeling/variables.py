@@ -58,6 +58,8 @@ class Variables:
 
     def pack(self, value: Any, argument: str, base: Vector | None = None) -> Vector:
         """`value` as a fresh flat vector. Variables that it leaves out come from `base`."""
+        if (whole := self.layout.packed(value)) is not None:
+            return whole
         flat = np.empty(self.layout.size) if base is None else base.copy()
         missing = set(range(len(self.layout.blocks)))
         for name, item in self.named(value):

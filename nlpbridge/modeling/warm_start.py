@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ KEYS = ("x", "multipliers", "bound_multipliers")
 
 
 def require_state(state: Any) -> None:
-    if not isinstance(state, Mapping):
+    if not isinstance(state, (dict, Mapping)):
         raise ModelError(
             f"warm_start must be a Result, or a dict like its state_dict(); got a {type(state).__name__}. "
             "For a point, use x0."
@@ -25,7 +26,7 @@ def require_state(state: Any) -> None:
     for key in state:
         if key not in KEYS:
             raise unknown_name("warm_start", key, KEYS, "state key")
-    if not isinstance(of_rows := state.get("multipliers"), Mapping | None):
+    if not isinstance(of_rows := state.get("multipliers"), (dict, NoneType, Mapping)):
         raise ModelError(f"warm_start['multipliers'] must be a dict by constraint; got a {type(of_rows).__name__}.")
 
 
@@ -36,16 +37,21 @@ def read_multipliers(
     of_rows, of_bounds = state.get("multipliers"), state.get("bound_multipliers")
     if of_rows is None and of_bounds is None:
         return None, None
-    multipliers, bound_multipliers = np.zeros(rows.size), np.zeros(variables.layout.size)
+    multipliers, bound_multipliers = rows.packed(of_rows), np.zeros(variables.layout.size)
     if of_bounds is not None:
         bound_multipliers = variables.pack(of_bounds, "warm_start['bound_multipliers']", base=bound_multipliers)
-    for name, value in (of_rows or {}).items():
+    return _finite(_by_name(of_rows or {}, rows) if multipliers is None else multipliers), _finite(bound_multipliers)
+
+
+def _by_name(of_rows: Mapping[str, Any], rows: Layout) -> Vector:
+    multipliers = np.zeros(rows.size)
+    for name, value in of_rows.items():
         block, what = rows.block(name, "warm_start['multipliers']"), f"warm_start['multipliers'][{name!r}]"
         array = as_array(value, what)
         if array.shape != block.shape:
             raise ModelError(f"{what} has shape {array.shape}, but must have {block.shape}.")
         block.view(multipliers)[...] = array
-    return _finite(multipliers), _finite(bound_multipliers)
+    return multipliers
 
 
 def _finite(values: Vector) -> Vector:

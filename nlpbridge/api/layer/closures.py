@@ -102,8 +102,8 @@ class Closures:
 
     def may_miss(self, capture: Capture) -> bool:
         """Whether the functions may run other code somewhere than they did in the search."""
-        may_branch = capture.recording.not_compiled or capture.compilation.branching or capture.assumptions.listed
-        return bool(may_branch) or not self._is_complete
+        may_branch = capture.needs_autograd or bool(capture.assumptions.listed)
+        return may_branch or not self._is_complete
 
     def has_missed(self, solutions: Iterable[Solution]) -> bool:
         """Whether a branch at one of these solutions uses a further tensor. If so, later searches look there too."""

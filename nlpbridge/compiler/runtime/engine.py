@@ -158,7 +158,7 @@ class Engine:
             return self._callbacks[name]
 
     def structure(self, name: str) -> Structure:
-        structure = self.callback(name).structure
+        structure = (self._callbacks.get(name) or self.callback(name)).structure
         assert structure is not None
         return structure
 

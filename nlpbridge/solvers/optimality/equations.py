@@ -93,26 +93,39 @@ def _add_up(e: Equations) -> None:
             e.forces[k], terms[k], dust = -e.gradient[k], magnitude(e.gradient[k]), max(dust, DUST * abs(e.values[k]))
         else:
             terms[k], multipliers_dust = magnitude(e.values[k]), max(multipliers_dust, DUST * trust * abs(e.forces[k]))
-    for at in range(first.entries):
-        row, column, entry = n + first.rows[at], first.columns[at], first.values[at]
-        if e.forces[row] != 0.0:
-            term = magnitude(entry * e.forces[row])
-            e.forces[column] -= entry * e.forces[row]
-            terms[column] += term * trust
-            e.residuals[column] += term * (1.0 - trust) * EPSILON
-            unseen[column] += magnitude(entry) * multipliers_dust
-        terms[row] += magnitude(entry * e.values[column])
-        unseen[row] += magnitude(entry) * dust
-    for at in range(second.entries):
-        row, column, entry = second.rows[at], second.columns[at], magnitude(second.values[at])
-        terms[row] += entry * abs(e.values[column])
-        unseen[row] += entry * dust
-        if row != column:
-            terms[column] += entry * abs(e.values[row])
-            unseen[column] += entry * dust
-        else:  # the terms that cancel in the gradient of a sum of squares come to about this root at most
-            e.stiffness[row] = abs(second.values[at])
-            unseen[row] += math.sqrt(magnitude(entry * e.figures[FUN]))
+    at = 0
+    while at < first.entries:  # a row's sums stay in registers
+        row, own, lengths = first.rows[at], 0.0, 0.0
+        force = e.forces[n + row]
+        while at < first.entries and first.rows[at] == row:
+            column, entry, at = first.columns[at], first.values[at], at + 1
+            length = magnitude(entry)
+            if force != 0.0:
+                term = magnitude(entry * force)
+                e.forces[column] -= entry * force
+                terms[column] += term * trust
+                unseen[column] += length * multipliers_dust
+                if trust != 1.0:
+                    e.residuals[column] += term * (1.0 - trust) * EPSILON
+            own, lengths = own + magnitude(entry * e.values[column]), lengths + length
+        terms[n + row] += own
+        unseen[n + row] += lengths * dust
+    at = 0
+    while at < second.entries:
+        row, own, lengths = second.rows[at], 0.0, 0.0
+        size = abs(e.values[row])
+        while at < second.entries and second.rows[at] == row:
+            column, entry = second.columns[at], magnitude(second.values[at])
+            own, lengths = own + entry * abs(e.values[column]), lengths + entry
+            if row != column:
+                terms[column] += entry * size
+                unseen[column] += entry * dust
+            else:  # the terms that cancel in the gradient of a sum of squares come to about this root at most
+                e.stiffness[row] = abs(second.values[at])
+                unseen[row] += math.sqrt(magnitude(entry * e.figures[FUN]))
+            at += 1
+        terms[row] += own
+        unseen[row] += lengths * dust
 
 
 def magnitude(term: float) -> float:

@@ -46,12 +46,16 @@ def factorise(s: Kkt, stiffening: float, shift: float) -> int:
 def factorise_for_a_step(s: Kkt, shift: float) -> int:
     """The same without stiffening, by the typical pivots if they serve."""
     words = s.words
-    status = take_typical_pivots(s.typical, words[SEQUENCE], s.e.lower, s.e.upper, s.shifted) if words[SEQUENCE] else DONE
+    status = (
+        take_typical_pivots(s.typical, words[SEQUENCE], s.e.lower, s.e.upper, s.shifted) if words[SEQUENCE] else DONE
+    )
     if status != DONE:
         return status
     _assemble(s, 0.0)
     _shift(s, shift, -shift)
-    words[IS_REPLAYED] = words[SEQUENCE] and call_address(words[REPLAY], words[SEQUENCE], s.shifted, LEAST_REPLAYED_PIVOT) != 0
+    words[IS_REPLAYED] = (
+        words[SEQUENCE] and call_address(words[REPLAY], words[SEQUENCE], s.shifted, LEAST_REPLAYED_PIVOT) != 0
+    )
     return DONE if words[IS_REPLAYED] else factorise_shifted(s, shift, -shift, PIVOT_THRESHOLD)
 
 
@@ -122,10 +126,15 @@ def _find_largest(s: Kkt) -> None:
     matrix, largest = s.matrix, s.scratch
     for k in range(s.e.size):
         largest[k] = 0.0
-    for at in range(matrix.entries):
-        row, column, entry = matrix.rows[at], matrix.columns[at], abs(matrix.values[at])
-        largest[row] = max(largest[row], entry * s.scale[column])  # which passes over infinity times zero
-        largest[column] = max(largest[column], entry * s.scale[row])
+    at = 0
+    while at < matrix.entries:  # a row's maximum stays in a register
+        row, own = matrix.rows[at], 0.0
+        weight = s.scale[row]
+        while at < matrix.entries and matrix.rows[at] == row:
+            column, entry, at = matrix.columns[at], abs(matrix.values[at]), at + 1
+            own = max(own, entry * s.scale[column])  # which passes over infinity times zero
+            largest[column] = max(largest[column], entry * weight)
+        largest[row] = max(largest[row], own)
 
 
 def solve(s: Kkt) -> int:
@@ -176,16 +185,18 @@ def find_trust(s: Kkt, forces: Floats, out: Floats, at: int) -> None:
     Dependent rows allow huge multipliers that only cancel each other, and those must not excuse an error. So they are
     compared with the least multipliers that have the same effect.
     """
-    n, size, jacobian, given, least = s.e.n, s.e.size, s.e.jacobian, 0.0, 0.0
+    n, size, matrix, given, least = s.e.n, s.e.size, s.matrix, 0.0, 0.0
     for k in range(size):
         s.scratch[k] = 0.0
         if k >= n and s.unknowns[k]:
-            given = max(given, abs(forces[k]) / s.scale[k])
+            s.scratch[k] = forces[k] / s.scale[k]
+            given = max(given, abs(s.scratch[k]))
     if given > 0.0:
-        for entry in range(jacobian.entries):
-            row, column = n + jacobian.rows[entry], jacobian.columns[entry]
-            if s.unknowns[row] and s.unknowns[column]:
-                s.scratch[column] += jacobian.values[entry] * forces[row] * s.scale[column]
+        for entry in range(s.e.hessian.entries, matrix.entries - size):  # the Jacobian, scaled as it was factorised
+            row = matrix.rows[entry]
+            s.scratch[matrix.columns[entry]] += s.scaled.values[entry] * s.scratch[row]
+        for k in range(n, size):
+            s.scratch[k] = 0.0
         _substitute(s, s.scratch)
         for k in range(n, size):
             least = max(least, abs(s.scratch[k]))

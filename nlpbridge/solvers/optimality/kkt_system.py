@@ -73,7 +73,10 @@ class KktSystem:
         self.unknowns, self.scale, self._table = self.record.unknowns, self.record.scale, Table(self.record)
         self.is_small = is_equality is not None and self.work <= SMALL and has_source()
         words[[kkt_loops.FACTORISE, kkt_loops.SUBSTITUTE]] = routines[multifrontal.factorise], routines[substitute]
-        words[[kkt_loops.REPLAY, kkt_loops.SUBSTITUTE_REPLAYED]] = replays[sequence.replay_standard], replays[sequence.substitute]
+        words[[kkt_loops.REPLAY, kkt_loops.SUBSTITUTE_REPLAYED]] = (
+            replays[sequence.replay_standard],
+            replays[sequence.substitute],
+        )
         self._find_the_factors()
 
     def _find_the_factors(self) -> None:

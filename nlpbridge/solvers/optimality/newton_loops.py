@@ -27,7 +27,14 @@ from nlpbridge.solvers.optimality.equations import (
     magnitude,
     measure,
 )
-from nlpbridge.solvers.optimality.kkt_loops import Kkt, curves_downward, factorise_for_a_step, find_trust, multiply, solve
+from nlpbridge.solvers.optimality.kkt_loops import (
+    Kkt,
+    curves_downward,
+    factorise_for_a_step,
+    find_trust,
+    multiply,
+    solve,
+)
 
 SHIFT = 1e-11  # rounding moves a point along a flat direction by ε / SHIFT of its magnitude
 KEPT_TERMS = 1e-3  # of those before a step: an equation whose terms all end at zero has no other measure
@@ -46,7 +53,7 @@ CLAIMED, HELD, STEPPED = range(3)  # how the point came about: from the solver, 
 FACTORISATIONS, IS_THOROUGH, PHASE = range(3)  # how many are left; whether the strict error must be rounding too
 COUNT, SINCE_CHANGE, MAY_REUSE = range(3, 6)
 HAS_BEST, IS_FLAT, START_IS_UPWARD, BEST_IS_UPWARD, IS_CLEAN = range(6, 11)
-MAY_NOT_GUESS, HAS_GUESSED, WORDS = range(11, 14)  # the caller may set the first
+MAY_NOT_GUESS, HAS_GUESSED, TRUST_IS_DUE, WORDS = range(11, 15)  # the caller may set the first
 # Positions in `Steps.numbers`. The caller sets the first two, which only ever deny a point the quick way to success.
 FARTHEST, MOST_VIOLATION, START_FUN, START_EFFECT, START_TRUST, BEST_ERROR, BEST_TRUST = range(7)
 VIOLATION, OPTIMALITY, ERRORS = range(7, 10)  # the first two are those of a clean point, in the user's units
@@ -95,11 +102,12 @@ def advance(s: Steps) -> int:
             s.words[PHASE] = HELD
             return EVALUATE
     if not s.words[MAY_REUSE]:
+        _find_start_trust(s)
         status = _factorise_held(s) if s.words[FACTORISATIONS] else NOT_FINITE
         if status != DONE:
             return _finish(s, 0) if status == NOT_FINITE else status
     if not (s.words[COUNT] or s.words[START_IS_UPWARD]):
-        find_trust(s.kkt, s.start.forces, s.numbers, START_TRUST)
+        s.words[TRUST_IS_DUE] = 1
     if not (s.words[COUNT] or changes or s.words[IS_THOROUGH]) and e.figures[ERROR] <= EXACT:
         return _finish(s, _keep_if_best(s))  # only the inertia was missing
     return EVALUATE if _step(s) else _finish(s, 0)
@@ -328,11 +336,24 @@ def _keep_if_best(s: Steps) -> int:
     return 1
 
 
+def _find_start_trust(s: Steps) -> None:
+    """By the first factors. Only a point that is not clean needs it, so it waits for as long as they last."""
+    if s.words[TRUST_IS_DUE]:
+        find_trust(s.kkt, s.start.forces, s.numbers, START_TRUST)
+        s.words[TRUST_IS_DUE] = 0
+
+
 def _finish(s: Steps, is_at_best: int) -> int:
+    if s.words[HAS_BEST]:
+        _judge_best(s, is_at_best)
+    if not s.words[IS_CLEAN]:
+        _find_start_trust(s)
+    return FINISHED
+
+
+def _judge_best(s: Steps, is_at_best: int) -> None:
     """A point is *clean* if it is certified, and no search of the verdict has any reason to begin."""
     kkt, e = s.kkt, s.kkt.e
-    if not s.words[HAS_BEST]:
-        return FINISHED
     find_trust(kkt, s.best.forces, s.numbers, BEST_TRUST)
     for k in range(e.n):
         s.best.terms[k] *= s.numbers[BEST_TRUST]
@@ -366,7 +387,6 @@ def _finish(s: Steps, is_at_best: int) -> int:
         )
         if k < e.n and e.gaps[k] > 0.0:
             s.best.forces[k] = 0.0
-    return FINISHED
 
 
 # Singular bounds.

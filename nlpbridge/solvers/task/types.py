@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -179,7 +179,7 @@ class Outcome:
     solver: str
     violation: float
     optimality: float
-    history: dict[str, NDArray[Any]]
+    history: Mapping[str, NDArray[Any]]
     timings: dict[str, Timing]
     raw: Any
     attempts: list[Attempt]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+
 import numpy as np
 
-from nlpbridge.nlp import FUNCTIONS, Bounds, Vector
+from nlpbridge.nlp import Bounds, Vector
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.driver import ENDINGS
 from nlpbridge.solvers.backends.interior.entry import NAME
@@ -60,7 +62,7 @@ class Answers:
             solver=NAME,
             violation=figures[stored.VIOLATION],
             optimality=figures[stored.OPTIMALITY],
-            history=self._history(self._logs[item][int(figures[stored.LOG_START]) :], nit + 1),
+            history=_History(self._logs[item], int(figures[stored.LOG_START]), nit + 1, self._sign),
             timings=_timings(figures),
             raw={
                 "x": found.claimed_x[item].copy(),
@@ -69,18 +71,32 @@ class Answers:
                 "searches": int(figures[stored.SEARCHES]),
             },
             attempts=[Attempt(NAME, DENSE_START if figures[stored.HAD_DENSE_START] else "as given", status, nit)],
-            magnitudes=np.concatenate([np.abs(values[:n]), found.terms[item, n:]]),
+            magnitudes=found.magnitudes[item].copy(),
         )
 
-    def _history(self, log: Vector, iterates: int) -> dict[str, Vector]:
-        columns = log[: iterates * at.LOG_COLUMNS].reshape(iterates, at.LOG_COLUMNS).T.copy()
-        return {
-            "fun": self._sign * columns[at.LOG_FUN] + 0.0,
-            "violation": columns[at.LOG_VIOLATION],
-            "seconds": columns[at.LOG_SECONDS],
-            "dual_infeasibility": columns[at.LOG_DUAL_INFEASIBILITY],
-            "barrier": columns[at.LOG_BARRIER],
-        }
+
+class _History(Mapping[str, Vector]):
+    """A column of the log is copied out only when it is read."""
+
+    _COLUMNS = {
+        "fun": at.LOG_FUN,
+        "violation": at.LOG_VIOLATION,
+        "seconds": at.LOG_SECONDS,
+        "dual_infeasibility": at.LOG_DUAL_INFEASIBILITY,
+        "barrier": at.LOG_BARRIER,
+    }
+
+    def __init__(self, log: Vector, first: int, iterates: int, sign: float) -> None:
+        self._log, self._sign = log[first : first + iterates * at.LOG_COLUMNS], sign
+
+    def __getitem__(self, name: str) -> Vector:
+        return (self._sign if name == "fun" else 1.0) * self._log[self._COLUMNS[name] :: at.LOG_COLUMNS] + 0.0
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._COLUMNS)
+
+    def __len__(self) -> int:
+        return len(self._COLUMNS)
 
 
 def _points(total: int, size: int) -> stored.Points:
@@ -88,10 +104,7 @@ def _points(total: int, size: int) -> stored.Points:
 
 
 def _timings(figures: list[float]) -> dict[str, Timing]:
-    timings, seconds = {part: Timing() for part in PARTS}, figures[stored.SECONDS :]
-    for name, own, calls in zip(FUNCTIONS, seconds, figures[stored.CALLS : stored.SECONDS], strict=True):
-        timings[name] = Timing(own, int(calls))
-    timings["setup"].calls = 1
-    timings["solver"] = Timing(max(figures[stored.ITERATION_SECONDS] - sum(seconds), 0.0), 1)
-    timings["verdict"] = Timing(figures[stored.VERDICT_SECONDS], 1)
-    return timings
+    seconds, calls = figures[stored.SECONDS :], map(int, figures[stored.CALLS : stored.SECONDS])
+    solver = max(figures[stored.ITERATION_SECONDS] - sum(seconds), 0.0)
+    timings = map(Timing, (0.0, solver, *seconds, 0.0, figures[stored.VERDICT_SECONDS]), (1, 1, *calls, 0, 1))
+    return dict(zip(PARTS, timings, strict=True))

@@ -44,7 +44,7 @@ class Found(NamedTuple):
     is_solved: Flags
     figures: Floats
     claimed_x: Floats  # the iteration's own point
-    terms: Floats
+    magnitudes: Floats
     certified: Points
     refined: Refined
 
@@ -61,7 +61,7 @@ def store_answer(lane: LaneRecord, found: Found, item: int, s: SolveState, steps
     size = s.n + s.m
     store_point(found.certified, item, steps)
     for k in range(size):
-        found.terms[item * size + k] = steps.kkt.e.terms[k]
+        found.magnitudes[item * size + k] = abs(steps.kkt.e.values[k]) if k < s.n else steps.kkt.e.terms[k]
     for k in range(s.n):
         found.claimed_x[item * s.n + k] = s.found.x[k]
     _store_figures(lane, found.figures, item * FIGURES, s, steps)

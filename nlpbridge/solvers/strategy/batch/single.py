@@ -65,17 +65,31 @@ class Single:
             self._key = key
         items, lane, words = self._answers.items, self._lane, self._lane.words
         lower, upper = items.lower.common, items.upper.common
-        items.x0.common[:], lower[:n], upper[:n], lower[n:], upper[n:] = task.x0, bounds.lb, bounds.ub, bounds.cl, bounds.cu
+        items.x0.common[:], lower[:n], upper[:n], lower[n:], upper[n:] = (
+            task.x0,
+            bounds.lb,
+            bounds.ub,
+            bounds.cl,
+            bounds.cu,
+        )
         if is_warm:
             items.multipliers.common[:], items.bound_multipliers.common[:] = task.multipliers, task.bound_multipliers
-        seconds = LONGEST_WAIT if settings.max_time is None else min(LONGEST_WAIT, SHARE_OF_MAX_TIME * float(settings.max_time))
+        seconds = (
+            LONGEST_WAIT
+            if settings.max_time is None
+            else min(LONGEST_WAIT, SHARE_OF_MAX_TIME * float(settings.max_time))
+        )
         prepare(lane, settings, seconds)
         with task.evaluator.native(True) as functions:
             if functions is None:
                 return None
             lane.bind(functions)
             deadline = time.time_ns() + int(1e9 * seconds)
-            words[: ln.PARAMS_JOB], words[ln.IS_UNDER_WAY], self._answers.found.is_solved[0] = (0, 1, deadline), 0, False
+            words[: ln.PARAMS_JOB], words[ln.IS_UNDER_WAY], self._answers.found.is_solved[0] = (
+                (0, 1, deadline),
+                0,
+                False,
+            )
             lane.grow(without_gil(solve_items)(lane.address, self._work.address))
         self._answers.take_log(lane, range(1))
         is_in_time = settings.max_time is None or time.time_ns() < deadline

@@ -147,7 +147,7 @@ class Capture:
         return self.plain.difference(name, ours, theirs, x, params, self.probe.size(name))
 
     def _has_custom_functions(self) -> bool:
-        return any([user.needs.custom_functions for user in self.plain.users])
+        return any(user.needs.custom_functions for user in self.plain.users)
 
     def _live(self) -> set[str]:
         """The functions whose evaluation calls the user's code, and so follows its changes."""

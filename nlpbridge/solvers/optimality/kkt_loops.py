@@ -8,10 +8,12 @@ from typing import NamedTuple
 from nlpbridge.jit.subset import Flags, Floats, Longs, call_address, record_at
 from nlpbridge.linalg.front import NEGATIVE, SCALED, ZERO
 from nlpbridge.linalg.multifrontal import DONE, System
+from nlpbridge.linalg.sequence import Sequence
 from nlpbridge.solvers.optimality.equations import Equations, SparseEntries
 from nlpbridge.solvers.optimality.typical_matrix import TypicalMatrix, take_typical_pivots
 
 MOST_REFINEMENTS, CONVERGED, SOLVABLE = 8, 1e-13, 1e-5  # the last two are relative residuals
+ENOUGH_FOR_A_STEP = 1e-11  # the residual that a Newton step on unshifted factors may leave
 SCALING_SWEEPS = 1
 MOST_CANCELLATION = 1e3
 LEAST_TRUST = 1e-6  # below this, the shift of the diagonal hides how small the least multipliers are
@@ -19,7 +21,9 @@ LEAST_TRUST = 1e-6  # below this, the shift of the diagonal hides how small the 
 PIVOT_THRESHOLD = 1e-14
 LEAST_REPLAYED_PIVOT = 1e-8  # of its terms. A matrix that is at all doubtful gets a search
 # Positions in `Kkt.words`: the addresses of a System and of its routines, and the same for a Sequence, if there is one.
-LDL, FACTORISE, SUBSTITUTE, SEQUENCE, REPLAY, SUBSTITUTE_REPLAYED, IS_REPLAYED, WORDS = range(8)
+LDL, FACTORISE, SUBSTITUTE, SEQUENCE, REPLAY, SUBSTITUTE_REPLAYED = range(6)
+BORROWED = 6  # another Sequence that has the typical pivots for these limits, and is in the processor's cache already
+REPLAYED, WORDS = 7, 8  # the Sequence that has the latest factors, if any
 
 
 class Kkt(NamedTuple):
@@ -44,19 +48,19 @@ def factorise(s: Kkt, stiffening: float, shift: float) -> int:
 
 
 def factorise_for_a_step(s: Kkt, shift: float) -> int:
-    """The same without stiffening, by the typical pivots if they serve."""
-    words = s.words
-    status = (
-        take_typical_pivots(s.typical, words[SEQUENCE], s.e.lower, s.e.upper, s.shifted) if words[SEQUENCE] else DONE
-    )
-    if status != DONE:
-        return status
+    """The same without stiffening. If the typical pivots show a clear minimum, it needs no shift either."""
+    words, sequence = s.words, s.words[BORROWED] or s.words[SEQUENCE]
+    if sequence and not words[BORROWED]:
+        status = take_typical_pivots(s.typical, sequence, s.e.lower, s.e.upper, s.shifted)
+        if status != DONE:
+            return status
     _assemble(s, 0.0)
-    _shift(s, shift, -shift)
-    words[IS_REPLAYED] = (
-        words[SEQUENCE] and call_address(words[REPLAY], words[SEQUENCE], s.shifted, LEAST_REPLAYED_PIVOT) != 0
-    )
-    return DONE if words[IS_REPLAYED] else factorise_shifted(s, shift, -shift, PIVOT_THRESHOLD)
+    _shift(s, 0.0, 0.0)
+    if sequence and call_address(words[REPLAY], sequence, s.shifted, LEAST_REPLAYED_PIVOT):
+        words[REPLAYED] = sequence
+        if record_at(Sequence, sequence).system.factors.tallies[NEGATIVE] == s.e.size - s.e.n:
+            return DONE
+    return factorise_shifted(s, shift, -shift, PIVOT_THRESHOLD)
 
 
 def _assemble(s: Kkt, stiffening: float) -> None:
@@ -87,7 +91,7 @@ def _shift(s: Kkt, of_variables: float, of_rows: float) -> None:
 def factorise_shifted(s: Kkt, of_variables: float, of_rows: float, threshold: float) -> int:
     """The same matrix, with other shifts of its diagonal."""
     _shift(s, of_variables, of_rows)
-    factors, s.words[IS_REPLAYED] = record_at(System, s.words[LDL]).factors, 0
+    factors, s.words[REPLAYED] = record_at(System, s.words[LDL]).factors, 0
     for k in range(s.e.size):
         factors.scale[k] = 1.0
     factors.tallies[SCALED] = 1  # so the factors do not depend on earlier ones
@@ -97,7 +101,7 @@ def factorise_shifted(s: Kkt, of_variables: float, of_rows: float, threshold: fl
 def curves_downward(s: Kkt) -> int:
     """Whether H has a negative eigenvalue along the directions that the held rows allow."""
     tallies = record_at(System, s.words[LDL]).factors.tallies
-    return s.e.size - tallies[NEGATIVE] - tallies[ZERO] < s.e.n
+    return not s.words[REPLAYED] and s.e.size - tallies[NEGATIVE] - tallies[ZERO] < s.e.n
 
 
 def _equilibrate(s: Kkt) -> None:
@@ -150,7 +154,7 @@ def solve(s: Kkt) -> int:
         for k in range(size):
             s.scratch[k] = s.right[k] - s.scratch[k]
             error = max(error, abs(s.scratch[k]))
-        if error <= CONVERGED * length or not error < previous / 2.0:
+        if error <= (ENOUGH_FOR_A_STEP if s.words[REPLAYED] else CONVERGED) * length or not error < previous / 2.0:
             break
         _substitute(s, s.scratch)
         for k in range(size):
@@ -161,8 +165,8 @@ def solve(s: Kkt) -> int:
 
 
 def _substitute(s: Kkt, x: Floats) -> None:
-    if s.words[IS_REPLAYED]:
-        call_address(s.words[SUBSTITUTE_REPLAYED], s.words[SEQUENCE], x)
+    if s.words[REPLAYED]:
+        call_address(s.words[SUBSTITUTE_REPLAYED], s.words[REPLAYED], x)
     else:
         call_address(s.words[SUBSTITUTE], s.words[LDL], x)
 

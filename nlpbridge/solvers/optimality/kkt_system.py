@@ -33,7 +33,8 @@ from nlpbridge.solvers.optimality.kkt_loops import PIVOT_THRESHOLD, Kkt
 from nlpbridge.solvers.optimality.typical_matrix import TypicalMatrix
 
 SHIFT = 1e-13
-SMALL = 3e6  # multiplications for a step. Up to here, scheduling the typical pivots takes no time that a first solve would show
+# Multiplications for a step. Up to here, scheduling the typical pivots takes no time that a first solve would show.
+SMALL = 3e6
 DEPENDENT = 1e-11  # an eigenvalue below this belongs to a dependent row
 PROJECTING = 1e6  # a stiffening that dwarfs H, so that a solve gives the least move, or least-squares multipliers
 

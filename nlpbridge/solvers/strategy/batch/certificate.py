@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from nlpbridge.jit.subset import Floats, call_address
+from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.state import SolveState
 from nlpbridge.solvers.optimality import newton_loops as loops
 from nlpbridge.solvers.optimality.equations import DUST, STRICT_ERROR, Equations
-from nlpbridge.solvers.optimality.kkt_loops import Kkt
+from nlpbridge.solvers.optimality.kkt_loops import BORROWED, SEQUENCE, Kkt
 from nlpbridge.solvers.optimality.newton_loops import Steps
 from nlpbridge.solvers.strategy.batch import lane as ln
 from nlpbridge.solvers.strategy.batch.found import Refined, store_point
@@ -19,6 +20,7 @@ def certify(lane: LaneRecord, most_violation: float, s: SolveState, steps: Steps
     """As `Newton.run`."""
     e, status = steps.kkt.e, loops.FINISHED
     steps.numbers[loops.MOST_VIOLATION] = most_violation
+    steps.kkt.words[BORROWED] = s.words[at.SYSTEM] if steps.kkt.words[SEQUENCE] else 0
     for may_not_guess in range(2):
         for k in range(e.size):
             e.lower[k], e.upper[k] = s.lower[k], s.upper[k]
@@ -30,6 +32,7 @@ def certify(lane: LaneRecord, most_violation: float, s: SolveState, steps: Steps
         is_certified = steps.words[loops.HAS_BEST] and steps.numbers[loops.BEST_ERROR] <= 1.0
         if status != loops.FINISHED or is_certified or not steps.words[loops.HAS_GUESSED]:
             break
+    steps.kkt.words[BORROWED] = 0
     return status
 
 

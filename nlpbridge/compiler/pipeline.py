@@ -32,6 +32,7 @@ from nlpbridge.compiler.lowering.simplify import simplify
 from nlpbridge.compiler.lowering.slots import allocate_slots
 from nlpbridge.compiler.lowering.solves import partition_around_solves
 from nlpbridge.compiler.lowering.splitting import split_costly_types
+from nlpbridge.compiler.lowering.term_sums import sum_terms
 from nlpbridge.compiler.runtime.engine import CONSTRAINTS, OBJECTIVE, Engine
 from nlpbridge.compiler.stages import transfer
 from nlpbridge.compiler.stages.eager import EagerStage
@@ -143,6 +144,8 @@ def run_passes(recording: Recording, graph: Graph | None = None) -> Engine:
     program = make_program(scalars, cuts, allocation, stage_nodes, n)
     log.done("expand linear forms", program.summary)
     del scalars, stage_nodes, cuts, allocation
+    program = sum_terms(program)
+    log.done("sum terms", program.summary)
 
     # To code
     stages = eager_stages | _linear_stages(solves)

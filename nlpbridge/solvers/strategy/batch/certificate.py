@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from nlpbridge.jit.subset import Floats, call_address
-from nlpbridge.solvers.backends.interior import state as at
-from nlpbridge.solvers.backends.interior.state import SolveState
+from nlpbridge.solvers.backends.interior.state import SYSTEM, SolveState
 from nlpbridge.solvers.optimality import newton_loops as loops
 from nlpbridge.solvers.optimality.equations import DUST, STRICT_ERROR, Equations
 from nlpbridge.solvers.optimality.kkt_loops import BORROWED, SEQUENCE, Kkt
@@ -20,7 +19,7 @@ def certify(lane: LaneRecord, most_violation: float, s: SolveState, steps: Steps
     """As `Newton.run`."""
     e, status = steps.kkt.e, loops.FINISHED
     steps.numbers[loops.MOST_VIOLATION] = most_violation
-    steps.kkt.words[BORROWED] = s.words[at.SYSTEM] if steps.kkt.words[SEQUENCE] else 0
+    steps.kkt.words[BORROWED] = s.words[SYSTEM] if steps.kkt.words[SEQUENCE] else 0
     for may_not_guess in range(2):
         for k in range(e.size):
             e.lower[k], e.upper[k] = s.lower[k], s.upper[k]

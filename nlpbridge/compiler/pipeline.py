@@ -34,6 +34,7 @@ from nlpbridge.compiler.lowering.simplify import simplify
 from nlpbridge.compiler.lowering.slots import allocate_slots
 from nlpbridge.compiler.lowering.solves import partition_around_solves
 from nlpbridge.compiler.lowering.splitting import split_costly_types
+from nlpbridge.compiler.lowering.term_sums import sum_terms
 from nlpbridge.compiler.runtime.engine import CONSTRAINTS, OBJECTIVE, Engine
 from nlpbridge.compiler.runtime.inner import Bodies, CompiledBody, Loose
 from nlpbridge.compiler.stages import transfer
@@ -68,7 +69,7 @@ class Recording(NamedTuple):
 
 
 def _offsets(leaves: Sequence[Tensor]) -> list[int]:
-    return list(accumulate((leaf.numel() for leaf in leaves), initial=0))[:-1]
+    return list(accumulate(map(Tensor.numel, leaves), initial=0))[:-1]
 
 
 def params_by_node(params: Sequence[Tensor]) -> ParamLeaves:
@@ -149,6 +150,8 @@ def run_passes(recording: Recording, graph: Graph | None = None, bodies: Bodies 
     program = make_program(scalars, cuts, allocation, stage_nodes, n)
     log.done("expand linear forms", program.summary)
     del scalars, stage_nodes, cuts, allocation
+    program = sum_terms(program)
+    log.done("sum terms", program.summary)
 
     # To code
     stages = eager_stages | _linear_stages(solves)

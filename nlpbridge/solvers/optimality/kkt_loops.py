@@ -7,16 +7,23 @@ from typing import NamedTuple
 
 from nlpbridge.jit.subset import Flags, Floats, Longs, call_address, record_at
 from nlpbridge.linalg.front import NEGATIVE, SCALED, ZERO
-from nlpbridge.linalg.multifrontal import System
+from nlpbridge.linalg.multifrontal import DONE, System
+from nlpbridge.linalg.sequence import Sequence
 from nlpbridge.solvers.optimality.equations import Equations, SparseEntries
+from nlpbridge.solvers.optimality.typical_matrix import TypicalMatrix, take_typical_pivots
 
 MOST_REFINEMENTS, CONVERGED, SOLVABLE = 8, 1e-13, 1e-5  # the last two are relative residuals
+ENOUGH_FOR_A_STEP = 1e-11  # the residual that a Newton step on unshifted factors may leave
 SCALING_SWEEPS = 1
 MOST_CANCELLATION = 1e3
 LEAST_TRUST = 1e-6  # below this, the shift of the diagonal hides how small the least multipliers are
 # The shifts make every pivot order possible. Insisting on large pivots would make a singular matrix's factors dense.
 PIVOT_THRESHOLD = 1e-14
-LDL, FACTORISE, SUBSTITUTE, WORDS = range(4)  # positions in `Kkt.words`: the addresses of a System, and of its routines
+LEAST_REPLAYED_PIVOT = 1e-8  # of its terms. A matrix that is at all doubtful gets a search
+# Positions in `Kkt.words`: the addresses of a System and of its routines, and the same for a Sequence, if there is one.
+LDL, FACTORISE, SUBSTITUTE, SEQUENCE, REPLAY, SUBSTITUTE_REPLAYED = range(6)
+BORROWED = 6  # another Sequence that has the typical pivots for these limits, and is in the processor's cache already
+REPLAYED, WORDS = 7, 8  # the Sequence that has the latest factors, if any
 
 
 class Kkt(NamedTuple):
@@ -31,10 +38,32 @@ class Kkt(NamedTuple):
     solution: Floats
     scratch: Floats
     words: Longs
+    typical: TypicalMatrix
 
 
 def factorise(s: Kkt, stiffening: float, shift: float) -> int:
     """The matrix of `s.e`, with `stiffening` on the diagonal of the scaled H. Returns the LDLᵀ's status."""
+    _assemble(s, stiffening)
+    return factorise_shifted(s, shift, -shift / max(stiffening, 1.0), PIVOT_THRESHOLD)
+
+
+def factorise_for_a_step(s: Kkt, shift: float) -> int:
+    """The same without stiffening. If the typical pivots show a clear minimum, it needs no shift either."""
+    words, sequence = s.words, s.words[BORROWED] or s.words[SEQUENCE]
+    if sequence and not words[BORROWED]:
+        status = take_typical_pivots(s.typical, sequence, s.e.lower, s.e.upper, s.shifted)
+        if status != DONE:
+            return status
+    _assemble(s, 0.0)
+    _shift(s, 0.0, 0.0)
+    if sequence and call_address(words[REPLAY], sequence, s.shifted, LEAST_REPLAYED_PIVOT):
+        words[REPLAYED] = sequence
+        if record_at(Sequence, sequence).system.factors.tallies[NEGATIVE] == s.e.size - s.e.n:
+            return DONE
+    return factorise_shifted(s, shift, -shift, PIVOT_THRESHOLD)
+
+
+def _assemble(s: Kkt, stiffening: float) -> None:
     e, matrix, first = s.e, s.matrix, s.matrix.entries - s.e.size
     for at in range(e.hessian.entries):
         matrix.values[at] = e.hessian.values[at]
@@ -51,14 +80,19 @@ def factorise(s: Kkt, stiffening: float, shift: float) -> int:
             s.scaled.values[first + k] = 1.0 if k < e.n else -1.0
         elif k < e.n:
             s.scaled.values[first + k] += stiffening
-    return factorise_shifted(s, shift, -shift / max(stiffening, 1.0), PIVOT_THRESHOLD)
+
+
+def _shift(s: Kkt, of_variables: float, of_rows: float) -> None:
+    first = s.matrix.entries - s.e.size
+    for k in range(s.e.size):
+        s.shifted[first + k] = s.scaled.values[first + k] + (of_variables if k < s.e.n else of_rows)
 
 
 def factorise_shifted(s: Kkt, of_variables: float, of_rows: float, threshold: float) -> int:
     """The same matrix, with other shifts of its diagonal."""
-    factors, first = record_at(System, s.words[LDL]).factors, s.matrix.entries - s.e.size
+    _shift(s, of_variables, of_rows)
+    factors, s.words[REPLAYED] = record_at(System, s.words[LDL]).factors, 0
     for k in range(s.e.size):
-        s.shifted[first + k] = s.scaled.values[first + k] + (of_variables if k < s.e.n else of_rows)
         factors.scale[k] = 1.0
     factors.tallies[SCALED] = 1  # so the factors do not depend on earlier ones
     return call_address(s.words[FACTORISE], s.words[LDL], s.shifted, threshold)
@@ -67,7 +101,7 @@ def factorise_shifted(s: Kkt, of_variables: float, of_rows: float, threshold: fl
 def curves_downward(s: Kkt) -> int:
     """Whether H has a negative eigenvalue along the directions that the held rows allow."""
     tallies = record_at(System, s.words[LDL]).factors.tallies
-    return s.e.size - tallies[NEGATIVE] - tallies[ZERO] < s.e.n
+    return not s.words[REPLAYED] and s.e.size - tallies[NEGATIVE] - tallies[ZERO] < s.e.n
 
 
 def _equilibrate(s: Kkt) -> None:
@@ -96,10 +130,15 @@ def _find_largest(s: Kkt) -> None:
     matrix, largest = s.matrix, s.scratch
     for k in range(s.e.size):
         largest[k] = 0.0
-    for at in range(matrix.entries):
-        row, column, entry = matrix.rows[at], matrix.columns[at], abs(matrix.values[at])
-        largest[row] = max(largest[row], entry * s.scale[column])  # which passes over infinity times zero
-        largest[column] = max(largest[column], entry * s.scale[row])
+    at = 0
+    while at < matrix.entries:  # a row's maximum stays in a register
+        row, own = matrix.rows[at], 0.0
+        weight = s.scale[row]
+        while at < matrix.entries and matrix.rows[at] == row:
+            column, entry, at = matrix.columns[at], abs(matrix.values[at]), at + 1
+            own = max(own, entry * s.scale[column])  # which passes over infinity times zero
+            largest[column] = max(largest[column], entry * weight)
+        largest[row] = max(largest[row], own)
 
 
 def solve(s: Kkt) -> int:
@@ -108,21 +147,28 @@ def solve(s: Kkt) -> int:
     for k in range(size):
         s.right[k] = s.solution[k] = s.scale[k] * s.right[k] if s.unknowns[k] else 0.0
         length = max(length, abs(s.right[k]))
-    call_address(s.words[SUBSTITUTE], s.words[LDL], s.solution)
+    _substitute(s, s.solution)
     for _ in range(MOST_REFINEMENTS):
         multiply(s.scaled, size, s.solution, s.scratch)
         previous, error = error, 0.0
         for k in range(size):
             s.scratch[k] = s.right[k] - s.scratch[k]
             error = max(error, abs(s.scratch[k]))
-        if error <= CONVERGED * length or not error < previous / 2.0:
+        if error <= (ENOUGH_FOR_A_STEP if s.words[REPLAYED] else CONVERGED) * length or not error < previous / 2.0:
             break
-        call_address(s.words[SUBSTITUTE], s.words[LDL], s.scratch)
+        _substitute(s, s.scratch)
         for k in range(size):
             s.solution[k] += s.scratch[k]
     for k in range(size):
         s.solution[k] *= s.scale[k]
     return error <= SOLVABLE * length
+
+
+def _substitute(s: Kkt, x: Floats) -> None:
+    if s.words[REPLAYED]:
+        call_address(s.words[SUBSTITUTE_REPLAYED], s.words[REPLAYED], x)
+    else:
+        call_address(s.words[SUBSTITUTE], s.words[LDL], x)
 
 
 def multiply(matrix: SparseEntries, size: int, vector: Floats, out: Floats) -> None:
@@ -143,17 +189,19 @@ def find_trust(s: Kkt, forces: Floats, out: Floats, at: int) -> None:
     Dependent rows allow huge multipliers that only cancel each other, and those must not excuse an error. So they are
     compared with the least multipliers that have the same effect.
     """
-    n, size, jacobian, given, least = s.e.n, s.e.size, s.e.jacobian, 0.0, 0.0
+    n, size, matrix, given, least = s.e.n, s.e.size, s.matrix, 0.0, 0.0
     for k in range(size):
         s.scratch[k] = 0.0
         if k >= n and s.unknowns[k]:
-            given = max(given, abs(forces[k]) / s.scale[k])
+            s.scratch[k] = forces[k] / s.scale[k]
+            given = max(given, abs(s.scratch[k]))
     if given > 0.0:
-        for entry in range(jacobian.entries):
-            row, column = n + jacobian.rows[entry], jacobian.columns[entry]
-            if s.unknowns[row] and s.unknowns[column]:
-                s.scratch[column] += jacobian.values[entry] * forces[row] * s.scale[column]
-        call_address(s.words[SUBSTITUTE], s.words[LDL], s.scratch)
+        for entry in range(s.e.hessian.entries, matrix.entries - size):  # the Jacobian, scaled as it was factorised
+            row = matrix.rows[entry]
+            s.scratch[matrix.columns[entry]] += s.scaled.values[entry] * s.scratch[row]
+        for k in range(n, size):
+            s.scratch[k] = 0.0
+        _substitute(s, s.scratch)
         for k in range(n, size):
             least = max(least, abs(s.scratch[k]))
     trust = 1.0 if MOST_CANCELLATION * least >= given else MOST_CANCELLATION * least / given

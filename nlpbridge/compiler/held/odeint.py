@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from nlpbridge.compiler.held.driver import Block, Driver
+from nlpbridge.compiler.autodiff.triplets import check_size
+from nlpbridge.compiler.held.driver import Block, Driver, Inner
+from nlpbridge.compiler.ir.held import Body
+from nlpbridge.errors import HessianUnavailableError, ModelError
 from nlpbridge.jit.plans import Calls, chained
 from nlpbridge.loops.ode.directions import Derivative, Directions
+from nlpbridge.loops.ode.failures import failure
 from nlpbridge.loops.ode.integration import Integration
 from nlpbridge.loops.ode.stepping import integrate
 from nlpbridge.loops.ode.sweeps import SecondOrder, first_order_only, sweep
@@ -18,18 +23,44 @@ from nlpbridge.nlp import Vector
 
 # The steps are kept for the derivatives if there are no more than about this many, and otherwise taken again.
 STORED_STEPS, STORED_PER_INTERVAL, LARGEST_STORE = 1000, 4, 2**21
+# Tangents cost as much as there are directions, and the Hessian their square, at every stage of every step. Past these
+# limits, as for a network's weights, a backward pass and a quasi-Newton method are far quicker.
+MANY_DIRECTIONS, MANY_TANGENTS = 1000, 200_000
 
 
 class OdeintDriver(Driver):
     operation: Integration
 
+    @classmethod
+    def objection(cls, operation: Any, body: Body, compiled: Callable[[], Inner]) -> str:
+        closed = sum(leaf.size for leaf in body.leaves[body.argument_count :] if leaf.active)
+        if closed <= MANY_DIRECTIONS or closed * operation.settings.n <= MANY_TANGENTS:
+            return ""
+        try:
+            rows = compiled().jacobian.rows
+        except ModelError:
+            return "has too many derivatives to list"
+        is_wide = len(rows) > MANY_TANGENTS and np.bincount(rows).max() > MANY_DIRECTIONS
+        return f"has {len(rows):,} derivatives at each instant, which are too many to list" if is_wide else ""
+
+    def failure(self) -> Exception | None:
+        return failure(self._workspace, self.inputs)
+
     def values(self) -> Calls:
         return chained([self.closing(), self._integrating(may_grow=False)])
 
     def jacobian(self) -> Block:
+        check_size(self._directions.jacobian_size(), order=1)
         return self._block(self._directions.jacobian(), first_order_only())
 
     def hessian(self, seed: Vector) -> Block:
+        width = self._directions.tangents.width
+        if width > MANY_DIRECTIONS:
+            raise HessianUnavailableError(
+                f"The exact Hessian of odeint would take a full matrix of {width:,} rows at every step. "
+                'Pass hessian="limited-memory", or use collocation.'
+            )
+        check_size(self._directions.most_hessian_size(), order=2)
         inner = self.inner.hessian
         derivative, curvature = self._directions.hessian((inner.rows, inner.cols))
         parts: list[Any] = [inner.compute, self.inner.weights, inner.entries, seed, curvature]

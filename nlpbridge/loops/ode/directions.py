@@ -102,6 +102,12 @@ class Directions:
             is_result, self._operands + intervals * n + operands, operands + intervals * self._strides[pairs]
         )
 
+    def jacobian_size(self) -> int:
+        return self._reach.nnz * self._w.intervals
+
+    def most_hessian_size(self) -> int:
+        return int((self._widths**2).sum()) // 2 * (self._w.intervals if self.is_chained else 1)
+
     def jacobian(self) -> Derivative:
         w = self._w
         states, pairs = self._reach.nonzero()

@@ -15,6 +15,7 @@ from torch import Tensor
 from nlpbridge.errors import ModelError, counted
 from nlpbridge.loops import states
 from nlpbridge.nlp import Mask
+from nlpbridge.pytorch import faults
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +77,9 @@ def at_instants(rate: Callable[[Tensor, Tensor, Tensor], Tensor], t: Tensor, y: 
     """The rates for rows of times, states and inputs, in one call if `torch.vmap` can make it."""
     try:
         return torch.vmap(rate)(t, y, u)
-    except Exception as error:  # a real fault is raised again below
+    except Exception as error:  # any other real fault is raised again below
+        if faults.is_failed_evaluation(error):
+            raise
         logger.debug("slower route: a rate is called for each instant, as vmap cannot take it: %s", str(error))
     return torch.stack([rate(*instant) for instant in zip(t, y, u, strict=True)])
 

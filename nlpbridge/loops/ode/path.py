@@ -11,10 +11,10 @@ from torch import Tensor
 
 from nlpbridge.jit.procedures import Procedure, in_python, run_once
 from nlpbridge.jit.subset import floats_at
-from nlpbridge.loops.inverse import ConvergenceError
 from nlpbridge.loops.ode import workspace as at
 from nlpbridge.loops.ode.coupling import Coupling, PatternGrew
 from nlpbridge.loops.ode.equation import Operands, between
+from nlpbridge.loops.ode.failures import failure
 from nlpbridge.loops.ode.stepping import integrate
 from nlpbridge.loops.ode.workspace import HEADER, Rate, Settings, Workspace, free_tape, new_workspace, one_call
 from nlpbridge.nlp import Indices, Vector
@@ -70,8 +70,8 @@ class _Integration:
         states, kept = np.empty((settings.intervals + 1, n)), w.stage_matrix.size
         try:
             run_once(one_call(integrate, w, operands, states, kept, self._is_recording))
-            if w.words[at.STATUS] != at.DONE:
-                raise _failure(w, operands[n:]) from self._refusal
+            if (error := failure(w, operands)) is not None:
+                raise error from self._refusal
             tape = np.zeros((0, HEADER))
             if self._needs_graph:
                 shape = int(w.words[at.STEPS]), HEADER + kept
@@ -120,23 +120,3 @@ class _Integration:
 
 def on_host(tensor: Tensor) -> Vector:
     return (tensor if tensor.dtype is torch.float64 else tensor.cpu().double()).numpy(force=True)
-
-
-def _failure(w: Workspace, times: Vector) -> ConvergenceError:
-    interval = min(int(w.numbers[at.FAILED_AT]), w.intervals - 1)
-    (first, last), s = times[interval : interval + 2].tolist(), float(w.numbers[at.FAILED_AT]) - interval
-    time = between(first, last, s) if s else first
-    too_many = (
-        "the rate may switch back and forth there, or an entry may be mere rounding noise, which needs an atol"
-        if w.tableau.is_implicit
-        else 'the equation may be stiff, which method="radau" is for, or the rate may switch back and forth there'
-    )
-    cause = {
-        at.NOT_FINITE: "the state, a time or the rate is NaN or infinite, or the rate refuses the state",
-        at.STEP_VANISHED: "its steps shrank to nothing. The solution blows up there, or leaves the rate's domain",
-        at.TOO_MANY_STEPS: f"it would take over a million steps to reach the next time: {too_many}",
-        at.INCONSISTENT: "the algebraic equations could not be solved. Start their entries nearer to a solution, and "
-        "see that they determine those entries (index 1)",
-        at.OUT_OF_MEMORY: "its steps, which derivatives need, do not fit into memory. Raise rtol",
-    }[int(w.words[at.STATUS])]
-    return ConvergenceError(f"odeint stopped at t = {time:.9g}: {cause}.")

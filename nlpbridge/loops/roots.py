@@ -69,12 +69,17 @@ class Root(Operation):
         point = unrecorded(lambda: self._find(function, operands[0])) if found is None else found
         return attach_root(function, point) if torch.is_grad_enabled() else point
 
+    def failure(self, status: int) -> ConvergenceError | None:
+        if status == newton.CONVERGED:
+            return None
+        return ConvergenceError(f"root did not converge: {_FAILURES[status].format(self.max_iter)}")
+
     def _find(self, function: InnerFunction, guess: Tensor) -> Tensor:
         system, found, status = _AutogradEquations(function, guess), np.zeros(self.width), scratch(1)
         start, eps = guess.double().numpy(force=True), torch.finfo(system.dtype).eps
         run_once(newton.newton(system.equations(), start, found, status, self.tol, self.max_iter, eps))
-        if status[0] != newton.CONVERGED:
-            raise ConvergenceError(f"root did not converge: {_FAILURES[status[0]].format(self.max_iter)}")
+        if (error := self.failure(status[0])) is not None:
+            raise error
         return system.as_tensor(found)
 
 

@@ -26,7 +26,7 @@ class Compiler(Protocol):
     """What a capture needs of the later passes."""
 
     def values(self, operation: Operation, body: Body, inputs: Tensor) -> Tensor:
-        """The operation's flat result, by its native driver. It is NaN where that fails."""
+        """The operation's flat result, by its native driver. Where that fails, it raises or gives NaN."""
 
     def body_values(self, body: Body, points: Sequence[Tensor]) -> list[Tensor]:
         """The body's result for each of these flat values of its leaves."""

@@ -95,6 +95,10 @@ class Driver(ABC):
     def hessian(self, seed: Vector) -> Block:
         """One triangle of that of seed · results."""
 
+    def failure(self) -> Exception | None:
+        """Why the latest values are NaN, if the driver can tell. Otherwise a plain run is asked."""
+        return None
+
     def closing(self) -> Calls:
         """Calls that give the inner function what it closes over. They come first at each of the three turns."""
         return copying(self.inputs[self.first_closed :], self.inner.x[self.inner.n_arguments :])

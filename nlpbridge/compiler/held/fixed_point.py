@@ -67,6 +67,7 @@ class _Blocks(NamedTuple):
 
 class FixedPointDriver(ImplicitDriver):
     is_a_step = True
+    few_entries = 100_000  # its blocks are full, so each costs more than a root's
 
     @classmethod
     def objection(cls, operation: Any, body: Body, compiled: Callable[[], Inner]) -> str:
@@ -195,6 +196,10 @@ def _find_limit(b: _Blocks, start: int, size: int) -> int:
     for at in range(count):
         b.power[at] = b.jacobians[start + at]
     for _ in range(MOST_SQUARINGS):
+        if _shrinks(b.power, size):
+            for at in range(count):
+                b.power[at] = 0.0
+            return 1
         _multiply(b.product, b.power, b.jacobians, start, size)
         if _is_same(b.product, b.power, count, 1) and _is_same(b.product, b.power, count, size + 1):
             for _ in range(6):
@@ -207,6 +212,17 @@ def _find_limit(b: _Blocks, start: int, size: int) -> int:
         for at in range(count):
             b.power[at] = b.square[at]
     return 0
+
+
+def _shrinks(power: Floats, size: int) -> int:
+    """Whether its norm proves that the limit is zero."""
+    for row in range(size):
+        total = 0.0
+        for col in range(size):
+            total += abs(power[row * size + col])
+        if not total < 0.9:
+            return 0
+    return 1
 
 
 def _multiply(product: Floats, left: Floats, right: Floats, start: int, size: int) -> None:
@@ -237,7 +253,10 @@ def _solve(begin: int, end: int, b: _Blocks, transposed: int) -> None:
         band.solve(b.band, b.side, 1)
     for block in range(b.block_count):
         first, size = b.starts[block], b.starts[block + 1] - b.starts[block]
+        trace = 0.0
         for row in range(size):
+            trace += b.projectors[b.squares[block] + row * (size + 1)]
+        for row in range(size if trace > 0.5 else 0):  # a projector's trace is its rank
             for col in range(size):
                 at = b.squares[block] + (col * size + row if transposed else row * size + col)
                 b.side[first + row] += b.projectors[at] * b.vector[b.members[first + col]]

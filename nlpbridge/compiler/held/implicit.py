@@ -25,9 +25,9 @@ from nlpbridge.jit.procedures import Procedure, call
 from nlpbridge.jit.subset import Floats, Longs
 from nlpbridge.nlp import Indices, Mask, Vector
 
-# Z is listed in full, whereas a gradient by autograd takes one solve. So Z may have this many entries, or so many for
-# each unknown and input.
-FEW_ENTRIES, ENTRIES_EACH = 1_000_000, 64
+# Z is listed in full, whereas a gradient by autograd takes one solve. So unless it is small, Z must have few entries
+# for each input, or be far sparser than autograd's one dense block.
+ENTRIES_EACH, SPARSE_SHARE, MOST_ENTRIES = 16, 0.25, 20_000_000
 
 
 class Solver(NamedTuple):
@@ -117,11 +117,12 @@ class ImplicitDriver(Driver):
     """The inner function has one argument, z. It gives r, or with `is_a_step` z + r."""
 
     is_a_step = False
+    few_entries = 1_000_000  # a Z that is small
 
     @classmethod
     def objection(cls, operation: Any, body: Body, compiled: Callable[[], Inner]) -> str:
         size, inputs = operation.size, sum(leaf.size for leaf in body.leaves[1:] if leaf.active)
-        most = max(FEW_ENTRIES, ENTRIES_EACH * (size + inputs))
+        most = max(cls.few_entries, ENTRIES_EACH * (size + inputs))
         if size * inputs <= most:
             return ""
         try:
@@ -129,7 +130,8 @@ class ImplicitDriver(Driver):
         except ModelError:  # even the inner Jacobian is too large
             return "has too many derivatives to list"
         entries = _Reads(inner, pattern, np.arange(len(inner.x)) >= size).counts[pattern.block_of].sum()
-        return f"has {entries:,} derivatives, which are too many to list" if entries > most else ""
+        is_cheap = entries <= max(most, min(SPARSE_SHARE * size * inputs, MOST_ENTRIES))
+        return "" if is_cheap else f"has {entries:,} derivatives, which are too many to list"
 
     @abstractmethod
     def make_solver(self) -> Solver: ...

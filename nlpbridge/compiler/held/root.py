@@ -58,13 +58,16 @@ class _Banded(NamedTuple):
 class RootDriver(ImplicitDriver):
     def values(self) -> Calls:
         inner, solver, operation = self.inner, self.solver, self.operation
-        size, terms = operation.size, np.zeros(operation.size)
+        size, terms, self._status = operation.size, np.zeros(operation.size), scratch(1)
         measuring = bind(_measure_terms, 0, 1, self._matrix(), inner.x, terms)
         linearise = Procedure(chained([calling(inner.jacobian.compute), calling(solver.factorise), measuring]))
         parts = inner.values, inner.out, linearise, terms, self.pattern.block_of, solver.solve, solver.vector
         limits = operation.tol, operation.max_iter, float(np.finfo(np.float64).eps)
         equations = Equations._make((size, inner.x, *parts))
-        return chained([self.closing(), newton(equations, self.inputs, self.results, scratch(1), *limits)])
+        return chained([self.closing(), newton(equations, self.inputs, self.results, self._status, *limits)])
+
+    def failure(self) -> Exception | None:
+        return self.operation.failure(self._status[0])
 
     def _matrix(self) -> _Matrix:
         pattern = self.pattern

@@ -132,7 +132,10 @@ class Loose:
     def values(self, operation: Operation, body: Body, inputs: Tensor) -> Tensor:
         given, results = inputs.numpy(force=True).copy(), np.zeros(operation.size)
         with self._borrowed(body) as inner:
-            run_once(_driver_of(operation)(operation, inner, given, np.zeros(len(given), bool), results).values())
+            driver = _driver_of(operation)(operation, inner, given, np.zeros(len(given), bool), results)
+            run_once(driver.values())
+        if (error := driver.failure()) is not None:
+            raise error
         return torch.tensor(results, device="cpu")
 
     def body_values(self, body: Body, points: Sequence[Tensor]) -> list[Tensor]:

@@ -45,17 +45,15 @@ def test_in_a_constraint_with_a_start_that_varies(engine):
     assert problem.solve("SLSQP").success
 
 
-def test_a_step_that_closes_over_the_variables_runs_eagerly():
+def test_a_step_that_closes_over_the_variables_is_native():
     def objective(loop, x):
         return loop(lambda z: layer(z, x[:4].reshape(2, 2), x[4:]), torch.zeros(2, dtype=torch.float64)).prod()
 
-    with pytest.warns(nb.PerformanceWarning):
-        problem = nb.Problem(partial(objective, nb.fixed_point), random(6))
-        assert problem.engines == {"objective": "eager"}
+    problem = nb.Problem(partial(objective, nb.fixed_point), random(6))
+    assert problem._model.engine.is_native
     assert_derivatives(problem, partial(objective, partial(unrolled, count=40)))
 
 
-@pytest.mark.filterwarnings("ignore::nlpbridge.PerformanceWarning")
 def test_a_module_as_the_variables_and_as_the_step():
     def objective(net):
         return nb.fixed_point(lambda z: 0.4 * net(z).tanh(), torch.zeros(2)).prod()
@@ -156,8 +154,12 @@ def test_a_batch_of_fixed_points_that_are_not_unique():
     assert_derivatives(problem, partial(plans, partial(unrolled, count=12)))
 
 
-@pytest.mark.parametrize("coupling", [lambda z: z, lambda z: z.mean()], ids=["in blocks", "as one block"])
-def test_the_loop_runs_once_per_point(coupling):
+@pytest.mark.parametrize(
+    ("coupling", "entries", "runs"),
+    [(lambda z: z, 3, 0), (lambda z: z.mean(), 6, 0), (lambda z: z if z.sum() < 99 else -z, 6, 1)],
+    ids=["in blocks", "as one block", "not compiled"],
+)
+def test_python_runs_the_loop_at_most_once_per_point(coupling, entries, runs):
     starts = []
 
     def step(z, x):
@@ -166,16 +168,34 @@ def test_the_loop_runs_once_per_point(coupling):
 
     counts, x = False, random(3, seed=1).numpy()
     problem = nb.Problem(lambda x: nb.fixed_point(step, torch.zeros_like(x), x).square().sum(), random(3))
-    assert len(problem.hessianstructure()[0]) == (6 if coupling(random(3)).ndim == 0 else 3)
+    assert len(problem.hessianstructure()[0]) == entries
     counts = True
     problem.objective(x), problem.gradient(x), problem.hessian_matrix(x)
-    assert sum(starts) == 1
+    assert sum(starts) == runs
 
 
 def test_a_batch_whose_loop_fails_is_a_failed_evaluation():
     problem = nb.Problem(lambda a: (nb.fixed_point(heron, 1 + 0 * a, a, max_iter=30) - 0.5).square().sum(), [4.0, 3.0])
     assert np.isnan(problem.objective(np.array([-2.0, 1.0])))
     assert problem.solve("SLSQP", tol=1e-12).x.tolist() == pytest.approx([0.25, 0.25], abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_native_loop_settles_as_the_plain_one_does(seed):
+    """Entries of unlike sizes, one that tends to zero, and one that is the rounding of a difference."""
+    units = 10 ** (20 * random(3, seed=seed) - 10)
+
+    def settled(x):
+        def step(z):
+            own = units * (z[:3] / units * x).cos()
+            return torch.cat([own, z[3:4] / 2, (z[:1] / units[0] + 0.1) - own[:1] / units[0] - 0.1])
+
+        return nb.fixed_point(step, torch.cat([units, torch.ones(2)]))
+
+    x = random(3, seed=9)
+    found = nb.Problem(None, random(3), constraints=nb.Constraint(settled, upper=1)).constraints(x.numpy())
+    np.testing.assert_allclose(found[:3], settled(x)[:3], rtol=1e-9)
+    assert abs(found[3]) < 1e-19 and abs(found[4]) < 1e-14
 
 
 @pytest.mark.parametrize("size", [1, 3])

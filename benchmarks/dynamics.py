@@ -103,9 +103,8 @@ def main() -> None:
     nb.Problem(lambda x: (x**4).sum(), [1.0, 2.0]).solve()  # what happens once in a process is left out
     for name in chosen(RACES, __doc__):
         (answer, first, later), (expected, their_first, their_later) = map(measure, RACES[name]())
-        print(
-            f"{name}: first {first:.2f} s, later {1e3 * later:.1f} ms; CasADi {their_first:.2f} s, {1e3 * their_later:.0f} ms"
-        )
+        print(f"{name}: the first answer in {first:.2f} s, against CasADi's {their_first:.2f} s")
+        print(f"{name}: a later solve in {1e3 * later:.1f} ms, against {1e3 * their_later:.0f} ms", flush=True)
         board.at_most(f"{name}, difference from CasADi's answer", np.abs(answer / expected - 1).max(), 1e-3, "")
         board.at_most(f"{name}, the first answer after CasADi's", first - their_first, MOST_EXTRA_SETUP, " s")
         board.at_least(f"{name}, speed of a later solve against CasADi's", their_later / later, 1)

@@ -25,7 +25,7 @@ from nlpbridge.nlp import Vector
 STORED_STEPS, STORED_PER_INTERVAL, LARGEST_STORE = 1000, 4, 2**21
 # Tangents cost as much as there are directions, and the Hessian their square, at every stage of every step. Past these
 # limits, as for a network's weights, a backward pass and a quasi-Newton method are far quicker.
-MANY_DIRECTIONS, MANY_TANGENTS = 1000, 200_000
+MANY_DIRECTIONS, MANY_TANGENTS, MOST_HESSIAN_ROWS = 200, 20_000, 1000
 
 
 class OdeintDriver(Driver):
@@ -55,7 +55,7 @@ class OdeintDriver(Driver):
 
     def hessian(self, seed: Vector) -> Block:
         width = self._directions.tangents.width
-        if width > MANY_DIRECTIONS:
+        if width > MOST_HESSIAN_ROWS:
             raise HessianUnavailableError(
                 f"The exact Hessian of odeint would take a full matrix of {width:,} rows at every step. "
                 'Pass hessian="limited-memory", or use collocation.'

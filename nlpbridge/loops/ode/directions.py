@@ -61,7 +61,7 @@ class Directions:
 
         seeds, forcing = np.full(n, NONE), np.full((self._turns, len(rows)), NONE)
         seeds[seeded], forcing[:, forced] = self._direction(self._pair(by_start)), self._direction(self._pair(by_held))
-        self.tangents: Tangents = new_tangents(w.tableau.stages, max(self._widths.max(), 1), seeds, forcing)
+        self.tangents: Tangents = new_tangents(w.tableau.stages, int(self._widths.max(initial=1)), seeds, forcing)
 
     def _operands_at(self, held: Indices, intervals: int) -> Indices:
         return self._w.sources[held] + np.arange(intervals)[:, None] * self._w.strides[held]
@@ -144,8 +144,8 @@ class Directions:
         curvature = Curvature(
             len(entries),
             entries.astype(np.int64),
-            first_codes,
-            second_codes,
+            first_codes.astype(np.int64),
+            second_codes.astype(np.int64),
             np.where(first == second, 0.5, 1.0),
             np.unique(self._blocks, return_index=True)[1][blocks].astype(np.int64),
             np.isin(np.arange(n), first),
@@ -175,7 +175,5 @@ def _matrix(rows: Indices, cols: Indices, shape: tuple[int, int]) -> sp.csr_arra
 
 
 def _outputs(times: Indices, intervals: int, places: Indices, mirrors: Indices, is_chained: bool) -> Outputs:
-    starts = np.searchsorted(times, np.arange(intervals + 2))
-    return Outputs(
-        int(is_chained), *(part.astype(np.int64) for part in (starts, places, mirrors)), np.zeros(len(times))
-    )
+    starts = np.searchsorted(times, np.arange(intervals + 2)).astype(np.int64)
+    return Outputs(int(is_chained), starts, places.astype(np.int64), mirrors.astype(np.int64), np.zeros(len(times)))

@@ -47,7 +47,7 @@ class Equation:
         return found.reshape(-1)
 
     def over_interval(self, y: Tensor, s: Tensor, first: Any, last: Any, u: Tensor, *args: Any) -> Tensor:
-        """The rate by a time `s` that runs from 0 at `first` to 1 at `last`; or by the user's time, if those are None."""
+        """The rate by a time `s` that runs from 0 at `first` to 1 at `last`; without those, by the user's time."""
         if first is None:
             return self(s, y, u, args)
         rates = self(between(first, last, s).to(y.dtype), y, u.to(y.dtype), args)

@@ -34,7 +34,7 @@ def factorise(w: Workspace, matrix: Band, slopes: Floats, h: float, jacobians: F
             for j in range(stages):
                 for k in range(stages):
                     band.add(matrix, first + j, first + k, slopes[j * stages + k], unit(w, i))
-    for entry in range(pattern.count):
+    for entry in range(pattern.size):
         row, col = pattern.rows[entry], pattern.cols[entry]
         if col < w.n:
             for j in range(stages):
@@ -57,7 +57,7 @@ def prepare(w: Workspace, s: float) -> int:
         return 0
     call(w.rate.jacobian)
     fill(terms, w.n, 0.0)
-    for entry in range(pattern.count):
+    for entry in range(pattern.size):
         # The root of an empty tank's level has an infinite slope here, but at no stage.
         w.jacobian[entry] = w.rate.entries[entry] if abs(w.rate.entries[entry]) < math.inf else 0.0
         if pattern.cols[entry] < w.n:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from nlpbridge.errors import ModelError, suggestion
 from nlpbridge.loops.held import InnerFunction, Operation, hold, unrecorded
@@ -19,6 +20,9 @@ from nlpbridge.loops.ode.path import follow
 from nlpbridge.loops.ode.replay import replay
 from nlpbridge.loops.ode.tableaux import METHODS
 from nlpbridge.loops.ode.workspace import Settings
+from nlpbridge.pytorch.torch_internals import under_func_transform
+
+_ZERO = torch.zeros((), device="cpu")
 
 
 def odeint(
@@ -52,10 +56,23 @@ def odeint(
     start, times, inputs = operands
     if not settings.n:
         return start.expand(count, 0).reshape(count, *equation.shape)
-    if start.dtype is not torch.float64:  # the rate may promote it
-        start = start.to(torch.result_type(start, equation(times[0].to(start), start, inputs[0].to(start), args)))
+    if under_func_transform():
+        raise ModelError("odeint cannot run under torch.func or vmap. For a batch, give start another dimension.")
+    if start.dtype is not torch.float64 or _is_forward_mode_on():
+        slope = equation(times[0].to(start), start, inputs[0].to(start), args)
+        if any(forward_ad.unpack_dual(part).tangent is not None for part in (*operands, slope)):
+            raise ModelError("odeint has no forward-mode derivative. Use backward passes.")
+        start = start.to(torch.result_type(start, slope))
     states = hold(Integration(settings), equation.over_interval, [start, times, inputs], args)
     return states.reshape(-1, *equation.shape)[:count]
+
+
+def _is_forward_mode_on() -> bool:
+    try:
+        forward_ad.make_dual(_ZERO, _ZERO)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _settings(equation: Equation, operands: Operands, method: str, rtol: float, atol: Any) -> Settings:

@@ -13,7 +13,7 @@ from nlpbridge.loops.ode.workspace import NONE, Tangents, Workspace, copy, diffe
 
 def linearise(w: Workspace, s: float, h: float) -> int:
     """Find the rate's Jacobian at each stage, and factorise what an implicit method needs. Returns whether it could."""
-    tableau, count = w.tableau, w.pattern.count
+    tableau, count = w.tableau, w.pattern.size
     for j in range(tableau.stages):
         differentiate(w, s + tableau.nodes[j] * h, w.stages, j * w.n)
         copy(w.rate.entries, 0, w.stage_jacobians, j * count, count)
@@ -23,7 +23,7 @@ def linearise(w: Workspace, s: float, h: float) -> int:
 def push(w: Workspace, t: Tangents, interval: int, h: float) -> None:
     """The stages' tangents, from those of the state at the step's start."""
     n, stages, width, places = w.n, w.tableau.stages, t.width, w.pattern.places
-    rows, cols, count, size = w.pattern.rows, w.pattern.cols, w.pattern.count, w.n * t.width
+    rows, cols, count, size = w.pattern.rows, w.pattern.cols, w.pattern.size, w.n * t.width
     fill(t.rates, stages * size, 0.0)
     for j in range(stages):
         copy(t.state, 0, t.stages, j * size, size)
@@ -50,7 +50,7 @@ def push(w: Workspace, t: Tangents, interval: int, h: float) -> None:
 
 def pull(w: Workspace, adjoint: Floats, h: float, weights: Floats, at: int) -> None:
     """Take the state's adjoint back to the step's start. Those of the stages' rates go to `weights[at:]`."""
-    n, stages, places, count = w.n, w.tableau.stages, w.pattern.places, w.pattern.count
+    n, stages, places, count = w.n, w.tableau.stages, w.pattern.places, w.pattern.size
     fill(w.side, stages * n, 0.0)
     if w.tableau.is_implicit:
         for i in range(n):
@@ -86,7 +86,7 @@ def solve_defects(
     w: Workspace, steps: int, lengths: Floats, jacobians: Floats, vector: Floats, transposed: int
 ) -> None:
     """Overwrite `vector`, shaped (steps, stages, n), with its product with the inverse of the defects' Jacobian."""
-    n, stages, places, count = w.n, w.tableau.stages, w.pattern.places, w.pattern.count
+    n, stages, places, count = w.n, w.tableau.stages, w.pattern.places, w.pattern.size
     fill(w.y, n, 0.0)  # what one step hands to the next
     for turn in range(steps):
         step = steps - 1 - turn if transposed else turn

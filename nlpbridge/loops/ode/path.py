@@ -16,7 +16,7 @@ from nlpbridge.loops.ode.coupling import Coupling, PatternGrew
 from nlpbridge.loops.ode.equation import Operands, between
 from nlpbridge.loops.ode.failures import failure
 from nlpbridge.loops.ode.stepping import integrate
-from nlpbridge.loops.ode.workspace import HEADER, Rate, Settings, Workspace, free_tape, new_workspace, one_call
+from nlpbridge.loops.ode.workspace import HEADER, Rate, Settings, free_tape, new_workspace, one_call
 from nlpbridge.nlp import Indices, Vector
 from nlpbridge.pytorch.autograd_products import Linearization
 from nlpbridge.pytorch.faults import is_failed_evaluation

@@ -1,8 +1,8 @@
 """Native routines that keep the steps short enough for derivatives, while the state is at rest.
 
 Any step follows an equilibrium exactly, but a long one gets the response to a disturbance wrong, and that is what a
-derivative is. So from the start, and from each change of the inputs, a *probe* follows one infinitely small disturbance,
-and its error limits the steps too. It ends once the state moves.
+derivative is. So from the start, and from each change of the inputs, a *probe* follows one infinitely small
+disturbance, and its error limits the steps too. It ends once the state moves.
 """
 
 from __future__ import annotations
@@ -83,6 +83,6 @@ def _disturb(w: Workspace, h: float) -> None:
 def _slope(w: Workspace) -> None:
     """Put the probe's rate at the step's start into `rates`, which an implicit method needs no longer."""
     fill(w.rates, w.n, 0.0)
-    for entry in range(w.pattern.count):
+    for entry in range(w.pattern.size):
         if w.pattern.cols[entry] < w.n:
             w.rates[w.pattern.rows[entry]] += w.jacobian[entry] * w.probe.state[w.pattern.cols[entry]]

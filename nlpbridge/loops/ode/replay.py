@@ -100,4 +100,6 @@ _inverses: WeakValueDictionary[int, _InverseJacobian] = WeakValueDictionary()
 # A batched backward pass cannot read its tensors' numbers, but it calls an operator once for each item.
 _LIBRARY = torch.library.Library("nlpbridge", "FRAGMENT")
 _LIBRARY.define("solve_defects(Tensor vector, int key, bool transposed) -> Tensor")
-_LIBRARY.impl("solve_defects", lambda vector, key, flag: _inverses[key].solve_one(vector, flag), "CompositeExplicitAutograd")
+_LIBRARY.impl(
+    "solve_defects", lambda vector, key, flag: _inverses[key].solve_one(vector, flag), "CompositeExplicitAutograd"
+)

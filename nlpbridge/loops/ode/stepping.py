@@ -19,8 +19,9 @@ FIRST_STEP, MOST_GROWTH, GROWTH_AFTER_REJECTION, MOST_SHRINKING, AFTER_NO_RESULT
 SAFETY = 0.9
 EASY_CONTRACTION = 0.1  # Newton's method contracts more slowly on a longer step, so growth stops about here
 SHORTEST, SHORTEST_OF_ALL = 1e-15, 1e-60  # beside the step's s, and beside the interval
-# An interval may take MOST_STEPS. It is given up sooner if it would take more at the pace of the last WINDOW of attempts,
-# unless that is rising. A fast transient ends, so the nearer that forecast is to the limit, the longer it must last.
+# An interval may take MOST_STEPS. It is given up sooner if it would take more at the pace of the last WINDOW of
+# attempts, unless that is rising. A fast transient ends, so the nearer that forecast is to the limit, the longer it
+# must have lasted: the attempts so far times the steps to come must exceed PATIENCE.
 MOST_STEPS, WINDOW, PATIENCE = 1_000_000, 1_500, 1e11
 MOST_PASSES = 6  # an entry that is a million times smaller in each of these is zero
 

@@ -33,7 +33,7 @@ class Outputs(NamedTuple):
 class Curvature(NamedTuple):
     """The entries of the rate's Hessian that matter. A side's code is its direction, or `~i` for state i."""
 
-    count: int
+    listed: int
     entries: Longs
     first_codes: Longs  # by turn, as `Tangents.forcing`; where this is a state, so is the second
     second_codes: Longs
@@ -133,13 +133,13 @@ def _begin(w: Workspace, t: Tangents, curvature: Curvature) -> None:
 def _bend(w: Workspace, t: Tangents, second: SecondOrder, interval: int, tape: Floats, row: int) -> None:
     """Add the part of one step's stages to the sums. An explicit method never uses the rate at its last."""
     n, c, width, stages = w.n, second.curvature, t.width, w.tableau.stages
-    turn = interval % t.turns * c.count
+    turn = interval % t.turns * c.listed
     for j in range(stages if w.tableau.is_implicit else stages - 1):
         differentiate(w, tape[row + 1] + w.tableau.nodes[j] * tape[row + 2], w.stages, j * n)
         copy(tape, row + HEADER + (stages + j) * n, second.weights, 0, n)
         call(second.compute)
         fill(c.products, n * width, 0.0)
-        for k in range(c.count):
+        for k in range(c.listed):
             first, other = c.first_codes[turn + k], c.second_codes[turn + k]
             value, own = c.factors[k] * second.hessian[c.entries[k]], c.widths[c.owners[k]]
             if first < 0:

@@ -1,4 +1,4 @@
-"""The coefficients of the Runge-Kutta methods: Radau IIA of any degree, and Dormand and Prince's pair of orders 5 and 4."""
+"""Runge-Kutta coefficients: Radau IIA of any degree, and Dormand and Prince's pair of orders 5 and 4."""
 
 from __future__ import annotations
 

@@ -1,11 +1,11 @@
 """Native routines for the error that a step may make in each entry.
 
-That is `rtol` times the entry, plus the noise that rounding causes in it, plus `atol`. With no `atol`, a millionth of the
-entry's *peak*, the largest that it has been, stands in for its size where it passes through zero or dies away.
+That is `rtol` times the entry, plus the noise that rounding causes in it, plus `atol`. With no `atol`, a millionth of
+the entry's *peak*, the largest that it has been, stands in for its size where it passes through zero or dies away.
 
-An entry that grows from nothing has no peak yet, and no step could follow t⁶ from zero to a relative tolerance. So it is
-judged by a *guess* of its size. A guess excuses no error: the integration stands only if the entry's peak turns out as
-large as was `needed`, and is otherwise repeated with that peak as the guess.
+An entry that grows from nothing has no peak yet, and no step could follow t¹² from zero to a relative tolerance. So it
+is judged by a *guess* of its size. A guess excuses no error: the integration stands only if the entry's peak turns out
+as large as was `needed`, and is otherwise repeated with that peak as the guess.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from nlpbridge.loops.ode.workspace import ROUNDING, Workspace, evaluate, fill
 
 FLOOR = 1e-6
 TINY = 1e-300
-# A step this short, beside its s, is closing in on a jump of the rate, which no step can place more exactly than time is
-# rounded. It is held to the peak, without the FLOOR.
+# A step this short, beside its s, is closing in on a jump of the rate, which no step can place more exactly than time
+# is rounded. It is held to the peak, without the FLOOR.
 SHORT = 1e-12
 NUDGE = 1e-9  # relative; its square is below rounding
 NOISE_MARGIN, FORGETTING = 4.0, 0.5

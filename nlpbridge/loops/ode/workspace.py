@@ -2,8 +2,8 @@
 
 Each interval of `times` is crossed in a time s of its own, from 0 to 1. So the integrator sees the rate as a function
 of one *point*, `[y, s, t0, t1, u, closed]`, which gives `(t1 - t0) rate(t, y, u)`, or the algebraic equations as they
-are. All that follows s is *held* over the interval, and is copied from the *operands*, `[start, times, inputs, closed]`.
-A derivative by a time is then like any other.
+are. All that follows s is *held* over the interval, and is copied from the *operands*,
+`[start, times, inputs, closed]`. A derivative by a time is then like any other.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ class Settings:
 
 
 class Rate(NamedTuple):
-    """Two procedures, which read `point`. The first fills `out`; the second, just after it, the Jacobian's `entries`."""
+    """Two procedures, which read `point`. The first fills `out`; the second, just after it, `entries`."""
 
     values: int
     jacobian: int
@@ -79,7 +79,7 @@ class Rate(NamedTuple):
 class Pattern(NamedTuple):
     """The rate's Jacobian by the point. `places` gives each state's position in the band matrices."""
 
-    count: int
+    size: int
     rows: Longs
     cols: Longs
     places: Longs
@@ -175,6 +175,7 @@ def new_workspace(settings: Settings, rate: Rate, structure: Structure, epsilon:
     rounding, size, implicit = ROUNDING * epsilon, tableau.stages * n, tableau.is_implicit
     atol = np.zeros(n) if settings.atol_bytes is None else np.frombuffer(settings.atol_bytes)
     rtol, has_atol = max(settings.rtol, rounding), int(settings.atol_bytes is not None)
+    stages, rates, increments, last_increments, side = np.zeros((5, size))
     return Workspace(
         n,
         intervals,
@@ -197,7 +198,11 @@ def new_workspace(settings: Settings, rate: Rate, structure: Structure, epsilon:
         np.zeros(n),
         np.zeros(len(rows)),
         np.zeros(tableau.stages * len(rows)),
-        *(np.zeros(size) for _ in range(5)),
+        stages,
+        rates,
+        increments,
+        last_increments,
+        side,
         store_size,
         np.zeros(store_size),
         scratch(7),

@@ -55,7 +55,7 @@ def hires(time, y):
     return join(rates, y)
 
 
-def runge_kutta(rate, start, times, *args, inputs=None, steps=12):
+def runge_kutta(rate, start, times, *args, inputs=None, steps=10):
     """The classical method on fixed steps, for autograd to differentiate."""
     states = [start]
     for k in range(len(times) - 1):

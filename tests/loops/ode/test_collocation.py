@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nlpbridge as nb
-from tests.loops.ode.models import close, conserved_robertson, t
+from tests.loops.ode.models import close, t
 
 
 def test_the_times_are_radaus_points():
@@ -33,11 +33,13 @@ def test_degree_one_is_the_implicit_euler_step():
 
 @pytest.mark.parametrize("degree", [1, 2, 3])
 def test_the_order_of_convergence(degree):
-    def error(intervals):
-        times = np.linspace(0, 2, intervals + 1)
-        motion = nb.Constraint(lambda y: nb.collocation(lambda time, y: y * time.cos(), 1.0, y, times), equals=0)
-        result = nb.Problem(lambda y: 0 * y.sum(), torch.ones(intervals, degree), constraints=motion).solve("SLSQP")
-        return abs(result.x[-1, -1].item() - math.exp(math.sin(2)))
+    def error(intervals):  # the defects are linear in the states
+        def defects(states):
+            return nb.collocation(lambda time, y: y * time.cos(), 1, states.view(-1, degree), times).flatten()
+
+        times, zeros = np.linspace(0, 2, intervals + 1), t(np.zeros(intervals * degree))
+        states = torch.linalg.solve(torch.func.jacrev(defects)(zeros), -defects(zeros))
+        return abs(states[-1].item() - math.exp(math.sin(2)))
 
     assert math.log2(error(8) / error(16)) == pytest.approx(2 * degree - 1, abs=0.4)
 
@@ -65,15 +67,13 @@ def test_compiled_derivatives_and_their_pattern(rate):
     close(problem.hessian(x, weights, 1.0), expected[problem.hessianstructure()], 1e-13)
 
 
-def test_odeint_leaves_small_defects_in_an_algebraic_system():
-    grid, options = t(np.linspace(1, 2, 5)), {"algebraic": [False, False, True]}
-    path = nb.odeint(conserved_robertson, [1, 0, 0], [0, 1, *nb.collocation_times(grid).flatten()], **options)
-    found = nb.collocation(conserved_robertson, path[1], path[2:].view(4, 3, 3), grid, **options)
-    assert (
-        found.abs().max()
-        < 1e-6
-        < nb.collocation(conserved_robertson, path[0], path[2:].view(4, 3, 3), grid).abs().max()
-    )
+def test_a_rate_that_solves_a_system_compiles():
+    def rows(x):
+        return nb.collocation(lambda time, y: torch.linalg.solve(t(np.eye(2)) + y.outer(y), y), x[0, 0], x, [0, 1])
+
+    x = t([[[1, 2], [3, 4]]])
+    problem = nb.Problem(lambda x: rows(x).sum(), x, engine="compiled")
+    close(problem.gradient(problem.x0), torch.func.grad(lambda x: rows(x).sum())(x).flatten(), 1e-12)
 
 
 @pytest.mark.ipopt

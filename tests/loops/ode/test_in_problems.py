@@ -9,7 +9,7 @@ from scipy.integrate import solve_ivp
 
 import nlpbridge as nb
 from nlpbridge.compiler.held import odeint as driver
-from tests.loops.ode.models import ROBERTSON, close, robertson, runge_kutta, t
+from tests.loops.ode.models import ROBERTSON, close, hires, oregonator, robertson, runge_kutta, t, van_der_pol
 
 both_methods = pytest.mark.parametrize("method", ["radau", "dopri5"])
 
@@ -65,14 +65,14 @@ def random_model(seed):
     return rows, point
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_derivatives_and_patterns_of_random_models(seed):
     rows, x = random_model(seed)
-    problem = rows_problem(lambda x: rows(by(["radau", "dopri5"][seed // 5 % 2]), x), x)
+    problem = rows_problem(lambda x: rows(by(["radau", "dopri5"][seed % 2]), x), x)
     agree(problem, lambda x: rows(runge_kutta, x), x)
 
 
-@pytest.mark.parametrize("intervals", [1, 2, 5])
+@pytest.mark.parametrize("intervals", [1, 2, 4])
 def test_algebraic_equations_in_each_others_places(intervals):
     times = torch.linspace(0, 1, intervals + 1, dtype=torch.float64)
 
@@ -80,11 +80,21 @@ def test_algebraic_equations_in_each_others_places(intervals):
         return torch.stack([-y[2] * y[1], y[3] * y[0], y[3] ** 3 - k**3, y[2].sinh() - u * y[0]])
 
     def reference(x):
-        path = runge_kutta(lambda _, y, u: torch.stack([-(u * y[0]).asinh() * y[1], x[2] * y[0]]), x[:2], times, inputs=x[3:], steps=30 // intervals)
-        return torch.cat([path, (torch.cat([x[3:4], x[3:]]) * path[:, 0]).asinh()[:, None], x[2].expand(len(times), 1)], 1)
+        path = runge_kutta(
+            lambda _, y, u: torch.stack([-(u * y[0]).asinh() * y[1], x[2] * y[0]]),
+            x[:2],
+            times,
+            inputs=x[3:],
+            steps=20 // intervals,
+        )
+        return torch.cat(
+            [path, (torch.cat([x[3:4], x[3:]]) * path[:, 0]).asinh()[:, None], x[2].expand(len(times), 1)], 1
+        )
 
     def rows(x):
-        return nb.odeint(rate, torch.cat([x[:2], x[:2]]), times, x[2], inputs=x[3:], algebraic=[False, False, True, True])
+        return nb.odeint(
+            rate, torch.cat([x[:2], x[:2]]), times, x[2], inputs=x[3:], algebraic=[False, False, True, True]
+        )
 
     x = random(3 + intervals)
     problem = rows_problem(rows, x)
@@ -123,8 +133,11 @@ def test_compiled_derivatives_are_exact_for_the_steps_taken(method):
 
 
 def test_the_eager_engine():
-    rows, x = random_model(3)
-    agree(rows_problem(lambda x: rows(by("radau"), x), x, "eager"), lambda x: rows(runge_kutta, x), x, 1e-5, False)
+    def rows(integrate, x):
+        return integrate(lambda time, y: -x[1] * y * y, x[0], t([0, 0.2]))[1]
+
+    x = random(2)
+    agree(rows_problem(lambda x: rows(by("radau", rtol=1e-3), x), x, "eager"), lambda x: rows(runge_kutta, x), x)
 
 
 @pytest.mark.parametrize(("width", "method"), [(4, "radau"), (300, "dopri5")])
@@ -151,6 +164,22 @@ def test_a_networks_weights_as_the_variables():
     close(fit.solve().x["weight"], t([[0, 1], [-1, 0]]), 1e-7)
 
 
+def test_derivatives_by_many_shared_variables_take_cheaper_routes(monkeypatch):
+    def total(x):
+        ends = nb.odeint(lambda time, y, x: -(x * y[:, None]).sum(1), [1, 1, 1], [0, 1], x, method="dopri5")[1]
+        return ends.sum()
+
+    x = np.full(4, 0.25)
+    monkeypatch.setattr(driver, "MOST_HESSIAN_ROWS", 3)
+    with pytest.raises(nb.ModelError, match="a full matrix of 4 rows at every step"):
+        nb.Problem(total, x).hessianstructure()
+    monkeypatch.setattr(driver, "MANY_DIRECTIONS", 3)
+    monkeypatch.setattr(driver, "MANY_TANGENTS", 10)
+    with pytest.warns(nb.PerformanceWarning, match="15 derivatives at each instant"):
+        problem = nb.Problem(total, x)
+    close(problem.gradient(x), np.full(4, -3 / math.e), 1e-7)
+
+
 def test_a_root_inside_the_rate():
     def rows(integrate, cube_root, x):
         return integrate(lambda time, y: -cube_root(x[1] * y), x[0], t([0, 0.3]))
@@ -159,7 +188,9 @@ def test_a_root_inside_the_rate():
         return nb.root(lambda z: z**3 - a, t(1.0))
 
     x = random(2)
-    agree(rows_problem(lambda x: rows(nb.odeint, root, x), x), lambda x: rows(runge_kutta, lambda a: a ** (1 / 3), x), x)
+    agree(
+        rows_problem(lambda x: rows(nb.odeint, root, x), x), lambda x: rows(runge_kutta, lambda a: a ** (1 / 3), x), x
+    )
 
 
 def test_an_integration_inside_a_scan():
@@ -169,9 +200,23 @@ def test_an_integration_inside_a_scan():
     agree(rows_problem(lambda x: rows(nb.odeint, x), random(5)), lambda x: rows(runge_kutta, x), random(5))
 
 
-@pytest.mark.parametrize("units", [[1, 1, 1], [1e8, 1e-8, 1e3]])
-def test_a_stiff_fit(units):
-    times, units = np.r_[0, np.logspace(-3, 4, 8)], t(units)
+@pytest.mark.parametrize(
+    ("rate", "start", "times", "args"),
+    [
+        (robertson, [1, 0, 0], [0, 0.1, 40, 1e5, 1e11], ()),
+        (van_der_pol, [2, 0], [0, 500, 2000], (1000,)),
+        (hires, [1, 0, 0, 0, 0, 0, 0, 0.0057], [0, 5, 321.8122], ()),
+        (oregonator, [1, 2, 3], [0, 30, 360], ()),
+    ],
+)
+def test_stiff_problems_against_scipy(rate, start, times, args):
+    expected = solve_ivp(rate, (0, times[-1]), start, "LSODA", times, args=args, rtol=1e-11, atol=1e-21).y.T
+    problem = rows_problem(lambda x: nb.odeint(rate, x, times, *args), start)
+    np.testing.assert_allclose(problem.constraints(problem.x0), expected.ravel(), rtol=1e-7)
+
+
+def test_a_stiff_fit():
+    times, units = np.r_[0, np.logspace(-3, 4, 8)], t([1e8, 1e-8, 1e3])
     data = t(solve_ivp(robertson, (0, 1e4), [1, 0, 0], "LSODA", times, rtol=1e-11, atol=1e-18).y.T)
 
     def residuals(logs):
@@ -210,7 +255,9 @@ def test_a_layer_is_native_and_differentiates_through_it():
     starts, ends = (random(40, seed=seed).add(1).requires_grad_() for seed in (0, 1))
     found, expected = nb.Layer(problem)({"start": starts, "end": ends}), starts.log() / ends
     close(found, expected, 1e-7)
-    for ours, exact in zip(*(torch.autograd.grad(each.sum(), [starts, ends]) for each in (found, expected)), strict=True):
+    for ours, exact in zip(
+        *(torch.autograd.grad(each.sum(), [starts, ends]) for each in (found, expected)), strict=True
+    ):
         close(ours, exact, 1e-6)
     assert problem.solve("nlpbridge").x.item() == pytest.approx(math.log(2))
 

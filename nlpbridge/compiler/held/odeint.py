@@ -29,6 +29,8 @@ MANY_DIRECTIONS, MANY_TANGENTS, MOST_HESSIAN_ROWS = 200, 20_000, 1000
 
 
 class OdeintDriver(Driver):
+    """It needs no `closing`, since the integrator fills the whole point for each interval."""
+
     operation: Integration
 
     @classmethod
@@ -47,7 +49,7 @@ class OdeintDriver(Driver):
         return failure(self._workspace, self.inputs)
 
     def values(self) -> Calls:
-        return chained([self.closing(), self._integrating(may_grow=False)])
+        return self._integrating(may_grow=False)
 
     def jacobian(self) -> Block:
         check_size(self._directions.jacobian_size(), order=1)
@@ -88,5 +90,5 @@ class OdeintDriver(Driver):
     def _block(self, derivative: Derivative, second: SecondOrder) -> Block:
         rows, cols, outputs = derivative
         sweeping = one_call(sweep, self._workspace, self._directions.tangents, second, self.inputs, outputs)
-        calls = [self.closing(), self._integrating(may_grow=True), sweeping] if len(rows) else []
+        calls = [self._integrating(may_grow=True), sweeping] if len(rows) else []
         return Block(rows, cols, outputs.values, chained(calls))

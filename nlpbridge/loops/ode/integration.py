@@ -20,7 +20,7 @@ from nlpbridge.loops.ode.path import follow
 from nlpbridge.loops.ode.replay import replay
 from nlpbridge.loops.ode.tableaux import METHODS
 from nlpbridge.loops.ode.workspace import Settings
-from nlpbridge.pytorch.torch_internals import under_func_transform
+from nlpbridge.pytorch.torch_internals import outside_inference, under_func_transform
 
 _ZERO = torch.zeros((), device="cpu")
 
@@ -63,6 +63,9 @@ def odeint(
         if any(forward_ad.unpack_dual(part).tangent is not None for part in (*operands, slope)):
             raise ModelError("odeint has no forward-mode derivative. Use backward passes.")
         start = start.to(torch.result_type(start, slope))
+    if torch.is_inference_mode_enabled():  # the rate's Jacobian comes from autograd, which cannot save such tensors
+        with outside_inference(), torch.no_grad():
+            args = tuple(arg.clone() if isinstance(arg, Tensor) else arg for arg in args)
     states = hold(Integration(settings), equation.over_interval, [start, times, inputs], args)
     return states.reshape(-1, *equation.shape)[:count]
 

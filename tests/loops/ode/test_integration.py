@@ -285,7 +285,7 @@ def test_vmap_is_refused_but_a_batched_backward_pass_works():
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_gradients(method, mode):
     with mode():
-        found = nb.odeint(lambda time, y, k: -k * y, t([1]), t([0, 1]), t(2).requires_grad_(), method=method)
+        found = nb.odeint(lambda time, y, k: -(k * y), t([1]), t([0, 1]), t(2).requires_grad_(), method=method)
     assert not found.requires_grad and found[1].item() == pytest.approx(math.exp(-2))
 
 
@@ -343,7 +343,7 @@ def test_data_and_rates_as_users_write_them():
 )
 def test_a_solution_that_ends_is_an_error(rate, words, method):
     with pytest.raises(nb.ModelError, match=words):
-        nb.odeint(rate, 1.0, [0, 2], method=method, rtol=1e-2)
+        nb.odeint(rate, 1.0, [0, 2], method=method, rtol=1e-2 if method == "radau" else 1e-4)
 
 
 def test_a_step_backs_off_where_the_rate_refuses_a_state():

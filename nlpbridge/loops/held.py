@@ -27,7 +27,7 @@ class Operation(ABC):
     # It is only a shorthand for a Python loop, whose calls may differ, and which is recorded if it cannot be held.
     # Each operand but the first has an entry for each call, which is the argument with the same number.
     unrolls: ClassVar[bool] = False
-    is_ambiguous: ClassVar[bool] = False  # its result need not be unique, so only the whole function can be checked
+    is_ambiguous: ClassVar[bool] = False  # its result need not be unique, so its driver is asked whether it has doubts
 
     @property
     @abstractmethod

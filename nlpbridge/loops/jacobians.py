@@ -7,7 +7,6 @@ point only. It serves for solves there, and never becomes a problem's.
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -117,25 +116,25 @@ class Factors:
     """The LU factors of a CSR matrix, by SuperLU or LAPACK. If it is singular, every solution is NaN."""
 
     def __init__(self, matrix: Any) -> None:
-        from scipy.linalg import LinAlgWarning, lu_factor, lu_solve  # slow to load
+        from scipy.linalg.lapack import dgetrf, dgetrs  # slow to load
         from scipy.sparse.linalg import splu
 
         # Equilibrated, so that the choice of pivots hardly depends on units.
         size, entries = matrix.shape[0], matrix.tocoo()
+        places = entries.row.astype(np.int32), entries.col.astype(np.int32)  # as SuperLU takes them
         self._cols = _largest(entries.col, entries.data, size)
         with np.errstate(all="ignore"):
             values = entries.data / self._cols[entries.col]
             self._rows = _largest(entries.row, values, size)
-            self._matrix = sp.csc_array((values / self._rows[entries.row], (entries.row, entries.col)), matrix.shape)
+            self._matrix = sp.csc_array((values / self._rows[entries.row], places), matrix.shape)
         self._solve: Any = None
         if not (np.isfinite(self._matrix.data).all() and self._rows.all() and self._cols.all()):
             return
         if matrix.nnz > DENSE_SHARE * size * size:
             self._matrix = self._matrix.toarray()
-            with warnings.catch_warnings(action="ignore", category=LinAlgWarning):
-                dense = lu_factor(self._matrix)
-            if dense[0].diagonal().all():
-                self._solve = lambda right, transposed: lu_solve(dense, right, int(transposed), check_finite=False)
+            packed, pivots, is_singular = dgetrf(self._matrix)
+            if not is_singular:
+                self._solve = lambda right, transposed: dgetrs(packed, pivots, right, int(transposed))[0]
             return
         try:
             factors = splu(self._matrix)

@@ -60,6 +60,16 @@ def loop(device):
     return nb.Problem(objective, torch.full((2,), 2.0, device=device)).solve("trust-exact").x
 
 
+def implicit_steps(device):
+    def objective(u):
+        def step(x, u):
+            return nb.root(lambda z, x, u: z + z**3 - x - u, x, x, u)
+
+        return (nb.scan(step, torch.zeros(2, device=device), u) - 1).square().sum()
+
+    return nb.Problem(objective, torch.ones(2, 2, device=device)).solve("L-BFGS-B", tol=1e-12).x
+
+
 def branch(device):
     def objective(x):
         return (x - 2).square().sum() if x.sum() > 0 else (x - 3).square().sum()
@@ -68,7 +78,9 @@ def branch(device):
 
 
 @pytest.mark.filterwarnings("ignore::nlpbridge.PerformanceWarning")
-@pytest.mark.parametrize("use", [layer_gradient, warm_start, standard_errors, fitted_weights, table, loop, branch])
+@pytest.mark.parametrize(
+    "use", [layer_gradient, warm_start, standard_errors, fitted_weights, table, loop, implicit_steps, branch]
+)
 def test_a_result_is_the_cpus_and_stays_on_the_device(use, device):
     found = use(device)
     assert found.device.type == device

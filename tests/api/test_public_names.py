@@ -58,6 +58,8 @@ SIGNATURES = {
     "curvature.hessian": "(model, loss, data)",
     "curvature.jacobian": "(model, inputs)",
     "fixed_point": "(step, start, *args, tol=1e-10, max_iter=1000)",
+    "root": "(residual, guess, *args, tol=1e-12, max_iter=50)",
+    "scan": "(step, start, inputs, *args)",
     "minimize": (
         "(fun, x0, args=(), method=None, bounds=None, constraints=(), tol=None, callback=None, options=None, *, "
         "jac=None, hess=None, hessp=None, kwargs=None, **more_options)"

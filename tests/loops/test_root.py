@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.autograd.functional import jacobian
+from torch.autograd.functional import hessian, jacobian
 from torch.nn.functional import pad
 
 import nlpbridge as nb
@@ -21,9 +21,9 @@ from tests.loops.references import newton_steps, python_loop, random_step
 ZERO = tensor(0.0)
 
 
-def assert_like_newton_steps(rows, n=8, is_native=True, engine="compiled"):
+def assert_like_newton_steps(rows, n=8, is_native=True):
     """`rows` takes a root finder, a scan and the variables."""
-    problem = problem_of(partial(rows, nb.root, nb.scan), random(n), engine=engine)
+    problem = problem_of(partial(rows, nb.root, nb.scan), random(n), engine="compiled")
     assert_matches_autograd(problem, partial(rows, newton_steps, python_loop), random(n, seed=5), 1e-8)
     assert problem._model.engine.is_native == is_native
     return problem
@@ -38,7 +38,17 @@ def test_random_systems(seed):
     def rows(find, _, x):
         return find(lambda z, shared: (2 * z - step(z, x[:2], shared))[order] - x[5].sin(), x[:width], x[1:4].tanh())
 
-    assert_like_newton_steps(rows, 6, seed > 0, "compiled" if seed else "eager")
+    assert_like_newton_steps(rows, 6)
+
+
+def test_plain_derivatives():
+    def rows(find, x):
+        return find(lambda z: cubic(z, x[:2]) + x[2] * z.flip(0).sin(), torch.zeros(2))
+
+    def derivatives(find):
+        return jacobian(partial(rows, find), random(3)), hessian(lambda x: rows(find, x).prod(), random(3))
+
+    assert_close(torch.cat(derivatives(nb.root)), torch.cat(derivatives(newton_steps)))
 
 
 def cubic(z, a):

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 Site = tuple[str, Line]  # an operation's name, and the user's line that calls it
 Found = TypeVar("Found")
-MANY_STEPS = 100  # a shorter loop is recorded step by step in a moment
+MANY_STEPS, MANY_PLAIN_STEPS = 100, 1000  # a shorter loop is recorded, or run, step by step in a moment
 
 
 class Unheld(BaseException):
@@ -47,18 +47,20 @@ class HeldCalls:
     compiler: Compiler
     capture: Callable[[HeldCall, Needs], Recorded]
     unheld: dict[Site, str] = field(default_factory=dict)  # where the operation runs plainly, and why
+    # Where a step may differ from call to call. Plain runs go through its whole loop, and so hold the recording to it.
+    unproven: set[Site] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)  # each completes a sentence about the function
     is_off: bool = False  # whether it does so everywhere
 
     def are_held(self, held: HeldCall) -> bool:
         is_off = self.is_off or not all(operand.is_cpu for operand in held.operands)
-        return not is_off and (held.operation.name, faults.user_line()) not in self.unheld
+        return not is_off and _site(held) not in self.unheld
 
     def reason_for(self, held: HeldCall) -> str:
-        return self.unheld.get((held.operation.name, faults.user_line()), "")
+        return self.unheld.get(_site(held), "")
 
     def give_up(self, held: HeldCall, reason: str) -> Unheld:
-        name, line = held.operation.name, faults.user_line()
+        name, line = _site(held)
         logger.debug("slower route: %s at %s is not compiled: %s", name, line, reason)
         self.unheld[name, line] = reason
         if held.operation.unrolls and len(held.operands[1]) >= MANY_STEPS:
@@ -69,8 +71,10 @@ class HeldCalls:
 
     def __call__(self, held: HeldCall, needs: Needs) -> Tensor | None:
         """For a plain run: the result, or None if the operation is to run plainly."""
+        if not self.are_held(held) or _site(held) in self.unproven:
+            return None
         try:
-            return self.values(held, needs) if self.are_held(held) else None
+            return self.values(held, needs)
         except (NotCapturable, Unheld):  # the function has changed, which its digest will show
             return None
 
@@ -81,7 +85,9 @@ class HeldCalls:
         function = torch_internals.with_modes_above(patches.running_mode(), held.function)
         held = held._replace(function=function, operands=[operand.clone() for operand in held.operands])
         work = partial(torch_internals.without_modes, self._values, held, own, is_first)
-        return patches.intercepted_by(None, work)
+        result = patches.intercepted_by(None, work)
+        needs.gradcheck |= is_first and own.gradcheck
+        return result
 
     def _values(self, held: HeldCall, needs: Needs, is_first: bool) -> Tensor:
         operation = held.operation
@@ -89,14 +95,31 @@ class HeldCalls:
         if objection := self.compiler.objection(operation, recorded.body):
             raise NotCapturable(objection)
         result = self.compiler.values(operation, recorded.body, recorded.inputs.tensor())
+        if is_first and operation.is_ambiguous:
+            needs.gradcheck |= self.compiler.is_doubtful(operation, recorded.body, recorded.inputs.tensor())
+        note = self._note_of(held) if is_first and operation.unrolls else None
         with torch.no_grad():
             if result.isnan().any():  # plain PyTorch raises the error that tells why
-                return FunctionMode(needs).run(held.run).detach().clone()
-            note = _note_of(held) if is_first and operation.unrolls else None
-            _or_refused(self._confirm, held, needs, recorded, result)
+                result = FunctionMode(needs).run(held.run).detach().clone()
+            else:
+                _or_refused(self._confirm, held, needs, recorded, result)
         if note is not None and not note.holds():
             raise NotCapturable("has a step that changes something that it reaches, such as a counter or a list")
         return result
+
+    def _note_of(self, held: HeldCall) -> Note | None:
+        """A step that counts its calls, or reads from an iterator, is another function at each call."""
+        try:
+            return take_note([held.step, *held.args])
+        except Unproven as unproven:
+            if _site(held) not in self.unproven and len(held.operands[1]) >= MANY_PLAIN_STEPS:
+                place = f"the {held.operation.name} at {faults.quote_line(faults.user_line())}"
+                self.warnings.append(
+                    f"is checked by running each step of {place} in Python, which is slow. "
+                    f"The step may differ from call to call, as it reaches {unproven}."
+                )
+            self.unproven.add(_site(held))
+            return None
 
     def _confirm(self, held: HeldCall, needs: Needs, recorded: Recorded, result: Tensor) -> None:
         """Hold the body to a late call of the function. Errors are judged as in functions/plain_run.py."""
@@ -122,9 +145,5 @@ def _or_refused(work: Callable[..., Found], *arguments: Any) -> Found:
         raise NotCapturable(f"has a function that fails while it is recorded ({error!r:.200})") from None
 
 
-def _note_of(held: HeldCall) -> Note:
-    """A step that counts its calls, or reads from an iterator, is another function at each call."""
-    try:
-        return take_note([held.step, *held.args])
-    except Unproven as unproven:
-        raise NotCapturable(f"has a step that may differ from call to call, as it reaches {unproven}") from None
+def _site(held: HeldCall) -> Site:
+    return held.operation.name, faults.user_line()

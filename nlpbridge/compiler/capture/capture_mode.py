@@ -132,7 +132,6 @@ class CaptureMode(FunctionMode):
         if not recorder.is_recording or torch_internals.under_func_transform():
             return None
         calls: HeldCalls = self.needs.held
-        self.needs.gradcheck |= operation.is_ambiguous
         if self.needs.autograd or not calls.are_held(held):
             return None if operation.unrolls else self._hold_plainly(held, calls.reason_for(held))
         self.needs.require_function_mode(f"calls {operation.name}")

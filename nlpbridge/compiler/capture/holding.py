@@ -28,6 +28,9 @@ class Compiler(Protocol):
     def values(self, operation: Operation, body: Body, inputs: Tensor) -> Tensor:
         """The operation's flat result, by its native driver. Where that fails, it raises or gives NaN."""
 
+    def is_doubtful(self, operation: Operation, body: Body, inputs: Tensor) -> bool:
+        """Whether the whole function's derivatives must be checked against finite differences."""
+
     def body_values(self, body: Body, points: Sequence[Tensor]) -> list[Tensor]:
         """The body's result for each of these flat values of its leaves."""
 

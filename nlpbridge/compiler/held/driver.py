@@ -99,6 +99,10 @@ class Driver(ABC):
         """Why the latest values are NaN, if the driver can tell. Otherwise a plain run is asked."""
         return None
 
+    def is_doubtful(self) -> bool:
+        """Whether its derivatives at the latest values may not be those of the values, so that they need a check."""
+        return False
+
     def closing(self) -> Calls:
         """Calls that give the inner function what it closes over. They come first at each of the three turns."""
         return copying(self.inputs[self.first_closed :], self.inner.x[self.inner.n_arguments :])

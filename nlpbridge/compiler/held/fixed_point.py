@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from nlpbridge.compiler.held.driver import Inner
 from nlpbridge.compiler.held.implicit import ImplicitDriver, Solver, longs, starts_of
 from nlpbridge.compiler.ir.held import Body
 from nlpbridge.jit.plans import Calls, bind, chained
-from nlpbridge.jit.procedures import Procedure, call
+from nlpbridge.jit.procedures import Procedure, call, run_once
 from nlpbridge.jit.subset import Floats, Longs
 from nlpbridge.loops import band
 from nlpbridge.loops.band import Band, add_multiple
@@ -25,6 +26,7 @@ from nlpbridge.loops.inverse import MOST_SQUARINGS, unit_eigenvalue_tolerance
 from nlpbridge.loops.settling import PATIENCE, ROUNDING
 
 LARGEST_BLOCK = 128  # inverting a larger one at every point would cost far more than the loop does
+TIGHT = 1e-10  # a looser `tol` may leave values that are too rough for their derivatives
 NOISE = ROUNDING * float(np.finfo(np.float64).eps)
 NEAR_ONE = unit_eigenvalue_tolerance(torch.float64)
 INFINITY, NAN = math.inf, math.nan
@@ -85,13 +87,25 @@ class FixedPointDriver(ImplicitDriver):
         loop = _Loop._make((*limits, inner.x, inner.out, inner.values, self.results, *np.zeros((3, size))))
         return chained([self.closing(), bind(_settle, 0, 1, loop, self.inputs)])
 
+    def is_doubtful(self) -> bool:
+        """A fixed point that is not unique has right derivatives only in what does not depend on the choice."""
+        run_once(self.at_the_solution(self.solver.factorise))
+        is_unique = self._blocks.is_regular[0] and np.abs(self._blocks.projectors).max() < 0.5 / LARGEST_BLOCK
+        return not is_unique or self.operation.tol > TIGHT
+
     def make_solver(self) -> Solver:
+        blocks = self._blocks
+        solves = [Procedure(bind(_solve, 0, 1, blocks, transposed)) for transposed in (0, 1)]
+        return Solver(Procedure(bind(_invert, 0, 1, blocks)), solves[0], solves[1], blocks.vector)
+
+    @cached_property
+    def _blocks(self) -> _Blocks:
         pattern, size = self.pattern, self.pattern.size
         members, sizes = longs(np.argsort(pattern.block_of, kind="stable")), np.bincount(pattern.block_of)
         starts, squares, place_of = starts_of(sizes), starts_of(sizes**2), longs(np.argsort(members))
         own, local = pattern.block_of[pattern.cols], place_of - starts[pattern.block_of]
         places = longs(squares[own] + local[pattern.rows] * sizes[own] + local[pattern.cols])
-        blocks = _Blocks._make(
+        return _Blocks._make(
             (
                 *(len(sizes), members, starts, squares, size, place_of),
                 *(len(places), places, pattern.picks, self.inner.jacobian.entries, *np.zeros((2, squares[-1]))),
@@ -99,8 +113,6 @@ class FixedPointDriver(ImplicitDriver):
                 *(*np.zeros((3, sizes.max() ** 2)), *np.zeros((2, size))),
             )
         )
-        solves = [Procedure(bind(_solve, 0, 1, blocks, transposed)) for transposed in (0, 1)]
-        return Solver(Procedure(bind(_invert, 0, 1, blocks)), solves[0], solves[1], blocks.vector)
 
 
 def _settle(begin: int, end: int, loop: _Loop, start: Floats) -> None:

@@ -159,7 +159,7 @@ class ImplicitDriver(Driver):
         check_size(int(starts[-1]), order=1)
         return _Slopes(len(self.results), starts, np.zeros(starts[-1]))
 
-    def _at_the_solution(self, *procedures: Procedure) -> Calls:
+    def at_the_solution(self, *procedures: Procedure) -> Calls:
         inner = self.inner
         arrive = [self.closing(), copying(self.results, inner.x[: len(self.results)])]
         return chained([*arrive, *map(calling, (inner.values, inner.jacobian.compute, *procedures))])
@@ -172,7 +172,7 @@ class ImplicitDriver(Driver):
         starts = starts_of(np.bincount(reads.numbers))
         sides = _Sides(starts, longs(reads.rows[order]), longs(reads.picks[order]), self.inner.jacobian.entries)
         solves = bind(_find_slopes, 0, len(starts) - 1, slopes, sides, solver.solve, solver.vector, self.results)
-        calls = chained([self._at_the_solution(solver.factorise), solves] if len(rows) else [])
+        calls = chained([self.at_the_solution(solver.factorise), solves] if len(rows) else [])
         return Block(rows, cols, slopes.values, calls, bool(self.inner.linear_rows().all()))
 
     def hessian(self, seed: Vector) -> Block:
@@ -211,7 +211,7 @@ class ImplicitDriver(Driver):
             copying(seed, solver.vector),
             calling(solver.solve_transposed),
             copying(solver.vector, inner.weights),
-            self._at_the_solution(step.compute),
+            self.at_the_solution(step.compute),
             bind(_bend, 0, 1, slopes, curvature, seed),
         ]
         return Block(rows, cols, curvature.out, chained(calls if len(rows) else []))

@@ -129,14 +129,24 @@ class Loose:
             for key in list(self._idle)[:-MOST_KEPT]:
                 self._idle.pop(key, None)
 
-    def values(self, operation: Operation, body: Body, inputs: Tensor) -> Tensor:
+    @contextmanager
+    def _run(self, operation: Operation, body: Body, inputs: Tensor) -> Iterator[Driver]:
         given, results = inputs.numpy(force=True).copy(), np.zeros(operation.size)
         with self._borrowed(body) as inner:
             driver = _driver_of(operation)(operation, inner, given, np.zeros(len(given), bool), results)
             run_once(driver.values())
-        if (error := driver.failure()) is not None:
+            yield driver
+
+    def values(self, operation: Operation, body: Body, inputs: Tensor) -> Tensor:
+        with self._run(operation, body, inputs) as driver:
+            error = driver.failure()
+        if error is not None:
             raise error
-        return torch.tensor(results, device="cpu")
+        return torch.tensor(driver.results, device="cpu")
+
+    def is_doubtful(self, operation: Operation, body: Body, inputs: Tensor) -> bool:
+        with self._run(operation, body, inputs) as driver:
+            return driver.is_doubtful()
 
     def body_values(self, body: Body, points: Sequence[Tensor]) -> list[Tensor]:
         found = []

@@ -12,9 +12,11 @@ that block would never be undone. Here the undoing is in a `finally`, and is rep
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at ten times the cost
+import _thread
 import contextlib
 import gc
 import os
+import sys
 import threading
 import traceback
 import warnings
@@ -28,7 +30,29 @@ Holder = tuple[int, object]  # a thread, and a token for one call of `holding`
 _UNREAD: Any = object()
 _SIGNALS = sorted(_signal.valid_signals())
 _ENDING_SIGNALS = [getattr(_signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(_signal, name)]
-_lock = threading.RLock()
+
+
+class _LockForCtrlC(_thread.RLock):  # type: ignore[misc]
+    """Python 3.14 handles signals between a C type's `__enter__` and its block, and the lock would stay taken.
+
+    It handles none on the way out of a Python function, but does on the way in. So `__exit__` must stay C's.
+    """
+
+    def __enter__(self) -> bool:
+        taken: list[bool] = []
+        try:
+            taken.extend(map(self.acquire, (True,)))  # one C call takes the lock and notes that
+        except BaseException:
+            if taken:
+                self.release()
+            raise
+        return True
+
+
+# A reentrant lock that a `with` block gives back wherever Ctrl-C lands.
+new_lock = _LockForCtrlC if sys.version_info >= (3, 14) else _thread.RLock
+
+_lock = new_lock()
 _held: set[Setting] = set()
 
 
@@ -73,15 +97,9 @@ def holding(settings: Sequence[Setting], function: Callable[..., Result], *argum
 
 
 def _under_lock(step: Callable[[Setting, Holder], None], settings: Sequence[Setting], holder: Holder) -> None:
-    """In Python 3.14 Ctrl-C can land between a lock's `__enter__` and its block, so there is no `with` here."""
-    taken: list[bool] = []
-    try:
-        taken.extend(map(_lock.acquire, (True,)))  # one C call takes the lock and notes that
+    with _lock:
         for setting in settings:
             step(setting, holder)
-    finally:
-        if taken:
-            _lock.release()
 
 
 def followed_by(clean_up: Callable[[], object], function: Callable[..., Result], *arguments: Any) -> Result:

@@ -23,7 +23,7 @@ def case(page):
     return pytest.param(page, id=page.name, marks=[getattr(pytest.mark, name) for name in needs])
 
 
-@pytest.mark.filterwarnings("ignore:cyipopt is missing")
+@pytest.mark.filterwarnings("ignore:IPOPT is not installed")
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks(page)])
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

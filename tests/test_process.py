@@ -138,6 +138,17 @@ def test_ctrl_c_at_any_moment_of_a_recording_or_an_eager_run_leaves_no_trace():
     assert sweep(lambda: user.with_autograd([leaves[0].requires_grad_()], []), 3) > 300
 
 
+def test_ctrl_c_at_any_moment_of_an_evaluation_leaves_no_lock_taken():
+    problem = nb.Problem(lambda x: x.square().sum(), [0.1, 0.2])
+    locks = problem._model._lock, problem._model.engine.lock
+    problem.gradient(problem.x0)
+    for moment in itertools.count():
+        if not interrupted(lambda: (problem.refresh(), problem.gradient(problem.x0)), moment):
+            break
+        assert not any(lock._is_owned() for lock in locks), moment
+    assert moment > 20
+
+
 def test_ctrl_c_between_the_entry_and_the_body_of_a_block_leaves_modes_on():
     def cut_short():
         torch_internals.no_function_modes().__enter__()

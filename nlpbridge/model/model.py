@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import threading
 import time
 import weakref
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
@@ -56,7 +55,7 @@ class Capture:
         self._compilation: Callable[[], Compilation | None] = weakref.ref(compilation)
         self._has_agreed = False  # whether its values were those of a plain run, at the end of some solve
         self._derived: dict[tuple[tuple[str, ...], Hashable], Any] = {}
-        self._lock = threading.RLock()
+        self._lock = process.new_lock()
 
     @property
     def compilation(self) -> Compilation:
@@ -193,7 +192,7 @@ class Model:
     ) -> None:
         self._functions, self._route, self._bounds = functions, engine, bounds
         self._leaves, self._start = leaves, start
-        self._lock = threading.RLock()
+        self._lock = process.new_lock()
         self._announced: set[object] = set()
         self._branches: dict[str, str] = {}  # functions that were found to branch only during a solve, with the reason
         self._seconds = self._reported_seconds = 0.0

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from nlpbridge import process
 from nlpbridge.compiler.runtime.engine import Engine
 from nlpbridge.compiler.runtime.workspace import NativeWorkspace
 from nlpbridge.jit.routines import Table, c_functions
@@ -30,7 +30,7 @@ class NativeProducts:
             workspace = NativeWorkspace([recipe], engine._param_values, engine._taking_params, second.multipliers)
             workspace._relocation.buffer(second.multipliers)[:] = 1.0
             self._direction = workspace._relocation.buffer(second.direction)
-        self._workspace, self._lock = workspace, threading.Lock()
+        self._workspace, self._lock = workspace, process.new_lock()
 
     @staticmethod
     def of(compilation: Compilation) -> NativeProducts | None:

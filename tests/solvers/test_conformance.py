@@ -1,7 +1,6 @@
 """What every solver must do alike."""
 
 import gc
-import os
 import signal
 import time
 import warnings
@@ -422,7 +421,7 @@ def test_ctrl_c_while_the_solver_itself_is_working(solve, monkeypatch):
 
     def interrupted_fill(self, name, *arguments):
         if name == "hessian" and self.monitor.recorded == 3:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         return fill(self, name, *arguments)
 
     monkeypatch.setattr(Callbacks, "fill", interrupted_fill)

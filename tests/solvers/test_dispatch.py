@@ -77,7 +77,7 @@ def test_without_ipopt_ours_and_then_uno_stand_in_unless_there_are_options(monke
         assert solvers.solve(None, hs071(options={"maxiter": 50})).solver == "SLSQP"
     monkeypatch.setattr(library, "search", lambda: library.Search(faults=("It is broken.",)))
     with pytest.warns(PerformanceWarning, match="so Uno solves.*It is broken"):
-        assert solvers.solve(None, hs071()).success
+        assert solvers.solve(None, hs071(**NOT_FOR_OURS)).success
 
 
 def test_verbose_thins_out_a_long_run_but_shows_its_end(capsys):

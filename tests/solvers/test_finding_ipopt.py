@@ -6,11 +6,13 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 
 import pytest
 
 from nlpbridge import solvers
 from nlpbridge.errors import PerformanceWarning, SolverError
+from nlpbridge.jit.routines import c_address
 from nlpbridge.solvers.backends.ipopt import library
 from tests.solvers.problems import HS071_FUN, hs071
 
@@ -20,7 +22,7 @@ pytestmark = [pytest.mark.ipopt, pytest.mark.skipif(sys.platform != "linux", rea
 @pytest.fixture
 def real_path():
     """The file of the IPOPT that is loaded."""
-    address = library.address_of(library.load().IpoptSolve)
+    address = c_address(library.load().IpoptSolve)
     with open("/proc/self/maps") as maps:
         for fields in map(str.split, maps):
             low, high = (int(end, 16) for end in fields[0].split("-"))
@@ -36,7 +38,8 @@ def bare_system(real_path, monkeypatch, tmp_path):
     monkeypatch.setattr(library, "HOMEBREW_PREFIXES", ())
     monkeypatch.setattr(ctypes.util, "find_library", lambda name: None)
     monkeypatch.setattr(sys, "prefix", str(tmp_path / "environment"))
-    monkeypatch.setitem(sys.modules, "cyipopt", None)
+    for name in ("cyipopt", "casadi"):
+        monkeypatch.setitem(sys.modules, name, None)
     for name in (library.PATH_VARIABLE, "HOMEBREW_PREFIX"):
         monkeypatch.delenv(name, raising=False)
 
@@ -49,6 +52,12 @@ def install(real_path, prefix):
 
 def test_each_place_comes_before_the_next(real_path, bare_system, monkeypatch, tmp_path):
     assert library.load() is None and "apt install" in library.why_ipopt_is_missing()
+    (tmp_path / "casadi").mkdir()
+    (tmp_path / "casadi/__init__.py").write_text("raise AssertionError('CasADi is not to be imported')")
+    (tmp_path / "casadi/libipopt.so.3").symlink_to(real_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "casadi")
+    assert library.load()._name == str(tmp_path / "casadi/libipopt.so.3")
     monkeypatch.setenv("HOMEBREW_PREFIX", str(tmp_path / "brew"))
     assert install(real_path, tmp_path / "brew") == library.load()._name
     monkeypatch.setattr(ctypes.util, "find_library", lambda name: real_path)
@@ -57,6 +66,15 @@ def test_each_place_comes_before_the_next(real_path, bare_system, monkeypatch, t
     monkeypatch.setenv(library.PATH_VARIABLE, install(real_path, tmp_path / "own"))
     assert library.load()._name == os.environ[library.PATH_VARIABLE]
     assert solvers.solve(None, hs071(options={"tol": 1e-9})).fun == pytest.approx(HS071_FUN)
+
+
+def test_something_else_that_is_called_casadi_is_passed_over(bare_system, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "casadi", types.ModuleType("casadi"))
+    assert library.search() == library.Search()
+    (tmp_path / "casadi.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "casadi")
+    assert library.search() == library.Search()
 
 
 def test_the_hook_for_our_factorisation_is_found_without_cyipopt(real_path):
@@ -78,8 +96,10 @@ def test_a_cyipopt_that_fails_to_import_shows_its_own_error(real_path, bare_syst
     monkeypatch.setitem(sys.modules, "unopy", None)
     with pytest.raises(SolverError, match="cyipopt is installed.*GLIBCXX_9 not found"):
         solvers.solve("ipopt", hs071())
+    with pytest.warns(PerformanceWarning, match="^IPOPT cannot run.*our own iteration.*GLIBCXX_9 not found"):
+        assert solvers.solve(None, hs071()).solver == "nlpbridge"
     with pytest.warns(PerformanceWarning, match="^IPOPT cannot run.*SLSQP.*GLIBCXX_9 not found"):
-        assert solvers.solve(None, hs071()).success
+        assert solvers.solve(None, hs071(hessian="limited-memory")).success
     monkeypatch.setattr(ctypes.util, "find_library", lambda name: real_path)
     with pytest.warns(PerformanceWarning, match="GLIBCXX_9 not found.*loaded from"):
         assert library.load()._name == real_path
@@ -128,3 +148,25 @@ def test_debians_package_is_enough(pytestconfig):
     run = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath, env=environment)
     expected = "ipopt SOLVED 17.01402\nThis IPOPT has no option 'max_itr'. Did you mean 'max_iter'?\n"
     assert (run.stdout, run.stderr) == (expected, "")
+
+
+BESIDE_CASADI = """
+import casadi
+from nlpbridge import solvers
+from tests.solvers.problems import hs071
+
+x = casadi.SX.sym("x")
+quiet = {"ipopt": {"print_level": 0, "sb": "yes"}, "print_time": False}
+theirs = casadi.nlpsol("theirs", "ipopt", {"x": x, "f": (x - 3) ** 2}, quiet)
+for options in (None, {"mumps_pivtol": 1e-6}):
+    outcome = solvers.solve(None, hs071(options=options))
+    print(outcome.raw["linear_solver"], outcome.status.name, round(outcome.fun, 5), round(float(theirs()["x"]), 5))
+"""
+
+
+@pytest.mark.skipif(not library.in_casadi(), reason="CasADi's wheel is not installed")
+def test_casadis_wheel_is_enough_and_casadi_goes_on_using_it(pytestconfig):
+    environment = os.environ | {library.PATH_VARIABLE: library.in_casadi()[0]}
+    command = [sys.executable, "-c", BESIDE_CASADI]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath, env=environment)
+    assert (run.stdout, run.stderr) == ("nlpbridge SOLVED 17.01402 3.0\nmumps SOLVED 17.01402 3.0\n", "")

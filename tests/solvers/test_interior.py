@@ -1,7 +1,6 @@
 """Our own iteration by itself, before any verdict or further attempt."""
 
 import ctypes
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -237,7 +236,7 @@ def test_ctrl_c_is_heard_between_the_iterations_of_a_native_solve(monkeypatch):
 
     def interrupted(monitor, *log):
         record_log(monitor, *log)
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Monitor, "record_log", interrupted)
     monkeypatch.setattr("nlpbridge.solvers.backends.interior.driver.LONGEST_WAIT", 0.0)

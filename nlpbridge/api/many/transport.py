@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import io
 import pickle
-import threading
 import traceback
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from nlpbridge import process
 from nlpbridge.api.instance import Instance
 from nlpbridge.api.many.batches import solve_cases
 from nlpbridge.api.result import Result
@@ -28,7 +28,7 @@ ARRAY_DTYPES = (torch.float64, torch.float32, torch.int64, torch.int32, torch.bo
 
 _compiled: OrderedDict[str, Instance] = OrderedDict()
 _opened: OrderedDict[str, Instance] = OrderedDict()  # by ticket, with their params
-_compiled_lock = threading.Lock()
+_compiled_lock = process.new_lock()
 
 
 class _DataPickler(cloudpickle.Pickler):

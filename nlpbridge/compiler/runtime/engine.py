@@ -9,7 +9,6 @@ Without stages, a callback is one native call. With them, Python runs its plan, 
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -73,7 +72,7 @@ class Engine:
 
     def __init__(self, program: Program, stages: Sequence[tuple[Stage, int]], native_params: Sequence[Node]) -> None:
         self.n, self.m = program.n, program.m
-        self.lock = threading.RLock()
+        self.lock = process.new_lock()
         self.build_seconds = 0.0
         self.conditions = GuardTests()  # to be set before any workspace is borrowed
         self.program, self.stages, self._native_params = program, [stage for stage, _ in stages], native_params

@@ -28,8 +28,7 @@ def solve(name: str | None, task: Task) -> Outcome:
         return solver
 
     monitor = Monitor(task, name or "")
-    is_ours_first = name is None and (task.is_repeated or _is_quickest_alone(task))
-    lead = SOLVERS["nlpbridge"] if is_ours_first and suits_own_solver(task) else None
+    lead = _lead(task) if name is None else None
     try:
         return Attempts(monitor, lead, usual, name is None or task.settings.may_switch_solver).run()
     except BaseException as error:
@@ -50,11 +49,15 @@ def suits_own_solver(task: Task) -> bool:
     return True
 
 
-def _is_quickest_alone(task: Task) -> bool:
-    """Whether ours should go first even in a single cold solve. A broken IPOPT is left to `choose_solver` to report."""
-    if task.residuals is not None and wastes_an_svd(task):
-        return True
-    return SOLVERS["ipopt"].why_missing() is not None and not ipopt_library.search().faults and not _suits_trf(task)
+def _lead(task: Task) -> Solver | None:
+    """Our own iteration, where it is quicker than IPOPT or stands in for it."""
+    is_quicker = task.is_repeated or (task.residuals is not None and wastes_an_svd(task))
+    stands_in = not is_quicker and SOLVERS["ipopt"].why_missing() is not None and not _suits_trf(task)
+    if not ((is_quicker or stands_in) and suits_own_solver(task)):
+        return None
+    if stands_in and (faults := ipopt_library.search().faults):
+        warn(f"IPOPT cannot run, so our own iteration goes first. {' '.join(faults)}")
+    return SOLVERS["nlpbridge"]
 
 
 def scipy_arguments(method: str, task: Task) -> dict[str, Any]:
@@ -82,7 +85,7 @@ def choose_solver(name: str | None, task: Task) -> Solver:
             warn(f"IPOPT cannot run, so Uno solves this problem. {' '.join(faults)}")
         return SOLVERS["uno"]
     stand_in = _stand_in(task)
-    cause = "IPOPT cannot run" if faults else "cyipopt is missing, as is IPOPT's own library"
+    cause = "IPOPT cannot run" if faults else "IPOPT is not installed"
     advice = filter(None, [*faults, ipopt_library.HOW_TO_INSTALL, why_no_uno])
     warn(f"{cause}, so SciPy's {stand_in} solves this problem. {' '.join(advice)}")
     return SOLVERS[stand_in]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from nlpbridge.jit.clock import read_clock
 from nlpbridge.jit.subset import Floats, call_address, floats_at, load_quad, quad_sum, splat
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.state import SolveState
 
 VALUES = 1 << at.OBJECTIVE | 1 << at.CONSTRAINTS
 DERIVATIVES = 1 << at.GRADIENT | 1 << at.JACOBIAN
-TIME_UTC = 1
 
 
 def want(s: SolveState, functions: int, phase: int) -> int:
@@ -91,5 +91,4 @@ def _is_finite(s: SolveState, functions: int, function: int, values: Floats, cou
 
 
 def nanoseconds(s: SolveState) -> int:
-    call_address(s.clock, s.time, TIME_UTC)
-    return 1_000_000_000 * s.time[0] + s.time[1]
+    return read_clock(s.clock, s.time)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 from collections.abc import Callable
 
 import numpy as np
 
-from nlpbridge.jit.routines import Table, c_address, c_functions
+from nlpbridge.jit.clock import clock_address
+from nlpbridge.jit.routines import Table, c_functions
 from nlpbridge.linalg import sequence
 from nlpbridge.linalg.ldl import Ldl, sequence_routines
 from nlpbridge.nlp import NO_ENTRIES, Evaluator, Indices, Mask, NativeFunctions, Vector
@@ -31,11 +31,6 @@ def addresses() -> dict[Callable[..., int], int]:
 @functools.cache
 def without_gil(routine: Callable[..., int]) -> Callable[[int], int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(addresses()[routine])
-
-
-@functools.cache
-def _clock() -> int:
-    return c_address(ctypes.CDLL("ucrtbase" if os.name == "nt" else None).timespec_get)
 
 
 class InteriorWorkspace:
@@ -160,6 +155,6 @@ def _allocate(n: int, hessian_count: int, is_equality: Mask, ldl: Ldl, most_wait
         corrected_residual=np.zeros(m),
         filter=np.zeros(2 * at.FILTER_SIZE),
         best=at.PrimalDual(*zeros(n, m, n)),
-        clock=_clock(),
+        clock=clock_address(),
         time=np.zeros(2, np.int64),
     )

@@ -20,13 +20,14 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.errors import SolverError
-from nlpbridge.jit.routines import Table, c_functions
+from nlpbridge.jit.clock import clock_address
+from nlpbridge.jit.routines import Table, c_address, c_functions
 from nlpbridge.nlp import FUNCTIONS, Indices, NativeFunctions, Vector
 from nlpbridge.solvers.backends.ipopt import native_callbacks as native
 from nlpbridge.solvers.backends.ipopt import native_ma27
 from nlpbridge.solvers.backends.ipopt import session as layout
 from nlpbridge.solvers.backends.ipopt.factorisations import Factorisations
-from nlpbridge.solvers.backends.ipopt.library import add_option, address_of, ma27_hook
+from nlpbridge.solvers.backends.ipopt.library import add_option, ma27_hook
 from nlpbridge.solvers.backends.ipopt.request import Request
 from nlpbridge.solvers.monitor.callbacks import Callbacks
 from nlpbridge.solvers.monitor.stalls import STALL
@@ -65,8 +66,8 @@ class Workspace:
         log_rows = STALL - 1 if n + m <= LARGEST_LOGGED else 0
         self.log = np.empty((log_rows, layout.FIGURES + n + m))
         self.session = layout.Session(
-            python=address_of(_answer),
-            clock=address_of(ctypes.CDLL(None).timespec_get),
+            python=c_address(_answer),
+            clock=clock_address(),
             n=n,
             m=m,
             lb=np.empty(n),
@@ -83,7 +84,7 @@ class Workspace:
             log_rows=log_rows,
         )
         self.table = Table(self.session)
-        self.ipopt_solve = address_of(library.IpoptSolve)
+        self.ipopt_solve = c_address(library.IpoptSolve)
         self._problems: list[tuple[object, int]] = []
         self._patterns: list[Indices] = []
         weakref.finalize(self, _free_all, library, self._problems).atexit = False

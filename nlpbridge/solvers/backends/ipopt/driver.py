@@ -16,7 +16,7 @@ from nlpbridge.solvers.backends.ipopt import library as ipopt_library
 from nlpbridge.solvers.backends.ipopt.defaults import default_options
 from nlpbridge.solvers.backends.ipopt.factorisations import LargeFronts
 from nlpbridge.solvers.backends.ipopt.linear_solver import FOR_OURS, OURS, wants_ours
-from nlpbridge.solvers.backends.ipopt.options import checked_options, default_linear_solver
+from nlpbridge.solvers.backends.ipopt.options import checked_options, default_linear_solver, has_option
 from nlpbridge.solvers.backends.ipopt.request import Request, Value
 from nlpbridge.solvers.monitor.callbacks import Callbacks
 from nlpbridge.solvers.monitor.monitor import Monitor
@@ -85,9 +85,9 @@ def solve_with_ipopt(monitor: Monitor) -> Claim:
             logger.debug("IPOPT uses its own linear solver: the matrix has large dense fronts")
             code = monitor.error = None
     if code is None:
-        request = Request(bounds, options, *_start(task))
+        request = Request(bounds, _avoiding_spral(chosen) | options, *_start(task))
         code = _run(library, request, callbacks)
-        linear_solver = str(chosen.get("linear_solver") or default_linear_solver())
+        linear_solver = str(request.options.get("linear_solver") or default_linear_solver())
 
     x = task.bounds.clip(request.x) if keep_inside else request.x
     status, message = ENDINGS.get(code, (Status.FAILED, f"IPOPT failed with its status {code}."))
@@ -111,6 +111,13 @@ def solve_with_ipopt(monitor: Monitor) -> Claim:
     }
     bound_multipliers = request.upper_multipliers - request.lower_multipliers
     return Claim(x, status, message, raw, tolerances, request.multipliers.copy(), bound_multipliers, exact_hessian)
+
+
+def _avoiding_spral(chosen: dict[str, Value]) -> dict[str, Value]:
+    """A build with both prefers SPRAL, as CasADi's did up to 3.7, but MUMPS is seven times as fast on a power grid."""
+    is_asked_for = any(name.startswith("spral_") for name in chosen)
+    avoids = default_linear_solver() == "spral" and not is_asked_for and has_option("linear_solver", "mumps")
+    return {"linear_solver": "mumps"} if avoids else {}
 
 
 def _run(library: ctypes.PyDLL | None, request: Request, callbacks: Callbacks) -> int:

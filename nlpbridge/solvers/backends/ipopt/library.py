@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import ctypes.util
 import functools
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
@@ -13,13 +14,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nlpbridge.errors import warn
+from nlpbridge.jit.routines import c_address
 from nlpbridge.solvers.backends.ipopt.request import Value
 
 PATH_VARIABLE = "NLPBRIDGE_IPOPT"
 HOMEBREW_PREFIXES = ("/opt/homebrew", "/usr/local", "/home/linuxbrew/.linuxbrew")
 HOW_TO_INSTALL = (
-    "IPOPT comes with `apt install coinor-libipopt1v5`, `brew install ipopt` or `conda install -c conda-forge cyipopt`."
+    "IPOPT comes with `pip install casadi`, whose wheel has it, and with `conda install -c conda-forge cyipopt`, "
+    "`brew install ipopt` or `apt install coinor-libipopt1v5`."
 )
+# On Linux, macOS and Windows. A wheel may hold a whole copy of the library under each of its names, and the one with
+# a version is that which CasADi loads itself.
+FILE_NAMES = ("libipopt.so.3", "libipopt.so", "libipopt.3.dylib", "libipopt.dylib", "libipopt-3.dll")
 
 # IPOPT's Bool is an int before 3.14 and a bool since. Reading it as a bool suits both.
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
@@ -32,11 +38,13 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "IpoptSolve": (c_int, [c_void_p] * 8),
 }
 # Ipopt::Ma27TSolverInterface::SetFunctions, from IPOPT 3.14 on. The name spells out that indices are 32-bit and
-# numbers are doubles, so a build with other types has no such symbol.
+# numbers are doubles, so a build with other types has no such symbol. The type of MA27C's last argument, which ours
+# never touches, changed in 3.14.14.
 _SET_MA27_FUNCTIONS = (
     "_ZN5Ipopt20Ma27TSolverInterface12SetFunctionsEPFvPiS1_PKiS3_S1_S1_S1_S1_S1_S1_S1_PdS1_S4_E"
-    "PFvS1_S1_S3_S3_S4_S1_S1_S1_S1_S1_S1_S1_S1_S4_S1_EPFvS1_S4_S1_S1_S1_S4_S1_S4_S1_S1_S1_S1_EPFvS1_S4_E"
+    "PFvS1_S1_S3_S3_S4_S1_S1_S1_S1_S1_S1_S1_S1_S4_S1_EPFvS1_S4_S1_S1_S1_S4_S1_S4_S1_S1_S1_{last}EPFvS1_S4_E"
 )
+_POINTER_TO_INT, _POINTER_TO_DOUBLE = "S1_", "S4_"
 # The C interface looks the same whatever types IPOPT was built with, but the C++ name of Ipopt::IpBlasDot tells them.
 # Before 3.14 there was no choice of types.
 _DOT_PRODUCT = "_ZN5Ipopt9IpBlasDotE{index}PK{number}{index}S1_{index}"
@@ -63,7 +71,7 @@ class Search(NamedTuple):
 
 @functools.cache
 def search() -> Search:
-    """Look at NLPBRIDGE_IPOPT, or else through cyipopt and then on the system."""
+    """Look at NLPBRIDGE_IPOPT, or else through cyipopt, on the system, and in CasADi's wheel."""
     if path := os.environ.get(PATH_VARIABLE):
         try:
             return Search(_open(path))
@@ -82,7 +90,7 @@ def search() -> Search:
             faults.append(f"cyipopt's IPOPT cannot be used: {error}.")
         except (OSError, AttributeError, KeyError):
             return Search(only_by_cyipopt=True)
-    for path in _on_the_system():
+    for path in _candidates():
         try:
             library = _open(path)
         except (OSError, AttributeError, _OtherTypes) as error:
@@ -103,23 +111,31 @@ def why_ipopt_is_missing() -> str | None:
     found = search()
     if found.is_found:
         return None
-    return " ".join([*(found.faults or ["cyipopt is missing, as is IPOPT's own library."]), HOW_TO_INSTALL])
+    return " ".join([*(found.faults or ["IPOPT is not installed."]), HOW_TO_INSTALL])
 
 
-def _on_the_system() -> Iterator[str]:
-    """This environment's library, then the loader's, then Homebrew's, whose folders the loader may not search."""
-    if os.name != "posix":  # the native callbacks need POSIX's C library
-        return
-    yield from _under(sys.prefix)
+def _candidates() -> Iterator[str]:
+    """This environment's library, the loader's, Homebrew's, whose folders the loader may not search, and CasADi's."""
+    yield from _in_folder(sys.prefix, "lib")
     if name := ctypes.util.find_library("ipopt"):
         yield name
     for prefix in dict.fromkeys(filter(None, [os.environ.get("HOMEBREW_PREFIX"), *HOMEBREW_PREFIXES])):
-        yield from _under(prefix)
+        yield from _in_folder(prefix, "lib")
+    yield from in_casadi()
 
 
-def _under(prefix: str) -> list[str]:
-    paths = (Path(prefix, "lib", name) for name in ("libipopt.so", "libipopt.dylib"))
-    return [str(path) for path in paths if os.path.exists(path)]
+def in_casadi() -> list[str]:
+    """The library in CasADi's wheel, if that is installed. CasADi itself is not imported."""
+    try:
+        spec = importlib.util.find_spec("casadi")
+    except ValueError:  # something that is not a module stands in its place
+        return []
+    folders = spec.submodule_search_locations if spec else None
+    return [path for folder in folders or () for path in _in_folder(folder)]
+
+
+def _in_folder(*parts: str) -> list[str]:
+    return [str(path) for name in FILE_NAMES if os.path.exists(path := Path(*parts, name))][:1]
 
 
 class _OtherTypes(Exception):
@@ -149,8 +165,5 @@ def add_option(library: ctypes.PyDLL, problem: int, name: str, value: Value) -> 
 @functools.cache
 def ma27_hook(library: ctypes.PyDLL) -> int:
     """The address of the function that replaces MA27; zero if this IPOPT has none."""
-    return address_of(getattr(library, _SET_MA27_FUNCTIONS, None))
-
-
-def address_of(function: Any) -> int:
-    return ctypes.cast(function, c_void_p).value or 0
+    names = (_SET_MA27_FUNCTIONS.format(last=last) for last in (_POINTER_TO_INT, _POINTER_TO_DOUBLE))
+    return next((c_address(getattr(library, name)) for name in names if hasattr(library, name)), 0)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from nlpbridge.jit.clock import read_clock
 from nlpbridge.jit.subset import CInt, Floats, Ints, call_address, floats_at, ints_at
 from nlpbridge.solvers.backends.ipopt.session import (
     ASKED_AT,
@@ -43,12 +44,11 @@ from nlpbridge.solvers.backends.ipopt.session import (
 # Entering Python with cold caches costs a tenth of a small problem's iteration, so iterates wait in a log. Python reads
 # it after this many nanoseconds, which keeps Ctrl-C prompt.
 LONGEST_WAIT = 5_000_000
-TIME_UTC = 1
 
 
 def run_ipopt(s: Session, ipopt_solve: int, problem: int, x: int, rows: int, lower: int, upper: int) -> int:
     set_hook(s, 1)
-    s.words[ASKED_AT] = _nanoseconds(s)
+    s.words[ASKED_AT] = read_clock(s.clock, s.time)
     status = call_address(ipopt_solve, problem, x, 0, 0, rows, lower, upper, s)
     set_hook(s, 0)
     return status
@@ -127,7 +127,7 @@ def intermediate(
         for row in range(s.m):
             worst = max(worst, max(s.cl[row] - s.constraints[row], s.constraints[row] - s.cu[row]))
         s.numbers[VIOLATION] = worst if _all_finite(s.constraints, s.m) else math.nan
-        now = _nanoseconds(s)
+        now = read_clock(s.clock, s.time)
         has_room = s.words[LOGGED] < s.log_rows and (iteration + 1) % (s.log_rows + 1) != 0
         if s.words[MAY_LOG] and has_room and 0 <= now - s.words[ASKED_AT] < LONGEST_WAIT:
             _log(s, iteration, now)
@@ -195,7 +195,7 @@ def _evaluate(s: Session, function: int, address: int, count: int, lagrange: int
         return 1
     if not s.words[RUN]:
         return ask_python(s, function, address, count, lagrange)
-    started, out = _nanoseconds(s), floats_at(address)
+    started, out = read_clock(s.clock, s.time), floats_at(address)
     if _run_job(s, function, out, count):
         s.words[NOT_FINITE] = 0  # Python keeps its own record, which is now the later one
         return ask_python(s, function, address, count, lagrange)
@@ -209,7 +209,7 @@ def _evaluate(s: Session, function: int, address: int, count: int, lagrange: int
     if not is_finite:
         s.words[NOT_FINITE] = function + 1
     s.words[CALLS + function] += 1
-    s.numbers[function] += 1e-9 * float(max(_nanoseconds(s) - started, 0))
+    s.numbers[function] += 1e-9 * float(max(read_clock(s.clock, s.time) - started, 0))
     return is_finite
 
 
@@ -218,8 +218,3 @@ def _all_finite(values: Floats, count: int) -> int:
         if not abs(values[k]) < math.inf:
             return 0
     return 1
-
-
-def _nanoseconds(s: Session) -> int:
-    call_address(s.clock, s.time, TIME_UTC)
-    return 1_000_000_000 * s.time[0] + s.time[1]

@@ -33,6 +33,17 @@ def test_a_plateau_is_left(start, solver):
     assert result.success and result.x == pytest.approx(3, abs=1e-4)
 
 
+@pytest.mark.parametrize("solver", [None, "SLSQP"])
+@pytest.mark.parametrize(
+    ("objective", "least"),
+    [(torch.prod, -1), (lambda x: (x[0] - x[1]) ** 3, -8), (lambda x: x[0] * x[1] * (x[0] - x[1]), -2)],
+    ids=["product", "cube", "monkey saddle"],
+)
+def test_a_saddle_without_curvature_is_left(objective, least, solver):
+    result = nb.Problem(objective, torch.zeros(4), lower=-1, upper=1).solve(solver)
+    assert result.success and result.fun < 0.1 * least
+
+
 @pytest.mark.parametrize("solver", ["L-BFGS-B", "Powell", "BFGS"])
 def test_a_kink_is_a_success_only_at_its_lowest(solver):
     result = nb.Problem(lambda x: 10 * (x[0] - x[1]).abs() + (x.sum() - 10) ** 2 / 100, [1, 0]).solve(solver)

@@ -127,6 +127,13 @@ def test_bounds_and_fixed_variables(problem, solver):
     assert corner.success and corner.x.tolist() == pytest.approx([1, 1, 1])
 
 
+@pytest.mark.parametrize("solver", ["trf", "dogbox"])
+def test_x_scale_has_an_entry_for_a_fixed_variable_too(problem, solver):
+    fixed = [None, 0.5, None]
+    result = problem.solve(solver, lower=fixed, upper=fixed, options={"x_scale": [30, 1, 2]})
+    assert_allclose(result.x[[0, 2]], np.linalg.lstsq(np.c_[np.exp(-0.5 * TIMES.numpy()), np.ones(40)], DATA)[0])
+
+
 def test_a_start_on_the_bounds():
     rng = np.random.default_rng(0)
     a, b = torch.tensor(rng.normal(size=(30, 8))), torch.tensor(rng.normal(size=30))

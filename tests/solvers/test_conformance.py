@@ -227,6 +227,7 @@ def test_no_gradient_at_the_start(solve):
     assert outcome.status is Status.EVALUATION_ERROR
     assert "gradient at the start" in outcome.message
     assert outcome.fun == 1
+    assert outcome.history["fun"].tolist() == [1] * (outcome.nit + 1)
 
 
 @over(CONSTRAINED, without=DERIVATIVE_FREE)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ MAX_ENTRIES = 40_000_000
 # The peak memory for each entry while a matrix is set up, and the part of that which comes after its pattern is known.
 BYTES_TO_BUILD, BYTES_TO_FINISH = 200, 100
 SURELY_AT_HAND = 100_000_000  # bytes; for less than this, the system is not asked
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # cgroups 2 and 1
 
 
 class Triplets(NamedTuple):
@@ -71,12 +74,15 @@ def pattern_of(rows: Indices, cols: Indices) -> tuple[Structure, Ints]:
 
 
 def memory_at_hand() -> int:
-    """The bytes that this process can still take, without swapping or passing a limit on its address space."""
+    """The bytes that this process can still take, without swapping, or passing its own or its container's limit."""
     import psutil  # slow to load, and only large problems ask
 
     room, process = psutil.virtual_memory().available, psutil.Process()
     if hasattr(psutil, "RLIMIT_AS") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
         room = min(room, cap - process.memory_info().vms)
+    for path in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # without a limit the file is missing, or says "max"
+            room = min(room, int(Path(path).read_text()) - process.memory_info().rss)
     return max(room, 0)
 
 

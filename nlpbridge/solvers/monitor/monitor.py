@@ -220,11 +220,13 @@ class Monitor:
     def outcome(self, x: Vector, fun: float, constraints: Vector, **findings: Any) -> Outcome:
         """Close the books, and join them to what was found at the final point."""
         self.begin("verdict")
-        rows = self._rows
-        names = {**rows[0], **rows[-1]} if rows else ("fun", "violation", "seconds")  # solvers have different columns
+        fun = self._sign * fun + 0.0
+        # A solve may end before its first iterate.
+        rows = self._rows or [{"fun": fun, "violation": findings["violation"], "seconds": 0.0}]
+        names = {**rows[0], **rows[-1]}  # solvers have different columns
         outcome = Outcome(
             x=x,
-            fun=self._sign * fun + 0.0,
+            fun=fun,
             constraints=constraints,
             nit=self.iterations,
             history={name: np.array([row.get(name, math.nan) for row in rows]) for name in names},

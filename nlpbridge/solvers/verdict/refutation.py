@@ -232,5 +232,7 @@ class Searches:
             (x, (*(REMAINDERS - 1), 1.0, 10.0)),
             (downhill, (0.1, -0.1, 1.0, -1.0, 10.0, -10.0, 100.0, -100.0)),
             (fair, (1.0,)),
+            # A saddle of a higher order, as (x - y)³ has at zero, falls in about half of all directions.
+            *((lengths * irregular(x.size, variant), (0.1, -0.1)) for variant in range(4)),
         ):
             yield from (x + part * move * is_suspect for part in parts if np.any(move * is_suspect))

@@ -25,6 +25,14 @@ def test_a_limit_on_the_address_space_counts(monkeypatch):
     assert 0 < triplets.memory_at_hand() < 100_000_000
 
 
+def test_a_containers_limit_counts(monkeypatch, tmp_path):
+    monkeypatch.setattr(triplets, "CONTAINER_LIMITS", [tmp_path / "missing", tmp_path / "limit"])
+    (tmp_path / "limit").write_text("max\n")
+    assert triplets.memory_at_hand() > 100_000_000
+    (tmp_path / "limit").write_text(f"{psutil.Process().memory_info().rss + 50_000_000}\n")
+    assert 0 < triplets.memory_at_hand() < 100_000_000
+
+
 @pytest.mark.parametrize("is_dense", [True, False])
 def test_a_dense_matrix_is_refused_from_a_forecast_and_a_sparse_one_is_not(is_dense, monkeypatch):
     monkeypatch.setattr(sparse_chain, "FORECAST_AFTER", 0)

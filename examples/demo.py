@@ -1,4 +1,4 @@
-"""Hock-Schittkowski problem 71 with each kind of solver, then a real power grid with IPOPT or else Uno."""
+"""Hock-Schittkowski problem 71 with each kind of solver, then a real power grid with IPOPT or else our own solver."""
 
 import power_flow
 

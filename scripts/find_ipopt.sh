@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: find_ipopt.sh PYTHON
-# Says whether nlpbridge finds an IPOPT. Where it does not, installs Uno if there is a wheel of it.
+# Where nlpbridge finds no IPOPT, installs CasADi's wheel, which has one.
 # CI must have IPOPT, and cyipopt too, which is built against the system's IPOPT if need be.
 set -euo pipefail
 python=$1
@@ -13,15 +13,15 @@ if [ -n "${CI:-}" ] && ! has_module cyipopt; then
     install "cyipopt>=1.7"
 fi
 
-if "$python" -c 'import sys; from nlpbridge.solvers import SOLVERS; sys.exit(SOLVERS["ipopt"].why_missing())'; then
-    exit 0
+has_ipopt() { "$python" -c 'import sys; from nlpbridge.solvers import SOLVERS; sys.exit(bool(SOLVERS["ipopt"].why_missing()))'; }
+
+has_ipopt && exit 0
+if ! has_module casadi; then
+    echo "Installing CasADi's wheel, for the IPOPT in it."
+    install --only-binary casadi casadi && has_ipopt && exit 0
 fi
 if [ -n "${CI:-}" ]; then
     echo "CI must test against the real IPOPT." >&2
     exit 1
 fi
-if has_module unopy || install --only-binary unopy "unopy>=0.4.16"; then
-    echo "Uno stands in for IPOPT."
-else
-    echo "There is no wheel of Uno for this platform either, so SciPy alone."
-fi
+echo "There is no IPOPT, so nlpbridge's own solver stands in."

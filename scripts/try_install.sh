@@ -12,7 +12,6 @@ cd "$folder"
 venv/bin/python -I - <<'PYTHON'
 import importlib.resources
 import sys
-import warnings
 
 import nlpbridge as nb
 
@@ -27,12 +26,8 @@ problem = nb.Problem(
     constraints=[nb.Constraint(lambda x: x.prod(), lower=25), nb.Constraint(lambda x: x.square().sum(), equals=40)],
     engine="compiled",
 )
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
-    result = problem.solve()
-print(result)
-is_announced = any("IPOPT" in str(warning.message) for warning in caught)
-assert result.solver == "ipopt" or is_announced, "no word on how to get IPOPT"
-assert result.success and abs(result.fun - 17.0140173) < 1e-4
-print(f"The installed package solves HS071 with {result.solver}.")
+for solver in (None, "nlpbridge", "SLSQP"):
+    result = problem.solve(solver)
+    assert result.success and abs(result.fun - 17.0140173) < 1e-6, result
+    print(f"The installed package solves HS071 with {result.solver}.")
 PYTHON

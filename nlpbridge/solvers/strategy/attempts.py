@@ -1,4 +1,4 @@
-"""A solve as a sequence of attempts, which ends at the first success. docs/solvers.md gives their order."""
+"""A solve as a sequence of attempts, which ends at the first success. docs/defaults-and-limits.md has their order."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from nlpbridge.solvers.task.types import Outcome, Task
 
 
 def solve(name: str | None, task: Task) -> Outcome:
-    """Solve with the solver of that name, in any letter case. docs/solvers.md says what None chooses."""
+    """Solve with the solver of that name, in any letter case. docs/defaults-and-limits.md says what None chooses."""
     if task.settings.hessian == "gauss-newton" and task.residuals is None:
         raise SolverError("hessian='gauss-newton' needs residuals, which only a LeastSquares problem has.")
 

@@ -1,4 +1,4 @@
-"""The options that IPOPT gets unless the user says otherwise; docs/solvers.md gives the reasons."""
+"""The options that IPOPT gets unless the user says otherwise; docs/defaults-and-limits.md gives the reasons."""
 
 from __future__ import annotations
 

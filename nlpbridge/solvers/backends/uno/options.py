@@ -1,4 +1,4 @@
-"""The options that Uno gets; docs/solvers.md gives the reasons. The user's are checked by the installed Uno itself."""
+"""The options that Uno gets; docs/defaults-and-limits.md gives the reasons. Uno itself checks the user's."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 # As frames name it, which in a frozen application is not where `__file__` says.
 PACKAGE_FOLDER = os.path.dirname((lambda: None).__code__.co_filename) + os.sep
+_GO_BETWEENS = ("functools", "contextlib")  # through which the package calls itself
 
 
 class ModelError(ValueError):
@@ -45,7 +46,9 @@ UNKNOWN_LINE = Line("<unknown>", 0)
 def warn(message: str, category: type[Warning] = PerformanceWarning) -> None:
     """Warn, blaming the nearest caller outside this package."""
     frame, level = currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+    while frame is not None and (
+        frame.f_code.co_filename.startswith(PACKAGE_FOLDER) or frame.f_globals.get("__name__") in _GO_BETWEENS
+    ):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

@@ -63,6 +63,7 @@ def test_without_ipopt_and_uno_a_suitable_method_stands_in(monkeypatch):
         monkeypatch.setattr(dispatch, "LARGEST_FOR_SLSQP", largest)
         with pytest.warns(PerformanceWarning, match=f"{method}.*conda-forge cyipopt") as caught:
             outcome = solvers.solve(None, task)
+        assert caught[0].filename == __file__
         assert len(caught) == 1 and outcome.solver == method and outcome.success
     assert_allclose(outcome.x, problems.HS071_X, atol=1e-5)
 

@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from nlpbridge.errors import HessianUnavailableError, SolverError, suggestion, warn
+from nlpbridge.errors import SolverError, suggestion, warn
+from nlpbridge.solvers.backends.interior.entry import suits_own_solver
 from nlpbridge.solvers.backends.ipopt import library as ipopt_library
 from nlpbridge.solvers.backends.least_squares.methods import defeats_lsmr, wastes_an_svd
 from nlpbridge.solvers.backends.scipy.methods import BY_NAME
 from nlpbridge.solvers.backends.table import SOLVERS, Solver
 from nlpbridge.solvers.monitor.monitor import Monitor
 from nlpbridge.solvers.strategy.attempts import LARGEST_FOR_SLSQP, Attempts
+from nlpbridge.solvers.strategy.batch.driver import allows_loop
+from nlpbridge.solvers.strategy.batch.single import Single
 from nlpbridge.solvers.task.types import Outcome, Task
 
 
@@ -27,8 +30,12 @@ def solve(name: str | None, task: Task) -> Outcome:
         solver.check(task)
         return solver
 
+    is_ours_first = name is None and (task.is_repeated or _is_quickest_alone(task))
+    is_plain = allows_loop(name, task.settings) and task.callback is None and not task.scales.are_given
+    if is_plain and (is_ours_first or name) and (outcome := Single.solve(task)):
+        return outcome
     monitor = Monitor(task, name or "")
-    lead = _lead(task) if name is None else None
+    lead = SOLVERS["nlpbridge"] if is_ours_first and suits_own_solver(task) else None
     try:
         return Attempts(monitor, lead, usual, name is None or task.settings.may_switch_solver).run()
     except BaseException as error:
@@ -37,27 +44,15 @@ def solve(name: str | None, task: Task) -> Outcome:
         raise
 
 
-def suits_own_solver(task: Task) -> bool:
-    """Whether our own iteration can take the task. Options without a solver's name were written for another."""
-    own = SOLVERS["nlpbridge"]
-    if task.settings.options or own.why_missing() or own.why_unfit(task):
+def _is_quickest_alone(task: Task) -> bool:
+    """Whether ours should go first even in a single cold solve."""
+    if task.residuals is not None and wastes_an_svd(task):
+        return True
+    if SOLVERS["ipopt"].why_missing() is None or _suits_trf(task):
         return False
-    try:
-        task.evaluator.hessianstructure()
-    except HessianUnavailableError:
-        return False
-    return True
-
-
-def _lead(task: Task) -> Solver | None:
-    """Our own iteration, where it is quicker than IPOPT or stands in for it."""
-    is_quicker = task.is_repeated or (task.residuals is not None and wastes_an_svd(task))
-    stands_in = not is_quicker and SOLVERS["ipopt"].why_missing() is not None and not _suits_trf(task)
-    if not ((is_quicker or stands_in) and suits_own_solver(task)):
-        return None
-    if stands_in and (faults := ipopt_library.search().faults):
+    if (faults := ipopt_library.search().faults) and suits_own_solver(task):
         warn(f"IPOPT cannot run, so our own iteration goes first. {' '.join(faults)}")
-    return SOLVERS["nlpbridge"]
+    return True
 
 
 def scipy_arguments(method: str, task: Task) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class _LockForCtrlC(_thread.RLock):  # type: ignore[misc]
     It handles none on the way out of a Python function, but does on the way in. So `__exit__` must stay C's.
     """
 
-    def __enter__(self) -> bool:
+    def __enter__(self) -> bool:  # type: ignore[override]
         taken: list[bool] = []
         try:
             taken.extend(map(self.acquire, (True,)))  # one C call takes the lock and notes that

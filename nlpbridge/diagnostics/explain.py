@@ -18,6 +18,7 @@ from nlpbridge.modeling.layout import Layout
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Indices, Vector
 from nlpbridge.solvers import Status
+from nlpbridge.solvers.task.types import CUT_SHORT
 
 _SHOWN = 5
 _NOTICEABLE = 1e-6  # of a value's own size
@@ -83,7 +84,7 @@ def explain(solution: Solution) -> Text:
         entries = [f"  {solution.variables.entry(k)} = {outcome.x[k]:.3g}" for k in largest]
         sections.append(["The largest variables:", *entries])
     else:
-        sections.append(_violations(solution))
+        sections += [_violations(solution), _best_feasible(solution)]
         sections.append(_causes(solution))
     sections += [_attempts(solution), _rescaling(solution), _times(solution), _cliffs(solution)]
     return Text("\n\n".join("\n".join(section) for section in sections if section))
@@ -170,6 +171,22 @@ def _violations(solution: Solution) -> list[str]:
             limit = limited.limit(k, values[k] > limited.upper[k])
             lines.append(f"  {limit}, but it is {values[k]:.6g} (off by {excess[k]:.3g})")
     return lines
+
+
+def _best_feasible(solution: Solution) -> list[str]:
+    """A solve that is cut short returns the iterate that it has reached, which need not be its best."""
+    outcome, definition = solution.outcome, solution.definition
+    if outcome.status not in CUT_SHORT or definition is None:
+        return []
+    sizes = _rows_and_variables(solution)[0].sizes
+    allowed = _NOTICEABLE * min(sizes.min(where=sizes > 0, initial=1.0), 1.0)
+    funs, violations = outcome.history["fun"], outcome.history["violation"]
+    feasible = np.flatnonzero((violations <= allowed) & np.isfinite(funs))
+    if not feasible.size:
+        return []
+    best = feasible[np.argmax(funs[feasible]) if definition.maximize else np.argmin(funs[feasible])]
+    sentence = f"The best feasible iterate was that of iteration {best}, with an objective of {funs[best]:.6g}."
+    return [] if best == outcome.nit else [wrapped(f"{sentence} A callback can keep such a point.")]
 
 
 def _attempts(solution: Solution) -> list[str]:

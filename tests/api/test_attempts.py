@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 import nlpbridge as nb
 from nlpbridge.solvers.backends.ipopt import driver
 from nlpbridge.solvers.optimality import newton
+from nlpbridge.solvers.strategy import attempts
 from tests.api.problems import IPOPT, f64, hs071, squares
 
 
@@ -221,3 +222,23 @@ def test_a_limit_in_the_options_covers_all_attempts(solver, name):
     free = run()
     assert len(free.attempts) > 1 and free.attempts[0].nit > 0
     assert run(options={name: free.nit - 1}).nit == free.nit - 1
+
+
+@pytest.mark.ipopt
+def test_a_costly_hessian_is_done_without_at_first(monkeypatch):
+    monkeypatch.setattr(attempts, "COSTLY_ENTRIES", 400)
+    problem = nb.Problem(lambda x: x.logsumexp(0) + (x - 1).square().sum(), torch.linspace(0, 1, 30))
+    with pytest.warns(nb.PerformanceWarning, match="dense and large"):
+        result = problem.solve()
+    assert result.success and not result.timings["hessian"].calls and "limited-memory" in result.attempts[0].note
+    assert result.x.numpy() == pytest.approx(1 - 1 / 60)
+    assert problem.solve(max_iter=20).timings["hessian"].calls
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_solve_that_is_cut_short_names_its_best_feasible_iterate(sign):
+    circle = nb.Constraint(lambda x: x @ x, equals=1)
+    problem = nb.Problem(lambda x: sign * (x[0] + 2), [0.0, 1.0], constraints=circle, maximize=sign < 0)
+    result = problem.solve("SLSQP", max_iter=2)
+    assert result.status is nb.Status.ITERATION_LIMIT and result.violation > 1e-3
+    assert f"that of iteration 0, with an objective of {2 * sign}." in " ".join(result.explain().split())

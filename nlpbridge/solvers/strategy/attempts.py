@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nlpbridge.errors import HessianUnavailableError, warn
 from nlpbridge.nlp import Indices, Vector
 from nlpbridge.solvers.backends.least_squares.gauss_newton import with_gauss_newton
 from nlpbridge.solvers.backends.table import SOLVERS, Solver
@@ -29,6 +30,11 @@ logger = logging.getLogger(__name__)
 
 MOST_CONTINUATIONS = 4
 LARGEST_FOR_SLSQP = 500  # variables and rows: it is dense
+COSTLY_ENTRIES = 2_000_000  # in the triangle of a dense Hessian: about 2,000 variables
+COSTLY_HESSIAN = (
+    "The exact Hessian is dense and large, so each iteration would take seconds. A limited-memory approximation is "
+    "tried first; hessian='limited-memory' or hessian='exact' chooses one without a warning."
+)
 ITERATION_OPTIONS = ("max_iter", "maxiter", "max_iterations")  # of IPOPT, SciPy and Uno
 
 
@@ -42,6 +48,7 @@ class Plan:
     start: Vector | None = None  # in place of the task's own start and multipliers
     options: Mapping[str, Any] = field(default_factory=dict)  # besides the user's
     dropped: Indices | None = None  # the rows that the solver does not see
+    hessian: str | None = None  # in place of the user's setting
     only_feasibility: bool = False  # whether the violation is minimised in place of the objective
 
 
@@ -71,11 +78,18 @@ class Attempts:
     def _plans(self) -> Iterator[Plan]:
         task, units = self._task, given_units(self._task)
         note = "as given" if units is None else "in the given scales"
-        if self._lead is not None:
+        start = None
+        if self._is_hessian_costly():
+            warn(COSTLY_HESSIAN)
+            yield Plan(self._solver, f"{note}, with a limited-memory Hessian", units, hessian="limited-memory")
+            last = self._tried.pop()
+            start = last.claim.x if last.verdict.status is Status.ITERATION_LIMIT else None
+            note += ", with the exact Hessian" + " from the last point" * (start is not None)
+        elif self._lead is not None:
             yield Plan(self._lead, note, units)
             self._tried.clear()  # the usual solver's failure would say more
             note += ", since our own iteration gave up"
-        first = Plan(self._solver, note, units)
+        first = Plan(self._solver, note, units, start)
         if first.solver.constraints and feasibility.is_overdetermined(task):
             reason = "there are more equalities than variables"
             yield from self._by_way_of_feasibility(first, reason)
@@ -106,6 +120,23 @@ class Attempts:
         if other := self._another_method(best):
             yield other
             yield from self._onward(other, self._tried[-1])
+
+    def _is_hessian_costly(self) -> bool:
+        """Whether one exact iteration takes as long as a thousand approximate ones, which are then worth a try.
+
+        Not under a limit on iterations, which the user may have meant for exact ones.
+        """
+        settings, evaluator = self._task.settings, self._task.evaluator
+        if evaluator.n**2 < 2 * COSTLY_ENTRIES or settings.hessian != "auto" or settings.max_iter is not None:
+            return False
+        if self._options or self._solver.name not in ("ipopt", "uno"):
+            return False
+        try:
+            entries = evaluator.hessianstructure()[0].size
+        except HessianUnavailableError:
+            return False
+        is_dense = entries >= max(COSTLY_ENTRIES, evaluator.n**2 / 8, 10 * evaluator.jacobianstructure()[0].size)
+        return is_dense and not evaluator.is_quadratic()
 
     def _onward(self, plan: Plan, last: Tried) -> Iterator[Plan]:
         """Continuations from a point that was refuted, or where the solver stopped short."""
@@ -209,6 +240,8 @@ class Attempts:
             task = replace(task, settings=self._settings_for(plan))
         if plan.start is not None:
             task = replace(task, x0=plan.start, multipliers=None, bound_multipliers=None)
+        if plan.hessian is not None:
+            task = replace(task, settings=replace(task.settings, hessian=plan.hessian))
         if task.settings.hessian == "gauss-newton":
             task = with_gauss_newton(task)
         run: Callable[[Monitor], Claim] = partial(

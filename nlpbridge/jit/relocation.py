@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nlpbridge.jit.plans import ArgumentTable, Calls, Scratch
+from nlpbridge.jit.plans import ArgumentTable, Calls, ScratchInts
 from nlpbridge.jit.procedures import Procedure
 from nlpbridge.nlp import Vector
 
@@ -58,7 +58,7 @@ class Relocation:
 
 def _is_a_buffer(value: Any) -> bool:
     is_floats = isinstance(value, np.ndarray) and value.dtype == np.float64
-    return isinstance(value, Scratch) or (is_floats and value.flags.writeable)
+    return isinstance(value, ScratchInts) or (is_floats and value.flags.writeable)
 
 
 def _argument_tables(owners: Any) -> Iterator[ArgumentTable]:

@@ -112,7 +112,7 @@ def _colour_greedily(
             colours[row] += 1
 
 
-class Factors:
+class ScaledFactors:
     """The LU factors of a CSR matrix, by SuperLU or LAPACK. If it is singular, every solution is NaN."""
 
     def __init__(self, matrix: Any) -> None:

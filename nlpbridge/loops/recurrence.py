@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nlpbridge.errors import ModelError
 from nlpbridge.loops.held import HeldCall, InnerFunction, Operation, offer
-from nlpbridge.loops.states import State, as_tensor, is_a_tuple_of_tensors, pack, require_function, tuple_maker
+from nlpbridge.loops.states import StateForm, as_tensor, is_a_tuple_of_tensors, pack, require_function, tuple_maker
 
 
 def scan(step: Callable[..., Any], start: Any, inputs: Any, *args: Any) -> Any:
@@ -21,7 +21,7 @@ def scan(step: Callable[..., Any], start: Any, inputs: Any, *args: Any) -> Any:
     Python loop, derivatives included. Inside a `Problem`, `step` is recorded and compiled once, whatever the length.
     """
     require_function(step, "step")
-    state, parts = State.read(start, "scan", "step", "start")
+    state, parts = StateForm.read(start, "scan", "step", "start")
     columns, form = _read_inputs(inputs, parts[0].device), tuple_maker(inputs)
     length, count = len(columns[0]), len(columns)
     if not length:

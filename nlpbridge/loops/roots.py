@@ -17,8 +17,8 @@ from nlpbridge.loops import newton
 from nlpbridge.loops.held import InnerFunction, Operation, hold, unrecorded
 from nlpbridge.loops.implicit import SharedContext, attach
 from nlpbridge.loops.inverse import ConvergenceError
-from nlpbridge.loops.jacobians import FIRST_GROUPS, Factors, Jacobian
-from nlpbridge.loops.states import State, pack, read_limits, require_function
+from nlpbridge.loops.jacobians import FIRST_GROUPS, Jacobian, ScaledFactors
+from nlpbridge.loops.states import StateForm, pack, read_limits, require_function
 from nlpbridge.pytorch.autograd_products import Linearization
 from nlpbridge.pytorch.faults import is_failed_evaluation
 from nlpbridge.pytorch.torch_internals import outside_inference
@@ -42,7 +42,7 @@ def root(residual: Callable[..., Any], guess: Any, *args: Any, tol: float = 1e-1
     """
     require_function(residual, "residual")
     limits = read_limits(tol, max_iter)
-    state, parts = State.read(guess, "root", "residual", "guess")
+    state, parts = StateForm.read(guess, "root", "residual", "guess")
     point = pack(parts)
     if not len(point):
         return state.unpack(point.detach())
@@ -92,14 +92,14 @@ class _AutogradEquations:
         self.dtype = torch.promote_types(guess.dtype, function(guess.detach()).dtype)
         self._point, self._residuals, self._terms, self._vector = (np.zeros(len(guess)) for _ in range(4))
         self._blocks, self._jacobian = scratch(len(guess)), Jacobian()
-        self._factors: Factors | None = None
+        self._factors: ScaledFactors | None = None
 
-    def equations(self) -> newton.Equations:
+    def equations(self) -> newton.RootEquations:
         evaluate = Procedure(in_python(self._evaluate, self._residuals))
         linearise = Procedure(in_python(self._linearise, self._terms))
         solve = Procedure(in_python(self._solve, self._vector))
         parts = evaluate, self._residuals, linearise, self._terms, self._blocks, solve, self._vector
-        return newton.Equations._make((len(self._point), self._point, *parts))
+        return newton.RootEquations._make((len(self._point), self._point, *parts))
 
     def as_tensor(self, vector: np.ndarray) -> Tensor:
         return torch.tensor(vector, dtype=self.dtype, device=self._device)
@@ -123,7 +123,7 @@ class _AutogradEquations:
                 "root's residual has no derivative by its first argument. Compute it from that with torch functions."
             )
         matrix = self._jacobian.at(Linearization(residuals, [leaf]))
-        self._factors, self._terms[:] = Factors(matrix), abs(matrix) @ np.abs(self._point)
+        self._factors, self._terms[:] = ScaledFactors(matrix), abs(matrix) @ np.abs(self._point)
         # The columns of a row act on each other, so each is joined to the row's first.
         firsts = np.append(matrix.indices, 0)[matrix.indptr[:-1]].repeat(np.diff(matrix.indptr))
         links = type(matrix)((np.ones(matrix.nnz), (firsts, matrix.indices)), matrix.shape)
@@ -136,20 +136,20 @@ class _AutogradEquations:
 
 def attach_root(residual: InnerFunction, point: Tensor) -> Tensor:
     """The flat root `point` of `residual`, with its first and second derivatives."""
-    return attach(residual, point, SharedContext("root", "residual", _InverseJacobian()))
+    return attach(residual, point, SharedContext("root", "residual", _RootInverse()))
 
 
-class _InverseJacobian:
+class _RootInverse:
     """Products with the inverse of the residual's Jacobian at the root, from one factorisation."""
 
     def __init__(self) -> None:
-        self._factors: Factors | None = None
+        self._factors: ScaledFactors | None = None
         self._matrix: Tensor | None = None
 
     def solve(self, residual: Linearization, vector: Tensor, transposed: bool, must_be_consistent: bool) -> Tensor:
         size = len(residual.output)
         if self._factors is None:
-            self._factors = Factors(Jacobian().at(residual))
+            self._factors = ScaledFactors(Jacobian().at(residual))
             if size <= FIRST_GROUPS:  # as a tensor, it also serves a batch of backward passes
                 self._matrix = torch.from_numpy(self._factors.solve(np.eye(size))).to(residual.output)
         if self._matrix is not None:

@@ -102,7 +102,7 @@ def test_what_cannot_be_compiled_runs_under_autograd(monkeypatch):
     def branching(z, a):
         return cubic(z, a) if z.sum() < 99 else z
 
-    with pytest.warns(nb.PerformanceWarning, match="runs a root under autograd.*branches"):
+    with pytest.warns(nb.PerformanceWarning, match="runs `root` under autograd.*branches"):
         assert_like_newton_steps(lambda find, _, x: find(branching, 0 * x, x), 2, False)
     with pytest.raises(nb.ModelError, match="outside `args`"):
         nb.Problem(lambda x: nb.root(lambda z: branching(z, x), 0.0), 1.0, engine="compiled")

@@ -129,7 +129,7 @@ def test_a_step_that_cannot_be_proven_the_same_is_held_to_the_whole_loop():
 
 
 def test_unrolling_a_long_scan_is_announced():
-    with pytest.warns(nb.PerformanceWarning, match="records each step of a scan.*test_scan.py.*Python value"):
+    with pytest.warns(nb.PerformanceWarning, match="records each step of `scan`.*test_scan.py.*Python value"):
         nb.Problem(lambda x: nb.scan(lambda s, k: s * x + math.sin(k), 0.0, range(100))[-1], 0.5)
 
 

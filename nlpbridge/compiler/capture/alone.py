@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture.holding import Compiler, Recorded
+from nlpbridge.compiler.capture.holding import Compiler, RecordedCall
 from nlpbridge.errors import Line
 from nlpbridge.functions.function_mode import FunctionMode
 from nlpbridge.functions.needs import Needs
@@ -45,7 +45,7 @@ class HeldCalls:
     """Those of one of the user's functions. `capture` records a held function alone, or raises NotCapturable."""
 
     compiler: Compiler
-    capture: Callable[[HeldCall, Needs], Recorded]
+    capture: Callable[[HeldCall, Needs], RecordedCall]
     unheld: dict[Site, str] = field(default_factory=dict)  # where the operation runs plainly, and why
     # Where a step may differ from call to call. Plain runs go through its whole loop, and so hold the recording to it.
     unproven: set[Site] = field(default_factory=set)
@@ -64,9 +64,9 @@ class HeldCalls:
         logger.debug("slower route: %s at %s is not compiled: %s", name, line, reason)
         self.unheld[name, line] = reason
         if held.operation.unrolls and len(held.operands[1]) >= MANY_STEPS:
-            self.warnings.append(f"records each step of a {name}, which is slow: {reason}.")
+            self.warnings.append(f"records each step of `{name}`, which is slow: {reason}.")
         elif not (held.operation.unrolls or held.operation.is_ambiguous):  # a large fixed point is meant for autograd
-            self.warnings.append(f"runs a {name} under autograd, which is slower and dense: {reason}.")
+            self.warnings.append(f"runs `{name}` under autograd, which is slower and dense: {reason}.")
         return Unheld()
 
     def __call__(self, held: HeldCall, needs: Needs) -> Tensor | None:
@@ -121,7 +121,7 @@ class HeldCalls:
             self.unproven.add(_site(held))
             return None
 
-    def _confirm(self, held: HeldCall, needs: Needs, recorded: Recorded, result: Tensor) -> None:
+    def _confirm(self, held: HeldCall, needs: Needs, recorded: RecordedCall, result: Tensor) -> None:
         """Hold the body to a late call of the function. Errors are judged as in functions/plain_run.py."""
         body, inputs = recorded.body, recorded.inputs.tensor()
         closed = inputs[len(inputs) - sum(body.sizes[body.argument_count :]) :]

@@ -24,7 +24,7 @@ from nlpbridge.compiler.capture.alone import HeldCalls, Unheld
 from nlpbridge.compiler.capture.bodies import depth_of
 from nlpbridge.compiler.capture.capture_mode import CaptureMode, RunsLong, UsesAutograd
 from nlpbridge.compiler.capture.decisions import Assumption, Decisions, TookOtherBranch
-from nlpbridge.compiler.capture.holding import Compiler, Holder, Recorded
+from nlpbridge.compiler.capture.holding import Compiler, Holder, RecordedCall
 from nlpbridge.compiler.capture.recorder import Recorder
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node
 from nlpbridge.compiler.ir.symbolic import call
@@ -113,9 +113,9 @@ def _capture(
     return Captured(value, guarded, recorder.device, True, branch, decisions.assumptions)
 
 
-def _capture_alone(held: HeldCall, needs: Needs) -> Recorded:
+def _capture_alone(held: HeldCall, needs: Needs) -> RecordedCall:
     """A held function in a graph of its own, in which nothing else varies."""
-    found: list[Recorded] = []
+    found: list[RecordedCall] = []
 
     def record(variables: Sequence[Tensor], params: Sequence[Tensor]) -> Tensor:
         if needs.autograd:

@@ -38,7 +38,7 @@ class Compiler(Protocol):
         """In words, why the driver is a poor way to this operation's derivatives, if it is."""
 
 
-class Recorded(NamedTuple):
+class RecordedCall(NamedTuple):
     body: Body
     inputs: Node  # the operands, and then what the body closes over, as one vector
     is_steady: bool
@@ -60,7 +60,7 @@ class Holder:
         self._levels: list[_Level] = []
         self.has_recorded = False
 
-    def record(self, held: HeldCall) -> Recorded:
+    def record(self, held: HeldCall) -> RecordedCall:
         recorder, operation, depth = self._recorder, held.operation, len(self._levels) + 1
         operands = [operand.clone() for operand in held.operands]  # each is then one node, whatever it was made of
         tensors, self.has_recorded = list(operation.arguments(operands)), True
@@ -83,7 +83,7 @@ class Holder:
             body, closed = extract(result, level.arguments, depth, self._lifts_all)
             inputs = [*level.operands, *closed]
             is_steady = not any(recorder.decisions.depends_on_variables(node) for node in inputs if not node.active)
-            return Recorded(body, views.concatenate(list(map(views.flatten, inputs)), 0), is_steady)
+            return RecordedCall(body, views.concatenate(list(map(views.flatten, inputs)), 0), is_steady)
 
     def _stand_in(self, level: _Level, depth: int, tensor: Tensor, is_active: bool) -> Tensor:
         """A copy of the tensor that holds a new placeholder."""
@@ -93,7 +93,7 @@ class Holder:
         level.arguments.append(node)
         return own
 
-    def write(self, result: Tensor, operation: Operation, recorded: Recorded) -> None:
+    def write(self, result: Tensor, operation: Operation, recorded: RecordedCall) -> None:
         """Say that `result` holds the operation's node."""
         body, inputs, is_steady = recorded
         self._recorder.memory.adopt(result)

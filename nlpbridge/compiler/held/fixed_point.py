@@ -15,7 +15,7 @@ import torch
 
 from nlpbridge.compiler.held.blocks import independent_blocks
 from nlpbridge.compiler.held.driver import Inner
-from nlpbridge.compiler.held.implicit import ImplicitDriver, Solver, longs, starts_of
+from nlpbridge.compiler.held.implicit import ImplicitDriver, LinearSolves, longs, starts_of
 from nlpbridge.compiler.ir.held import Body
 from nlpbridge.jit.plans import Calls, bind, chained
 from nlpbridge.jit.procedures import Procedure, call, run_once
@@ -32,7 +32,7 @@ NEAR_ONE = unit_eigenvalue_tolerance(torch.float64)
 INFINITY, NAN = math.inf, math.nan
 
 
-class _Loop(NamedTuple):
+class _Repetition(NamedTuple):
     size: int
     tol: float
     max_iter: int
@@ -45,7 +45,7 @@ class _Loop(NamedTuple):
     noise: Floats
 
 
-class _Blocks(NamedTuple):
+class _Inverses(NamedTuple):
     block_count: int
     members: Longs  # the unknowns, block by block
     starts: Longs
@@ -84,7 +84,7 @@ class FixedPointDriver(ImplicitDriver):
     def values(self) -> Calls:
         inner, size = self.inner, self.operation.size
         limits = size, max(self.operation.tol, NOISE), self.operation.max_iter
-        loop = _Loop._make((*limits, inner.x, inner.out, inner.values, self.results, *np.zeros((3, size))))
+        loop = _Repetition._make((*limits, inner.x, inner.out, inner.values, self.results, *np.zeros((3, size))))
         return chained([self.closing(), bind(_settle, 0, 1, loop, self.inputs)])
 
     def is_doubtful(self) -> bool:
@@ -93,19 +93,19 @@ class FixedPointDriver(ImplicitDriver):
         is_unique = self._blocks.is_regular[0] and np.abs(self._blocks.projectors).max() < 0.5 / LARGEST_BLOCK
         return not is_unique or self.operation.tol > TIGHT
 
-    def make_solver(self) -> Solver:
+    def make_solver(self) -> LinearSolves:
         blocks = self._blocks
         solves = [Procedure(bind(_solve, 0, 1, blocks, transposed)) for transposed in (0, 1)]
-        return Solver(Procedure(bind(_invert, 0, 1, blocks)), solves[0], solves[1], blocks.vector)
+        return LinearSolves(Procedure(bind(_invert, 0, 1, blocks)), solves[0], solves[1], blocks.vector)
 
     @cached_property
-    def _blocks(self) -> _Blocks:
+    def _blocks(self) -> _Inverses:
         pattern, size = self.pattern, self.pattern.size
         members, sizes = longs(np.argsort(pattern.block_of, kind="stable")), np.bincount(pattern.block_of)
         starts, squares, place_of = starts_of(sizes), starts_of(sizes**2), longs(np.argsort(members))
         own, local = pattern.block_of[pattern.cols], place_of - starts[pattern.block_of]
         places = longs(squares[own] + local[pattern.rows] * sizes[own] + local[pattern.cols])
-        return _Blocks._make(
+        return _Inverses._make(
             (
                 *(len(sizes), members, starts, squares, size, place_of),
                 *(len(places), places, pattern.picks, self.inner.jacobian.entries, *np.zeros((2, squares[-1]))),
@@ -115,7 +115,7 @@ class FixedPointDriver(ImplicitDriver):
         )
 
 
-def _settle(begin: int, end: int, loop: _Loop, start: Floats) -> None:
+def _settle(begin: int, end: int, loop: _Repetition, start: Floats) -> None:
     for k in range(loop.size):
         loop.point[k], loop.peaks[k], loop.noise[k] = start[k], abs(start[k]), 0.0
     if not _has_settled(loop):
@@ -123,7 +123,7 @@ def _settle(begin: int, end: int, loop: _Loop, start: Floats) -> None:
             loop.point[k] = NAN
 
 
-def _has_settled(loop: _Loop) -> int:
+def _has_settled(loop: _Repetition) -> int:
     least, most, steps_without_trend, highest = INFINITY, 0.0, 0, 0.0
     for count in range(1, loop.max_iter + 1):
         for k in range(loop.size):
@@ -161,7 +161,7 @@ def _has_settled(loop: _Loop) -> int:
     return 0
 
 
-def _largest_move(loop: _Loop, tol: float, unit: float, is_probed: int) -> float:
+def _largest_move(loop: _Repetition, tol: float, unit: float, is_probed: int) -> float:
     """Among the entries that are still moving, and by more than `tol * (unit + abs(entry))`."""
     found = 0.0
     for k in range(loop.size):
@@ -172,7 +172,7 @@ def _largest_move(loop: _Loop, tol: float, unit: float, is_probed: int) -> float
     return found
 
 
-def _probe(loop: _Loop, count: int) -> None:
+def _probe(loop: _Repetition, count: int) -> None:
     for k in range(loop.size):
         share = float((k + 1) * count % 1021 * 631 % 1021) / 1021.0 if loop.point[k] != loop.previous[k] else 0.0
         loop.x[k] = loop.previous[k] * (1.0 - 0.5 * NOISE * share)
@@ -182,7 +182,7 @@ def _probe(loop: _Loop, count: int) -> None:
             loop.noise[k] = max(loop.noise[k], 2.0 * abs(loop.out[k] - loop.point[k]))
 
 
-def _invert(begin: int, end: int, b: _Blocks) -> None:
+def _invert(begin: int, end: int, b: _Inverses) -> None:
     for at in range(b.squares[b.block_count]):
         b.jacobians[at] = 0.0
     for at in range(b.entry_count):
@@ -202,7 +202,7 @@ def _invert(begin: int, end: int, b: _Blocks) -> None:
     b.is_regular[0] = float(band.factorise(b.band))
 
 
-def _find_limit(b: _Blocks, start: int, size: int) -> int:
+def _find_limit(b: _Inverses, start: int, size: int) -> int:
     """Put the limit of a block's powers in `power`. Returns whether there is one."""
     count = size * size
     for at in range(count):
@@ -255,7 +255,7 @@ def _is_same(later: Floats, power: Floats, count: int, stride: int) -> int:
     return 1
 
 
-def _solve(begin: int, end: int, b: _Blocks, transposed: int) -> None:
+def _solve(begin: int, end: int, b: _Inverses, transposed: int) -> None:
     """With J - I, whose group inverse is P - (I - J + P)⁻¹."""
     for at in range(b.size):
         b.side[at] = -b.vector[b.members[at]] if b.is_regular[0] else NAN

@@ -14,14 +14,14 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import maximum_bipartite_matching, reverse_cuthill_mckee
 
 from nlpbridge.compiler.held.driver import calling
-from nlpbridge.compiler.held.implicit import ImplicitDriver, Pattern, Solver, longs
+from nlpbridge.compiler.held.implicit import BlockPattern, ImplicitDriver, LinearSolves, longs
 from nlpbridge.jit.plans import Calls, bind, chained, scratch
 from nlpbridge.jit.procedures import Procedure, in_python
 from nlpbridge.jit.subset import Floats, Longs
 from nlpbridge.loops import band
 from nlpbridge.loops.band import Band
-from nlpbridge.loops.jacobians import Factors
-from nlpbridge.loops.newton import Equations, newton
+from nlpbridge.loops.jacobians import ScaledFactors
+from nlpbridge.loops.newton import RootEquations, newton
 from nlpbridge.nlp import Indices
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ WIDEST_BAND, LARGEST_BAND = 128, 20_000_000
 NAN = float("nan")
 
 
-class _Matrix(NamedTuple):
+class _Listed(NamedTuple):
     """J, among the inner Jacobian's entries."""
 
     size: int
@@ -43,7 +43,7 @@ class _Matrix(NamedTuple):
 
 
 class _Banded(NamedTuple):
-    matrix: _Matrix
+    matrix: _Listed
     band: Band
     row_places: Longs  # in the band
     col_places: Longs
@@ -63,19 +63,19 @@ class RootDriver(ImplicitDriver):
         linearise = Procedure(chained([calling(inner.jacobian.compute), calling(solver.factorise), measuring]))
         parts = inner.values, inner.out, linearise, terms, self.pattern.block_of, solver.solve, solver.vector
         limits = operation.tol, operation.max_iter, float(np.finfo(np.float64).eps)
-        equations = Equations._make((size, inner.x, *parts))
+        equations = RootEquations._make((size, inner.x, *parts))
         return chained([self.closing(), newton(equations, self.inputs, self.results, self._status, *limits)])
 
     def failure(self) -> Exception | None:
         return self.operation.failure(self._status[0])
 
-    def _matrix(self) -> _Matrix:
+    def _matrix(self) -> _Listed:
         pattern = self.pattern
-        return _Matrix(
+        return _Listed(
             pattern.size, len(pattern.picks), pattern.rows, pattern.cols, pattern.picks, self.inner.jacobian.entries
         )
 
-    def make_solver(self) -> Solver:
+    def make_solver(self) -> LinearSolves:
         pattern, size = self.pattern, self.pattern.size
         row_places, col_places = _narrow_order(pattern)
         reach = int(np.abs(row_places[pattern.rows] - col_places[pattern.cols]).max(initial=0))
@@ -86,10 +86,10 @@ class RootDriver(ImplicitDriver):
         arrays = np.zeros(len(pattern.picks)), np.zeros(size), scratch(1), *(np.zeros(size) for _ in range(3))
         banded = _Banded._make((self._matrix(), band.new_band(size, reach), row_places, col_places, *arrays))
         solves = [Procedure(bind(_solve, 0, 1, banded, transposed)) for transposed in (0, 1)]
-        return Solver(Procedure(bind(_factorise, 0, 1, banded)), solves[0], solves[1], banded.vector)
+        return LinearSolves(Procedure(bind(_factorise, 0, 1, banded)), solves[0], solves[1], banded.vector)
 
 
-def _narrow_order(pattern: Pattern) -> tuple[Indices, Indices]:
+def _narrow_order(pattern: BlockPattern) -> tuple[Indices, Indices]:
     """The place of each row and of each column. Rows are first paired with unknowns, as the user's order may be any."""
     size, ones = pattern.size, np.ones(len(pattern.rows), np.int32)
     rows, cols = pattern.rows.astype(np.int32), pattern.cols.astype(np.int32)
@@ -103,21 +103,21 @@ def _narrow_order(pattern: Pattern) -> tuple[Indices, Indices]:
     return places[paired], places
 
 
-def _solver_in_python(matrix: _Matrix) -> Solver:
+def _solver_in_python(matrix: _Listed) -> LinearSolves:
     vector = np.zeros(matrix.size)
-    latest: list[Factors] = []
+    latest: list[ScaledFactors] = []
 
     def factorise() -> None:
         entries = matrix.entries[matrix.picks], (matrix.rows, matrix.cols)
-        latest[:] = [Factors(sp.csr_array(entries, (matrix.size, matrix.size)))]
+        latest[:] = [ScaledFactors(sp.csr_array(entries, (matrix.size, matrix.size)))]
 
     def solving(transposed: bool) -> Procedure:
         return Procedure(in_python(lambda: np.copyto(vector, latest[0].solve(vector, transposed)), vector))
 
-    return Solver(Procedure(in_python(factorise, vector)), solving(False), solving(True), vector)
+    return LinearSolves(Procedure(in_python(factorise, vector)), solving(False), solving(True), vector)
 
 
-def _measure_terms(begin: int, end: int, m: _Matrix, point: Floats, terms: Floats) -> None:
+def _measure_terms(begin: int, end: int, m: _Listed, point: Floats, terms: Floats) -> None:
     for k in range(m.size):
         terms[k] = 0.0
     for at in range(m.entry_count):

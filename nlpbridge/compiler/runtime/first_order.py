@@ -16,7 +16,7 @@ from nlpbridge.compiler.autodiff.partials import ONE, ColumnLayout, Dependencies
 from nlpbridge.compiler.autodiff.sparse_chain import jacobian_chain
 from nlpbridge.compiler.autodiff.triplets import BYTES_TO_FINISH, Triplets, check_size, joined, pattern_of
 from nlpbridge.compiler.codegen.kernels import Kernel, Tables, column_address, over_all_elements, width_for
-from nlpbridge.compiler.held.driver import Block
+from nlpbridge.compiler.held.driver import LocalBlock
 from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.lowering.program import Program
 from nlpbridge.compiler.runtime import sweeps
@@ -47,7 +47,7 @@ def derivative_kernels(
     return over_all_elements(kernels)
 
 
-def room_for(layout: ColumnLayout, blocks: Sequence[Block]) -> tuple[Vector, list[int]]:
+def room_for(layout: ColumnLayout, blocks: Sequence[LocalBlock]) -> tuple[Vector, list[int]]:
     """One array for the kernels' columns and the drivers' blocks, and where each block begins in it."""
     *firsts, size = accumulate((len(block.rows) for block in blocks), initial=layout.size)
     return np.zeros(size), firsts

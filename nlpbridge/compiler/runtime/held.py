@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nlpbridge.compiler.autodiff.triplets import Triplets, as_triplets
-from nlpbridge.compiler.held.driver import Block, Driver, copying
+from nlpbridge.compiler.held.driver import Driver, LocalBlock, copying
 from nlpbridge.compiler.ir.held import Held
 from nlpbridge.compiler.lowering.program import PlacedStage, Program
 from nlpbridge.compiler.runtime.spmv import gather
@@ -29,7 +29,7 @@ class HeldLink:
         self.driver = make_driver(node.data, inputs, program.active[slots], values[self.results])
         self.forward = chained([gather(values, slots, inputs), self.driver.values()])
 
-    def first_derivatives(self, block: Block, first: int, partials: Vector) -> tuple[Triplets, Mask, Calls]:
+    def first_derivatives(self, block: LocalBlock, first: int, partials: Vector) -> tuple[Triplets, Mask, Calls]:
         """The Jacobian's triplets, which of them vary, and the calls that put their values at `first` in `partials`."""
         check_indices(block.rows, self.results.stop - self.results.start)
         check_indices(block.cols, len(self._slots))
@@ -40,7 +40,7 @@ class HeldLink:
         triplets = as_triplets(rows, cols, 1.0, first + np.arange(len(rows)))
         return triplets.take(kept), varies[kept], _placing(block, first, partials)
 
-    def second_derivatives(self, block: Block, first: int, partials: Vector) -> tuple[Triplets, Calls]:
+    def second_derivatives(self, block: LocalBlock, first: int, partials: Vector) -> tuple[Triplets, Calls]:
         check_indices(np.append(block.rows, block.cols), len(self._slots))
         rows, cols = self._slots[block.rows], self._slots[block.cols]
         # Two inputs that are the same stored value put both of their mixed derivatives on the diagonal.
@@ -49,5 +49,5 @@ class HeldLink:
         return triplets.take(self._active[block.rows] & self._active[block.cols]), _placing(block, first, partials)
 
 
-def _placing(block: Block, first: int, partials: Vector) -> Calls:
+def _placing(block: LocalBlock, first: int, partials: Vector) -> Calls:
     return chained([block.calls, copying(block.values, partials[first : first + len(block.rows)])])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.held.driver import Derivative, Driver, Inner, calling, copying
+from nlpbridge.compiler.held.driver import Driver, Inner, InnerMatrix, calling, copying
 from nlpbridge.compiler.ir.held import Body, Held
 from nlpbridge.compiler.runtime.engine import Engine
 from nlpbridge.compiler.runtime.spmv import gather
@@ -57,7 +57,7 @@ class CompiledBody(Inner):
         engine.evaluate("constraints", self._params, self._point, self.out)
 
     @cached_property
-    def jacobian(self) -> Derivative:
+    def jacobian(self) -> InnerMatrix:
         engine = self._engine
         rows, cols = engine.structure("jacobian")
         entries = np.zeros(len(rows))
@@ -65,10 +65,10 @@ class CompiledBody(Inner):
             compute = _in_python(lambda: engine.evaluate("jacobian", self._params, self._point, entries), entries)
         else:
             compute = self._procedure("jacobian", entries, engine.shared(True)[1])
-        return Derivative(rows, self._places[cols], entries, compute)
+        return InnerMatrix(rows, self._places[cols], entries, compute)
 
     @cached_property
-    def hessian(self) -> Derivative:
+    def hessian(self) -> InnerMatrix:
         engine = self._engine
         rows, cols = engine.structure("hessian")
         entries = np.zeros(len(rows))
@@ -79,7 +79,7 @@ class CompiledBody(Inner):
             )
         else:
             compute = self._procedure("hessian", entries, copying(self.weights, engine.second_order.multipliers[1:]))
-        return Derivative(self._places[rows], self._places[cols], entries, compute)
+        return InnerMatrix(self._places[rows], self._places[cols], entries, compute)
 
     def linear_rows(self) -> Mask:
         return self._engine.linear_rows()

@@ -64,12 +64,12 @@ def read_only(array: Vector) -> Vector:
     return view
 
 
-class Scratch(np.ndarray):
+class ScratchInts(np.ndarray):
     """Marks an array of integers that calls write, so that each workspace has its own."""
 
 
 def scratch(size: int) -> Longs:
-    return np.zeros(size, np.int64).view(Scratch)
+    return np.zeros(size, np.int64).view(ScratchInts)
 
 
 def chained(parts: Iterable[Calls]) -> Calls:

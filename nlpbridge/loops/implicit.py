@@ -23,7 +23,7 @@ from nlpbridge.pytorch.autograd_products import Linearization
 StepFunction = Callable[[Tensor], Tensor]
 
 
-class Inverse(Protocol):
+class InverseProducts(Protocol):
     def solve(self, step: Linearization, vector: Tensor, transposed: bool, must_be_consistent: bool, /) -> Tensor:
         """G or its transpose times a flat vector, where `step` linearises the function."""
 
@@ -34,7 +34,7 @@ class SharedContext:
 
     operation: str
     function: str
-    inverse: Inverse
+    inverse: InverseProducts
     is_a_step: bool = False  # the function gives z - r, and not r
     checks_uniqueness: bool = False
     is_second_order: bool = False
@@ -101,7 +101,12 @@ class InverseProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, vector: Tensor, step: Linearization, inverse: Inverse, transposed: bool, must_be_consistent: bool
+        ctx: Any,
+        vector: Tensor,
+        step: Linearization,
+        inverse: InverseProducts,
+        transposed: bool,
+        must_be_consistent: bool,
     ) -> Tensor:
         ctx.save_for_backward(step.output, *step.inputs)
         ctx.inverse, ctx.transposed = inverse, transposed

@@ -14,7 +14,7 @@ from nlpbridge.loops.held import InnerFunction, Operation, hold, unrecorded
 from nlpbridge.loops.implicit import SharedContext, attach
 from nlpbridge.loops.inverse import DENSE_LIMIT, ConvergenceError, Inverse, max_abs
 from nlpbridge.loops.settling import Settling
-from nlpbridge.loops.states import State, pack, read_limits, require_function
+from nlpbridge.loops.states import StateForm, pack, read_limits, require_function
 
 # A fixed point this small is inverted as a matrix at once; iterating would take about as many passes.
 TYPICAL_PASSES = 32
@@ -31,7 +31,7 @@ def fixed_point(step: Callable[..., Any], start: Any, *args: Any, tol: float = 1
     """
     require_function(step, "step")
     limits = read_limits(tol, max_iter)
-    state, parts = State.read(start, "fixed_point", "step", "start")
+    state, parts = StateForm.read(start, "fixed_point", "step", "start")
     point = pack(parts)
     return state.unpack(hold(FixedPoint(len(point), *limits), state.on_vectors(step), [point], args))
 

@@ -29,7 +29,7 @@ LEAP = 1e3
 SEARCHING, SETTLED = 1, 0
 
 
-class Equations(NamedTuple):
+class RootEquations(NamedTuple):
     """The procedures (jit/procedures.py) that Newton's method calls, and the arrays that they use."""
 
     size: int
@@ -62,7 +62,7 @@ class _Work(NamedTuple):
 
 
 def newton(
-    equations: Equations, guess: Floats, root: Floats, status: Longs, tol: float, max_iter: int, eps: float
+    equations: RootEquations, guess: Floats, root: Floats, status: Longs, tol: float, max_iter: int, eps: float
 ) -> Calls:
     """Calls that fill `root`, with NaN unless `status` gets CONVERGED. `eps` is the precision of the residuals."""
     n = equations.size
@@ -72,7 +72,7 @@ def newton(
     return bind(_find_root, 0, 1, equations, work, guess, status)
 
 
-def _find_root(begin: int, end: int, e: Equations, w: _Work, guess: Floats, status: Longs) -> None:
+def _find_root(begin: int, end: int, e: RootEquations, w: _Work, guess: Floats, status: Longs) -> None:
     for k in range(e.size):
         w.z[k], w.peaks[k], w.is_adrift[k] = guess[k], 0.0, 0
     status[0] = _iterate(e, w)
@@ -81,7 +81,7 @@ def _find_root(begin: int, end: int, e: Equations, w: _Work, guess: Floats, stat
             w.z[k] = NAN
 
 
-def _iterate(e: Equations, w: _Work) -> int:
+def _iterate(e: RootEquations, w: _Work) -> int:
     for k in range(e.size):
         e.point[k] = w.z[k]
     call(e.evaluate)
@@ -105,7 +105,7 @@ def _iterate(e: Equations, w: _Work) -> int:
     return TOO_MANY
 
 
-def _take_step(e: Equations, w: _Work, may_move: int) -> int:
+def _take_step(e: RootEquations, w: _Work, may_move: int) -> int:
     """Returns TOO_MANY if there is more to do. The last evaluation is then at the new point."""
     for attempt in range(2):
         _correct(e, w, w.residuals)
@@ -132,13 +132,13 @@ def _take_step(e: Equations, w: _Work, may_move: int) -> int:
     return _accept(e, w)
 
 
-def _correct(e: Equations, w: _Work, residuals: Floats) -> None:
+def _correct(e: RootEquations, w: _Work, residuals: Floats) -> None:
     for k in range(e.size):
         e.vector[k] = 0.0 if abs(residuals[k]) <= w.floors[k] else -residuals[k]
     call(e.solve)
 
 
-def _open_blocks(e: Equations, w: _Work) -> int:
+def _open_blocks(e: RootEquations, w: _Work) -> int:
     """Give a full step to each block that has not converged. Returns whether there is one."""
     for block in range(e.size):
         w.damping[block], w.phase[block] = 0.0, SETTLED
@@ -150,7 +150,7 @@ def _open_blocks(e: Equations, w: _Work) -> int:
     return found
 
 
-def _finish(e: Equations, w: _Work, is_probed: int) -> int:
+def _finish(e: RootEquations, w: _Work, is_probed: int) -> int:
     """The last step is too short to need a test."""
     for k in range(e.size):
         e.vector[k] = -w.residuals[k]
@@ -162,13 +162,13 @@ def _finish(e: Equations, w: _Work, is_probed: int) -> int:
     return CONVERGED
 
 
-def _move(e: Equations, w: _Work) -> None:
+def _move(e: RootEquations, w: _Work) -> None:
     for k in range(e.size):
         e.point[k] = w.z[k] + w.damping[e.blocks[k]] * w.step[k]
     call(e.evaluate)
 
 
-def _try_step(e: Equations, w: _Work) -> int:
+def _try_step(e: RootEquations, w: _Work) -> int:
     """Settle the blocks whose damped step passes. Returns whether any converges slowly, or not at all."""
     _move(e, w)
     _correct(e, w, e.residuals)
@@ -192,7 +192,7 @@ def _try_step(e: Equations, w: _Work) -> int:
     return is_slow
 
 
-def _halve(e: Equations, w: _Work, factor: float) -> int:
+def _halve(e: RootEquations, w: _Work, factor: float) -> int:
     found = 0
     for block in range(e.size):
         if w.phase[block] == SEARCHING:
@@ -200,7 +200,7 @@ def _halve(e: Equations, w: _Work, factor: float) -> int:
     return found
 
 
-def _accept(e: Equations, w: _Work) -> int:
+def _accept(e: RootEquations, w: _Work) -> int:
     has_moved = 0
     for k in range(e.size):
         has_moved = has_moved or e.point[k] != w.z[k]
@@ -212,7 +212,7 @@ def _accept(e: Equations, w: _Work) -> int:
     return TOO_MANY if has_moved else NO_DESCENT
 
 
-def _raise_floors(e: Equations, w: _Work) -> int:
+def _raise_floors(e: RootEquations, w: _Work) -> int:
     """Find the residuals that are rounding errors of terms which J does not show, as in `exp(z) - 1` near zero.
 
     Such a residual ignores a short step, yet is linear over a long one. Curvature, a kink or a jump does not do that.
@@ -235,7 +235,7 @@ def _raise_floors(e: Equations, w: _Work) -> int:
     return found
 
 
-def _probe(e: Equations, w: _Work, multiple: float) -> None:
+def _probe(e: RootEquations, w: _Work, multiple: float) -> None:
     """Backwards, which leads away from a jump that the steps have come up against."""
     for k in range(e.size):
         e.point[k] = w.z[k] - multiple * w.step[k]

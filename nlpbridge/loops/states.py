@@ -75,7 +75,7 @@ def pack(parts: Sequence[Tensor]) -> Tensor:
 
 
 @dataclass(frozen=True)
-class State:
+class StateForm:
     """The form of a state, and the words for an operation's function that returns another."""
 
     shapes: list[torch.Size]
@@ -84,7 +84,7 @@ class State:
     name: str  # such as "start"
 
     @classmethod
-    def read(cls, value: Any, operation: str, function: str, name: str) -> tuple[State, list[Tensor]]:
+    def read(cls, value: Any, operation: str, function: str, name: str) -> tuple[StateForm, list[Tensor]]:
         parts = [as_real(part, name, operation) for part in (value if is_a_tuple_of_tensors(value) else [value])]
         return cls([part.shape for part in parts], tuple_maker(value), f"{operation}'s {function}", name), parts
 

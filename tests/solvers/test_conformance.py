@@ -1,7 +1,6 @@
 """What every solver must do alike."""
 
 import gc
-import os
 import signal
 import time
 import warnings
@@ -228,6 +227,7 @@ def test_no_gradient_at_the_start(solve):
     assert outcome.status is Status.EVALUATION_ERROR
     assert "gradient at the start" in outcome.message
     assert outcome.fun == 1
+    assert outcome.history["fun"].tolist() == [1] * (outcome.nit + 1)
 
 
 @over(CONSTRAINED, without=DERIVATIVE_FREE)
@@ -422,7 +422,7 @@ def test_ctrl_c_while_the_solver_itself_is_working(solve, monkeypatch):
 
     def interrupted_fill(self, name, *arguments):
         if name == "hessian" and self.monitor.recorded == 3:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         return fill(self, name, *arguments)
 
     monkeypatch.setattr(Callbacks, "fill", interrupted_fill)

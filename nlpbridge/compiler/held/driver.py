@@ -16,7 +16,7 @@ from nlpbridge.jit.subset import Floats
 from nlpbridge.nlp import Indices, Mask, Vector
 
 
-class Derivative(NamedTuple):
+class InnerMatrix(NamedTuple):
     """A sparse matrix of the inner function, sorted by row. `compute` fills `entries`."""
 
     rows: Indices
@@ -41,19 +41,19 @@ class Inner(ABC):
 
     @property
     @abstractmethod
-    def jacobian(self) -> Derivative:
+    def jacobian(self) -> InnerMatrix:
         """Its columns index `x`. To be computed just after the values at this `x`."""
 
     @property
     @abstractmethod
-    def hessian(self) -> Derivative:
+    def hessian(self) -> InnerMatrix:
         """One triangle of that of `weights` · `out`. To be computed just after the Jacobian at this `x`."""
 
     @abstractmethod
     def linear_rows(self) -> Mask: ...
 
 
-class Block(NamedTuple):
+class LocalBlock(NamedTuple):
     """Local derivatives, in which repeats add up. `calls` fill `values`.
 
     Inputs are numbered from 0, and results after the last input; only a Jacobian's rows count results from 0. A result
@@ -89,15 +89,19 @@ class Driver(ABC):
         """They fill `results`; with NaN throughout, if the operation fails."""
 
     @abstractmethod
-    def jacobian(self) -> Block: ...
+    def jacobian(self) -> LocalBlock: ...
 
     @abstractmethod
-    def hessian(self, seed: Vector) -> Block:
+    def hessian(self, seed: Vector) -> LocalBlock:
         """One triangle of that of seed · results."""
 
     def failure(self) -> Exception | None:
         """Why the latest values are NaN, if the driver can tell. Otherwise a plain run is asked."""
         return None
+
+    def is_doubtful(self) -> bool:
+        """Whether its derivatives at the latest values may not be those of the values, so that they need a check."""
+        return False
 
     def closing(self) -> Calls:
         """Calls that give the inner function what it closes over. They come first at each of the three turns."""

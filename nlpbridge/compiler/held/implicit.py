@@ -17,7 +17,7 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
 from nlpbridge.compiler.autodiff.triplets import check_size
-from nlpbridge.compiler.held.driver import Block, Driver, Inner, calling, copying
+from nlpbridge.compiler.held.driver import Driver, Inner, LocalBlock, calling, copying
 from nlpbridge.compiler.ir.held import Body
 from nlpbridge.errors import ModelError
 from nlpbridge.jit.plans import Calls, bind, chained
@@ -30,7 +30,7 @@ from nlpbridge.nlp import Indices, Mask, Vector
 ENTRIES_EACH, SPARSE_SHARE, MOST_ENTRIES = 16, 0.25, 20_000_000
 
 
-class Solver(NamedTuple):
+class LinearSolves(NamedTuple):
     """`factorise` takes J from the inner Jacobian's entries. The solves, with J and with Jᵀ, overwrite `vector`."""
 
     factorise: Procedure
@@ -39,7 +39,7 @@ class Solver(NamedTuple):
     vector: Vector
 
 
-class Pattern:
+class BlockPattern:
     """J, as the inner Jacobian's entries at `picks`, and its blocks. `is_a_step` joins each unknown to its own row."""
 
     def __init__(self, inner: Inner, is_a_step: bool) -> None:
@@ -64,7 +64,7 @@ def starts_of(counts: Indices) -> Longs:
 class _Reads:
     """The inputs that each block reads, among the places of `x` that `is_wanted` marks, sorted by block and place."""
 
-    def __init__(self, inner: Inner, pattern: Pattern, is_wanted: Mask) -> None:
+    def __init__(self, inner: Inner, pattern: BlockPattern, is_wanted: Mask) -> None:
         self._span, self.picks = len(inner.x), np.flatnonzero(is_wanted[inner.jacobian.cols])
         self.rows, places = inner.jacobian.rows[self.picks], inner.jacobian.cols[self.picks]
         self._keys = np.unique(longs(pattern.block_of_row[self.rows]) * self._span + places)
@@ -88,7 +88,7 @@ class _Slopes(NamedTuple):
     values: Floats
 
 
-class _Sides(NamedTuple):
+class _RightSides(NamedTuple):
     """The entries of ∂r/∂a, by the number of the solve that takes them."""
 
     starts: Longs
@@ -97,7 +97,7 @@ class _Sides(NamedTuple):
     entries: Floats
 
 
-class _Curvature(NamedTuple):
+class _Bending(NamedTuple):
     """The inner Hessian's entries, by where they go. With U = H_zz Z / 2 + H_za, the Hessian is ZᵀU + UᵀZ + H_aa."""
 
     entries: Floats
@@ -126,7 +126,7 @@ class ImplicitDriver(Driver):
         if size * inputs <= most:
             return ""
         try:
-            pattern = Pattern(inner := compiled(), cls.is_a_step)
+            pattern = BlockPattern(inner := compiled(), cls.is_a_step)
         except ModelError:  # even the inner Jacobian is too large
             return "has too many derivatives to list"
         entries = _Reads(inner, pattern, np.arange(len(inner.x)) >= size).counts[pattern.block_of].sum()
@@ -134,15 +134,15 @@ class ImplicitDriver(Driver):
         return "" if is_cheap else f"has {entries:,} derivatives, which are too many to list"
 
     @abstractmethod
-    def make_solver(self) -> Solver: ...
+    def make_solver(self) -> LinearSolves: ...
 
     @cached_property
-    def solver(self) -> Solver:
+    def solver(self) -> LinearSolves:
         return self.make_solver()
 
     @cached_property
-    def pattern(self) -> Pattern:
-        return Pattern(self.inner, self.is_a_step)
+    def pattern(self) -> BlockPattern:
+        return BlockPattern(self.inner, self.is_a_step)
 
     @cached_property
     def _is_wanted(self) -> Mask:
@@ -159,23 +159,23 @@ class ImplicitDriver(Driver):
         check_size(int(starts[-1]), order=1)
         return _Slopes(len(self.results), starts, np.zeros(starts[-1]))
 
-    def _at_the_solution(self, *procedures: Procedure) -> Calls:
+    def at_the_solution(self, *procedures: Procedure) -> Calls:
         inner = self.inner
         arrive = [self.closing(), copying(self.results, inner.x[: len(self.results)])]
         return chained([*arrive, *map(calling, (inner.values, inner.jacobian.compute, *procedures))])
 
-    def jacobian(self) -> Block:
+    def jacobian(self) -> LocalBlock:
         reads, slopes, solver = self._reads, self._slopes, self.solver
         counts, order = np.diff(slopes.starts), np.argsort(reads.numbers, kind="stable")
         rows = np.repeat(np.arange(slopes.size), counts)
         cols = reads.places[reads.starts[self.pattern.block_of[rows]] + np.arange(len(rows)) - slopes.starts[rows]]
         starts = starts_of(np.bincount(reads.numbers))
-        sides = _Sides(starts, longs(reads.rows[order]), longs(reads.picks[order]), self.inner.jacobian.entries)
+        sides = _RightSides(starts, longs(reads.rows[order]), longs(reads.picks[order]), self.inner.jacobian.entries)
         solves = bind(_find_slopes, 0, len(starts) - 1, slopes, sides, solver.solve, solver.vector, self.results)
-        calls = chained([self._at_the_solution(solver.factorise), solves] if len(rows) else [])
-        return Block(rows, cols, slopes.values, calls, bool(self.inner.linear_rows().all()))
+        calls = chained([self.at_the_solution(solver.factorise), solves] if len(rows) else [])
+        return LocalBlock(rows, cols, slopes.values, calls, bool(self.inner.linear_rows().all()))
 
-    def hessian(self, seed: Vector) -> Block:
+    def hessian(self, seed: Vector) -> LocalBlock:
         inner, reads, slopes, block_of = self.inner, self._reads, self._slopes, self.pattern.block_of
         step, size = inner.hessian, slopes.size
         high, low = np.maximum(step.rows, step.cols), np.minimum(step.rows, step.cols)
@@ -193,7 +193,7 @@ class ImplicitDriver(Driver):
             blocks = np.flatnonzero(is_curved & (reads.counts == count))[:, None]
             for found, local in zip((rows, cols), np.tril_indices(count), strict=True):
                 found[starts[blocks] + np.arange(len(local))] = reads.places[reads.starts[blocks] + local]
-        curvature = _Curvature(
+        curvature = _Bending(
             step.entries,
             longs(np.stack([pairs, high[pairs], low[pairs]], 1).reshape(-1)),
             len(pairs),
@@ -211,13 +211,15 @@ class ImplicitDriver(Driver):
             copying(seed, solver.vector),
             calling(solver.solve_transposed),
             copying(solver.vector, inner.weights),
-            self._at_the_solution(step.compute),
+            self.at_the_solution(step.compute),
             bind(_bend, 0, 1, slopes, curvature, seed),
         ]
-        return Block(rows, cols, curvature.out, chained(calls if len(rows) else []))
+        return LocalBlock(rows, cols, curvature.out, chained(calls if len(rows) else []))
 
 
-def _find_slopes(begin: int, end: int, z: _Slopes, sides: _Sides, solve: int, vector: Floats, point: Floats) -> None:
+def _find_slopes(
+    begin: int, end: int, z: _Slopes, sides: _RightSides, solve: int, vector: Floats, point: Floats
+) -> None:
     for number in range(begin, end):
         for k in range(z.size):
             vector[k] = 0.0 * point[k]  # NaN after a failure
@@ -229,7 +231,7 @@ def _find_slopes(begin: int, end: int, z: _Slopes, sides: _Sides, solve: int, ve
                 z.values[z.starts[k] + number] = vector[k]
 
 
-def _bend(begin: int, end: int, z: _Slopes, c: _Curvature, seed: Floats) -> None:
+def _bend(begin: int, end: int, z: _Slopes, c: _Bending, seed: Floats) -> None:
     """The inner weights were -λ, so each sum is subtracted."""
     is_used = 0
     for k in range(z.size):

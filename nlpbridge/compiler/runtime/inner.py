@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.held.driver import Derivative, Driver, Inner, calling, copying
+from nlpbridge.compiler.held.driver import Driver, Inner, InnerMatrix, calling, copying
 from nlpbridge.compiler.ir.held import Body, Held
 from nlpbridge.compiler.runtime.engine import Engine
 from nlpbridge.compiler.runtime.spmv import gather
@@ -57,7 +57,7 @@ class CompiledBody(Inner):
         engine.evaluate("constraints", self._params, self._point, self.out)
 
     @cached_property
-    def jacobian(self) -> Derivative:
+    def jacobian(self) -> InnerMatrix:
         engine = self._engine
         rows, cols = engine.structure("jacobian")
         entries = np.zeros(len(rows))
@@ -65,10 +65,10 @@ class CompiledBody(Inner):
             compute = _in_python(lambda: engine.evaluate("jacobian", self._params, self._point, entries), entries)
         else:
             compute = self._procedure("jacobian", entries, engine.shared(True)[1])
-        return Derivative(rows, self._places[cols], entries, compute)
+        return InnerMatrix(rows, self._places[cols], entries, compute)
 
     @cached_property
-    def hessian(self) -> Derivative:
+    def hessian(self) -> InnerMatrix:
         engine = self._engine
         rows, cols = engine.structure("hessian")
         entries = np.zeros(len(rows))
@@ -79,7 +79,7 @@ class CompiledBody(Inner):
             )
         else:
             compute = self._procedure("hessian", entries, copying(self.weights, engine.second_order.multipliers[1:]))
-        return Derivative(self._places[rows], self._places[cols], entries, compute)
+        return InnerMatrix(self._places[rows], self._places[cols], entries, compute)
 
     def linear_rows(self) -> Mask:
         return self._engine.linear_rows()
@@ -129,14 +129,24 @@ class Loose:
             for key in list(self._idle)[:-MOST_KEPT]:
                 self._idle.pop(key, None)
 
-    def values(self, operation: Operation, body: Body, inputs: Tensor) -> Tensor:
+    @contextmanager
+    def _run(self, operation: Operation, body: Body, inputs: Tensor) -> Iterator[Driver]:
         given, results = inputs.numpy(force=True).copy(), np.zeros(operation.size)
         with self._borrowed(body) as inner:
             driver = _driver_of(operation)(operation, inner, given, np.zeros(len(given), bool), results)
             run_once(driver.values())
-        if (error := driver.failure()) is not None:
+            yield driver
+
+    def values(self, operation: Operation, body: Body, inputs: Tensor) -> Tensor:
+        with self._run(operation, body, inputs) as driver:
+            error = driver.failure()
+        if error is not None:
             raise error
-        return torch.tensor(results, device="cpu")
+        return torch.tensor(driver.results, device="cpu")
+
+    def is_doubtful(self, operation: Operation, body: Body, inputs: Tensor) -> bool:
+        with self._run(operation, body, inputs) as driver:
+            return driver.is_doubtful()
 
     def body_values(self, body: Body, points: Sequence[Tensor]) -> list[Tensor]:
         found = []

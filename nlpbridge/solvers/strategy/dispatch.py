@@ -21,7 +21,7 @@ from nlpbridge.solvers.task.types import Outcome, Task
 
 
 def solve(name: str | None, task: Task) -> Outcome:
-    """Solve with the solver of that name, in any letter case. docs/solvers.md says what None chooses."""
+    """Solve with the solver of that name, in any letter case. docs/defaults-and-limits.md says what None chooses."""
     if task.settings.hessian == "gauss-newton" and task.residuals is None:
         raise SolverError("hessian='gauss-newton' needs residuals, which only a LeastSquares problem has.")
 
@@ -45,10 +45,14 @@ def solve(name: str | None, task: Task) -> Outcome:
 
 
 def _is_quickest_alone(task: Task) -> bool:
-    """Whether ours should go first even in a single cold solve. A broken IPOPT is left to `choose_solver` to report."""
+    """Whether ours should go first even in a single cold solve."""
     if task.residuals is not None and wastes_an_svd(task):
         return True
-    return SOLVERS["ipopt"].why_missing() is not None and not ipopt_library.search().faults and not _suits_trf(task)
+    if SOLVERS["ipopt"].why_missing() is None or _suits_trf(task):
+        return False
+    if (faults := ipopt_library.search().faults) and suits_own_solver(task):
+        warn(f"IPOPT cannot run, so our own iteration goes first. {' '.join(faults)}")
+    return True
 
 
 def scipy_arguments(method: str, task: Task) -> dict[str, Any]:
@@ -76,7 +80,7 @@ def choose_solver(name: str | None, task: Task) -> Solver:
             warn(f"IPOPT cannot run, so Uno solves this problem. {' '.join(faults)}")
         return SOLVERS["uno"]
     stand_in = _stand_in(task)
-    cause = "IPOPT cannot run" if faults else "cyipopt is missing, as is IPOPT's own library"
+    cause = "IPOPT cannot run" if faults else "IPOPT is not installed"
     advice = filter(None, [*faults, ipopt_library.HOW_TO_INSTALL, why_no_uno])
     warn(f"{cause}, so SciPy's {stand_in} solves this problem. {' '.join(advice)}")
     return SOLVERS[stand_in]

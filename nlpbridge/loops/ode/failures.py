@@ -23,7 +23,8 @@ def failure(w: Workspace, operands: Vector) -> ConvergenceError | None:
     )
     cause = {
         at.NOT_FINITE: "the state, a time or the rate is NaN or infinite, or the rate refuses the state",
-        at.STEP_VANISHED: "its steps shrank to nothing. The solution blows up there, or leaves the rate's domain",
+        at.STEP_VANISHED: "its steps shrank to nothing. The solution blows up there, or leaves the rate's domain, "
+        "or the rate switches back and forth",
         at.TOO_MANY_STEPS: f"it would take over a million steps to reach the next time: {too_many}",
         at.INCONSISTENT: "the algebraic equations could not be solved. Start their entries nearer to a solution, and "
         "see that they determine those entries (index 1)",

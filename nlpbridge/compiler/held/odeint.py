@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -9,17 +10,19 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.compiler.autodiff.triplets import check_size
-from nlpbridge.compiler.held.driver import Block, Driver, Inner
+from nlpbridge.compiler.held.driver import Driver, Inner, LocalBlock
+from nlpbridge.compiler.ir.graph import Node, toposort
 from nlpbridge.compiler.ir.held import Body
 from nlpbridge.errors import HessianUnavailableError, ModelError
 from nlpbridge.jit.plans import Calls, chained
-from nlpbridge.loops.ode.directions import Derivative, Directions
+from nlpbridge.loops.ode.directions import Directions, ListedDerivative
 from nlpbridge.loops.ode.failures import failure
 from nlpbridge.loops.ode.integration import Integration
 from nlpbridge.loops.ode.stepping import integrate
-from nlpbridge.loops.ode.sweeps import SecondOrder, first_order_only, sweep
-from nlpbridge.loops.ode.workspace import HEADER, Rate, Workspace, new_workspace, one_call
+from nlpbridge.loops.ode.sweeps import HessianSweep, first_order_only, sweep
+from nlpbridge.loops.ode.workspace import HEADER, OdeWorkspace, Rate, new_workspace, one_call
 from nlpbridge.nlp import Vector
+from nlpbridge.pytorch.faults import quote_line
 
 # The steps are kept for the derivatives if there are no more than about this many, and otherwise taken again.
 STORED_STEPS, STORED_PER_INTERVAL, LARGEST_STORE = 1000, 4, 2**21
@@ -35,6 +38,7 @@ class OdeintDriver(Driver):
 
     @classmethod
     def objection(cls, operation: Any, body: Body, compiled: Callable[[], Inner]) -> str:
+        _refuse_moving_jumps(body)
         closed = sum(leaf.size for leaf in body.leaves[body.argument_count :] if leaf.active)
         if closed <= MANY_DIRECTIONS or closed * operation.settings.n <= MANY_TANGENTS:
             return ""
@@ -51,11 +55,11 @@ class OdeintDriver(Driver):
     def values(self) -> Calls:
         return self._integrating(may_grow=False)
 
-    def jacobian(self) -> Block:
+    def jacobian(self) -> LocalBlock:
         check_size(self._directions.jacobian_size(), order=1)
         return self._block(self._directions.jacobian(), first_order_only())
 
-    def hessian(self, seed: Vector) -> Block:
+    def hessian(self, seed: Vector) -> LocalBlock:
         width = self._directions.tangents.width
         if width > MOST_HESSIAN_ROWS:
             raise HessianUnavailableError(
@@ -66,7 +70,7 @@ class OdeintDriver(Driver):
         inner = self.inner.hessian
         derivative, curvature = self._directions.hessian((inner.rows, inner.cols))
         parts: list[Any] = [inner.compute, self.inner.weights, inner.entries, seed, curvature]
-        return self._block(derivative, SecondOrder._make(parts))
+        return self._block(derivative, HessianSweep._make(parts))
 
     @cached_property
     def _kept(self) -> int:
@@ -74,7 +78,7 @@ class OdeintDriver(Driver):
         return 2 * self.operation.settings.tableau.stages * self.operation.settings.n
 
     @cached_property
-    def _workspace(self) -> Workspace:
+    def _workspace(self) -> OdeWorkspace:
         settings, inner, jacobian = self.operation.settings, self.inner, self.inner.jacobian
         rate = Rate._make([inner.values, jacobian.compute, inner.x, inner.out, jacobian.entries])
         store = min((STORED_STEPS + STORED_PER_INTERVAL * settings.intervals) * (HEADER + self._kept), LARGEST_STORE)
@@ -87,8 +91,25 @@ class OdeintDriver(Driver):
     def _integrating(self, may_grow: bool) -> Calls:
         return one_call(integrate, self._workspace, self.inputs, self.results, self._kept, may_grow)
 
-    def _block(self, derivative: Derivative, second: SecondOrder) -> Block:
+    def _block(self, derivative: ListedDerivative, second: HessianSweep) -> LocalBlock:
         rows, cols, outputs = derivative
         sweeping = one_call(sweep, self._workspace, self._directions.tangents, second, self.inputs, outputs)
         calls = [self._integrating(may_grow=True), sweeping] if len(rows) else []
-        return Block(rows, cols, outputs.values, chained(calls))
+        return LocalBlock(rows, cols, outputs.values, chained(calls))
+
+
+def _refuse_moving_jumps(body: Body) -> None:
+    """A variable that only decides where the rate jumps moves the solution, but its derivative would be zero."""
+    differentiated = set(toposort([body.result], lambda node: node.active))
+    deciding = {leaf for leaf in body.leaves[1:] if leaf.active} - differentiated
+    for node in toposort([body.result], lambda node: not _is_a_guard(node)) if deciding else ():
+        if not deciding.isdisjoint(node.args):
+            raise ModelError(
+                f"At {quote_line(node.line)}, a variable only decides where odeint's rate jumps, so it would get no "
+                "derivative. Make the jump's time an entry of times, with inputs for the two sides, or smooth the jump."
+            )
+
+
+def _is_a_guard(node: Node) -> bool:
+    otherwise = node.args[2] if node.is_operator("where") else node
+    return otherwise.is_constant and not otherwise.shape and math.isnan(otherwise.data)

@@ -15,12 +15,12 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components, maximum_bipartite_matching
 
-from nlpbridge.loops.ode.sweeps import Curvature, Outputs
-from nlpbridge.loops.ode.workspace import NONE, Tangents, Workspace, new_tangents
+from nlpbridge.loops.ode.sweeps import Outputs, RateHessian
+from nlpbridge.loops.ode.workspace import NONE, OdeWorkspace, StepTangents, new_tangents
 from nlpbridge.nlp import Indices, Mask, Structure
 
 
-class Derivative(NamedTuple):
+class ListedDerivative(NamedTuple):
     """An index beyond the operands stands for a result."""
 
     rows: Indices
@@ -31,7 +31,7 @@ class Derivative(NamedTuple):
 class Directions:
     """`active` tells which operands have a derivative. A *pair* is a block with one of its directions."""
 
-    def __init__(self, w: Workspace, active: Mask) -> None:
+    def __init__(self, w: OdeWorkspace, active: Mask) -> None:
         self._w, self._operands, n = w, len(active), w.n
         rows, cols = w.pattern.rows, w.pattern.cols
         self._blocks = connected_components(_matrix(rows[cols < n], cols[cols < n], (n, n)), directed=False)[1]
@@ -61,7 +61,7 @@ class Directions:
 
         seeds, forcing = np.full(n, NONE), np.full((self._turns, len(rows)), NONE)
         seeds[seeded], forcing[:, forced] = self._direction(self._pair(by_start)), self._direction(self._pair(by_held))
-        self.tangents: Tangents = new_tangents(w.tableau.stages, int(self._widths.max(initial=1)), seeds, forcing)
+        self.tangents: StepTangents = new_tangents(w.tableau.stages, int(self._widths.max(initial=1)), seeds, forcing)
 
     def _operands_at(self, held: Indices, intervals: int) -> Indices:
         return self._w.sources[held] + np.arange(intervals)[:, None] * self._w.strides[held]
@@ -108,7 +108,7 @@ class Directions:
     def most_hessian_size(self) -> int:
         return int((self._widths**2).sum()) // 2 * (self._w.intervals if self.is_chained else 1)
 
-    def jacobian(self) -> Derivative:
+    def jacobian(self) -> ListedDerivative:
         w = self._w
         states, pairs = self._reach.nonzero()
         # At the first time, only algebraic entries depend on anything but their own start.
@@ -118,9 +118,9 @@ class Directions:
         states, pairs = states[listed], pairs[listed]
         places = states.astype(np.int64) * self.tangents.width + self._direction(pairs)
         outputs = _outputs(times, w.intervals, places, places, self.is_chained)
-        return Derivative(times * w.n + states, self._columns(pairs, np.maximum(times - 1, 0)), outputs)
+        return ListedDerivative(times * w.n + states, self._columns(pairs, np.maximum(times - 1, 0)), outputs)
 
-    def hessian(self, structure: Structure) -> tuple[Derivative, Curvature]:
+    def hessian(self, structure: Structure) -> tuple[ListedDerivative, RateHessian]:
         """For one triangle of the rate's Hessian."""
         w, n = self._w, self._w.n
         first, second = np.maximum(*structure).astype(np.int64), np.minimum(*structure).astype(np.int64)
@@ -141,7 +141,7 @@ class Directions:
         ends = np.arange(w.intervals) + 1 if self.is_chained else np.array([w.intervals])
         times, listed = np.repeat(ends, len(below)), np.tile(np.arange(len(below)), len(ends))
         outputs = _outputs(times, w.intervals, places[listed], mirrors[listed], self.is_chained)
-        curvature = Curvature(
+        curvature = RateHessian(
             len(entries),
             entries.astype(np.int64),
             first_codes.astype(np.int64),
@@ -156,10 +156,10 @@ class Directions:
             np.zeros((self._widths**2).sum()),
         )
         columns = (self._columns(pairs[listed], times - 1) for pairs in (below, above))
-        return Derivative(next(columns), next(columns), outputs), curvature
+        return ListedDerivative(next(columns), next(columns), outputs), curvature
 
     def _side(self, cols: Indices, blocks: Indices) -> tuple[Indices, sp.csr_array]:
-        """For one side of the Hessian's entries, its codes for `Curvature`, and the pairs that can reach it."""
+        """For one side of the Hessian's entries, its codes for `RateHessian`, and the pairs that can reach it."""
         n = self._w.n
         states, held = np.flatnonzero(cols < n), np.flatnonzero(cols > n)
         pairs = self._pair(self._key(blocks[held], self._operands_at(cols[held] - n - 1, self._turns)))

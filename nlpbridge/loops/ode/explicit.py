@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from nlpbridge.loops.band import add_multiple
-from nlpbridge.loops.ode.workspace import Workspace, copy, evaluate, fill
+from nlpbridge.loops.ode.workspace import OdeWorkspace, copy, evaluate, fill
 
 NUDGE = 1e-7  # relative
 
 
-def prepare(w: Workspace, s: float) -> int:
+def prepare(w: OdeWorkspace, s: float) -> int:
     """Find the rate at `y`, and the size of the terms in it. Returns whether it is finite."""
     n, a = w.n, w.accuracy
     if s > 0.0:
@@ -24,7 +24,7 @@ def prepare(w: Workspace, s: float) -> int:
     return 1
 
 
-def attempt(w: Workspace, s: float, h: float) -> int:
+def attempt(w: OdeWorkspace, s: float, h: float) -> int:
     """Fill the stages, the errors and their noise. Returns whether all rates were finite."""
     n, a, tableau = w.n, w.accuracy, w.tableau
     copy(w.y, 0, w.stages, 0, n)

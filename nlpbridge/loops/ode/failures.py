@@ -5,11 +5,11 @@ from __future__ import annotations
 from nlpbridge.loops.inverse import ConvergenceError
 from nlpbridge.loops.ode import workspace as at
 from nlpbridge.loops.ode.equation import between
-from nlpbridge.loops.ode.workspace import Workspace
+from nlpbridge.loops.ode.workspace import OdeWorkspace
 from nlpbridge.nlp import Vector
 
 
-def failure(w: Workspace, operands: Vector) -> ConvergenceError | None:
+def failure(w: OdeWorkspace, operands: Vector) -> ConvergenceError | None:
     """For the workspace's latest integration."""
     if w.words[at.STATUS] == at.DONE:
         return None

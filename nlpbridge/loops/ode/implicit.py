@@ -14,7 +14,7 @@ from nlpbridge.jit.subset import Floats
 from nlpbridge.loops import band
 from nlpbridge.loops.band import Band
 from nlpbridge.loops.ode.tolerances import scaled_error, set_allowed, unit
-from nlpbridge.loops.ode.workspace import CONTRACTION, LAST_STEP, Workspace, copy, evaluate, fill, span
+from nlpbridge.loops.ode.workspace import CONTRACTION, LAST_STEP, OdeWorkspace, copy, evaluate, fill, span
 
 MOST_ITERATIONS = 16
 SLOWEST = 0.5  # the contraction at which an iteration is given up
@@ -24,7 +24,7 @@ FARTHEST = 10.0  # in its own lengths, how far the last step's polynomial is ext
 MOST_DAMPED_ITERATIONS, LEAST_DAMPING = 200, 1e-12
 
 
-def factorise(w: Workspace, matrix: Band, slopes: Floats, h: float, jacobians: Floats, at: int, stride: int) -> int:
+def factorise(w: OdeWorkspace, matrix: Band, slopes: Floats, h: float, jacobians: Floats, at: int, stride: int) -> int:
     """The Jacobian of the stages' equations, for D = `slopes`. That of stage j's rate begins at `at + j * stride`."""
     pattern, stages = w.pattern, matrix.size // w.n
     band.clear(matrix)
@@ -45,12 +45,12 @@ def factorise(w: Workspace, matrix: Band, slopes: Floats, h: float, jacobians: F
     return band.factorise(matrix)
 
 
-def weight(w: Workspace, row: int, h: float) -> float:
+def weight(w: OdeWorkspace, row: int, h: float) -> float:
     """The factor of the rate in this row's equations."""
     return 1.0 if w.algebraic[row] else h
 
 
-def prepare(w: Workspace, s: float) -> int:
+def prepare(w: OdeWorkspace, s: float) -> int:
     """Find the rate at `y`, its Jacobian, and the size of the terms in it. Returns whether the rate is finite."""
     pattern, terms = w.pattern, w.accuracy.terms
     if not evaluate(w, s, w.y, 0, w.slope):
@@ -65,7 +65,7 @@ def prepare(w: Workspace, s: float) -> int:
     return 1
 
 
-def attempt(w: Workspace, s: float, h: float) -> int:
+def attempt(w: OdeWorkspace, s: float, h: float) -> int:
     """Fill the stages, the errors and their noise. Returns whether Newton's method converged."""
     if not factorise_euler(w, h) or not factorise(w, w.stage_matrix, w.tableau.matrix, h, w.jacobian, 0, 0):
         return 0
@@ -77,7 +77,7 @@ def attempt(w: Workspace, s: float, h: float) -> int:
     return 1
 
 
-def estimate(w: Workspace, h: float, slope: Floats, increments: Floats, errors: Floats) -> None:
+def estimate(w: OdeWorkspace, h: float, slope: Floats, increments: Floats, errors: Floats) -> None:
     """The polynomial through the stages should have this slope at its start.
 
     An Euler step turns the difference into an error of the state, and damps that of stiff entries.
@@ -91,7 +91,7 @@ def estimate(w: Workspace, h: float, slope: Floats, increments: Floats, errors: 
     _solve_euler(w, errors)
 
 
-def factorise_euler(w: Workspace, h: float) -> int:
+def factorise_euler(w: OdeWorkspace, h: float) -> int:
     """Also finds how far the rounding of the rate's terms moves the state. Two patterns of signs seldom both cancel."""
     n, a = w.n, w.accuracy
     if not factorise(w, w.state_matrix, w.euler, h, w.jacobian, 0, 0):
@@ -106,7 +106,7 @@ def factorise_euler(w: Workspace, h: float) -> int:
     return 1
 
 
-def _solve_euler(w: Workspace, vector: Floats) -> None:
+def _solve_euler(w: OdeWorkspace, vector: Floats) -> None:
     for i in range(w.n):
         w.side[w.pattern.places[i]] = vector[i]
     band.solve(w.state_matrix, w.side, 1)
@@ -114,7 +114,7 @@ def _solve_euler(w: Workspace, vector: Floats) -> None:
         vector[i] = w.side[w.pattern.places[i]]
 
 
-def _predict(w: Workspace, h: float) -> None:
+def _predict(w: OdeWorkspace, h: float) -> None:
     """Extend the last step's polynomial, if there is one that reaches this far."""
     n, stages, nodes = w.n, w.tableau.stages, w.tableau.nodes
     fill(w.increments, stages * n, 0.0)
@@ -130,13 +130,13 @@ def _predict(w: Workspace, h: float) -> None:
     _place_stages(w)
 
 
-def _place_stages(w: Workspace) -> None:
+def _place_stages(w: OdeWorkspace) -> None:
     for j in range(w.tableau.stages):
         for i in range(w.n):
             w.stages[j * w.n + i] = w.y[i] + w.increments[j * w.n + i]
 
 
-def _converge(w: Workspace, s: float, h: float) -> int:
+def _converge(w: OdeWorkspace, s: float, h: float) -> int:
     previous, error = 0.0, 0.0
     w.numbers[CONTRACTION] = 0.0
     for iteration in range(MOST_ITERATIONS):
@@ -158,7 +158,7 @@ def _converge(w: Workspace, s: float, h: float) -> int:
     return error <= GOOD_ENOUGH
 
 
-def _iterate(w: Workspace, s: float, h: float) -> int:
+def _iterate(w: OdeWorkspace, s: float, h: float) -> int:
     """One update of the stages. Each entry's largest move is left in `errors`."""
     n, tableau, places = w.n, w.tableau, w.pattern.places
     stages, errors = tableau.stages, w.accuracy.errors
@@ -184,7 +184,7 @@ def _iterate(w: Workspace, s: float, h: float) -> int:
     return 1
 
 
-def _distance_to_goal(w: Workspace) -> float:
+def _distance_to_goal(w: OdeWorkspace) -> float:
     """Like `scaled_error`, for the far smaller error that Newton's method aims at."""
     a, largest = w.accuracy, 0.0
     share = min(GOAL * a.rounding / a.rtol, GOOD_ENOUGH)
@@ -193,7 +193,7 @@ def _distance_to_goal(w: Workspace) -> float:
     return largest
 
 
-def make_consistent(w: Workspace) -> int:
+def make_consistent(w: OdeWorkspace) -> int:
     """Solve for the algebraic entries of `y`, which makes a step of length zero. Returns whether that worked.
 
     A Newton step is halved until the next, with the same matrix, is shorter. That test is the same in any units.
@@ -220,20 +220,20 @@ def make_consistent(w: Workspace) -> int:
     return 0
 
 
-def correction(w: Workspace, rates: Floats, moves: Floats) -> None:
+def correction(w: OdeWorkspace, rates: Floats, moves: Floats) -> None:
     """Newton's step on the algebraic rows of `rates`, once an Euler step of length zero is factorised."""
     for i in range(w.n):
         moves[i] = rates[i] if w.algebraic[i] else 0.0
     _solve_euler(w, moves)
 
 
-def _move_all_stages(w: Workspace, damping: float) -> None:
+def _move_all_stages(w: OdeWorkspace, damping: float) -> None:
     for j in range(w.tableau.stages):
         for i in range(w.n):
             w.stages[j * w.n + i] = w.y[i] + damping * w.increments[i] if w.algebraic[i] else w.y[i]
 
 
-def _shortens(w: Workspace, damping: float, error: float) -> int:
+def _shortens(w: OdeWorkspace, damping: float, error: float) -> int:
     _move_all_stages(w, damping)
     if not evaluate(w, 0.0, w.stages, 0, w.rates):
         return 0

@@ -19,7 +19,7 @@ from nlpbridge.loops.ode.equation import Equation, Operands, checked, for_each_e
 from nlpbridge.loops.ode.path import follow
 from nlpbridge.loops.ode.replay import replay
 from nlpbridge.loops.ode.tableaux import METHODS
-from nlpbridge.loops.ode.workspace import Settings
+from nlpbridge.loops.ode.workspace import OdeSettings
 from nlpbridge.pytorch.torch_internals import outside_inference, under_func_transform
 
 _ZERO = torch.zeros((), device="cpu")
@@ -78,7 +78,7 @@ def _is_forward_mode_on() -> bool:
     return True
 
 
-def _settings(equation: Equation, operands: Operands, method: str, rtol: float, atol: Any) -> Settings:
+def _settings(equation: Equation, operands: Operands, method: str, rtol: float, atol: Any) -> OdeSettings:
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f'method must be "radau" or "dopri5", not {method!r}.{suggestion(method, METHODS)}')
     if not isinstance(rtol, Real) or not 0 <= float(rtol) < 1:
@@ -89,14 +89,14 @@ def _settings(equation: Equation, operands: Operands, method: str, rtol: float, 
     if equation.algebraic.any() and not METHODS[method]().is_implicit:
         raise ModelError(f'method="{method}" is explicit, and cannot solve algebraic equations; use "radau"')
     atol_bytes = None if absolute is None else absolute.astype(np.float64).tobytes()
-    return Settings(method, equation.algebraic.tobytes(), float(rtol), atol_bytes, *operands.inputs.shape)
+    return OdeSettings(method, equation.algebraic.tobytes(), float(rtol), atol_bytes, *operands.inputs.shape)
 
 
 @dataclass(frozen=True)
 class Integration(Operation):
     """The operands are those of `Operands`, and the function is `Equation.over_interval`."""
 
-    settings: Settings
+    settings: OdeSettings
     name = "odeint"
 
     @property

@@ -1,4 +1,4 @@
-"""Native routines that carry derivatives through one step, whose stages are in `Workspace.stages`."""
+"""Native routines that carry derivatives through one step, whose stages are in `OdeWorkspace.stages`."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from nlpbridge.jit.subset import Floats
 from nlpbridge.loops import band
 from nlpbridge.loops.band import add_multiple
 from nlpbridge.loops.ode.implicit import factorise, weight
-from nlpbridge.loops.ode.workspace import NONE, Tangents, Workspace, copy, differentiate, fill
+from nlpbridge.loops.ode.workspace import NONE, OdeWorkspace, StepTangents, copy, differentiate, fill
 
 
-def linearise(w: Workspace, s: float, h: float) -> int:
+def linearise(w: OdeWorkspace, s: float, h: float) -> int:
     """Find the rate's Jacobian at each stage, and factorise what an implicit method needs. Returns whether it could."""
     tableau, count = w.tableau, w.pattern.size
     for j in range(tableau.stages):
@@ -20,7 +20,7 @@ def linearise(w: Workspace, s: float, h: float) -> int:
     return not tableau.is_implicit or factorise(w, w.stage_matrix, tableau.matrix, h, w.stage_jacobians, 0, count)
 
 
-def push(w: Workspace, t: Tangents, interval: int, h: float) -> None:
+def push(w: OdeWorkspace, t: StepTangents, interval: int, h: float) -> None:
     """The stages' tangents, from those of the state at the step's start."""
     n, stages, width, places = w.n, w.tableau.stages, t.width, w.pattern.places
     rows, cols, count, size = w.pattern.rows, w.pattern.cols, w.pattern.size, w.n * t.width
@@ -48,7 +48,7 @@ def push(w: Workspace, t: Tangents, interval: int, h: float) -> None:
                 add_multiple(t.stages, (j * n + i) * width, 1.0, t.rates, (places[i] * stages + j) * width, width)
 
 
-def pull(w: Workspace, adjoint: Floats, h: float, weights: Floats, at: int) -> None:
+def pull(w: OdeWorkspace, adjoint: Floats, h: float, weights: Floats, at: int) -> None:
     """Take the state's adjoint back to the step's start. Those of the stages' rates go to `weights[at:]`."""
     n, stages, places, count = w.n, w.tableau.stages, w.pattern.places, w.pattern.size
     fill(w.side, stages * n, 0.0)
@@ -74,7 +74,7 @@ def pull(w: Workspace, adjoint: Floats, h: float, weights: Floats, at: int) -> N
         add_multiple(adjoint, 0, 1.0, w.side, j * n, n)
 
 
-def start_factor(w: Workspace, i: int, stage: int) -> float:
+def start_factor(w: OdeWorkspace, i: int, stage: int) -> float:
     """How much of the state at a step's start is in an implicit stage's equation for entry i."""
     total = 0.0
     for k in range(0 if w.algebraic[i] else w.tableau.stages):
@@ -83,7 +83,7 @@ def start_factor(w: Workspace, i: int, stage: int) -> float:
 
 
 def solve_defects(
-    w: Workspace, steps: int, lengths: Floats, jacobians: Floats, vector: Floats, transposed: int
+    w: OdeWorkspace, steps: int, lengths: Floats, jacobians: Floats, vector: Floats, transposed: int
 ) -> None:
     """Overwrite `vector`, shaped (steps, stages, n), with its product with the inverse of the defects' Jacobian."""
     n, stages, places, count = w.n, w.tableau.stages, w.pattern.places, w.pattern.size

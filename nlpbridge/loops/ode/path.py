@@ -16,7 +16,7 @@ from nlpbridge.loops.ode.coupling import Coupling, PatternGrew
 from nlpbridge.loops.ode.equation import Operands, between
 from nlpbridge.loops.ode.failures import failure
 from nlpbridge.loops.ode.stepping import integrate
-from nlpbridge.loops.ode.workspace import HEADER, Rate, Settings, free_tape, new_workspace, one_call
+from nlpbridge.loops.ode.workspace import HEADER, OdeSettings, Rate, free_tape, new_workspace, one_call
 from nlpbridge.nlp import Indices, Vector
 from nlpbridge.pytorch.autograd_products import Linearization
 from nlpbridge.pytorch.faults import is_failed_evaluation
@@ -38,19 +38,19 @@ class Path(NamedTuple):
     coupling: Coupling
 
 
-def follow(rate: RateFunction, settings: Settings, operands: Operands, is_recording: bool) -> Path:
+def follow(rate: RateFunction, settings: OdeSettings, operands: Operands, is_recording: bool) -> Path:
     """The rate is called in the dtype of the start. `is_recording` tells whether the caller has gradients on."""
     coupling = Coupling(settings.n)
     while True:
         try:
             with torch.set_grad_enabled(is_recording):
-                return _Integration(rate, settings, operands, coupling).run()
+                return _PlainIntegration(rate, settings, operands, coupling).run()
         except PatternGrew:
             pass
 
 
-class _Integration:
-    def __init__(self, rate: RateFunction, settings: Settings, operands: Operands, coupling: Coupling) -> None:
+class _PlainIntegration:
+    def __init__(self, rate: RateFunction, settings: OdeSettings, operands: Operands, coupling: Coupling) -> None:
         self._rate, self._settings, self._operands, self._coupling = rate, settings, operands, coupling
         self._is_recording = torch.is_grad_enabled()
         self._needs_graph = self._is_recording and any(part.requires_grad for part in operands)

@@ -14,14 +14,14 @@ from nlpbridge.loops.ode import implicit
 from nlpbridge.loops.ode import workspace as at
 from nlpbridge.loops.ode.linearised import linearise, push
 from nlpbridge.loops.ode.tolerances import TINY, unit
-from nlpbridge.loops.ode.workspace import Workspace, copy, fill
+from nlpbridge.loops.ode.workspace import OdeWorkspace, copy, fill
 
 REST = 1e-4  # the most that any entry moves in a step, beside its peak
 SLACK, TIGHTEST = 100.0, 1e-9  # the probe's tolerance, beside rtol and at the least
 OFF, NEW, ON = range(3)
 
 
-def error_of(w: Workspace, s: float, h: float) -> float:
+def error_of(w: OdeWorkspace, s: float, h: float) -> float:
     """For a step that the state allows, the probe's error as a share of what it may be."""
     n, a, probe = w.n, w.accuracy, w.probe
     if w.words[at.PROBE] == OFF or not _is_at_rest(w) or not linearise(w, s, h):
@@ -47,7 +47,7 @@ def error_of(w: Workspace, s: float, h: float) -> float:
     return largest if total < math.inf else math.nan
 
 
-def advance(w: Workspace, error: float) -> None:
+def advance(w: OdeWorkspace, error: float) -> None:
     """The step has been accepted. `error` is NaN if the probe did not take it."""
     if error != error:
         w.words[at.PROBE] = OFF
@@ -57,7 +57,7 @@ def advance(w: Workspace, error: float) -> None:
         w.accuracy.probe_peaks[i] = max(w.accuracy.probe_peaks[i], abs(w.probe.state[i]))
 
 
-def _is_at_rest(w: Workspace) -> int:
+def _is_at_rest(w: OdeWorkspace) -> int:
     for j in range(w.tableau.stages):
         for i in range(w.n):
             if abs(w.stages[j * w.n + i] - w.y[i]) > REST * w.accuracy.peaks[i] + w.accuracy.allowed[i]:
@@ -65,7 +65,7 @@ def _is_at_rest(w: Workspace) -> int:
     return 1
 
 
-def _disturb(w: Workspace, h: float) -> None:
+def _disturb(w: OdeWorkspace, h: float) -> None:
     state = w.probe.state
     for i in range(w.n):
         state[i] = unit(w, i) * w.accuracy.irregular[i]
@@ -80,7 +80,7 @@ def _disturb(w: Workspace, h: float) -> None:
     w.words[at.PROBE] = ON
 
 
-def _slope(w: Workspace) -> None:
+def _slope(w: OdeWorkspace) -> None:
     """Put the probe's rate at the step's start into `rates`, which an implicit method needs no longer."""
     fill(w.rates, w.n, 0.0)
     for entry in range(w.pattern.size):

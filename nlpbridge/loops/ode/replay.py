@@ -23,11 +23,11 @@ from nlpbridge.loops.ode.equation import Operands, between
 from nlpbridge.loops.ode.linearised import solve_defects
 from nlpbridge.loops.ode.path import Path, RateFunction, on_host
 from nlpbridge.loops.ode.tableaux import Tableau
-from nlpbridge.loops.ode.workspace import Rate, Settings, new_workspace, one_call
+from nlpbridge.loops.ode.workspace import OdeSettings, Rate, new_workspace, one_call
 from nlpbridge.pytorch.autograd_products import Linearization
 
 
-def replay(rate: RateFunction, settings: Settings, operands: Operands, path: Path) -> Tensor:
+def replay(rate: RateFunction, settings: OdeSettings, operands: Operands, path: Path) -> Tensor:
     """The states at all times, with a graph."""
     start, times, tableau = operands.start, operands.times, settings.tableau
     intervals = torch.from_numpy(path.intervals).to(start.device)
@@ -48,10 +48,10 @@ def replay(rate: RateFunction, settings: Settings, operands: Operands, path: Pat
         # The two signs cancel, but for algebraic rows, which the integrator's matrix has with the opposite sign.
         return defects(settings.algebraic, start, flat.reshape(shape), -lengths, -rates_at(flat)).reshape(-1)
 
-    def inverse() -> _InverseJacobian:
+    def inverse() -> _DefectInverse:
         with torch.enable_grad():
             leaf = stages.detach().requires_grad_()
-            return _InverseJacobian(settings, path, Linearization(rates_at(leaf).reshape(-1), [leaf]), lengths)
+            return _DefectInverse(settings, path, Linearization(rates_at(leaf).reshape(-1), [leaf]), lengths)
 
     reached = attach(defects_at, stages, SharedContext("odeint", "rate", unrecorded(inverse))).reshape(shape)[:, -1]
     return torch.cat([reached[:1] if settings.algebraic.any() else start[None], reached[last_steps]])
@@ -73,10 +73,10 @@ def _explicit_steps(
     return ends
 
 
-class _InverseJacobian:
+class _DefectInverse:
     """Of all steps' defects by their stages. `rates` linearises the rate at every stage."""
 
-    def __init__(self, settings: Settings, path: Path, rates: Linearization, lengths: Tensor) -> None:
+    def __init__(self, settings: OdeSettings, path: Path, rates: Linearization, lengths: Tensor) -> None:
         entries = None
         while entries is None:
             with suppress(PatternGrew):
@@ -96,7 +96,7 @@ class _InverseJacobian:
         return vector.new_tensor(found)
 
 
-_inverses: WeakValueDictionary[int, _InverseJacobian] = WeakValueDictionary()
+_inverses: WeakValueDictionary[int, _DefectInverse] = WeakValueDictionary()
 # A batched backward pass cannot read its tensors' numbers, but it calls an operator once for each item.
 _LIBRARY = torch.library.Library("nlpbridge", "FRAGMENT")
 _LIBRARY.define("solve_defects(Tensor vector, int key, bool transposed) -> Tensor")

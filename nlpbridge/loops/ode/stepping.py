@@ -11,7 +11,7 @@ import math
 from nlpbridge.jit.subset import Floats
 from nlpbridge.loops.ode import explicit, implicit, probe, tolerances
 from nlpbridge.loops.ode import workspace as at
-from nlpbridge.loops.ode.workspace import Workspace, copy, fill, hold, is_finite, record, span
+from nlpbridge.loops.ode.workspace import OdeWorkspace, copy, fill, hold, is_finite, record, span
 
 RUNG = 2**-0.25  # the ratio of neighbouring lengths
 # None of these lies on a rung, where rounding would decide between two lengths.
@@ -26,7 +26,7 @@ MOST_STEPS, WINDOW, PATIENCE = 1_000_000, 1_500, 1e11
 MOST_PASSES = 6  # an entry that is a million times smaller in each of these is zero
 
 
-def integrate(w: Workspace, operands: Floats, states: Floats, kept: int, may_grow: int) -> None:
+def integrate(w: OdeWorkspace, operands: Floats, states: Floats, kept: int, may_grow: int) -> None:
     """Fill the states at all times, or with NaN, and the tape, with `kept` numbers for each step.
 
     A call with `may_grow` that follows one without does nothing if the store has had room for the tape.
@@ -40,7 +40,7 @@ def integrate(w: Workspace, operands: Floats, states: Floats, kept: int, may_gro
         fill(states, (w.intervals + 1) * w.n, math.nan)
 
 
-def _make_passes(w: Workspace, operands: Floats, states: Floats) -> int:
+def _make_passes(w: OdeWorkspace, operands: Floats, states: Floats) -> int:
     tolerances.guess_sizes(w, operands)
     failure = at.DONE
     for _ in range(MOST_PASSES):
@@ -58,7 +58,7 @@ def _make_passes(w: Workspace, operands: Floats, states: Floats) -> int:
     return failure
 
 
-def _run_through(w: Workspace, operands: Floats, states: Floats) -> int:
+def _run_through(w: OdeWorkspace, operands: Floats, states: Floats) -> int:
     n, a = w.n, w.accuracy
     w.words[at.STEPS] = 0
     fill(a.hidden_terms, n, 0.0)
@@ -89,7 +89,7 @@ def _run_through(w: Workspace, operands: Floats, states: Floats) -> int:
     return at.DONE
 
 
-def _cross(w: Workspace, interval: int) -> int:
+def _cross(w: OdeWorkspace, interval: int) -> int:
     """Take `y` from s = 0 to s = 1."""
     length, pace = abs(span(w)), w.numbers[at.PACE]
     wanted = 1.0 if length == 0.0 else pace / length if pace > 0.0 else FIRST_STEP
@@ -144,7 +144,7 @@ def _length(wanted: float, s: float) -> float:
     return (s + h) - s
 
 
-def _attempt(w: Workspace, s: float, h: float) -> float:
+def _attempt(w: OdeWorkspace, s: float, h: float) -> float:
     """The step's error as a share of what is allowed; infinite if it has no result."""
     if not (implicit.attempt(w, s, h) if w.tableau.is_implicit else explicit.attempt(w, s, h)):
         return math.inf
@@ -152,7 +152,7 @@ def _attempt(w: Workspace, s: float, h: float) -> float:
     return tolerances.scaled_error(w)
 
 
-def _growth(w: Workspace, error: float) -> float:
+def _growth(w: OdeWorkspace, error: float) -> float:
     if error == math.inf:
         return AFTER_NO_RESULT
     growth = SAFETY * math.pow(error + tolerances.TINY, -1.0 / w.tableau.error_order)
@@ -161,7 +161,7 @@ def _growth(w: Workspace, error: float) -> float:
     return min(max(growth, MOST_SHRINKING), MOST_GROWTH)
 
 
-def _accept(w: Workspace, interval: int, s: float, h: float) -> int:
+def _accept(w: OdeWorkspace, interval: int, s: float, h: float) -> int:
     size = w.tableau.stages * w.n
     copy(w.stages, size - w.n, w.y, 0, w.n)
     if w.tableau.is_implicit:

@@ -17,7 +17,7 @@ from nlpbridge.jit.subset import Flags, Floats, Longs, floats_at
 from nlpbridge.loops.band import add_multiple
 from nlpbridge.loops.ode import workspace as at
 from nlpbridge.loops.ode.linearised import linearise, pull, push
-from nlpbridge.loops.ode.workspace import HEADER, NONE, Tangents, Workspace, copy, differentiate, fill, hold
+from nlpbridge.loops.ode.workspace import HEADER, NONE, OdeWorkspace, StepTangents, copy, differentiate, fill, hold
 
 
 class Outputs(NamedTuple):
@@ -30,12 +30,12 @@ class Outputs(NamedTuple):
     values: Floats
 
 
-class Curvature(NamedTuple):
+class RateHessian(NamedTuple):
     """The entries of the rate's Hessian that matter. A side's code is its direction, or `~i` for state i."""
 
     listed: int
     entries: Longs
-    first_codes: Longs  # by turn, as `Tangents.forcing`; where this is a state, so is the second
+    first_codes: Longs  # by turn, as `StepTangents.forcing`; where this is a state, so is the second
     second_codes: Longs
     factors: Floats
     owners: Longs  # a state of the entry's block
@@ -47,23 +47,23 @@ class Curvature(NamedTuple):
     sums: Floats  # with its transpose, this makes the Hessian
 
 
-class SecondOrder(NamedTuple):
+class HessianSweep(NamedTuple):
     """`compute` is the procedure that fills `hessian` for `weights`, or zero in a sweep for the Jacobian."""
 
     compute: int
     weights: Floats
     hessian: Floats
     seed: Floats
-    curvature: Curvature
+    curvature: RateHessian
 
 
-def first_order_only() -> SecondOrder:
+def first_order_only() -> HessianSweep:
     longs, floats = np.zeros(0, np.int64), np.zeros(0)
-    curvature = Curvature(0, longs, longs, longs, floats, longs, np.zeros(0, bool), longs, longs, floats, 0, floats)
-    return SecondOrder(0, floats, floats, floats, curvature)
+    curvature = RateHessian(0, longs, longs, longs, floats, longs, np.zeros(0, bool), longs, longs, floats, 0, floats)
+    return HessianSweep(0, floats, floats, floats, curvature)
 
 
-def sweep(w: Workspace, t: Tangents, second: SecondOrder, operands: Floats, outputs: Outputs) -> None:
+def sweep(w: OdeWorkspace, t: StepTangents, second: HessianSweep, operands: Floats, outputs: Outputs) -> None:
     """Fill the outputs, with NaN after a failure."""
     tape = floats_at(w.words[at.TAPE]) if w.words[at.TAPE] else w.store
     is_possible = w.words[at.STATUS] == at.DONE
@@ -74,12 +74,12 @@ def sweep(w: Workspace, t: Tangents, second: SecondOrder, operands: Floats, outp
     at.free_tape(w)
 
 
-def _load(w: Workspace, tape: Floats, row: int) -> int:
+def _load(w: OdeWorkspace, tape: Floats, row: int) -> int:
     copy(tape, row + HEADER, w.stages, 0, w.tableau.stages * w.n)
     return linearise(w, tape[row + 1], tape[row + 2])
 
 
-def _backward(w: Workspace, tape: Floats, seed: Floats, operands: Floats, is_chained: int) -> int:
+def _backward(w: OdeWorkspace, tape: Floats, seed: Floats, operands: Floats, is_chained: int) -> int:
     """Puts each step's weights on the tape, after its stages."""
     n, length, adjoint = w.n, HEADER + w.words[at.KEPT], w.y
     row = (w.words[at.STEPS] - 1) * length
@@ -98,7 +98,9 @@ def _backward(w: Workspace, tape: Floats, seed: Floats, operands: Floats, is_cha
     return 1
 
 
-def _forward(w: Workspace, t: Tangents, second: SecondOrder, tape: Floats, operands: Floats, outputs: Outputs) -> int:
+def _forward(
+    w: OdeWorkspace, t: StepTangents, second: HessianSweep, tape: Floats, operands: Floats, outputs: Outputs
+) -> int:
     size, length, row = w.n * t.width, HEADER + w.words[at.KEPT], 0
     for time in range(w.intervals + 1):
         interval = max(time - 1, 0)
@@ -122,7 +124,7 @@ def _forward(w: Workspace, t: Tangents, second: SecondOrder, tape: Floats, opera
     return 1
 
 
-def _begin(w: Workspace, t: Tangents, curvature: Curvature) -> None:
+def _begin(w: OdeWorkspace, t: StepTangents, curvature: RateHessian) -> None:
     fill(t.state, w.n * t.width, 0.0)
     fill(curvature.sums, curvature.size, 0.0)
     for i in range(w.n):
@@ -130,7 +132,7 @@ def _begin(w: Workspace, t: Tangents, curvature: Curvature) -> None:
             t.state[i * t.width + t.seeds[i]] = 1.0
 
 
-def _bend(w: Workspace, t: Tangents, second: SecondOrder, interval: int, tape: Floats, row: int) -> None:
+def _bend(w: OdeWorkspace, t: StepTangents, second: HessianSweep, interval: int, tape: Floats, row: int) -> None:
     """Add the part of one step's stages to the sums. An explicit method never uses the rate at its last."""
     n, c, width, stages = w.n, second.curvature, t.width, w.tableau.stages
     turn = interval % t.turns * c.listed

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 
 from nlpbridge.jit.subset import Floats
-from nlpbridge.loops.ode.workspace import ROUNDING, Workspace, evaluate, fill
+from nlpbridge.loops.ode.workspace import ROUNDING, OdeWorkspace, evaluate, fill
 
 FLOOR = 1e-6
 TINY = 1e-300
@@ -24,7 +24,7 @@ NUDGE = 1e-9  # relative; its square is below rounding
 NOISE_MARGIN, FORGETTING = 4.0, 0.5
 
 
-def guess_sizes(w: Workspace, start: Floats) -> None:
+def guess_sizes(w: OdeWorkspace, start: Floats) -> None:
     largest = 0.0
     for i in range(w.n):
         largest = max(largest, abs(start[i]))
@@ -32,12 +32,12 @@ def guess_sizes(w: Workspace, start: Floats) -> None:
         w.accuracy.guesses[i] = largest if largest > 0.0 else 1.0
 
 
-def unit(w: Workspace, i: int) -> float:
+def unit(w: OdeWorkspace, i: int) -> float:
     """A size for an entry that is never zero."""
     return max(w.accuracy.peaks[i], FLOOR * w.accuracy.guesses[i])
 
 
-def set_allowed(w: Workspace, is_short: int) -> None:
+def set_allowed(w: OdeWorkspace, is_short: int) -> None:
     """For the step from `y` to the last of the stages."""
     a, last = w.accuracy, (w.tableau.stages - 1) * w.n
     floor = 1.0 if is_short else FLOOR
@@ -50,7 +50,7 @@ def set_allowed(w: Workspace, is_short: int) -> None:
         a.allowed[i] = a.atol[i] + a.rtol * size + TINY
 
 
-def scaled_error(w: Workspace) -> float:
+def scaled_error(w: OdeWorkspace) -> float:
     """The largest of the `errors`, each as a share of what it may be; infinite if one is NaN."""
     a, largest = w.accuracy, 0.0
     for i in range(w.n):
@@ -59,7 +59,7 @@ def scaled_error(w: Workspace) -> float:
     return largest
 
 
-def measure_noise(w: Workspace, s: float, variant: int) -> None:
+def measure_noise(w: OdeWorkspace, s: float, variant: int) -> None:
     """Terms that cancel at every state, as in a mass balance, show in no slope. Second differences find their noise.
 
     A jump of the rate would pass for noise, but it lies on only one side of `y`, and the quieter side counts.
@@ -80,7 +80,7 @@ def measure_noise(w: Workspace, s: float, variant: int) -> None:
         a.hidden_terms[i] = max(a.hidden_terms[i], NOISE_MARGIN * ROUNDING * w.side[i] / a.rounding)
 
 
-def note_state(w: Workspace, is_short: int) -> None:
+def note_state(w: OdeWorkspace, is_short: int) -> None:
     """`y` has been accepted."""
     a = w.accuracy
     for i in range(w.n):
@@ -92,7 +92,7 @@ def note_state(w: Workspace, is_short: int) -> None:
         a.hidden_terms[i] *= FORGETTING
 
 
-def correct_guesses(w: Workspace) -> int:
+def correct_guesses(w: OdeWorkspace) -> int:
     """After an integration that reached its end. Returns whether a guess was too large."""
     a, is_refuted = w.accuracy, 0
     for i in range(w.n):
@@ -102,7 +102,7 @@ def correct_guesses(w: Workspace) -> int:
     return is_refuted
 
 
-def lower_guesses(w: Workspace, start: Floats) -> int:
+def lower_guesses(w: OdeWorkspace, start: Floats) -> int:
     """After a failure, which an entry far below its guess may have caused unseen. Returns whether there is one."""
     a, is_lowered = w.accuracy, 0
     for i in range(w.n):

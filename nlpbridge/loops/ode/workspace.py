@@ -30,12 +30,12 @@ _C_LIBRARY = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
 
 # How an integration ends.
 DONE, NOT_FINITE, STEP_VANISHED, TOO_MANY_STEPS, INCONSISTENT, OUT_OF_MEMORY = range(6)
-# The entries of `Workspace.words`. A step's row on the tape has its interval, its s and its length, and then KEPT
+# The entries of `OdeWorkspace.words`. A step's row on the tape has its interval, its s and its length, and then KEPT
 # numbers, which begin with its stages. The tape lies in `store`, or on the heap at TAPE if it MAY_GROW.
 STATUS, STEPS, KEPT, MAY_GROW, TAPE, CAPACITY, PROBE = range(7)
 HEADER = 3
 LONGEST_TAPE = 2**29  # numbers, or 4 GB
-# The entries of `Workspace.numbers`. A position counts intervals; a pace and a last step are in the user's time.
+# The entries of `OdeWorkspace.numbers`. A position counts intervals; a pace and a last step are in the user's time.
 POSITION, FAILED_AT, PACE, LAST_STEP, CONTRACTION = range(5)
 
 NONE = -1
@@ -43,7 +43,7 @@ ROUNDING = 16.0  # units in the last place
 
 
 @dataclass(frozen=True)
-class Settings:
+class OdeSettings:
     """One call's method and sizes. Arrays are kept as bytes, which can be hashed."""
 
     method: str
@@ -76,7 +76,7 @@ class Rate(NamedTuple):
     entries: Floats
 
 
-class Pattern(NamedTuple):
+class RatePattern(NamedTuple):
     """The rate's Jacobian by the point. `places` gives each state's position in the band matrices."""
 
     size: int
@@ -104,7 +104,7 @@ class Accuracy(NamedTuple):
     probe_peaks: Floats
 
 
-class Tangents(NamedTuple):
+class StepTangents(NamedTuple):
     """Derivatives in `width` directions, which are the columns of these matrices."""
 
     width: int
@@ -116,7 +116,7 @@ class Tangents(NamedTuple):
     rates: Floats
 
 
-class Workspace(NamedTuple):
+class OdeWorkspace(NamedTuple):
     n: int
     intervals: int
     held: int  # how many entries of the point follow s
@@ -127,9 +127,9 @@ class Workspace(NamedTuple):
     algebraic: Flags
     tableau: Tableau
     rate: Rate
-    pattern: Pattern
+    pattern: RatePattern
     accuracy: Accuracy
-    probe: Tangents
+    probe: StepTangents
     stage_matrix: Band  # of the equations of all stages
     state_matrix: Band  # of one implicit Euler step
     euler: Floats  # that step's `Tableau.matrix`
@@ -159,12 +159,14 @@ def band_order(n: int, rows: Indices, cols: Indices) -> tuple[Longs, int]:
     return places, int(np.abs(places[rows] - places[cols]).max(initial=0))
 
 
-def new_tangents(stages: int, width: int, seeds: Indices, forcing: Indices) -> Tangents:
+def new_tangents(stages: int, width: int, seeds: Indices, forcing: Indices) -> StepTangents:
     size, tables = len(seeds) * width, (seeds.astype(np.int64), len(forcing), forcing.astype(np.int64).ravel())
-    return Tangents(int(width), *tables, np.zeros(size), np.zeros(stages * size), np.zeros(stages * size))
+    return StepTangents(int(width), *tables, np.zeros(size), np.zeros(stages * size), np.zeros(stages * size))
 
 
-def new_workspace(settings: Settings, rate: Rate, structure: Structure, epsilon: float, store_size: int) -> Workspace:
+def new_workspace(
+    settings: OdeSettings, rate: Rate, structure: Structure, epsilon: float, store_size: int
+) -> OdeWorkspace:
     """`structure` is that of the rate's Jacobian, and `epsilon` that of its dtype."""
     n, tableau, intervals, input_size = settings.n, settings.tableau, settings.intervals, settings.input_size
     rows, cols = (np.array(part, np.int64) for part in structure)
@@ -176,7 +178,7 @@ def new_workspace(settings: Settings, rate: Rate, structure: Structure, epsilon:
     atol = np.zeros(n) if settings.atol_bytes is None else np.frombuffer(settings.atol_bytes)
     rtol, has_atol = max(settings.rtol, rounding), int(settings.atol_bytes is not None)
     stages, rates, increments, last_increments, side = np.zeros((5, size))
-    return Workspace(
+    return OdeWorkspace(
         n,
         intervals,
         len(sources),
@@ -187,7 +189,7 @@ def new_workspace(settings: Settings, rate: Rate, structure: Structure, epsilon:
         settings.algebraic,
         tableau,
         rate,
-        Pattern(len(rows), rows, cols, places),
+        RatePattern(len(rows), rows, cols, places),
         Accuracy(rtol, has_atol, rounding, atol, irregular(2 * n), *np.zeros((9, n))),
         new_tangents(tableau.stages, 1, np.full(n, NONE), np.full((1, len(rows)), NONE)),
         new_band(size * implicit, max(reach * tableau.stages, tableau.stages - 1)),
@@ -219,17 +221,17 @@ def one_call(routine: Routine, *arguments: Any) -> Calls:
 # Native routines.
 
 
-def hold(w: Workspace, operands: Floats, interval: int) -> None:
+def hold(w: OdeWorkspace, operands: Floats, interval: int) -> None:
     for k in range(w.held):
         w.rate.point[w.n + 1 + k] = operands[w.sources[k] + interval * w.strides[k]]
 
 
-def span(w: Workspace) -> float:
+def span(w: OdeWorkspace) -> float:
     """The length of the interval that is held, in the user's time."""
     return w.rate.point[w.n + 2] - w.rate.point[w.n + 1]
 
 
-def evaluate(w: Workspace, s: float, states: Floats, at: int, rates: Floats) -> int:
+def evaluate(w: OdeWorkspace, s: float, states: Floats, at: int, rates: Floats) -> int:
     """Put the rate of the state at `states[at:]` into `rates[at:]`. Returns whether both are finite."""
     if not is_finite(states, at, w.n):
         return 0
@@ -238,19 +240,19 @@ def evaluate(w: Workspace, s: float, states: Floats, at: int, rates: Floats) -> 
     return is_finite(rates, at, w.n)
 
 
-def differentiate(w: Workspace, s: float, states: Floats, at: int) -> None:
+def differentiate(w: OdeWorkspace, s: float, states: Floats, at: int) -> None:
     """Fill the rate's `entries`."""
     _call_rate(w, s, states, at)
     call(w.rate.jacobian)
 
 
-def _call_rate(w: Workspace, s: float, states: Floats, at: int) -> None:
+def _call_rate(w: OdeWorkspace, s: float, states: Floats, at: int) -> None:
     copy(states, at, w.rate.point, 0, w.n)
     w.rate.point[w.n] = s
     call(w.rate.values)
 
 
-def record(w: Workspace, interval: int, s: float, h: float) -> int:
+def record(w: OdeWorkspace, interval: int, s: float, h: float) -> int:
     """Add the step that was just taken to the tape. Returns zero if memory ran out; a full store only stops filling."""
     words, tape, at = w.words, w.store, w.words[STEPS] * (HEADER + w.words[KEPT])
     words[STEPS] += 1
@@ -269,7 +271,7 @@ def record(w: Workspace, interval: int, s: float, h: float) -> int:
     return 1
 
 
-def free_tape(w: Workspace) -> None:
+def free_tape(w: OdeWorkspace) -> None:
     call_address(w.free, w.words[TAPE])
     w.words[TAPE] = w.words[CAPACITY] = 0
 

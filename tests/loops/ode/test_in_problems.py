@@ -247,6 +247,29 @@ def test_a_rate_that_switches_back_and_forth_ends(method):
     assert problem.objective([1.0]) == pytest.approx(0.3) and math.isnan(problem.objective([2.0]))
 
 
+def test_a_switching_time_must_be_one_of_the_times():
+    with pytest.raises(nb.ModelError, match=r"time > lag.* only decides where odeint's rate jumps"):
+        nb.Problem(lambda lag: nb.odeint(lambda time, y: (time > lag) * 1.0 - y, 0.0, [0, 2])[1], 1.0)
+
+    def miss(lag):
+        return (nb.odeint(lambda time, y, u: u - y, 0.0, [0, lag, 2], inputs=[0, 1])[2] - 0.5) ** 2
+
+    assert nb.Problem(miss, 1.0).solve("nlpbridge").x.item() == pytest.approx(2 - math.log(2))
+
+
+def test_a_fixed_switch_and_an_assert_on_a_variable_are_allowed():
+    def miss(x, p):
+        def rate(time, y):
+            assert y < x[1]
+            return torch.where(time > p["lag"], x[0], 0.0)
+
+        return (nb.odeint(rate, 0.0, [0, 2])[1] - p["goal"]) ** 2 + (x[1] - 9) ** 2
+
+    problem, goal = nb.Problem(miss, [1.0, 8.0], params={"lag": 0.5, "goal": 1.0}), t(3).requires_grad_()
+    found = nb.Layer(problem)({"goal": goal})[0]
+    close(torch.stack([found, torch.autograd.grad(found, goal)[0]]), t([2, 2 / 3]), 1e-6)
+
+
 def test_a_layer_is_native_and_differentiates_through_it():
     def miss(k, p):
         return (nb.odeint(lambda time, y: -k * y, p["start"], [0, p["end"]])[1] - 1) ** 2

@@ -180,6 +180,17 @@ def test_a_batch_whose_loop_fails_is_a_failed_evaluation():
     assert problem.solve("SLSQP", tol=1e-12).x.tolist() == pytest.approx([0.25, 0.25], abs=1e-4)
 
 
+def test_a_large_block_is_left_to_autograd_though_it_vanishes_at_the_start():
+    mixing = random(130, 130) / 130
+
+    def objective(loop, a):
+        return loop(lambda z, matrix: (matrix @ z).cos(), torch.zeros(130, dtype=torch.float64), a * mixing).mean()
+
+    problem = nb.Problem(partial(objective, nb.fixed_point), [0.0], engine="compiled")
+    assert not problem._model.engine._held
+    assert_derivatives(problem, partial(objective, partial(unrolled, count=30)))
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_the_native_loop_settles_as_the_plain_one_does(seed):
     """Entries of unlike sizes, one that tends to zero, and one that is the rounding of a difference."""

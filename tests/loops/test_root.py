@@ -61,6 +61,11 @@ FORMS = {
     "pairs": (lambda find, _, x: find(lambda z: cubic(z, x.view(4, 2)) + z.flip(1), torch.zeros(4, 2)), 16, 12),
     "in a root": (lambda find, _, x: find(lambda z: 2 * z + find(cubic, ZERO, z * x[0]) - x[1], ZERO), 2, 3),
     "in a scan": (lambda find, scan, x: scan(lambda s, u: find(cubic, s, s * u), x[0], x[1:3]), 5, 6),
+    "in a scan that counts": (
+        lambda find, scan, x: scan(lambda s, k: find(lambda z: cubic(z, s + x[k]), s), ZERO, range(2)),
+        3,
+        3,
+    ),
     "of a scan": (
         lambda find, scan, x: find(lambda z: scan(lambda s, u: (s + u).sin() / 2, z, x[:3])[-1] - z, ZERO),
         3,

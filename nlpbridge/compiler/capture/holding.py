@@ -108,16 +108,16 @@ class Holder:
 
         As a look-up, `controls[k]` would make each step depend on all the controls.
         """
-        depth, memory = len(self._levels), self._recorder.memory
-        if not depth or not self._levels[-1].operation.unrolls:
+        if not self._levels:
             return None
         with torch_internals.no_function_modes(), self._recorder.unrecorded():
-            level, node = self._levels[-1], memory.read(table)
-            places = _for_each_call(memory.read(index), level)
-            length = table.shape[axis]
-            if places is None or node.is_constant or depth_of(node) >= depth or not (-length <= places).all():
+            node, chosen = map(self._recorder.memory.read, (table, index))
+            depth, length = depth_of(chosen), table.shape[axis]
+            if not depth_of(node) < depth <= len(self._levels) or node.is_constant:
                 return None
-            if not (places < length).all():
+            level = self._levels[depth - 1]
+            places = _for_each_call(chosen, level) if level.operation.unrolls else None
+            if places is None or not ((-length <= places) & (places < length)).all():
                 return None
             rows = views.addresses(0, node.shape).take(places.long().numpy(), axis)
             order = [axis, *(other for other in range(table.ndim) if other != axis)]

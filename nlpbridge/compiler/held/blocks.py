@@ -18,13 +18,13 @@ NONE = -1
 
 
 def independent_blocks(result: Node) -> Indices:
-    """For each entry of the one flat variable, its block. No entry of `result` has a derivative by another block's."""
+    """The block of each entry of the first variable. No entry of `result` has a derivative by another block's."""
     blocks = _Blocks(result.size)
     labels: dict[Node, Indices] = {}
     for node in toposort([result], lambda node: node.active):
-        if node.kind is Kind.VARIABLE:
+        if node.kind is Kind.VARIABLE and not node.data:
             labels[node] = np.arange(node.size)
-        elif node.active:
+        elif node.active and node.args:
             labels[node] = _labels(node, [labels[arg] for arg in node.args], blocks)
         else:
             labels[node] = np.broadcast_to(NONE, node.shape)

@@ -73,9 +73,7 @@ class FixedPointDriver(ImplicitDriver):
 
     @classmethod
     def objection(cls, operation: Any, body: Body, compiled: Callable[[], Inner]) -> str:
-        # From the graph, since the Jacobian of a large block may be too large to build. It is asked of the step alone.
-        is_alone = not any(leaf.active for leaf in body.leaves[1:])
-        if is_alone and operation.size > LARGEST_BLOCK:
+        if operation.size > LARGEST_BLOCK:  # told from the graph, as a large block's Jacobian may not fit in memory
             largest = np.bincount(independent_blocks(body.result)).max()
             if largest > LARGEST_BLOCK:
                 return f"has a block of {largest:,} entries, which is too large to invert"

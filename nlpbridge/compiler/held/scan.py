@@ -30,7 +30,7 @@ class _Recurrence(NamedTuple):
     values: int
 
 
-class _Kept(NamedTuple):
+class _Keeping(NamedTuple):
     """How the entries of one of the step's derivatives are kept: some for each step, and others summed over all."""
 
     compute: int
@@ -76,10 +76,10 @@ class ScanDriver(Driver):
         steps = bind(_curve, 0, length if len(rows) else 0, loop, kept, inner.jacobian.compute, seed, inner.weights)
         return LocalBlock(rows, cols, kept.kept, chained([self.closing(), steps]))
 
-    def _keeping(self, step: InnerMatrix, is_summed: np.ndarray, order: int) -> _Kept:
+    def _keeping(self, step: InnerMatrix, is_summed: np.ndarray, order: int) -> _Keeping:
         own, summed = (np.flatnonzero(which).astype(np.int64) for which in (~is_summed, is_summed))
         check_size(size := len(summed) + self.operation.length * len(own), order)
-        return _Kept._make((step.compute, step.entries, own, len(own), summed, len(summed), np.zeros(size)))
+        return _Keeping._make((step.compute, step.entries, own, len(own), summed, len(summed), np.zeros(size)))
 
     def _at_each_step(self, places: Indices) -> Indices:
         """The inputs or results that these entries of the step's `x` are."""
@@ -107,7 +107,7 @@ def _advance(begin: int, end: int, loop: _Recurrence) -> None:
             loop.results[k * loop.width + j] = loop.out[j]
 
 
-def _keep(kept: _Kept, k: int) -> None:
+def _keep(kept: _Keeping, k: int) -> None:
     call(kept.compute)
     for j in range(kept.summed_count):
         kept.kept[j] = kept.entries[kept.summed[j]] + (kept.kept[j] if k else 0.0)
@@ -115,13 +115,15 @@ def _keep(kept: _Kept, k: int) -> None:
         kept.kept[kept.summed_count + k * kept.own_count + j] = kept.entries[kept.own[j]]
 
 
-def _differentiate(begin: int, end: int, loop: _Recurrence, kept: _Kept) -> None:
+def _differentiate(begin: int, end: int, loop: _Recurrence, kept: _Keeping) -> None:
     for k in range(begin, end):
         _step(loop, k)
         _keep(kept, k)
 
 
-def _curve(begin: int, end: int, loop: _Recurrence, kept: _Kept, jacobian: int, seed: Floats, weights: Floats) -> None:
+def _curve(
+    begin: int, end: int, loop: _Recurrence, kept: _Keeping, jacobian: int, seed: Floats, weights: Floats
+) -> None:
     for k in range(begin, end):
         _step(loop, k)
         call(jacobian)

@@ -51,7 +51,7 @@ def duffing() -> tuple[Builder, Builder]:
         steps = ca.Function("step", [x, force, p], [step(x, force, p * units, ca.vcat)]).mapaccum(len(forces))
         residuals = steps([0, 0], forces, unknown)[0, :].T - data
         solver = ca.nlpsol("fit", "ipopt", {"x": unknown, "f": ca.sumsqr(residuals) / 2}, QUIET)
-        return lambda: np.ravel(solver(x0=guess)["x"])
+        return lambda: solver(x0=guess)["x"].full().ravel()
 
     return ours, theirs
 
@@ -83,7 +83,7 @@ def robertson() -> tuple[Builder, Builder]:
         gauss_newton = ca.Function("H", [logs, empty, weight, ca.MX(0, 1)], [weight * ca.triu(slopes.T @ slopes)])
         settings = QUIET | {"hess_lag": gauss_newton, "ipopt.tol": 1e-4}
         solver = ca.nlpsol("fit", "ipopt", {"x": logs, "f": ca.sumsqr(residuals) / 2}, settings)
-        return lambda: np.ravel(solver(x0=guess)["x"])
+        return lambda: solver(x0=guess)["x"].full().ravel()
 
     return ours, theirs
 

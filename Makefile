@@ -26,9 +26,9 @@ wheel: $(ENVIRONMENT)/.extra-dev
 	$(PYTHON) -m build --quiet
 	PYTHON_FALLBACK=$(abspath $(PYTHON)) bash scripts/try_install.sh dist/*.whl
 
-## bench    time whole solves, MPC steps, batches and callbacks beside the peers; rewrites the tables and chart in docs/
+## bench    time whole solves, MPC steps, batches and callbacks beside the peers; rewrites the tables and the chart
 bench: $(ENVIRONMENT)/.extra-bench $(ENVIRONMENT)/.peers-batches ipopt
-	$(PYTHON) -m benchmarks.headline --write docs/benchmarks.md
+	$(PYTHON) -m benchmarks.headline --write
 
 ## targets  run every other benchmark, printing each figure beside its target
 targets: $(ENVIRONMENT)/.extra-bench $(ENVIRONMENT)/.peers-curvlinops ipopt

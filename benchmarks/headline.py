@@ -11,19 +11,19 @@ from benchmarks.peer import in_each_mode
 from benchmarks.plants import PLANTS
 from benchmarks.workloads import WORKLOADS, warm_up
 
+ROOT = Path(__file__).parents[1]
+
 
 def main() -> None:
     known = [*solves.CASES, *PLANTS, *batches.RACES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}; default all")
-    parser.add_argument(
-        "--write", type=Path, metavar="PAGE", help="put the tables in this page and the chart beside it"
-    )
+    parser.add_argument("--write", action="store_true", help="put the tables and the chart in docs/ and the README")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(known):
         parser.error(f"unknown name: {', '.join(sorted(unknown))}")
-    if arguments.write and (missing := report.missing_markers(arguments.write)):
-        parser.error(f"{arguments.write} must hold the lines {', '.join(missing)}")
+    if arguments.write and arguments.names:
+        parser.error("--write replaces whole tables, so it takes no names")
     names = arguments.names or known
 
     warm_up()
@@ -39,7 +39,9 @@ def main() -> None:
     results.batches += [batches.measure(name, board) for name in names if name in batches.RACES]
     print("", *results.sections().values(), sep="\n\n")
     if arguments.write:
-        report.write(results, arguments.write)
+        report.write(results.sections(), ROOT / "docs" / "benchmarks.md")
+        report.write({"headline": report.headline_table(results)}, ROOT / "README.md")
+        report.chart(results).savefig(ROOT / "docs" / "benchmark.png", dpi=130)
     board.finish()
 
 

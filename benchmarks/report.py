@@ -17,6 +17,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 SECTIONS = ("solves", "mpc", "batches", "callbacks", "machine")
+HEADLINES = {  # the rows that the README repeats
+    "acopf": "Optimal power flow on 2,000 buses",
+    "rocket": "The Goddard rocket, 25,605 variables",
+    "neural_mpc": "Control through a neural network",
+    "quadrotor": "One MPC step of a quadrotor, written as a Python loop",
+    "car": "One MPC step of a car, likewise",
+    "128 dense QPs": "A `Layer` of 128 dense QPs, forward and backward",
+    "128 pendulum controllers": "A `Layer` of 128 pendulum controllers, likewise",
+}
 STYLES = {
     "nlpbridge": ("#0072b2", "o"),
     "CasADi with IPOPT": ("#e69f00", "s"),
@@ -155,6 +164,14 @@ def rounds_table(rows: Sequence[RoundRow]) -> str:
     )
 
 
+def headline_table(results: Results) -> str:
+    rows = [(row.name, row.solve, "CasADi with IPOPT", row.casadi_solve) for row in results.solves]
+    rows += [(row.name, row.step, "Fatrop on generated C", row.fatrop_step) for row in results.steps]
+    rows += [(row.name, row.seconds, row.peer, row.peer_seconds) for row in results.batches]
+    shown = ((HEADLINES[name], *row, speedup(row[0], row[2])) for name, *row in rows if name in HEADLINES)
+    return f"{table('Problem | nlpbridge | Peer | Its time | Against it', shown)}\n\n{machine().splitlines()[0]}"
+
+
 class Panel(NamedTuple):
     title: str
     headings: dict[str, str]  # by each style's name, ours first: the heading above the speed-ups
@@ -171,7 +188,7 @@ def chart(results: Results) -> Figure:
             {f"{row.name} (n = {row.variables:,})": (row.solve, row.casadi_solve) for row in results.solves},
         ),
         Panel(
-            "One step of model-predictive control, in closed loop",
+            "One step of model-predictive control",
             {ours: "", ipopt: "vs. IPOPT", fatrop: "vs. Fatrop"},
             {f"{row.name} (n = {row.variables:,})": row[2:5] for row in results.steps},
         ),
@@ -223,18 +240,11 @@ def markers(section: str) -> tuple[str, str]:
     return f"<!-- {section}:start -->", f"<!-- {section}:end -->"
 
 
-def missing_markers(page: Path) -> list[str]:
-    text = page.read_text(encoding="utf-8") if page.is_file() else ""
-    pairs = map(markers, SECTIONS)
-    return [marker for start, end in pairs if end not in text.partition(start)[2] for marker in (start, end)]
-
-
-def write(results: Results, page: Path) -> None:
-    """Replace what stands between each pair of the page's markers, and the chart beside the page."""
+def write(sections: dict[str, str], page: Path) -> None:
+    """Replace what stands between each pair of the page's markers."""
     text = page.read_text(encoding="utf-8")
-    for section, content in results.sections().items():
+    for section, content in sections.items():
         start, end = markers(section)
         before, _, rest = text.partition(start)
         text = f"{before}{start}\n\n{content}\n\n{end}{rest.partition(end)[2]}"
     page.write_text(text, encoding="utf-8")
-    chart(results).savefig(page.with_name("benchmark.png"), dpi=130)

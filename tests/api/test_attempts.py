@@ -242,3 +242,20 @@ def test_a_solve_that_is_cut_short_names_its_best_feasible_iterate(sign):
     result = problem.solve("SLSQP", max_iter=2)
     assert result.status is nb.Status.ITERATION_LIMIT and result.violation > 1e-3
     assert f"that of iteration 0, with an objective of {2 * sign}." in " ".join(result.explain().split())
+
+
+@pytest.mark.ipopt
+def test_a_barrier_does_not_push_a_lower_point_back_onto_its_plateau():
+    """Hock-Schittkowski 57: the barrier drives a decay's rate to where it has no effect."""
+    counts = [2, 4, 4, 3, 3, 2, 3, 3, 3, 3, 2, 3, 2, 1, 2, 2, 1, 1]
+    times = torch.arange(0.0, 36.0, 2).repeat_interleave(torch.tensor(counts))
+    percents = "49 49 48 47 48 47 46 46 45 43 45 43 43 44 43 43 46 45 42 42 43 41 41 40 42 40 40 41 40 41 41 40 "
+    data = torch.tensor(list(map(int, (percents + "40 40 38 41 40 40 41 38 40 40 39 39").split()))).double() / 100
+    problem = nb.Problem(
+        lambda x: (data - x[0] - (0.49 - x[0]) * (-x[1] * times).exp()).square().sum(),
+        [0.42, 5.0],
+        lower=[0.4, -4],
+        constraints=nb.Constraint(lambda x: (0.49 - x[0]) * x[1], lower=0.09),
+    )
+    result = problem.solve("ipopt")
+    assert result.success and result.fun == pytest.approx(0.02845966972)

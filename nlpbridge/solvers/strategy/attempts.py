@@ -46,6 +46,7 @@ class Plan:
     note: str
     units: Units | None
     start: Vector | None = None  # in place of the task's own start and multipliers
+    is_warm: bool = False  # whether the solver is to stay near that start, which a large barrier would not
     options: Mapping[str, Any] = field(default_factory=dict)  # besides the user's
     dropped: Indices | None = None  # the rows that the solver does not see
     hessian: str | None = None  # in place of the user's setting
@@ -165,7 +166,7 @@ class Attempts:
                     inferred_units(self._task, sizes, plan.solver.name),
                     f"{note}, rescaled to the sizes there",
                 )
-            plan = replace(plan, start=x, units=units, note=note)
+            plan = replace(plan, start=x, is_warm=refutation is not None, units=units, note=note)
             yield plan
             last = self._tried[-1]
 
@@ -239,7 +240,8 @@ class Attempts:
             logger.debug("attempt %d by %s: %s", len(monitor.attempts) + 1, plan.solver.name, plan.note)
             task = replace(task, settings=self._settings_for(plan))
         if plan.start is not None:
-            task = replace(task, x0=plan.start, multipliers=None, bound_multipliers=None)
+            rows, bounds = (np.zeros(task.evaluator.m), np.zeros(task.x0.size)) if plan.is_warm else (None, None)
+            task = replace(task, x0=plan.start, multipliers=rows, bound_multipliers=bounds)
         if plan.hessian is not None:
             task = replace(task, settings=replace(task.settings, hessian=plan.hessian))
         if task.settings.hessian == "gauss-newton":

@@ -58,7 +58,7 @@ class WithClosuresAsParams(Wrapper):
         return [self._function]
 
 
-class Search(_Replacing):
+class ClosureSearch(_Replacing):
     """Runs functions under autograd, with a new leaf in place of each outside tensor that may want a derivative.
 
     `replaceable` holds those that the values depend on, in the order of their first use, and `hidden` the leaves that

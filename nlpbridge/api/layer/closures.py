@@ -14,7 +14,7 @@ from torch import Tensor
 from nlpbridge.api.instance import Instance
 from nlpbridge.api.layer.inputs import First
 from nlpbridge.errors import warn
-from nlpbridge.functions.closures import Search
+from nlpbridge.functions.closures import ClosureSearch
 from nlpbridge.functions.note import Note
 from nlpbridge.model.model import Capture
 from nlpbridge.modeling.solution import Solution
@@ -48,13 +48,13 @@ class Closures:
             if is_transformed:
                 search.require_usable_under_transforms()
             if search.hidden or self._are_params_refused or not self._make_params(search, params):
-                self._make_params(Search(), params)
+                self._make_params(ClosureSearch(), params)
                 self.by_autograd = list(search.leaves().values())
                 self._announce_autograd()
         self._has_searched = True
 
-    def _search(self, places: Iterable[Place]) -> tuple[Search, bool]:
-        definition, search = self._problem.definition, Search()
+    def _search(self, places: Iterable[Place]) -> tuple[ClosureSearch, bool]:
+        definition, search = self._problem.definition, ClosureSearch()
         ended = [
             search.run(name, function, definition.variables.layout.tensors(x), params[: len(definition.params.names)])
             for x, params in places
@@ -62,7 +62,7 @@ class Closures:
         ]
         return search, all(ended)
 
-    def _make_params(self, search: Search, params: Sequence[Tensor]) -> bool:
+    def _make_params(self, search: ClosureSearch, params: Sequence[Tensor]) -> bool:
         tensors, definition = list(search.replaceable.values()), self._problem.definition
         self.as_params, self.by_autograd = tensors, []
         positions = {id(tensor): position for position, tensor in enumerate(tensors, len(params))}

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Call:
+class LayerCall:
     """`solve` gets the number of items and the inputs, as plain tensors. Any beyond the slots are not read."""
 
     slots: Sequence[Slot]
@@ -30,7 +30,7 @@ class Solutions(torch.autograd.Function):
     """A row of variables for each item, and the item's number among all that were solved together."""
 
     @staticmethod
-    def forward(call: Call, total: int, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(call: LayerCall, total: int, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         assert call.solve is not None
         call.passes, call.solve = call.solve(total, tensors), None  # so that the graph does not keep the Layer
         return torch.from_numpy(call.passes.x), torch.arange(total, device="cpu")
@@ -45,7 +45,7 @@ class Solutions(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         wanted = {k: ctx.forms[k] for k, is_wanted in enumerate(ctx.needs_input_grad[2:]) if is_wanted}
-        gradients = iter(_Gradients.apply(_Request(ctx.call.passes, wanted), upstream, *ctx.saved_tensors))
+        gradients = iter(_Backward.apply(_Wanted(ctx.call.passes, wanted), upstream, *ctx.saved_tensors))
         return None, None, *(next(gradients) if k in wanted else None for k in range(len(ctx.forms)))
 
     @staticmethod
@@ -53,7 +53,7 @@ class Solutions(torch.autograd.Function):
         raise ModelError("A Layer has first derivatives only, in reverse mode. Use grad or jacrev.")
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[int | None, ...], call: Call, total: int, *tensors: Tensor) -> tuple[Any, Any]:
+    def vmap(info: Any, dims: tuple[int | None, ...], call: LayerCall, total: int, *tensors: Tensor) -> tuple[Any, Any]:
         """The mapped dimension joins the batch."""
         size, joined = info.batch_size, list(tensors)
         for k, (slot, tensor, dim) in enumerate(zip(call.slots, tensors, dims[2:], strict=False)):
@@ -67,16 +67,16 @@ class Solutions(torch.autograd.Function):
 
 
 @dataclass
-class _Request:
+class _Wanted:
     passes: Passes
     wanted: dict[int, tuple[torch.Size, torch.dtype, torch.device]]
 
 
-class _Gradients(torch.autograd.Function):
+class _Backward(torch.autograd.Function):
     """It takes the solutions, which depend on every input. So differentiating it raises, and never gives zero."""
 
     @staticmethod
-    def forward(request: _Request, upstream: Tensor, x: Tensor, items: Tensor) -> tuple[Tensor, ...]:
+    def forward(request: _Wanted, upstream: Tensor, x: Tensor, items: Tensor) -> tuple[Tensor, ...]:
         shapes = {k: shape for k, (shape, _, _) in request.wanted.items()}
         gradients = request.passes.backward(upstream.numpy(force=True), items.numpy(), shapes)
         return tuple(gradients[k].to(device, dtype) for k, (_, dtype, device) in request.wanted.items())
@@ -90,11 +90,11 @@ class _Gradients(torch.autograd.Function):
         raise ModelError("A Layer has first derivatives only; its gradient cannot be differentiated again.")
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[int | None, ...], request: _Request, *tensors: Tensor) -> tuple[Any, Any]:
+    def vmap(info: Any, dims: tuple[int | None, ...], request: _Wanted, *tensors: Tensor) -> tuple[Any, Any]:
         """One pass for each index, since a shared input needs a gradient for each."""
         pairs = list(zip(tensors, dims[1:], strict=True))
         each = [
-            _Gradients.apply(request, *(tensor if dim is None else tensor.select(dim, k) for tensor, dim in pairs))
+            _Backward.apply(request, *(tensor if dim is None else tensor.select(dim, k) for tensor, dim in pairs))
             for k in range(info.batch_size)
         ]
         return tuple(map(torch.stack, zip(*each, strict=True))), (0,) * len(request.wanted)

@@ -31,7 +31,7 @@ class Slot(NamedTuple):
         return tensor.ndim > len(self.shape)
 
 
-class Inputs:
+class CallInputs:
     """The params come first, in their order."""
 
     def __init__(self) -> None:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from nlpbridge.api.arguments import SolveArguments
 from nlpbridge.api.layer.closures import Closures
-from nlpbridge.api.layer.function import Call, Solutions
-from nlpbridge.api.layer.inputs import LIMITS, PARAMS, X0, Inputs, Slot, as_tensor, floating_dtype
+from nlpbridge.api.layer.function import LayerCall, Solutions
+from nlpbridge.api.layer.inputs import LIMITS, PARAMS, X0, CallInputs, Slot, as_tensor, floating_dtype
 from nlpbridge.api.layer.limits import limit_tensors
 from nlpbridge.api.problem import Problem
 from nlpbridge.api.result import Result
@@ -123,7 +123,7 @@ class Layer(nn.Module):
     def _solutions(
         self, closures: Closures, tensors: list[Tensor], arguments: SolveArguments, x0: Any, warm_start: Any
     ) -> tuple[Tensor, Passes]:
-        inputs, params = Inputs(), self.problem._instance.definition.params
+        inputs, params = CallInputs(), self.problem._instance.definition.params
         for name, shape, tensor in zip(params.names, params.shapes, tensors, strict=True):
             inputs.add(Slot(PARAMS, name, shape), tensor)
         closures.update(partial(self._first_params, tensors), arguments.recheck)
@@ -134,7 +134,7 @@ class Layer(nn.Module):
         learnt = self._add_limits(inputs)
         arguments = _with_starts(inputs, closures, arguments, x0, warm_start)
         shape = inputs.shape()
-        call = Call(inputs.slots, partial(self._solve, closures, arguments, inputs.slots, learnt))
+        call = LayerCall(inputs.slots, partial(self._solve, closures, arguments, inputs.slots, learnt))
         self.solved = torch.zeros(shape, dtype=torch.bool, device="cpu")
         x, _ = Solutions.apply(call, shape.numel(), *inputs.flattened(shape), *closures.by_autograd)
         self.solved = plain_value(
@@ -152,7 +152,7 @@ class Layer(nn.Module):
         first = (plain_value(t)[(0,) * (t.ndim - len(shape))] for t, shape in zip(tensors, params.shapes, strict=True))
         return params.read(dict(zip(params.names, first, strict=True)))
 
-    def _add_limits(self, inputs: Inputs) -> list[Tensor]:
+    def _add_limits(self, inputs: CallInputs) -> list[Tensor]:
         """Returns the problem's own tensors for the limits that have been added."""
         registered, learnt, values = iter(self.limit_tensors), [], []
         for tensor in self._limits:
@@ -208,7 +208,7 @@ class _Tied:
 
 
 def _with_starts(
-    inputs: Inputs, closures: Closures, arguments: SolveArguments, x0: Any, warm_start: Any
+    inputs: CallInputs, closures: Closures, arguments: SolveArguments, x0: Any, warm_start: Any
 ) -> SolveArguments:
     """Add a call's starts to its inputs, and return the arguments that all its items share."""
     definition = closures.instance.definition

@@ -62,7 +62,7 @@ class Answers:
             solver=NAME,
             violation=figures[stored.VIOLATION],
             optimality=figures[stored.OPTIMALITY],
-            history=_History(self._logs[item], int(figures[stored.LOG_START]), nit + 1, self._sign),
+            history=_LoggedHistory(self._logs[item], int(figures[stored.LOG_START]), nit + 1, self._sign),
             timings=_timings(figures),
             raw={
                 "x": found.claimed_x[item].copy(),
@@ -75,7 +75,7 @@ class Answers:
         )
 
 
-class _History(Mapping[str, Vector]):
+class _LoggedHistory(Mapping[str, Vector]):
     """A column of the log is copied out only when it is read."""
 
     _COLUMNS = {

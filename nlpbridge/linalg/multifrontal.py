@@ -16,6 +16,7 @@ from nlpbridge.linalg.front import NEGATIVE, SCALED, ZERO, Factors, eliminate, u
 
 DONE, NOT_FINITE, PANELS_FULL, INDICES_FULL, STACK_FULL = range(5)
 FIRST_SWEEPS, LATER_SWEEPS = 3, 1
+FOR_A_RETRY = 2  # in `tallies[SCALED]`: the scales are those of the very matrix that comes next
 
 
 class System(NamedTuple):
@@ -27,10 +28,17 @@ class System(NamedTuple):
 
 
 def factorise(system: System, values: Floats, threshold: float) -> int:
-    """Returns DONE, or why not. `values` is only read."""
-    tree, f = system.tree, system.factors
-    if not _equilibrate(system, values):
+    """Returns DONE, or why not. `values` is only read. Room is kept between solves, so a lack of it leaves no trace."""
+    tallies = system.factors.tallies
+    if tallies[SCALED] != FOR_A_RETRY and not _equilibrate(system, values):
         return NOT_FINITE
+    status = _eliminate_fronts(system, values, threshold)
+    tallies[SCALED] = 1 if status == DONE or status == NOT_FINITE else FOR_A_RETRY
+    return status
+
+
+def _eliminate_fronts(system: System, values: Floats, threshold: float) -> int:
+    tree, f = system.tree, system.factors
     threshold = min(threshold, 0.5)  # above that, a matrix may have no safe pivot
     f.tallies[NEGATIVE] = f.tallies[ZERO] = 0
     panel, indices, pivot, even_top, odd_top = 0, 0, 1, 0, 0

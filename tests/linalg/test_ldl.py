@@ -171,3 +171,17 @@ except MemoryError:
     print(*factors.factorise(np.ones(2 * n)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["60000", "1", "0"]
+
+
+def test_growing_leaves_no_trace_in_the_factors():
+    rng = np.random.default_rng(0)
+    matrix = np.zeros((120, 120))
+    matrix[-3:] = rng.normal(size=(3, 120)) * 10.0 ** rng.uniform(-6, 6, 120)
+    matrix += np.diag(10.0 ** rng.uniform(-9, -3, 120))
+    rows, columns = np.nonzero(np.tril(matrix))
+    factors, right, found = Ldl(120, rows, columns), rng.normal(size=120), []
+    capacity = factors.system.factors.panels_capacity
+    for _ in range(2):
+        factors.factorise(matrix[rows, columns], 0.5)
+        found.append((factors.solve(right).tolist(), factors.system.factors.scale.tolist()))
+    assert factors.system.factors.panels_capacity > capacity and found[0] == found[1]

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -61,14 +61,28 @@ class Interpolant(nn.Module):
         """The interpolated values."""
         given = self._read_coordinates(coordinates)
         shape = given[0].shape
-        cells = [axis(x.reshape(-1).to(self.coefficients.dtype)) for axis, x in zip(self.axes, given, strict=True)]
+        flat = [x.reshape(-1).to(self.coefficients.dtype) for x in given]
+        is_curve = self.method == "linear" and len(flat) == self.coefficients.shape[1] == 1
+        result = self._along_lines(flat[0]) if is_curve else self._by_basis_functions(flat)
+        dtypes = [x.dtype for x in coordinates if isinstance(x, Tensor) and x.is_floating_point()]
+        result = result.reshape((*shape, *self._shape[len(flat) :]))
+        return result.to(reduce(torch.promote_types, dtypes)) if dtypes else result
+
+    def _by_basis_functions(self, coordinates: Sequence[Tensor]) -> Tensor:
+        cells = [axis(x) for axis, x in zip(self.axes, coordinates, strict=True)]
         rows = reduce(lambda rows, own: (rows[:, :, None] + own[:, None]).flatten(1), [own for own, _ in cells])
         result = self.coefficients[rows]
         for _, weights in cells:
             result = (result.unflatten(1, (weights.shape[1], -1)) * weights[:, :, None, None]).sum(1)
-        dtypes = [x.dtype for x in coordinates if isinstance(x, Tensor) and x.is_floating_point()]
-        result = result.reshape((*shape, *self._shape[len(cells) :]))
-        return result.to(reduce(torch.promote_types, dtypes)) if dtypes else result
+        return result
+
+    def _along_lines(self, x: Tensor) -> Tensor:
+        """For one grid and one column. In this form the compiler can see the lines, and lift a convex table's kinks."""
+        axis, values = cast(Axis, self.axes[0]), self.coefficients[:, 0]
+        slopes = values.diff() / axis.origins[1:].diff()
+        values, slopes = torch.cat([values[:1], values]), torch.cat([slopes[:1], slopes, slopes[-1:]])
+        cell = torch.searchsorted(axis.edges, x.contiguous(), right=True)
+        return values[cell] + slopes[cell] * (x - axis.origins[cell])
 
     def _read_coordinates(self, coordinates: Sequence[Any]) -> Sequence[Tensor]:
         if len(coordinates) != len(self.axes):

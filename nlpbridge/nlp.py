@@ -123,6 +123,11 @@ class Evaluator(Protocol):
         """The functions on a workspace that nobody else uses until the block ends; None if they need Python."""
 
 
+def lifted_count(evaluator: Evaluator) -> int:
+    """How many of the variables stand for kinks. They are the last, and need not be unique at a solution."""
+    return getattr(evaluator, "lifted", 0)
+
+
 def all_finite(values: Vector) -> bool:
     """`np.isfinite(values).all()`, at a third of its cost on short vectors."""
     return 0 not in np.isfinite(values).tobytes()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -147,6 +148,7 @@ class Solve:
             keep_inside=arguments.keep_inside,
             on_state=arguments.on_state,
             residuals=residuals,
+            lift=capture.survey and partial(self._definition.lift, capture, self._bounds, self._params),
         )
         task.evaluator.jacobianstructure()  # builds all of first order now, so that no callback's time includes it
         self._setup_seconds += self._model.claim_setup_seconds()

@@ -75,7 +75,7 @@ def large_blocks(results: Sequence[Node], order: int) -> Iterator[Cliff]:
     if not may_have_large_blocks(nodes):
         return
     ranks, height = rank_bounds(nodes), sum(node.size for node in results)
-    fan_in, rest, seen = _fan_in(nodes, ranks), _cost_of_the_rest(nodes), set()
+    widths, rest, seen = fan_in(nodes, ranks), _cost_of_the_rest(nodes), set()
     bent = set(toposort(filter(is_curved, nodes), lambda node: node.active))  # the Hessian passes through these
     for node in nodes:
         if not _has_no_rule(node) or not node.active or node.line in seen or (order == 2 and node not in bent):
@@ -88,7 +88,7 @@ def large_blocks(results: Sequence[Node], order: int) -> Iterator[Cliff]:
             continue
         one_pass = ENTRY_COST * (node.size + node.args[0].size)
         is_slow = one_pass > rest and passes * one_pass > 2 * NOTICEABLE
-        if is_slow or (name not in (*COUPLING, *_FIXED_POINT) and inputs >= WIDENING * fan_in[node.args[0]]):
+        if is_slow or (name not in (*COUPLING, *_FIXED_POINT) and inputs >= WIDENING * widths[node.args[0]]):
             seen.add(node.line)
             yield Cliff(
                 node.line,
@@ -119,7 +119,7 @@ def _cost_of_the_rest(nodes: Sequence[Node]) -> int:
     return pass_cost(node for node in nodes if node.kind is not Kind.OPAQUE)
 
 
-def _fan_in(nodes: Sequence[Node], ranks: dict[Node, int]) -> dict[Node, int]:
+def fan_in(nodes: Sequence[Node], ranks: dict[Node, int]) -> dict[Node, int]:
     """For each active node, about how many variables one of its entries depends on."""
     found: dict[Node, int] = {}
     for node in filter(ranks.__contains__, nodes):

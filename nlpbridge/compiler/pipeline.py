@@ -17,11 +17,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture.decisions import all_of
+from nlpbridge.compiler.capture.decisions import Assumption, all_of
 from nlpbridge.compiler.capture.function import Captured, capture
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, toposort
 from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.ir.symbolic import call
+from nlpbridge.compiler.kinks.rewrite import LiftedGraph
 from nlpbridge.compiler.lowering.batching import batched
 from nlpbridge.compiler.lowering.cuts import choose_cuts
 from nlpbridge.compiler.lowering.elements import find_elements
@@ -54,11 +55,16 @@ class Recording(NamedTuple):
     captured: dict[str, Captured]
     eager: dict[str, str]  # why each of the other functions is on the eager engine
     results: dict[str, Node]
+    lifted: int = 0  # the variables that stand for kinks; they follow those of the leaves
 
     @property
     def not_compiled(self) -> dict[str, str]:
         """The functions with a dense pattern, and why: the eager ones, and those compiled along one branch only."""
         return self.eager | {name: found.branch for name, found in self.captured.items() if found.branch}
+
+    @property
+    def assumptions(self) -> list[Assumption]:
+        return [assumption for found in self.captured.values() for assumption in found.assumptions]
 
     def summary(self) -> str:
         return f"{counted(len(toposort(self.results.values())), 'node')} for {counted(len(self.results), 'function')}"
@@ -101,9 +107,20 @@ def with_eager(recording: Recording, names: Container[str]) -> Engine:
     return run_passes(recording._replace(captured=captured, eager=eager, results=results))
 
 
-def compile_assumptions(recording: Recording) -> Engine | None:
-    """An engine whose objective is NaN for params that break an assumption. None if the recording has none."""
-    listed = [assumption for found in recording.captured.values() for assumption in found.assumptions]
+def with_lifted(recording: Recording, lifted: LiftedGraph) -> Recording:
+    """The lifted problem. Its new rows are one more function, which runs on a device if any other does."""
+    name, captured = max(recording.results, key=len) + " and kinks", recording.captured  # so no function has it
+    device = next((found.device for found in captured.values() if transfer.is_remote(found.device)), CPU)
+    captured = {own: replace(found, guarded=lifted.results[own]) for own, found in captured.items()}
+    captured |= {name: Captured(lifted.rows, lifted.rows, device)}
+    return recording._replace(
+        captured=captured, results=lifted.results | {name: lifted.rows}, lifted=lifted.floors.size
+    )
+
+
+def compile_assumptions(recording: Recording, further: Sequence[Assumption] = ()) -> Engine | None:
+    """An engine whose objective is NaN for params that break an assumption. None if there is none."""
+    listed = [*recording.assumptions, *further]
     if not listed:
         return None
     holds = all_of([call("eq", node, value) for node, value, _ in listed])
@@ -114,6 +131,7 @@ def compile_assumptions(recording: Recording) -> Engine | None:
 def run_passes(recording: Recording, graph: Graph | None = None) -> Engine:
     """Every pass from a recording to an engine. `graph` is given the first time only, when calls are batched in it."""
     log, n, n_params = PassLog(logger), *(_numel(recording.leaves, kind) for kind in (Kind.VARIABLE, Kind.PARAM))
+    n += recording.lifted
 
     # On tensors
     if graph is not None:

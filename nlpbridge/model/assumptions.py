@@ -7,17 +7,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from nlpbridge.compiler.capture.decisions import Assumption
 from nlpbridge.compiler.ir.graph import Kind, toposort
-from nlpbridge.compiler.pipeline import CPU, Recording, params_by_node
+from nlpbridge.compiler.pipeline import CPU, params_by_node
 from nlpbridge.pytorch import faults
 from nlpbridge.pytorch.arguments import device_of
 
 
 class Assumptions:
-    """The Python values that the functions took from `params` while they were recorded."""
+    """Values that a recording or a proof took from `params`."""
 
-    def __init__(self, recording: Recording, params: Sequence[Tensor]) -> None:
-        self.listed = [assumption for found in recording.captured.values() for assumption in found.assumptions]
+    def __init__(self, listed: Sequence[Assumption], params: Sequence[Tensor]) -> None:
+        self.listed = listed
         self._nodes = toposort(assumption.node for assumption in self.listed)
         self._leaves = [node for node in self._nodes if node.kind is Kind.PARAM]
         self._known_to_hold = params

@@ -26,6 +26,7 @@ from nlpbridge.functions.user import UserFunction
 from nlpbridge.model.assumptions import Assumptions
 from nlpbridge.model.compilation import Compilation
 from nlpbridge.model.guards import evaluator_of
+from nlpbridge.model.liftings import Liftings, survey_of
 from nlpbridge.model.notices import notices, slower_route, unsteady
 from nlpbridge.model.watch import Watch
 from nlpbridge.nlp import Evaluator, Vector
@@ -51,7 +52,8 @@ class Capture:
         self.model, self.start, self.probe = weakref.ref(model), start, probe
         self.recording, self.plain, self._on_branch = compilation.recording, compilation.plain, compilation.on_branch
         self.shapes = {name: node.shape for name, node in self.recording.results.items()}
-        self.assumptions = Assumptions(self.recording, params)
+        self.assumptions = Assumptions(self.recording.assumptions, params)
+        self.survey = survey_of(self.recording)  # of its kinks, if it has any
         self.watch = Watch(self.plain)
         self._compilation: Callable[[], Compilation | None] = weakref.ref(compilation)
         self._has_agreed = False  # whether its values were those of a plain run, at the end of some solve
@@ -70,6 +72,13 @@ class Capture:
                 found = Compilation(self.recording, run_passes(self.recording), self.plain, self._on_branch)
             self._compilation = lambda: found
         return found
+
+    @property
+    def liftings(self) -> Liftings:
+        """Only for a capture that has a `survey`."""
+        assert self.survey is not None
+        kept: dict[Hashable, Any] = self.compilation.kept_alive
+        return kept.get(Liftings) or kept.setdefault(Liftings, Liftings(self.recording, self.survey))
 
     def derived(self, functions: tuple[str, ...], key: Hashable, make: Callable[[], Derived]) -> Derived:
         """What `make` builds from the functions with these names, such as a further model. It is built only once.

@@ -27,6 +27,7 @@ from nlpbridge.pytorch.autograd_graph import leaves_behind
 from nlpbridge.pytorch.masked_arrays import require_unmasked
 from nlpbridge.pytorch.torch_internals import outside_inference
 from nlpbridge.solvers import Scales
+from nlpbridge.solvers.task.lifted import Lifting
 from nlpbridge.solvers.task.residuals import Loss
 
 ENGINES = ("auto", "compiled", "eager")
@@ -142,6 +143,10 @@ class Definition:
             variable_blocks=self.variables.layout.edges,
             row_blocks=rows.layout.edges,
         )
+
+    def lift(self, capture: Capture, bounds: Bounds, params: Sequence[Tensor]) -> Lifting | None:
+        """The problem with its kinks lifted; None if there is none that may be."""
+        return capture.survey and capture.liftings.lifting(bounds, params, is_fit=self.fit is not None)
 
     def require_variables_used(self, capture: Capture, read_params: Callable[[], Sequence[Tensor]]) -> None:
         """Refuse a function that uses a weight of the user's own module in place of the variable it stands for.

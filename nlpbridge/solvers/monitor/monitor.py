@@ -101,7 +101,7 @@ class Monitor:
         self.timings[self._phase].calls = 1
         self._phase, self._phase_started, self._booked = phase, now, booked + own
         if phase == "solver" and self.task.settings.verbose and self._progress is None:
-            self._progress = Progress(self.task, self.solver)
+            self._progress = Progress(self.task.written or self.task, self.solver)
 
     def call(self, part: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run the user's code, and book its time. Raises Halt in place of an exception, which is kept."""
@@ -169,6 +169,10 @@ class Monitor:
         magnitude = math.frexp(violation)[1] // 4 if violation else -math.inf  # in powers of 16
         if fun < self._lowest.get(magnitude, _NONE_YET)[0] and violation < math.inf:
             self._lowest[magnitude] = fun, x
+        if (written := self.task.written) is not None:
+            x = x[: written.x0.size]
+            _, fun, constraints = self._latest = x, written.evaluator.objective(x), written.evaluator.constraints(x)
+            violation = written.bounds.violation(x, constraints)
         fun = self._sign * fun + 0.0
         self._rows.append({"fun": fun, "violation": violation, "seconds": seconds, **columns})
         if self._progress is not None:

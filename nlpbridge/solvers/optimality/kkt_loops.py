@@ -16,7 +16,8 @@ MOST_CANCELLATION = 1e3
 LEAST_TRUST = 1e-6  # below this, the shift of the diagonal hides how small the least multipliers are
 # The shifts make every pivot order possible. Insisting on large pivots would make a singular matrix's factors dense.
 PIVOT_THRESHOLD = 1e-14
-LDL, FACTORISE, SUBSTITUTE, WORDS = range(4)  # positions in `Kkt.words`: the addresses of a System, and of its routines
+# Positions in `Kkt.words`: the addresses of a System and of its routines, and the first variable that stands for a kink.
+LDL, FACTORISE, SUBSTITUTE, FIRST_LIFTED, WORDS = range(5)
 
 
 class Kkt(NamedTuple):
@@ -50,8 +51,13 @@ def factorise(s: Kkt, stiffening: float, shift: float) -> int:
         if not s.unknowns[k]:
             s.scaled.values[first + k] = 1.0 if k < e.n else -1.0
         elif k < e.n:
-            s.scaled.values[first + k] += stiffening
+            s.scaled.values[first + k] += 1.0 if _is_idle(s, k) else stiffening
     return factorise_shifted(s, shift, -shift / max(stiffening, 1.0), PIVOT_THRESHOLD)
+
+
+def _is_idle(s: Kkt, k: int) -> int:
+    """Just after `_equilibrate`: whether this variable stands for a kink that is in no equation, and so may stay put."""
+    return k >= s.words[FIRST_LIFTED] and s.scratch[k] == 0.0 and s.e.gradient[k] == 0.0
 
 
 def factorise_shifted(s: Kkt, of_variables: float, of_rows: float, threshold: float) -> int:

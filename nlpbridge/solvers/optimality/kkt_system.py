@@ -24,7 +24,7 @@ from nlpbridge.linalg import multifrontal
 from nlpbridge.linalg.front import NEGATIVE
 from nlpbridge.linalg.ldl import Ldl, native_routines
 from nlpbridge.linalg.substitution import substitute
-from nlpbridge.nlp import Evaluator, Mask, Vector
+from nlpbridge.nlp import Evaluator, Mask, Vector, lifted_count
 from nlpbridge.solvers.optimality import kkt_loops, newton_loops
 from nlpbridge.solvers.optimality.conditions import Conditions, empty_equations
 from nlpbridge.solvers.optimality.equations import SparseEntries
@@ -67,7 +67,8 @@ class KktSystem:
         waits = self._is_row if is_equality is None else np.concatenate([np.zeros(e.n, bool), is_equality])
         self._table, self._ldl = Table(self.record), Ldl(e.size, rows, columns, waits)
         routines = native_routines()
-        words[:] = self._ldl.table.address, routines[multifrontal.factorise], routines[substitute]
+        first_lifted = e.n - lifted_count(evaluator)
+        words[:] = self._ldl.table.address, routines[multifrontal.factorise], routines[substitute], first_lifted
 
     @cached_property
     def work(self) -> float:

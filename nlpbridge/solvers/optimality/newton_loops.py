@@ -27,7 +27,15 @@ from nlpbridge.solvers.optimality.equations import (
     magnitude,
     measure,
 )
-from nlpbridge.solvers.optimality.kkt_loops import Kkt, curves_downward, factorise, find_trust, multiply, solve
+from nlpbridge.solvers.optimality.kkt_loops import (
+    FIRST_LIFTED,
+    Kkt,
+    curves_downward,
+    factorise,
+    find_trust,
+    multiply,
+    solve,
+)
 
 SHIFT = 1e-11  # rounding moves a point along a flat direction by ε / SHIFT of its magnitude
 KEPT_TERMS = 1e-3  # of those before a step: an equation whose terms all end at zero has no other measure
@@ -355,7 +363,7 @@ def _finish(s: Steps, is_at_best: int) -> int:
         row = e.n + e.jacobian.rows[at]
         if s.sides[row] != 0.0 and abs(e.jacobian.values[at]) * largest > FAINT * e.terms[row]:
             kkt.scratch[e.jacobian.columns[at]] = 1.0
-    for k in range(e.n):
+    for k in range(kkt.words[FIRST_LIFTED]):
         is_clean &= s.sides[k] != 0.0 or kkt.scratch[k] > 0.0
     s.words[IS_CLEAN], s.numbers[VIOLATION], s.numbers[OPTIMALITY] = is_clean, 0.0, 0.0
     for k in range(e.size if is_clean else 0):

@@ -14,11 +14,14 @@ from nlpbridge.solvers.backends.scipy.methods import BY_NAME
 from nlpbridge.solvers.backends.table import SOLVERS, Solver
 from nlpbridge.solvers.monitor.monitor import Monitor
 from nlpbridge.solvers.strategy.attempts import LARGEST_FOR_SLSQP, Attempts
+from nlpbridge.solvers.strategy.forms import solve_with_kinks
 from nlpbridge.solvers.task.types import Outcome, Task
 
 
 def solve(name: str | None, task: Task) -> Outcome:
     """Solve with the solver of that name, in any letter case. docs/solvers.md says what None chooses."""
+    if task.lift is not None:
+        return solve_with_kinks(name, task, solve)
     if task.settings.hessian == "gauss-newton" and task.residuals is None:
         raise SolverError("hessian='gauss-newton' needs residuals, which only a LeastSquares problem has.")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -121,6 +121,8 @@ class Task:
     keep_inside: bool = False  # whether even COBYLA and trust-constr may evaluate only within the bounds
     on_state: Callable[[Any, Vector, Vector], object] | None = None  # gets trust-constr's state and multipliers
     workspaces: dict[type, Any] = field(default_factory=dict)
+    lift: Callable[[], Any] | None = None  # if there are kinks: gives a `Lifting`, or None if they have to stay
+    written: Task | None = None  # of a lifted task: the one in whose terms the user sees its iterates
 
     def __post_init__(self) -> None:
         if self.callback is not None and not callable(self.callback):
@@ -159,6 +161,13 @@ class Claim:
     used_hessian: bool | None = None  # the exact one, as a matrix; None from a method that has no use for it
 
 
+class LiftedPoint(NamedTuple):
+    """All the variables and the rows' multipliers of a lifted problem."""
+
+    x: Vector
+    multipliers: Vector
+
+
 @dataclass(slots=True)
 class Outcome:
     """A claim once it has been judged, with `∇f + Jᵀ multipliers + bound_multipliers = 0` at a solution.
@@ -188,6 +197,7 @@ class Outcome:
     units: Units | None = None  # those that the solver worked in
     dropped: Indices | None = None  # the rows that it did not see
     ended_at: Vector | None = None  # where a failure happened; `x` may be a better point
+    lifted: LiftedPoint | None = None  # if the point was found with kinks lifted
 
     @property
     def success(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from nlpbridge.errors import HessianUnavailableError
-from nlpbridge.nlp import Evaluator, Indices, Mask, Structure, Vector
+from nlpbridge.nlp import Evaluator, Indices, Mask, Structure, Vector, lifted_count
 from nlpbridge.solvers.task.residuals import Residuals
 from nlpbridge.solvers.task.types import Task
 
@@ -41,7 +41,7 @@ class GaussNewton:
 
     def __init__(self, evaluator: Evaluator, residuals: Residuals, constraints: Evaluator | None) -> None:
         self._evaluator, self._residuals, self._constraints = evaluator, residuals, constraints
-        self.n, self.m = evaluator.n, evaluator.m
+        self.n, self.m, self.lifted = evaluator.n, evaluator.m, lifted_count(evaluator)
         self._latest: tuple[Vector, sparse.csr_array] | None = None
 
     def objective(self, x: Vector) -> float:

@@ -1,0 +1,1 @@
+"""Proves which kinks may be replaced by variables of their own, and replaces them."""

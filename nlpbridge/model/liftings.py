@@ -1,0 +1,131 @@
+"""A capture's lifted forms. Which kinks may be lifted depends on the limits, and on the signs of bounds and params."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Hashable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nlpbridge import process
+from nlpbridge.compiler.capture.decisions import Assumption
+from nlpbridge.compiler.ir.graph import Kind, Node, toposort
+from nlpbridge.compiler.kinks.proof import BOTH, UP, Proof, Trends, trends_of_rows
+from nlpbridge.compiler.kinks.rewrite import lifted_graph
+from nlpbridge.compiler.kinks.signs import Signs, signs_within
+from nlpbridge.compiler.kinks.survey import Survey
+from nlpbridge.compiler.pipeline import CPU, Recording, compile_assumptions, params_by_node, run_passes, with_lifted
+from nlpbridge.compiler.runtime.engine import GuardTests
+from nlpbridge.model.assumptions import Assumptions
+from nlpbridge.model.evaluator import BoundEvaluator
+from nlpbridge.nlp import Bounds
+from nlpbridge.pytorch.arguments import device_of
+from nlpbridge.pytorch.torch_internals import outside_inference
+from nlpbridge.solvers.task.lifted import Lifting
+
+logger = logging.getLogger(__name__)
+
+MOST_KEPT = 8  # proofs, and compiled forms
+
+
+def survey_of(recording: Recording) -> Survey | None:
+    """None if there is no kink, or if a function branches: its recording then shows only one path."""
+    if any(found.branch for found in recording.captured.values()):
+        return None
+    return Survey.of(recording.results, sum(leaf.size for leaf in recording.leaves if leaf.kind is Kind.VARIABLE))
+
+
+def value_of(node: Node, params: Sequence[Tensor], variables: Sequence[Tensor] = ()) -> Any:
+    """A node's value as an array. Only the leaves that it reads are needed."""
+    from nlpbridge.compiler.stages.dense.operations import replay  # slow to load
+
+    leaves = {Kind.PARAM: params_by_node(params), Kind.VARIABLE: params_by_node(variables)}
+    return replay(toposort([node]), leaves, device_of(params) or CPU)[1].values[node].numpy(force=True)
+
+
+class Proven:
+    """A proof, with what it rests on."""
+
+    def __init__(self, survey: Survey, trends: Trends, of_variables: Any, params: Sequence[Tensor]) -> None:
+        signs = Signs(survey, of_variables, partial(value_of, params=params))
+        self.proof, self.trends, self.signs = Proof.of(survey, trends, signs), trends, signs
+        self.assumed = [
+            Assumption(node, node.graph.constant(torch.tensor(value)), node.line)
+            for node, value in signs.assumed.items()
+        ]
+        self._assumptions = Assumptions(self.assumed, params)
+        self._read = np.concatenate([np.zeros(0, np.int64), *signs.read_variables])
+        self._starts = np.cumsum([0, *(group.size for group in signs.read_variables)])[:-1]
+        self._signs_read = self._grouped(of_variables)
+
+    def _grouped(self, of_variables: Any) -> bytes:
+        return np.bitwise_or.reduceat(of_variables[self._read], self._starts).tobytes()
+
+    def holds_for(self, trends: Trends, of_variables: Any, params: Sequence[Tensor]) -> bool:
+        is_alike = trends.tobytes() == self.trends.tobytes() and self._grouped(of_variables) == self._signs_read
+        return is_alike and self._assumptions.hold_for(params)
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for proofs that give the same lifted problem, and empty if that is the written one."""
+        proof = self.proof
+        lifted = ((node, own.sense, own.entries.tobytes()) for node, own in proof.lifted.items())
+        pieces = ((rows.node, rows.slope, rows.entries.size) for rows in proof.rows)
+        return *lifted, *proof.one_sided.items(), *pieces
+
+
+class _Form:
+    """A lifted problem as native code. Its workspaces test the params' signs, along with the other assumptions."""
+
+    def __init__(self, recording: Recording, proven: Proven) -> None:
+        self.graph = lifted_graph(proven.proof, proven.proof.survey.n)
+        self.engine = run_passes(with_lifted(recording, self.graph))
+        self.engine.conditions = GuardTests((), partial(compile_assumptions, recording, proven.assumed))
+        logger.debug("lift kinks: %d variables, %d rows", self.graph.floors.size, self.graph.owners.size)
+
+
+class _LiftedEvaluator(BoundEvaluator):
+    lifted: int  # how many of the variables are new; see `nlp.lifted_count`
+
+
+class Liftings:
+    """Each is proven and compiled when it is first needed. It depends on the arguments alone, not on earlier ones."""
+
+    def __init__(self, recording: Recording, survey: Survey) -> None:
+        self._recording, self._survey = recording, survey
+        self._proofs: list[Proven] = []
+        self._forms: dict[Hashable, _Form] = {}
+        self._lock = threading.RLock()
+
+    def proven(self, bounds: Bounds, params: Sequence[Tensor], is_fit: bool) -> Proven:
+        """A fit's objective stays as it is, since solvers also take it as residuals."""
+        trends = np.append(np.uint8(BOTH if is_fit else UP), trends_of_rows(bounds.cl, bounds.cu))
+        given = trends, signs_within(bounds.lb, bounds.ub), params
+        with self._lock:
+            found = next((each for each in self._proofs if each.holds_for(*given)), None)
+            if found is None:
+                with outside_inference():
+                    found = Proven(self._survey, *given)
+                self._proofs = [found, *self._proofs][:MOST_KEPT]
+            return found
+
+    def lifting(self, bounds: Bounds, params: Sequence[Tensor], is_fit: bool) -> Lifting | None:
+        """None if no kink may be lifted."""
+        with self._lock:
+            proven = self.proven(bounds, params, is_fit)
+            if not proven.key:
+                return None
+            form = self._forms.pop(proven.key, None)
+            if form is None:
+                with outside_inference():
+                    form = process.holding([process.NO_COLLECTIONS], _Form, self._recording, proven)
+            self._forms = dict([*self._forms.items(), (proven.key, form)][-MOST_KEPT:])
+        form.engine.forget()  # an eager function may have changed
+        evaluator, proof = _LiftedEvaluator(form.engine, params_by_node(params)), proven.proof
+        evaluator.lifted = proof.count
+        return Lifting(evaluator, form.graph.owners, form.graph.floors, proof.depth, proof.may_level_off)

@@ -128,4 +128,5 @@ class Liftings:
         form.engine.forget()  # an eager function may have changed
         evaluator, proof = _LiftedEvaluator(form.engine, params_by_node(params)), proven.proof
         evaluator.lifted = proof.count
-        return Lifting(evaluator, form.graph.owners, form.graph.floors, proof.depth, proof.may_level_off)
+        graph = form.graph
+        return Lifting(evaluator, graph.owners, graph.floors, graph.hinges, proof.depth, proof.may_level_off)

@@ -7,6 +7,7 @@ where(0 < u, u, 0.1 * u)     the largest of u and 0.1 u, as in `leaky_relu`
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -44,9 +45,15 @@ def as_kink(node: Node, varying: Container[Node]) -> Kink | None:
         return _extreme(1.0 if node.data == "maximum" else -1.0, *node.args)
     if node.data in ("sqrt", "safe_sqrt") and first.is_operator("square"):
         return _magnitude(first.args[0])
+    if node.data == "where" and first.is_operator("or"):  # as in `fmax`, which also tests for NaN
+        first = next((own for own, other in (first.args, first.args[::-1]) if _is_a_test_for_nan(other)), first)
     if node.data == "where" and (first.is_operator("lt") or first.is_operator("le")):
         return _choice(first.args[0], first.args[1], node.args[1], node.args[2], varying)
     return None
+
+
+def _is_a_test_for_nan(node: Node) -> bool:
+    return node.is_operator("ne") and node.args[0] is node.args[1]
 
 
 def _magnitude(operand: Node) -> Kink:
@@ -54,6 +61,9 @@ def _magnitude(operand: Node) -> Kink:
 
 
 def _extreme(bend: float, a: Node, b: Node) -> Kink:
+    for own, other in ((a, b), (b, a)):
+        if other.is_constant and not other.shape and other.data == -bend * math.inf:  # as in `clamp(0, inf)`
+            return Kink(bend, (Piece(own),))
     return Kink(bend, (Piece(a), Piece(b)), a if _is_zero(b) else b if _is_zero(a) else None)
 
 
@@ -83,4 +93,4 @@ def _choice(low: Node, high: Node, chosen: Node, other: Node, varying: Container
     below = None if above is None else slope_of(other)
     if above is None or below is None:
         return None
-    return Kink(above - below, (Piece(chosen), Piece(other)), low if _is_zero(high) else high)
+    return Kink(above - below, (Piece(chosen), Piece(other)), low if _is_zero(high) else high if _is_zero(low) else None)

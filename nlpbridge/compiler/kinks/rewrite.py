@@ -16,6 +16,7 @@ import torch
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Kind, Node
 from nlpbridge.compiler.kinks.proof import Lifted, Proof, Rows
+from nlpbridge.compiler.kinks.survey import broadcast_from, only_moves, origins
 from nlpbridge.nlp import Indices, Vector
 
 
@@ -24,6 +25,7 @@ class LiftedGraph(NamedTuple):
     rows: Node  # a vector, of which no entry may be positive
     owners: Indices  # for each of those rows, the new variable that it keeps up
     floors: Vector  # the new variables' lower bounds
+    hinges: Indices  # for each new variable, the user's own whose zero is its kink; -1 if there is none
 
 
 def lifted_graph(proof: Proof, first: int) -> LiftedGraph:
@@ -51,9 +53,22 @@ def lifted_graph(proof: Proof, first: int) -> LiftedGraph:
             np.maximum.at(floors, rows.owners, rows.slope * values + rows.offset)
     owners = np.concatenate([np.zeros(0, np.int64), *(rows.owners for rows in varying)])
     pieces = _pieces(varying) - views.gather([variables], owners) if varying else views.gather([variables], owners)
-    return LiftedGraph(
-        {name: new.get(node, node) for name, node in proof.survey.results.items()}, pieces, owners, floors
-    )
+    results = {name: new.get(node, node) for name, node in proof.survey.results.items()}
+    return LiftedGraph(results, pieces, owners, floors, _hinges(proof))
+
+
+def _hinges(proof: Proof) -> Indices:
+    found, waiting = np.full(proof.count, -1), []
+    for node, (entries, first, _) in proof.lifted.items():
+        if (hinge := proof.survey.kinks[node].hinge) is not None:
+            waiting.append((hinge, broadcast_from(hinge, node, entries), first + np.arange(entries.size)))
+    while waiting:
+        node, entries, owners = waiting.pop()
+        if node.kind is Kind.VARIABLE and node in proof.survey.active:
+            found[owners] = node.data + entries
+        elif only_moves(node):
+            waiting += [(arg, own, owners[which]) for arg, which, own in origins(node, entries)]
+    return found
 
 
 def _with_variables(node: Node, lifted: Lifted, variables: Node) -> Node:

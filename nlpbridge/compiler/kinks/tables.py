@@ -82,13 +82,12 @@ def _as_kink(lines: _Lines) -> Kink | None:
     offsets, slopes, edges = lines.offsets, lines.slopes, lines.search.data.table.numpy(force=True)
     if slopes is None or not (np.isfinite([offsets, slopes]).all() and (np.diff(edges) > 0).all()):
         return None
-    terms = np.abs(offsets[:-1]) + np.abs(offsets[1:]) + (np.abs(slopes[:-1]) + np.abs(slopes[1:])) * np.abs(edges)
-    bends = np.diff(slopes)
+    widths, bends = np.concatenate([[0.0], np.diff(edges), [0.0]]), np.diff(slopes)
+    reach = np.maximum(widths[:-1], widths[1:])  # from each edge, across the wider of its cells that have an end
+    steepness = np.abs(slopes[:-1]) + np.abs(slopes[1:])
+    terms = np.abs(offsets[:-1]) + np.abs(offsets[1:]) + steepness * (np.abs(edges) + reach)
     if not (np.abs(np.diff(offsets) + bends * edges) <= ROUNDING * terms).all():
         return None
-    # A bend is rounding if it moves the line by no more than that across a cell. The outer cells have no end.
-    widths = np.concatenate([[0.0], np.diff(edges), [0.0]])
-    reach = np.maximum(widths[:-1], widths[1:])
     is_bent = np.abs(bends) * np.where(reach > 0, reach, np.inf) > ROUNDING * terms
     senses = np.unique(np.sign(bends[is_bent]))
     if senses.size != 1:

@@ -32,6 +32,7 @@ class Lifting:
     evaluator: Evaluator
     owners: Indices  # for each new row, the number of its variable among the new ones
     floors: Vector  # the new variables' lower bounds
+    hinges: Indices  # for each new variable, the user's own whose zero is its kink; -1 if there is none
     depth: int  # how deeply the kinks nest
     may_level_off: bool  # whether a variable could drift to where nothing pushes it back
 
@@ -135,7 +136,9 @@ class Lifting:
 
     def restore(self, found: Outcome, written: Task) -> Outcome:
         """The outcome in the user's own variables and rows, with the values of the functions as they were written."""
-        n, m, x, units, magnitudes = self.n, self.m, self._with_exact_zeros(found), found.units, found.magnitudes
+        n, m, units, magnitudes = self.n, self.m, found.units, found.magnitudes
+        is_exact = found.success and found.doubt is None
+        x = written.bounds.clip(self.own_variables(found.x, found.multipliers)) if is_exact else found.x[:n].copy()
         fun, constraints = written.evaluator.objective(x), written.evaluator.constraints(x)
         return replace(
             found,
@@ -152,8 +155,12 @@ class Lifting:
             lifted=LiftedPoint(found.x, found.multipliers),
         )
 
-    def _with_exact_zeros(self, found: Outcome) -> Vector:
-        return found.x[: self.n].copy()
+    def own_variables(self, point: Vector, multipliers: Vector) -> Vector:
+        """The user's, at a certified point. Two pieces that both hold make a hinge zero, where rounding leaves dust."""
+        x, hinges = point[: self.n].copy(), self.hinges
+        held = np.bincount(self.owners, multipliers[self.m :] > 0, hinges.size) + (point[self.n :] == self.floors)
+        x[hinges[(held > 1) & (hinges >= 0)]] = 0.0
+        return x
 
 
 class _Widened:

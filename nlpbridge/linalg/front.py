@@ -18,6 +18,7 @@ BLOCK = 16  # columns that are pivoted among before the later ones are updated; 
 DEPTH = 48  # pivots per pass over what they update, so that their columns stay in the cache
 PREFERRED = 0.01  # pivots this good give solutions that need no refinement, which costs more than finding them
 MOST_DELAYED, MOST_CARRIED = 24, 32  # columns that may wait for such a pivot: for the parent, and for the next block
+MOST_WAITING = 256  # and from all fronts together
 NEGLIGIBLE = 1e-20  # a scaled column below this is zero; tiny pivots are often right, if nothing cancelled
 # Positions in `Factors.tallies`: the counts of negative and of zero pivots, and whether `scale` has been set.
 NEGATIVE, ZERO, SCALED, TALLIES = range(4)
@@ -45,13 +46,15 @@ class Factors(NamedTuple):
     tallies: Longs
 
 
-def eliminate(f: Factors, panel: int, height: int, candidates: int, indices: int, first: int, threshold: float) -> int:
+def eliminate(
+    f: Factors, panel: int, height: int, candidates: int, indices: int, first: int, threshold: float, waiting: int
+) -> int:
     """Pivot on as many candidates as are safe, and return their number. `first` is the number of the first pivot.
 
     Insisting on PREFERRED pivots could delay more and more columns. So while too many are left, the bar is lowered
-    step by step to `threshold`.
+    step by step to `threshold`. Those that are `waiting` from other fronts count too: all may have the same parent.
     """
-    done, end = 0, 0
+    done, end, most_delayed = 0, 0, min(MOST_DELAYED, max(MOST_WAITING - waiting, 0))
     while end < candidates:
         begin, end, wanted = done, min(end + BLOCK, candidates), max(threshold, PREFERRED)
         while done < end:
@@ -62,7 +65,7 @@ def eliminate(f: Factors, panel: int, height: int, candidates: int, indices: int
             if end < candidates and end - done <= MOST_CARRIED:
                 break
             if done == before:
-                if end - done <= MOST_DELAYED or wanted == threshold:
+                if end - done <= most_delayed or wanted == threshold:
                     break
                 wanted = max(threshold, wanted * PREFERRED)
         if end < candidates:

@@ -33,7 +33,7 @@ def factorise(system: System, values: Floats, threshold: float) -> int:
         return NOT_FINITE
     threshold = min(threshold, 0.5)  # above that, a matrix may have no safe pivot
     f.tallies[NEGATIVE] = f.tallies[ZERO] = 0
-    panel, indices, pivot, even_top, odd_top = 0, 0, 1, 0, 0
+    panel, indices, pivot, even_top, odd_top, waiting = 0, 0, 1, 0, 0, 0
     for front in range(tree.front_count):
         first_child, last_child, delayed = tree.child_start[front], tree.child_start[front + 1], 0
         for at in range(first_child, last_child):
@@ -47,8 +47,8 @@ def factorise(system: System, values: Floats, threshold: float) -> int:
             return INDICES_FULL
         f.rows[front], f.indices_at[front] = rows, indices
         _assemble_panel(tree, f, values, front, panel, height, delayed)
-        done = eliminate(f, panel, height, candidates, indices, pivot, threshold)
-        f.eliminated[front] = done
+        done = eliminate(f, panel, height, candidates, indices, pivot, threshold, waiting - delayed)
+        f.eliminated[front], waiting = done, waiting - delayed + candidates - done
         if rows == candidates:
             if done < rows:  # at a root, only a NaN fails every test
                 return NOT_FINITE

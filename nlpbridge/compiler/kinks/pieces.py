@@ -45,15 +45,9 @@ def as_kink(node: Node, varying: Container[Node]) -> Kink | None:
         return _extreme(1.0 if node.data == "maximum" else -1.0, *node.args)
     if node.data in ("sqrt", "safe_sqrt") and first.is_operator("square"):
         return _magnitude(first.args[0])
-    if node.data == "where" and first.is_operator("or"):  # as in `fmax`, which also tests for NaN
-        first = next((own for own, other in (first.args, first.args[::-1]) if _is_a_test_for_nan(other)), first)
     if node.data == "where" and (first.is_operator("lt") or first.is_operator("le")):
         return _choice(first.args[0], first.args[1], node.args[1], node.args[2], varying)
     return None
-
-
-def _is_a_test_for_nan(node: Node) -> bool:
-    return node.is_operator("ne") and node.args[0] is node.args[1]
 
 
 def _magnitude(operand: Node) -> Kink:
@@ -93,4 +87,6 @@ def _choice(low: Node, high: Node, chosen: Node, other: Node, varying: Container
     below = None if above is None else slope_of(other)
     if above is None or below is None:
         return None
-    return Kink(above - below, (Piece(chosen), Piece(other)), low if _is_zero(high) else high if _is_zero(low) else None)
+    return Kink(
+        above - below, (Piece(chosen), Piece(other)), low if _is_zero(high) else high if _is_zero(low) else None
+    )

@@ -15,6 +15,7 @@ back. FELT keeps `relu(u) ** 2` as it is: that is smooth enough, and lifting it 
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
+from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -288,25 +289,36 @@ class Proof:
     def _rows_for(self, kink: Node, entries: Indices, sense: float, merged: set[Node]) -> Iterator[Rows]:
         """The pieces. One that is itself the largest of some gives those, so `u.abs().max()` needs one variable."""
 
-        def split(rows: Rows) -> Iterator[tuple[Rows, bool]]:
+        # By node, the latest first, and then by slope, offset and whether a kink there may be merged.
+        waiting: dict[Node, dict[tuple[float, float, bool], list[Rows]]] = {}
+        queue: list[tuple[int, Node]] = []
+
+        def add(rows: Rows, may_merge: bool) -> None:
+            if rows.node not in waiting:
+                heappush(queue, (-rows.node.order, rows.node))
+            may_merge &= rows.node not in self.survey.shared  # or each of its readers would repeat its pieces
+            waiting.setdefault(rows.node, {}).setdefault((rows.slope, rows.offset, may_merge), []).append(rows)
+
+        def split(rows: Rows) -> None:
             for piece in self._pieces(rows.node):
                 own = broadcast_from(piece.node, rows.node, rows.entries)
                 slope, offset = rows.slope * piece.slope, rows.slope * piece.offset + rows.offset
-                yield Rows(piece.node, own, rows.owners, slope, offset), abs(slope) == 1
+                add(Rows(piece.node, own, rows.owners, slope, offset), abs(slope) == 1)
 
-        waiting = list(split(Rows(kink, entries, self.count + np.arange(entries.size), sense, 0.0)))
-        while waiting:
-            rows, may_merge = waiting.pop()
-            node, inner = rows.node, self.survey.kinks.get(rows.node)
-            may_merge = may_merge and node not in self.survey.shared  # or each of its readers would repeat its pieces
-            if inner is not None and may_merge and rows.slope * self._sense(inner) > 0:
-                merged.add(node)
-                waiting += split(rows)
-            elif only_moves(node) and node in self.survey.active:
-                for arg, which, own in origins(node, rows.entries):
-                    waiting.append((rows._replace(node=arg, entries=own, owners=rows.owners[which]), may_merge))
-            else:
-                yield rows
+        split(Rows(kink, entries, self.count + np.arange(entries.size), sense, 0.0))
+        while queue:
+            node = heappop(queue)[1]
+            for (slope, offset, may_merge), parts in waiting.pop(node).items():
+                own, owners = np.concatenate([(part.entries, part.owners) for part in parts], axis=1)
+                rows, inner = Rows(node, own, owners, slope, offset), self.survey.kinks.get(node)
+                if inner is not None and may_merge and slope * self._sense(inner) > 0:
+                    merged.add(node)
+                    split(rows)
+                elif only_moves(node) and node in self.survey.active:
+                    for arg, which, places in origins(node, own):
+                        add(Rows(arg, places, owners[which], slope, offset), may_merge)
+                else:
+                    yield rows
 
 
 def _felt(trends: Any) -> Trends:

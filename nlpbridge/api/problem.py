@@ -325,6 +325,7 @@ class Problem:
                 rows=rows,
                 bounds=bounds,
                 scales=definition.scales(capture),
+                is_fit=definition.fit is not None,
             )
         )
 

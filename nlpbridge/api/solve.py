@@ -148,7 +148,9 @@ class Solve:
             keep_inside=arguments.keep_inside,
             on_state=arguments.on_state,
             residuals=residuals,
-            lift=capture.survey and partial(self._definition.lift, capture, self._bounds, self._params),
+            lift=None
+            if capture.survey is None
+            else partial(self._definition.lift, capture, self._bounds, self._params),
         )
         task.evaluator.jacobianstructure()  # builds all of first order now, so that no callback's time includes it
         self._setup_seconds += self._model.claim_setup_seconds()

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from nlpbridge.diagnostics import formulation
 from nlpbridge.diagnostics.differences import derivative_findings
 from nlpbridge.diagnostics.findings import Finding, Report
-from nlpbridge.diagnostics.inspection import kinks
+from nlpbridge.diagnostics.kinks import Kinks
 from nlpbridge.diagnostics.nonfinite import nonfinite_findings
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.diagnostics.scaling import bad_scaling
-from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.nlp import Vector
 
 _NUDGE = 1e-3
@@ -23,10 +20,11 @@ _FAR = (30.0, -30.0)
 
 def check(problem: ProblemAtPoint) -> Report:
     """Test the problem at its point. The random directions are seeded, so a report can be repeated."""
+    kinks = Kinks(problem)
     with np.errstate(all="ignore"):
-        findings = [*formulation.too_many_equalities(problem), *_kinks(problem)]
+        findings = [*formulation.too_many_equalities(problem), *kinks.findings()]
         findings += nonfinite_findings(problem) or _where_finite(problem, np.random.default_rng(0))
-    return Report(sorted(findings, key=lambda finding: finding.severity != "error"))
+    return Report(sorted(findings, key=lambda finding: finding.severity != "error"), kinks.lifted())
 
 
 def _where_finite(problem: ProblemAtPoint, rng: np.random.Generator) -> list[Finding]:
@@ -66,17 +64,3 @@ def _probe(problem: ProblemAtPoint, points: list[Vector]) -> list[formulation.De
         if np.isfinite(values).all() and np.isfinite(derivatives.data).all():
             found.append(derivatives)
     return found
-
-
-def _kinks(problem: ProblemAtPoint) -> Iterator[Finding]:
-    places: dict[str, dict[str, None]] = {}
-    for kink in kinks(problem.capture):
-        places.setdefault(kink.function, {})[f"{kink.operation} at {kink.line}"] = None
-    for function, operations in places.items():
-        name = "The objective" if function == OBJECTIVE else f"Constraint {function}"
-        shown = "; ".join(list(operations)[:4]) + ("; ..." if len(operations) > 4 else "")
-        advice = (
-            "This is harmless unless the solution lies on a kink, where solvers stall. Then use a smooth form "
-            "(softplus for relu, logsumexp for max), or a new variable t with t >= a and t >= b for max(a, b)."
-        )
-        yield Finding("non-smooth", "warning", f"{name} is non-smooth: it uses {shown}.", advice)

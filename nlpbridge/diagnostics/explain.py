@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from nlpbridge.diagnostics.conflicts import Conflict, find_conflict
-from nlpbridge.diagnostics.findings import Finding
+from nlpbridge.diagnostics.findings import Finding, lifted_lines
 from nlpbridge.diagnostics.formatting import Text, by_block, duration, listed, wrapped
 from nlpbridge.diagnostics.inspection import slow_parts
+from nlpbridge.diagnostics.kinks import Kinks
 from nlpbridge.diagnostics.nonfinite import nonfinite_curvature, nonfinite_findings
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.diagnostics.summary import headline, measures
@@ -18,9 +19,11 @@ from nlpbridge.modeling.layout import Layout
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Indices, Vector
 from nlpbridge.solvers import Status
+from nlpbridge.solvers.strategy.forms import takes_lifted
 
 _SHOWN = 5
 _NOTICEABLE = 1e-6  # of a value's own size
+_MAY_BE_A_KINK = (Status.FAILED, Status.ITERATION_LIMIT, Status.TIME_LIMIT, Status.INFEASIBLE)
 
 _MEANINGS = {
     Status.SOLVED: "The point is feasible and locally optimal; both were checked apart from the solver.",
@@ -59,6 +62,7 @@ def at_solution(solution: Solution) -> ProblemAtPoint:
         variables=solution.variables,
         rows=solution.rows,
         bounds=solution.bounds,
+        is_fit=solution.residuals is not None,
     )
 
 
@@ -85,7 +89,7 @@ def explain(solution: Solution) -> Text:
     else:
         sections.append(_violations(solution))
         sections.append(_causes(solution))
-    sections += [_attempts(solution), _rescaling(solution), _times(solution), _cliffs(solution)]
+    sections += [_kinks(solution), _attempts(solution), _rescaling(solution), _times(solution), _cliffs(solution)]
     return Text("\n\n".join("\n".join(section) for section in sections if section))
 
 
@@ -169,6 +173,25 @@ def _violations(solution: Solution) -> list[str]:
         for k in _largest(excess):
             limit = limited.limit(k, values[k] > limited.upper[k])
             lines.append(f"  {limit}, but it is {values[k]:.6g} (off by {excess[k]:.3g})")
+    return lines
+
+
+def _kinks(solution: Solution) -> list[str]:
+    """Those that were lifted; and those that were not, if they may have stood in the way."""
+    if solution.capture is None:
+        return []
+    outcome, kinks = solution.outcome, Kinks(at_solution(solution))
+    lifted = kinks.lifted()
+    lines = lifted_lines(lifted) if lifted and outcome.lifted is not None else []
+    if outcome.status in _MAY_BE_A_KINK or (outcome.success and outcome.doubt is not None):
+        if lifted and not lines:
+            why = (
+                "lifting them led to no solution" if takes_lifted(outcome.solver) else "it takes no sparse constraints"
+            )
+            lines = [
+                wrapped(f"{outcome.solver} got these kinks as written, since {why}: {'; '.join(lifted[:_SHOWN])}.")
+            ]
+        lines += [wrapped(finding.message) for finding in kinks.findings()]
     return lines
 
 

@@ -1,16 +1,15 @@
-"""Facts about the user's functions for diagnostics: where a NaN is made, what has kinks, what takes memory."""
+"""Facts about the user's functions for diagnostics: where a NaN is made, what is slow, what takes memory."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from nlpbridge.compiler import cliffs
 from nlpbridge.compiler.ir.graph import Kind, toposort
-from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.compiler.lowering.costs import scalar_cost
 from nlpbridge.compiler.lowering.partition import LEAVES
 from nlpbridge.model.model import Capture
@@ -21,24 +20,6 @@ from nlpbridge.pytorch.torch_internals import outside_inference
 
 if TYPE_CHECKING:
     from nlpbridge.diagnostics.nan_origin import NonFinite
-
-
-class Kink(NamedTuple):
-    function: str
-    operation: str
-    line: str
-
-
-def kinks(capture: Capture) -> list[Kink]:
-    from nlpbridge.diagnostics.nan_origin import operation_name  # slow to load
-
-    found: dict[Kink, None] = {}
-    for name, captured in capture.recording.captured.items():
-        for node in toposort([captured.value], lambda node: not node.is_operator("stop_gradient")):
-            rule = OPERATORS[node.data] if node.kind is Kind.ELEMENTWISE else node.data
-            if not getattr(rule, "smooth", True) and any(arg.active for arg in node.args):
-                found[Kink(name, operation_name(node), str(node.line))] = None
-    return list(found)
 
 
 def slow_parts(capture: Capture, with_hessian: bool) -> list[str]:

@@ -30,6 +30,7 @@ class ProblemAtPoint:
     rows: Layout
     bounds: Bounds
     scales: Scales = Scales()
+    is_fit: bool = False
 
     @cached_property
     def evaluator(self) -> Evaluator:

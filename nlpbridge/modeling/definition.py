@@ -146,7 +146,7 @@ class Definition:
 
     def lift(self, capture: Capture, bounds: Bounds, params: Sequence[Tensor]) -> Lifting | None:
         """The problem with its kinks lifted; None if there is none that may be."""
-        return capture.survey and capture.liftings.lifting(bounds, params, is_fit=self.fit is not None)
+        return None if capture.survey is None else capture.liftings.lifting(bounds, params, self.fit is not None)
 
     def require_variables_used(self, capture: Capture, read_params: Callable[[], Sequence[Tensor]]) -> None:
         """Refuse a function that uses a weight of the user's own module in place of the variable it stands for.

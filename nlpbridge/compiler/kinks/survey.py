@@ -80,7 +80,7 @@ def only_moves(node: Node) -> bool:
 def origins(node: Node, entries: Indices) -> Iterator[tuple[Node, Any, Indices]]:
     """For a node that only moves entries: each argument, which of these flat `entries` it gives, and from where."""
     if node.kind is Kind.VIEW:
-        yield node.args[0], slice(None), _positions(node.shape, *node.data, entries)
+        yield node.args[0], slice(None), _positions(node.shape, node.data.steps, node.data.offset, entries)
     elif node.kind is Kind.GATHER:
         sources = node.data.sources[entries]
         order = np.argsort(sources, kind="stable")

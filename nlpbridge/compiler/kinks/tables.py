@@ -1,6 +1,6 @@
 """Recognises linear interpolation in a constant table that is convex or concave.
 
-After `cell = searchsorted(edges, x)`, any arithmetic on `x` and on look-ups by `cell` is followed for all cells at once.
+After `cell = searchsorted(edges, x)`, arithmetic on `x` and on look-ups by `cell` is followed for all cells at once.
 A result that is a line in each cell, without jumps and with slopes that only rise, is the largest of those lines.
 """
 

@@ -16,7 +16,7 @@ MOST_CANCELLATION = 1e3
 LEAST_TRUST = 1e-6  # below this, the shift of the diagonal hides how small the least multipliers are
 # The shifts make every pivot order possible. Insisting on large pivots would make a singular matrix's factors dense.
 PIVOT_THRESHOLD = 1e-14
-# Positions in `Kkt.words`: the addresses of a System and of its routines, and the first variable that stands for a kink.
+# Positions in `Kkt.words`: the addresses of a System and of its routines, and the first lifted variable.
 LDL, FACTORISE, SUBSTITUTE, FIRST_LIFTED, WORDS = range(5)
 
 
@@ -56,7 +56,7 @@ def factorise(s: Kkt, stiffening: float, shift: float) -> int:
 
 
 def _is_idle(s: Kkt, k: int) -> int:
-    """Just after `_equilibrate`: whether this variable stands for a kink that is in no equation, and so may stay put."""
+    """Just after `_equilibrate`: whether this is a lifted variable that is in no equation, and so may stay put."""
     return k >= s.words[FIRST_LIFTED] and s.scratch[k] == 0.0 and s.e.gradient[k] == 0.0
 
 

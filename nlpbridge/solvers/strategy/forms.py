@@ -1,4 +1,4 @@
-"""A problem with kinks has two forms: lifted, and as written. If the first that is tried fails, the other may follow."""
+"""A problem with kinks has two forms: lifted, and as written. If the first one fails, the other may follow."""
 
 from __future__ import annotations
 

@@ -19,10 +19,10 @@ from nlpbridge.solvers.task.types import LiftedPoint, Outcome, Scales, Task, Uni
 TIED = 1e-9  # pieces this close, relative to the largest kink, share a warm start's multiplier
 # What in the reports of IPOPT, Uno and trust-constr has an entry for each variable, or for each row.
 _BY_VARIABLE = frozenset(
-    "x mult_x_L mult_x_U primal_solution lower_bound_dual_solution upper_bound_dual_solution".split()
+    ["x", "mult_x_L", "mult_x_U", "primal_solution", "lower_bound_dual_solution", "upper_bound_dual_solution"]
 )
-_BY_ROW = frozenset("mult_g solution_constraints constraint_dual_solution".split())
-_OF_THE_LIFTED_ALONE = frozenset("grad lagrangian_grad jac v constr".split())
+_BY_ROW = frozenset(["mult_g", "solution_constraints", "constraint_dual_solution"])
+_OF_THE_LIFTED_ALONE = frozenset(["grad", "lagrangian_grad", "jac", "v", "constr"])
 
 
 @dataclass(frozen=True, eq=False)

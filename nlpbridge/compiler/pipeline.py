@@ -107,12 +107,16 @@ def with_eager(recording: Recording, names: Container[str]) -> Engine:
     return run_passes(recording._replace(captured=captured, eager=eager, results=results))
 
 
+def device_of_recording(recording: Recording) -> torch.device:
+    """Where a further function of the same nodes has to run."""
+    return next((found.device for found in recording.captured.values() if transfer.is_remote(found.device)), CPU)
+
+
 def with_lifted(recording: Recording, lifted: LiftedGraph) -> Recording:
-    """The lifted problem. Its new rows are one more function, which runs on a device if any other does."""
+    """The lifted problem. Its new rows are one more function."""
     name, captured = max(recording.results, key=len) + " and kinks", recording.captured  # so no function has it
-    device = next((found.device for found in captured.values() if transfer.is_remote(found.device)), CPU)
     captured = {own: replace(found, guarded=lifted.results[own]) for own, found in captured.items()}
-    captured |= {name: Captured(lifted.rows, lifted.rows, device)}
+    captured |= {name: Captured(lifted.rows, lifted.rows, device_of_recording(recording))}
     return recording._replace(
         captured=captured, results=lifted.results | {name: lifted.rows}, lifted=lifted.floors.size
     )

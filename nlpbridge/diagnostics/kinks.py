@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from functools import cached_property
 
-from nlpbridge.compiler.ir.graph import Kind, Node
-from nlpbridge.compiler.ir.operators import OPERATORS
+from nlpbridge.compiler.ir.graph import Node
 from nlpbridge.compiler.kinks.proof import Obstacle, Proof
+from nlpbridge.compiler.kinks.roughness import rough_nodes
 from nlpbridge.diagnostics.findings import Finding
 from nlpbridge.diagnostics.problem_at_point import ProblemAtPoint
 from nlpbridge.modeling.constraints import OBJECTIVE
@@ -43,7 +42,7 @@ class Kinks:
     def findings(self) -> Iterator[Finding]:
         """One for each function that is not smooth even after lifting."""
         for name, captured in self._capture.recording.captured.items():
-            nodes = self._rough_nodes(captured.guarded)
+            nodes = rough_nodes([captured], self._proof)
             reasons = {self._place(node): "" for node in nodes}
             reasons |= {self._place(node): reason for node in nodes if (reason := self._reason(node))}
             shown = [place + (f", which is not lifted since {why}" if why else "") for place, why in reasons.items()]
@@ -51,24 +50,6 @@ class Kinks:
                 subject = "The objective" if name == OBJECTIVE else f"Constraint {name}"
                 listed = "; ".join(shown[:_SHOWN]) + ("; ..." if len(shown) > _SHOWN else "")
                 yield Finding("non-smooth", "warning", f"{subject} is non-smooth: it uses {listed}.", _ADVICE)
-
-    def _rough_nodes(self, root: Node) -> list[Node]:
-        """A known kink counts as one node, without the comparison or the search that chooses its piece."""
-        proof, found, seen, waiting = self._proof, [], {root}, [root]
-        while waiting:
-            node = waiting.pop()
-            kink = None if proof is None else proof.survey.kinks.get(node)
-            rule = OPERATORS[node.data] if node.kind is Kind.ELEMENTWISE else node.data
-            if proof is not None and kink is not None:
-                is_gone = node in proof.lifted or node in proof.merged or node in proof.one_sided
-                found += [node] if node in proof.staying or not is_gone else []
-            elif not getattr(rule, "smooth", True) and any(arg.active for arg in node.args):
-                found.append(node)
-            if not (node.is_operator("stop_gradient") or _is_a_guard(node)):
-                operands = set(node.args if kink is None else (piece.node for piece in kink.pieces)) - seen
-                seen |= operands
-                waiting += operands
-        return sorted(found, key=lambda node: node.order)
 
     def _place(self, node: Node) -> str:
         from nlpbridge.diagnostics.nan_origin import operation_name  # slow to load
@@ -80,10 +61,9 @@ class Kinks:
         return f"{name} at {node.line}"
 
     def _reason(self, node: Node) -> str:
-        if self._proof is None:
-            branches = [name for name, found in self._capture.recording.captured.items() if found.branch]
-            return f"{faults.function_label(branches[0])} branches in Python" if branches else ""
-        if node not in self._proof.survey.kinks:
+        if branches := [name for name, found in self._capture.recording.captured.items() if found.branch]:
+            return f"{faults.function_label(branches[0])} branches in Python"
+        if self._proof is None or node not in self._proof.survey.kinks:
             return "it is not the largest or the least of a few smooth pieces"
         reason = self._proof.staying.get(node, "")
         if not isinstance(reason, Obstacle):
@@ -93,9 +73,3 @@ class Kinks:
         if reason.function == OBJECTIVE:
             return "it is inside a fit's residuals"
         return f"{faults.function_label(reason.function)} limits it from both sides"
-
-
-def _is_a_guard(node: Node) -> bool:
-    """Whether it is the NaN that is added to a function where one of its `assert`s fails."""
-    other = node.args[-1] if node.is_operator("where") and not node.active else node
-    return other.is_constant and not other.shape and math.isnan(other.data)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -39,7 +39,13 @@ class ProblemAtPoint:
     @cached_property
     def sizes(self) -> Sizes:
         """Typical magnitudes, as a solve that started here would take them to be."""
-        return infer_sizes(Task(self.evaluator, self.x, self.bounds, scales=self.scales), self.x, np.abs(self.x))
+        task, capture = Task(self.evaluator, self.x, self.bounds, scales=self.scales), self.capture
+        lifting = None if capture.survey is None else capture.liftings.lifting(self.bounds, self.params, self.is_fit)
+        if lifting is None:
+            return infer_sizes(task, self.x, np.abs(self.x))
+        task = lifting.task(task)  # on a kink, the curvature would seem infinite
+        sizes = infer_sizes(task, task.x0, np.abs(np.append(self.x, task.x0[self.x.size :])))
+        return replace(sizes, variables=sizes.variables[: self.x.size], rows=sizes.rows[: self.rows.size])
 
     @cached_property
     def lengths(self) -> Vector:

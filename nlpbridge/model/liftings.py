@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,16 +18,17 @@ from nlpbridge.compiler.capture.decisions import Assumption
 from nlpbridge.compiler.ir.graph import Kind, Node, toposort
 from nlpbridge.compiler.kinks.proof import BOTH, UP, Proof, Trends, trends_of_rows
 from nlpbridge.compiler.kinks.rewrite import lifted_graph
+from nlpbridge.compiler.kinks.roughness import rough_nodes
 from nlpbridge.compiler.kinks.signs import Signs, signs_within
 from nlpbridge.compiler.kinks.survey import Survey
 from nlpbridge.compiler.pipeline import CPU, Recording, compile_assumptions, params_by_node, run_passes, with_lifted
-from nlpbridge.compiler.runtime.engine import GuardTests
+from nlpbridge.compiler.runtime.engine import Engine, GuardTests
 from nlpbridge.model.assumptions import Assumptions
 from nlpbridge.model.evaluator import BoundEvaluator
 from nlpbridge.nlp import Bounds
 from nlpbridge.pytorch.arguments import device_of
 from nlpbridge.pytorch.torch_internals import outside_inference
-from nlpbridge.solvers.task.lifted import Lifting
+from nlpbridge.solvers.task.lifted import LiftedLayout, Lifting
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,16 @@ def survey_of(recording: Recording) -> Survey | None:
     if any(found.branch for found in recording.captured.values()):
         return None
     return Survey.of(recording.results, sum(leaf.size for leaf in recording.leaves if leaf.kind is Kind.VARIABLE))
+
+
+def trends_of(bounds: Bounds, is_fit: bool) -> Trends:
+    """Of the objective and the rows. A fit's objective stays as it is, since solvers also take it as residuals."""
+    return np.append(np.uint8(BOTH if is_fit else UP), trends_of_rows(bounds.cl, bounds.cu))
+
+
+def kind_of(bounds: Bounds) -> bytes:
+    """Equal for limits that allow the same proofs."""
+    return trends_of_rows(bounds.cl, bounds.cu).tobytes() + signs_within(bounds.lb, bounds.ub).tobytes()
 
 
 def value_of(node: Node, params: Sequence[Tensor], variables: Sequence[Tensor] = ()) -> Any:
@@ -53,7 +65,7 @@ class Proven:
 
     def __init__(self, survey: Survey, trends: Trends, of_variables: Any, params: Sequence[Tensor]) -> None:
         signs = Signs(survey, of_variables, partial(value_of, params=params))
-        self.proof, self.trends, self.signs = Proof.of(survey, trends, signs), trends, signs
+        self.proof, self._trends = Proof.of(survey, trends, signs), trends.tobytes()
         self.assumed = [
             Assumption(node, node.graph.constant(torch.tensor(value)), node.line)
             for node, value in signs.assumed.items()
@@ -67,30 +79,43 @@ class Proven:
         return np.bitwise_or.reduceat(of_variables[self._read], self._starts).tobytes()
 
     def holds_for(self, trends: Trends, of_variables: Any, params: Sequence[Tensor]) -> bool:
-        is_alike = trends.tobytes() == self.trends.tobytes() and self._grouped(of_variables) == self._signs_read
+        is_alike = trends.tobytes() == self._trends and self._grouped(of_variables) == self._signs_read
         return is_alike and self._assumptions.hold_for(params)
 
     @cached_property
     def key(self) -> Hashable:
-        """Equal for proofs that give the same lifted problem, and empty if that is the written one."""
+        """Equal for proofs that give the same lifted problem, and differ only in what they assume of the params."""
         proof = self.proof
         lifted = ((node, own.sense, own.entries.tobytes()) for node, own in proof.lifted.items())
         pieces = ((rows.node, rows.slope, rows.entries.size) for rows in proof.rows)
-        return *lifted, *proof.one_sided.items(), *pieces
+        return self._trends, self._signs_read, *lifted, *proof.one_sided.items(), *pieces
 
 
 class _Form:
     """A lifted problem as native code. Its workspaces test the params' signs, along with the other assumptions."""
 
     def __init__(self, recording: Recording, proven: Proven) -> None:
-        self.graph = lifted_graph(proven.proof, proven.proof.survey.n)
-        self.engine = run_passes(with_lifted(recording, self.graph))
+        proof = proven.proof
+        graph = lifted_graph(proof, proof.survey.n)
+        self.engine = run_passes(with_lifted(recording, graph))
         self.engine.conditions = GuardTests((), partial(compile_assumptions, recording, proven.assumed))
-        logger.debug("lift kinks: %d variables, %d rows", self.graph.floors.size, self.graph.owners.size)
+        layout = LiftedLayout(proof.survey.n, self.engine.m - graph.owners.size, *graph[2:])
+        reads_params = any(node.kind is Kind.PARAM for node in toposort([graph.rows]))
+        is_rough = bool(rough_nodes(recording.captured.values(), proof))
+        self.facts = layout, proof.depth, reads_params, is_rough, proof.may_level_off
+        logger.debug("lift kinks: %d variables, %d rows", graph.floors.size, graph.owners.size)
 
 
 class _LiftedEvaluator(BoundEvaluator):
-    lifted: int  # how many of the variables are new; see `nlp.lifted_count`
+    def __init__(self, engine: Engine, params: Sequence[Tensor], lifted: int) -> None:
+        super().__init__(engine, params_by_node(params))
+        self.lifted = lifted  # see `nlp.lifted_count`
+
+
+def with_params(lifting: Lifting, params: Sequence[Tensor]) -> Lifting:
+    """The same functions with other params, whether or not its proof holds for those."""
+    own = cast(_LiftedEvaluator, lifting.evaluator)
+    return replace(lifting, evaluator=_LiftedEvaluator(own.engine, params, own.lifted))
 
 
 class Liftings:
@@ -103,9 +128,7 @@ class Liftings:
         self._lock = threading.RLock()
 
     def proven(self, bounds: Bounds, params: Sequence[Tensor], is_fit: bool) -> Proven:
-        """A fit's objective stays as it is, since solvers also take it as residuals."""
-        trends = np.append(np.uint8(BOTH if is_fit else UP), trends_of_rows(bounds.cl, bounds.cu))
-        given = trends, signs_within(bounds.lb, bounds.ub), params
+        given = trends_of(bounds, is_fit), signs_within(bounds.lb, bounds.ub), params
         with self._lock:
             found = next((each for each in self._proofs if each.holds_for(*given)), None)
             if found is None:
@@ -118,7 +141,7 @@ class Liftings:
         """None if no kink may be lifted."""
         with self._lock:
             proven = self.proven(bounds, params, is_fit)
-            if not proven.key:
+            if not (proven.proof.lifted or proven.proof.one_sided):
                 return None
             form = self._forms.pop(proven.key, None)
             if form is None:
@@ -126,7 +149,4 @@ class Liftings:
                     form = process.holding([process.NO_COLLECTIONS], _Form, self._recording, proven)
             self._forms = dict([*self._forms.items(), (proven.key, form)][-MOST_KEPT:])
         form.engine.forget()  # an eager function may have changed
-        evaluator, proof = _LiftedEvaluator(form.engine, params_by_node(params)), proven.proof
-        evaluator.lifted = proof.count
-        graph = form.graph
-        return Lifting(evaluator, graph.owners, graph.floors, graph.hinges, proof.depth, proof.may_level_off)
+        return Lifting(_LiftedEvaluator(form.engine, params, proven.proof.count), *form.facts)

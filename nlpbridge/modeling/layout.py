@@ -53,6 +53,13 @@ class Layout:
     def __iter__(self) -> Iterator[Block]:
         return iter(self.blocks)
 
+    def extended(self, size: int) -> Layout:
+        """With one more block, for what lifting the kinks adds. It cannot be unpacked."""
+        name = "lifted kinks" + "'" * sum(name.startswith("lifted kinks") for name in self.by_name)
+        other = Layout({block.name: block.shape for block in self} | {name: (size,)}, self.tree, self.device)
+        other.items = self.items
+        return other
+
     def tensors(self, flat: Vector) -> list[Tensor]:
         """A fresh tensor for each block, on the user's device."""
         tensors = [torch.from_numpy(block.view(flat).copy()) for block in self.blocks]

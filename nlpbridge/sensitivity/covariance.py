@@ -68,12 +68,13 @@ def _product(solution: Solution, absolute_sigma: bool) -> Callable[[Vector], Vec
             "A function that is not compiled, or a tensor that it reads, has changed since this solve, so its "
             "covariance is lost. Ask for it before the change, or pass what changes through params."
         )
+    solution = solution.lifted()
     if solution.definition is not None and solution.definition.fit is not None:
         residuals, _ = solution.definition.fit.residuals(solution.require_capture(), solution.params)
-        fitted = FitOptimum(solution, residuals)
+        fitted = FitOptimum(solution, residuals if solution.lifting is None else solution.lifting.residuals(residuals))
         product = fitted.covariance(absolute_sigma)
         fitted.warn_of_borderline_limits()
-        return product
+        return lambda right: product(np.pad(right, [(0, fitted.x.size - len(right)), (0, 0)]))
     optimum = Optimum(solution)
     optimum.require_derivative()
     optimum.warn_of_borderline_limits()

@@ -9,12 +9,14 @@ import numpy as np
 from nlpbridge.errors import ModelError, SolverError, warn
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Evaluator, Mask, Vector
+from nlpbridge.sensitivity.jumps import jumps_at
 from nlpbridge.solvers.optimality.conditions import Conditions, lagrangian_hessian
-from nlpbridge.solvers.optimality.equations import DUST
+from nlpbridge.solvers.optimality.equations import DUST, ROW_ROUNDING
 from nlpbridge.solvers.optimality.kkt_system import KktSystem, unknowns_of
 from nlpbridge.solvers.optimality.newton import Newton
 from nlpbridge.solvers.optimality.newton_loops import IS_FLAT, NEARLY_EXACT
 from nlpbridge.solvers.optimality.point import Point
+from nlpbridge.solvers.task.lifted import LiftedLayout, Lifting
 
 BORDERLINE = 1e-11  # a gap or a force, relative to its terms
 
@@ -23,6 +25,7 @@ class Optimum:
     """A successful solve, after the Newton steps of a certificate. A solve that has one needs next to none.
 
     They tell the active limits from the others, and make `x` a smooth function of the params, whatever the solver.
+    It takes what `Solution.lifted` gives, so `x` and `multipliers` may go on beyond the user's own.
     """
 
     def __init__(self, solution: Solution, evaluator: Evaluator | None = None) -> None:
@@ -41,11 +44,51 @@ class Optimum:
                 steps.start.sides,
             )
         self.x, self.multipliers = self._here.point.x, self._here.multipliers
+        self._is_ignored = np.zeros(self._sides.size, bool)
+        if solution.lifting is not None:
+            self._hold_hinges_that_are_dust(solution.lifting.layout)
+            self._release_idle_kinks(solution.lifting)
+
+    def _hold_hinges_that_are_dust(self, layout: LiftedLayout) -> None:
+        """A variable that no equation can tell from zero lies on its kink, even if only one piece presses on it."""
+        point, terms, n, hinges = self._here.point, self._here.terms, self.x.size, layout.hinges
+        owners = np.append(np.full(layout.m, -1), layout.owners)[point.rows]
+        is_own_piece = (owners >= 0) & (np.append(hinges, -1)[owners] == point.columns)
+        in_rows = np.abs(point.jacobian) * ((self._sides[n + point.rows] != 0) & ~is_own_piece)
+        with np.errstate(all="ignore"):  # how much a unit move changes the equations, relative to their terms
+            effects = np.where(terms[:n] > 0, self._here.equations.stiffness[:n] / terms[:n], 0.0)
+            np.fmax.at(effects, point.columns, in_rows / terms[n + point.rows])
+            is_dust = (hinges >= 0) & ((effects > 0) & (effects * np.abs(self.x) <= ROW_ROUNDING))[hinges]
+        self._sides[n + layout.m :][is_dust[layout.owners]] = 1.0
+        self._sides[layout.n : n][is_dust & (layout.floors == 0)] = -1.0
+
+    def _release_idle_kinks(self, lifting: Lifting) -> None:
+        """A kink that nothing presses on, as in a row far from its limit, may lie anywhere. It holds nothing."""
+        point, n, m, owners = self._here.point, lifting.layout.n, lifting.layout.m, lifting.layout.owners
+        is_held, is_idle = self._sides[self.x.size :] != 0, np.ones(self.x.size - n, bool)
+        for _ in range(lifting.depth):
+            presses = (is_held & np.append(np.ones(m, bool), ~is_idle[owners]))[point.rows] & (point.jacobian != 0)
+            is_idle = ((np.bincount(point.columns, presses, self.x.size) == 0) & (point.gradient == 0))[n:]
+        self._is_ignored[n : self.x.size], self._is_ignored[self.x.size + m :] = is_idle, is_idle[owners]
+        self._sides = np.where(self._is_ignored, np.arange(self._sides.size) < self.x.size, self._sides)
+
+    @property
+    def own_x(self) -> Vector:
+        """The user's own variables."""
+        lifting = self._solution.lifting
+        if lifting is None or not self._has_converged:
+            return self.x if lifting is None else self.x[: lifting.layout.n].copy()
+        return lifting.layout.own_variables(self.x, self.multipliers)
 
     @property
     def is_held(self) -> Mask:
         """For each variable and then each row, whether a limit holds it."""
         return self._sides != 0
+
+    @property
+    def values(self) -> Vector:
+        """The variables and then the rows."""
+        return self._here.point.values
 
     @property
     def forces(self) -> Vector:
@@ -81,7 +124,25 @@ class Optimum:
                 "The solver stopped at a saddle point or a maximum, not at a minimum. Solve again from another x0."
             )
         self._factorised.drop_the_shift()
+        if self._solution.may_have_kinks() and self._is_on_a_kink():
+            raise ModelError(
+                "The solution has no reliable derivative: it lies exactly on a kink that was not lifted. "
+                "`problem.check()` says why not."
+            )
         return self._factorised
+
+    def _is_on_a_kink(self) -> bool:
+        """A jump matters if it is in a held row, or if it pushes the variables in a way that no limit takes up."""
+        point, terms, n, kkt = self._here.point, self._here.terms, self.x.size, self._factorised
+        jumps = jumps_at(point.evaluator, self._solution.bounds, self.x)
+        slopes = np.zeros(self.multipliers.size)
+        np.maximum.at(slopes, point.rows, np.abs(point.jacobian) * kkt.scale[point.columns])
+        is_felt = np.abs(jumps[n:]) * kkt.scale[point.columns] > BORDERLINE * slopes[point.rows]
+        if np.any(is_felt & kkt.unknowns[n + point.rows]):
+            return True
+        pushes = np.where(kkt.unknowns[:n] & (np.abs(jumps[:n]) > BORDERLINE * terms[:n]), jumps[:n], 0.0)
+        moves = kkt.solve(np.append(pushes, slopes * 0))[:n] / np.where(kkt.unknowns[:n], kkt.scale[:n], np.inf)
+        return bool(np.abs(moves).max() > BORDERLINE * np.abs(pushes * kkt.scale[:n]).max())
 
     def require_derivative(self) -> None:
         """Refuse a solution that has no derivative at all. This comes before any warning."""
@@ -90,7 +151,7 @@ class Optimum:
     def solve(self, right: Vector) -> tuple[Vector, Vector]:
         """The variables' and the rows' parts of `K⁻¹ [right, 0]`, for a vector or for each column of a matrix."""
         n = self.x.size
-        solved = self._kkt.solve(np.concatenate([right, np.zeros((self.multipliers.size, *right.shape[1:]))]))
+        solved = self._kkt.solve(np.concatenate([right, np.zeros((self._sides.size - len(right), *right.shape[1:]))]))
         return solved[:n], solved[n:]
 
     def warn_of_borderline_limits(self) -> None:
@@ -108,8 +169,19 @@ class Optimum:
         )
         given = self._solution.bounds
         is_touched[:n] &= (bounds.lb == given.lb) & (bounds.ub == given.ub)  # at a singular bound there is no kink
-        borderline = np.flatnonzero(is_weak & is_touched & (bounds.lower < bounds.upper))
-        if borderline.size:
+        borderline = np.flatnonzero(is_weak & is_touched & (bounds.lower < bounds.upper) & ~self._is_ignored)
+        lifting = self._solution.lifting
+        if (
+            borderline.size
+            and lifting is not None
+            and (lifting.layout.n <= borderline[0] < n or borderline[0] >= n + lifting.layout.m)
+        ):
+            warn(
+                "The solution is degenerate: it is just reaching or leaving a kink, so the derivative holds on one "
+                "side only.",
+                RuntimeWarning,
+            )
+        elif borderline.size:
             first = int(borderline[0])
             variables, rows = self._solution.variables, self._solution.rows
             name = f"the bound on {variables.entry(first)}" if first < n else f"the constraint {rows.entry(first - n)}"

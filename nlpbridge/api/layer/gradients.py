@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -89,7 +89,10 @@ class Gradients:
         slopes = np.where(adjoint.is_held, limit_slopes(solution, *point, adjoint.upstream, adjoint.vector), 0.0)
         lower, upper = solution.bounds.lower, solution.bounds.upper
         is_upper = np.where(lower == upper, adjoint.forces > 0, upper - values < values - lower)
-        return self._starts.limits(solution.require_capture()).gradient(slopes, is_upper)
+        own: Any = slice(None)
+        if solution.lifting is not None:
+            own = np.append(np.arange(solution.lifting.layout.n), point[0].size + np.arange(solution.lifting.layout.m))
+        return self._starts.limits(solution.require_capture()).gradient(slopes[own], is_upper[own])
 
     def of(self, items: Longs) -> dict[int, Tensor]:
         """The result, once these items have been added. Under `vmap`, an input that seemed shared may be batched."""

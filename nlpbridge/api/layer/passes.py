@@ -25,10 +25,12 @@ from nlpbridge.api.many.cases import failed
 from nlpbridge.api.result import Result
 from nlpbridge.errors import ModelError
 from nlpbridge.jit.subset import Floats, Longs
+from nlpbridge.model.liftings import with_params
 from nlpbridge.modeling.constraints import OBJECTIVE
 from nlpbridge.modeling.solution import Solution
-from nlpbridge.nlp import Mask, Vector, all_finite
+from nlpbridge.nlp import Evaluator, Mask, Vector, all_finite
 from nlpbridge.pytorch import faults
+from nlpbridge.sensitivity.jumps import jumps_at
 from nlpbridge.sensitivity.optimum import Optimum, require_success
 from nlpbridge.sensitivity.param_gradients import lagrangian_of
 from nlpbridge.solvers import Task
@@ -51,16 +53,14 @@ class Results:
 
 
 class _RefinedAlone(NamedTuple):
-    solution: Solution
+    solution: Solution  # as `Solution.lifted` gives it
     optimum: Optimum
-    values: Vector  # of the objective and the constraints there, in the forward pass
+    values: Vector  # of the user's objective and constraints there, in the forward pass
 
     @staticmethod
     def of(solution: Solution) -> _RefinedAlone:
-        optimum, evaluator = Optimum(solution), solution.evaluator()
-        return _RefinedAlone(
-            solution, optimum, np.append(evaluator.objective(optimum.x), evaluator.constraints(optimum.x))
-        )
+        optimum, evaluator = Optimum(lifted := solution.lifted()), solution.evaluator()
+        return _RefinedAlone(lifted, optimum, _values(evaluator, optimum.own_x))
 
 
 class Passes:
@@ -97,6 +97,8 @@ class Passes:
         if results.batch is not None:
             refined = results.batch.answers.found.refined
             self.x[:], is_exact = refined.points.values[:, : self.x.shape[1]], self.is_solved & refined.is_found
+            for item in np.flatnonzero(is_exact).tolist() if results.batch.lifted else ():
+                self.x[item] = results.batch.own_variables(refined.points, item)
         for item in np.flatnonzero(~is_exact).tolist():
             results.count = item
             if not self.is_solved[item]:
@@ -143,7 +145,7 @@ class Passes:
         self.is_solved[item] = solution.outcome.success
         if solution.outcome.success:
             self._refined[item] = _RefinedAlone.of(solution)
-            self.x[item] = self._refined[item].optimum.x
+            self.x[item] = self._refined[item].optimum.own_x
         elif all_finite(solution.outcome.x):
             self.x[item] = solution.outcome.x
         else:
@@ -152,7 +154,7 @@ class Passes:
 
     def solutions_on_each_path(self) -> Iterator[Solution]:
         """Between them, they take every branch of the functions that any solution takes. The loop takes only one."""
-        yield from (refined.solution for refined in self._refined.values())
+        yield from (self.results[item]._solution for item in self._refined)
         native = (item for item in np.flatnonzero(self.is_solved).tolist() if item not in self._refined)
         if (item := next(native, None)) is not None and self._closures.may_miss(self._instance.model.capture):
             yield self.results[item]._solution
@@ -173,15 +175,14 @@ class Passes:
         for item in np.flatnonzero(is_left).tolist():
             solution, optimum, values = self._refined.get(item) or _RefinedAlone.of(self.results[item]._solution)
             if self._shared.recheck:
-                _require_unchanged(solution, values, optimum.x)
+                _require_unchanged(solution, values, optimum.own_x)
             with suppress(*self._passed_over):
                 optimum.require_derivative()
                 optimum.warn_of_borderline_limits()
                 optimum.warn_of_dependent_rows()
-                point = np.append(optimum.x, values[1:]), optimum.forces, optimum.is_held
-                gradients.add(
-                    item, Adjoint(solution, *point, rows[item], np.concatenate(optimum.solve(rows[item]))), False
-                )
+                right = np.pad(rows[item], (0, optimum.x.size - rows.shape[1]))
+                point = optimum.values, optimum.forces, optimum.is_held
+                gradients.add(item, Adjoint(solution, *point, right, np.concatenate(optimum.solve(right))), False)
         return gradients.of(items)
 
     def _differentiate_natively(self, upstream: Floats, is_wanted: Mask, gradients: Gradients) -> Mask:
@@ -191,11 +192,23 @@ class Passes:
         if batch is None or self._task is None or not is_done.any():
             return np.zeros_like(is_done)
         answers, first = batch.answers, int(is_done.argmax())
-        solution, refined, n = batch.solution(first), answers.found.refined.points, answers.n
+        written, refined, n = batch.solution(first), answers.found.refined.points, answers.n
         points = np.hstack([refined.values[:, :n], refined.forces[:, n:]])
         x, multipliers = points[first, :n].copy(), points[first, n:].copy()
         if self._shared.recheck and not batch.capture.watch.is_quiet():  # wholly compiled, so a note is proof
-            _require_unchanged(solution, np.append(refined.fun[first], refined.values[first, n:]), x)
+            own_x = batch.own_variables(refined, first)
+            _require_unchanged(written, _values(written.evaluator(), own_x), own_x)
+        solution, upstream = written.lifted(), np.pad(upstream, [(0, 0), (0, n - upstream.shape[1])])
+
+        def solution_of(item: int) -> Solution:
+            params, lifting = batch.params_of(item), solution.lifting
+            return replace(
+                solution, params=params, bounds=answers.bounds(item), lifting=lifting and with_params(lifting, params)
+            )
+
+        for item in np.flatnonzero(is_done).tolist() if solution.may_have_kinks() else ():
+            own = solution_of(item)
+            is_done[item] = not jumps_at(own.evaluator(), own.bounds, points[item, :n]).any()
         adjoints, is_done = solve_adjoints(self._task, answers, upstream, is_done, torch.get_num_threads())
         products = (
             is_done.any() and gradients.params and lagrangian_of(solution, gradients.params, x, multipliers).native()
@@ -203,12 +216,16 @@ class Passes:
         if products:
             products.multiply(answers.items.params, gradients.places(), points, -adjoints, is_done, gradients.sums)
         for item in np.flatnonzero(is_done).tolist() if not (products and gradients.has_only_params) else ():
-            own = replace(solution, params=batch.params_of(item), bounds=answers.bounds(item))
+            own = solution_of(item)
             is_held = (answers.found.refined.scales[item] > 0) ^ (np.arange(points.shape[1]) < n)
             adjoint = Adjoint(own, refined.values[item], refined.forces[item], is_held, upstream[item], adjoints[item])
             with suppress(*self._passed_over):
                 gradients.add(item, adjoint, bool(products))
         return is_done
+
+
+def _values(evaluator: Evaluator, x: Vector) -> Vector:
+    return np.append(evaluator.objective(x), evaluator.constraints(x))
 
 
 def _require_unchanged(solution: Solution, then: Vector, x: Vector) -> None:

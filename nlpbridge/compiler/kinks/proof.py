@@ -34,8 +34,9 @@ UP, DOWN, BOTH, FELT = 1, 2, 3, 4
 UP_IF_POSITIVE, DOWN_IF_NEGATIVE = 8, 16
 _REVERSED = np.array([0, DOWN, UP, BOTH, FELT, FELT | DOWN, FELT | UP, FELT | BOTH], np.uint8)
 
-_LEVELLING_OFF = frozenset({"exp", "expm1", "softplus", "sigmoid", "tanh", "atan", "erf"})
-_RISING = _LEVELLING_OFF | {"log1p", "sinh", "asinh"}
+_GROWING = frozenset({"exp", "expm1", "softplus"})  # these level off only downward
+_LEVELLING_OFF = frozenset({"sigmoid", "tanh", "atan", "erf"})
+_RISING = _GROWING | _LEVELLING_OFF | {"log1p", "sinh", "asinh"}
 _STEEP_AT_ZERO = frozenset({"sqrt", "safe_sqrt", "log"})
 
 # The most that the new rows may cost: entries of their Jacobian, and multiplications to factorise one block of it.
@@ -202,7 +203,7 @@ class Proof:
             for arg in node.args[1:]:
                 self._give(arg, trends)
         elif name in _RISING or (name in _STEEP_AT_ZERO and not self._is_a_safeguard(first)):
-            self.may_level_off |= name in _LEVELLING_OFF
+            self.may_level_off |= name in _LEVELLING_OFF or (name in _GROWING and bool((trends & BOTH == DOWN).any()))
             self._give(first, _felt(trends) if name in _RISING else trends & BOTH)
         elif name == "square" or (name == "pow" and last.is_constant and self._signs.of(last) == POSITIVE):
             signs = self._signs.of(first)

@@ -68,6 +68,10 @@ def _hinges(proof: Proof) -> Indices:
             found[owners] = node.data + entries
         elif only_moves(node):
             waiting += [(arg, own, owners[which]) for arg, which, own in origins(node, entries)]
+        elif node.is_operator("mul") or node.is_operator("div"):
+            inner, factor = node.args[::-1] if node.data == "mul" and node.args[0].is_constant else node.args
+            if factor.is_constant and factor.tensor().all() and factor.tensor().isfinite().all():
+                waiting.append((inner, broadcast_from(inner, node, entries), owners))
     return found
 
 

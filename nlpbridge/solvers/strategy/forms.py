@@ -50,9 +50,9 @@ def solve_with_kinks(name: str | None, task: Task, run: Run) -> Outcome:
 
 def _run_lifted(name: str | None, written: Task, lifting: Lifting, run: Run) -> Outcome:
     found = run(name, lifting.task(written))
-    outcome = lifting.restore(found, written)
+    outcome = lifting.layout.restore(found, written)
     if outcome.success and lifting.may_level_off:
-        lifted = np.append(found.fun, found.constraints[: lifting.m])
+        lifted = np.append(found.fun, found.constraints[: lifting.layout.m])
         true, weights = np.append(outcome.fun, outcome.constraints), np.append(1.0, np.abs(outcome.multipliers))
         if weights @ np.abs(lifted - true) > LOOSE * (weights @ (np.abs(lifted) + np.abs(true))):
             attempts = [*outcome.attempts[:-1], replace(outcome.attempts[-1], status=Status.FAILED)]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nlpbridge.nlp import Bounds, Evaluator, Indices, Vector
+from nlpbridge.nlp import Bounds, Evaluator, Indices, Mask, Vector
 from nlpbridge.solvers.task.residuals import Residuals
 from nlpbridge.solvers.task.types import LiftedPoint, Outcome, Scales, Task, Units
 
@@ -26,25 +26,14 @@ _OF_THE_LIFTED_ALONE = frozenset(["grad", "lagrangian_grad", "jac", "v", "constr
 
 
 @dataclass(frozen=True, eq=False)
-class Lifting:
-    """The lifted functions, for one set of params."""
+class LiftedLayout:
+    """What is added to the user's `n` variables and `m` rows. Plain data, which keeps no native code alive."""
 
-    evaluator: Evaluator
+    n: int
+    m: int
     owners: Indices  # for each new row, the number of its variable among the new ones
     floors: Vector  # the new variables' lower bounds
     hinges: Indices  # for each new variable, the user's own whose zero is its kink; -1 if there is none
-    depth: int  # how deeply the kinks nest
-    may_level_off: bool  # whether a variable could drift to where nothing pushes it back
-
-    @property
-    def n(self) -> int:
-        """The number of the user's own variables."""
-        return self.evaluator.n - self.floors.size
-
-    @property
-    def m(self) -> int:
-        """The number of the user's own rows."""
-        return self.evaluator.m - self.owners.size
 
     def bounds(self, own: Bounds) -> Bounds:
         return Bounds(
@@ -54,23 +43,74 @@ class Lifting:
             cu=np.concatenate([own.cu, np.zeros(self.owners.size)]),
         )
 
+    def is_on_kink(self, point: Vector, multipliers: Vector) -> Mask:
+        """For each new variable, whether several pieces hold it. The multipliers of all other rows must be zero."""
+        held = np.bincount(self.owners, multipliers[self.m :] > 0, self.floors.size)
+        return held + (point[self.n :] == self.floors) > 1
+
+    def trimmed(self, report: Any) -> Any:
+        if report is None:
+            return None
+        lengths = dict.fromkeys(_BY_VARIABLE, self.n) | dict.fromkeys(_BY_ROW, self.m)
+        kept = ((name, value) for name, value in report.items() if name not in _OF_THE_LIFTED_ALONE)
+        return type(report)({name: value[: lengths[name]] if name in lengths else value for name, value in kept})
+
+    def restore(self, found: Outcome, written: Task) -> Outcome:
+        """The outcome in the user's own variables and rows, with the values of the functions as they were written."""
+        n, m, units, magnitudes = self.n, self.m, found.units, found.magnitudes
+        is_exact = found.success and found.doubt is None
+        x = written.bounds.clip(self.own_variables(found.x, found.multipliers)) if is_exact else found.x[:n].copy()
+        fun, constraints = written.evaluator.objective(x), written.evaluator.constraints(x)
+        return replace(
+            found,
+            x=x,
+            fun=(-fun if written.maximize else fun) + 0.0,
+            constraints=constraints,
+            multipliers=found.multipliers[:m],
+            bound_multipliers=found.bound_multipliers[:n],
+            violation=written.bounds.violation(x, constraints),
+            raw=self.trimmed(found.raw),
+            magnitudes=None if magnitudes is None else np.append(magnitudes[:n], magnitudes[found.x.size :][:m]),
+            units=units and Units(units.variables[:n], units.rows[:m], units.objective),
+            ended_at=None if found.ended_at is None else found.ended_at[:n],
+            lifted=LiftedPoint(found.x, found.multipliers),
+        )
+
+    def own_variables(self, point: Vector, multipliers: Vector) -> Vector:
+        """The user's, at a certified point. Two pieces that both hold make a hinge zero, where rounding leaves dust."""
+        x = point[: self.n].copy()
+        x[self.hinges[self.is_on_kink(point, multipliers) & (self.hinges >= 0)]] = 0.0
+        return x
+
+
+@dataclass(frozen=True, eq=False)
+class Lifting:
+    """The lifted functions, for one set of params."""
+
+    evaluator: Evaluator
+    layout: LiftedLayout
+    depth: int  # how deeply the kinks nest
+    reads_params: bool  # whether any piece does
+    is_rough: bool  # whether it may still have kinks
+    may_level_off: bool  # whether a variable could drift to where nothing pushes it back
+
     def point(self, x: Vector) -> Vector:
         """`x`, and each kink's value there. Every pass gets one more level of nested kinks right."""
-        point = np.concatenate([x, np.zeros(self.floors.size)])
+        n, m, owners, floors = self.layout.n, self.layout.m, self.layout.owners, self.layout.floors
+        point = np.concatenate([x, np.zeros(floors.size)])
         for _ in range(self.depth):
-            values = self.floors.copy()
+            values = floors.copy()
             with np.errstate(invalid="ignore"):
-                np.fmax.at(
-                    values, self.owners, self.evaluator.constraints(point)[self.m :] + point[self.n :][self.owners]
-                )
-            point[self.n :] = np.where(np.isfinite(values), values, 0.0)
+                np.fmax.at(values, owners, self.evaluator.constraints(point)[m:] + point[n:][owners])
+            point[n:] = np.where(np.isfinite(values), values, 0.0)
         return point
 
     def multipliers(self, point: Vector, of_rows: Vector, of_bounds: Vector) -> tuple[Vector, Vector]:
         """The user's, and a guess at the new ones: the pieces that attain a kink share the force on it equally."""
-        evaluator, n, m, owners, values = self.evaluator, self.n, self.m, self.owners, point[self.n :]
+        evaluator, n, m, owners = self.evaluator, self.layout.n, self.layout.m, self.layout.owners
+        values = point[n:]
         margin = TIED * np.abs(values).max(initial=0.0)
-        is_tied, is_on_floor = evaluator.constraints(point)[m:] >= -margin, values - self.floors <= margin
+        is_tied, is_on_floor = evaluator.constraints(point)[m:] >= -margin, values - self.layout.floors <= margin
         shares = 1 / np.maximum(np.bincount(owners, is_tied, values.size) + is_on_floor, 1)
         (rows, columns), gradient = evaluator.jacobianstructure(), evaluator.gradient(point)
         jacobian, forces = evaluator.jacobian(point), np.zeros(values.size)
@@ -92,7 +132,7 @@ class Lifting:
             written,
             evaluator=self.evaluator,
             x0=x0,
-            bounds=self.bounds(written.bounds),
+            bounds=self.layout.bounds(written.bounds),
             multipliers=multipliers,
             bound_multipliers=bound_multipliers,
             residuals=written.residuals and self.residuals(written.residuals),
@@ -110,57 +150,22 @@ class Lifting:
 
     def _scales(self, own: Scales, x0: Vector) -> Scales:
         """A kink and its pieces get the scale that the user's variables give those."""
-        m, variables, rows = self.m, own.variables, own.rows
-        of_kinks = np.zeros(self.floors.size)
+        m, variables, rows = self.layout.m, own.variables, own.rows
+        of_kinks = np.zeros(self.layout.floors.size)
         if variables is not None:
             (at, columns), scales = self.evaluator.jacobianstructure(), np.concatenate([variables, of_kinks])
             changes = np.nan_to_num(np.abs(self.evaluator.jacobian(x0)), posinf=0.0) * scales[columns]
-            np.maximum.at(of_kinks, self.owners[at[at >= m] - m], changes[at >= m])
+            np.maximum.at(of_kinks, self.layout.owners[at[at >= m] - m], changes[at >= m])
             variables, rows = np.concatenate([variables, of_kinks]), np.zeros(m) if rows is None else rows
         return Scales(
             variables=variables,
-            rows=None if rows is None else np.concatenate([rows, of_kinks[self.owners]]),
+            rows=None if rows is None else np.concatenate([rows, of_kinks[self.layout.owners]]),
             objective=own.objective,
             variable_blocks=own.variable_blocks and (*own.variable_blocks, self.evaluator.n),
         )
 
     def _show_state(self, show: Any, state: Any, multipliers: Vector, bound_multipliers: Vector) -> None:
-        show(self._trimmed(state), multipliers[: self.m], bound_multipliers[: self.n])
-
-    def _trimmed(self, report: Any) -> Any:
-        if report is None:
-            return None
-        lengths = dict.fromkeys(_BY_VARIABLE, self.n) | dict.fromkeys(_BY_ROW, self.m)
-        kept = ((name, value) for name, value in report.items() if name not in _OF_THE_LIFTED_ALONE)
-        return type(report)({name: value[: lengths[name]] if name in lengths else value for name, value in kept})
-
-    def restore(self, found: Outcome, written: Task) -> Outcome:
-        """The outcome in the user's own variables and rows, with the values of the functions as they were written."""
-        n, m, units, magnitudes = self.n, self.m, found.units, found.magnitudes
-        is_exact = found.success and found.doubt is None
-        x = written.bounds.clip(self.own_variables(found.x, found.multipliers)) if is_exact else found.x[:n].copy()
-        fun, constraints = written.evaluator.objective(x), written.evaluator.constraints(x)
-        return replace(
-            found,
-            x=x,
-            fun=(-fun if written.maximize else fun) + 0.0,
-            constraints=constraints,
-            multipliers=found.multipliers[:m],
-            bound_multipliers=found.bound_multipliers[:n],
-            violation=written.bounds.violation(x, constraints),
-            raw=self._trimmed(found.raw),
-            magnitudes=None if magnitudes is None else np.append(magnitudes[:n], magnitudes[found.x.size :][:m]),
-            units=units and Units(units.variables[:n], units.rows[:m], units.objective),
-            ended_at=None if found.ended_at is None else found.ended_at[:n],
-            lifted=LiftedPoint(found.x, found.multipliers),
-        )
-
-    def own_variables(self, point: Vector, multipliers: Vector) -> Vector:
-        """The user's, at a certified point. Two pieces that both hold make a hinge zero, where rounding leaves dust."""
-        x, hinges = point[: self.n].copy(), self.hinges
-        held = np.bincount(self.owners, multipliers[self.m :] > 0, hinges.size) + (point[self.n :] == self.floors)
-        x[hinges[(held > 1) & (hinges >= 0)]] = 0.0
-        return x
+        show(self.layout.trimmed(state), multipliers[: self.layout.m], bound_multipliers[: self.layout.n])
 
 
 class _Widened:

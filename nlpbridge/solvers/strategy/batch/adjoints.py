@@ -16,7 +16,7 @@ from nlpbridge.jit.subset import Flags, Floats, call_address, record_at
 from nlpbridge.linalg.multifrontal import DONE, NOT_FINITE
 from nlpbridge.nlp import Mask
 from nlpbridge.solvers.optimality import kkt_loops
-from nlpbridge.solvers.optimality.kkt_loops import PIVOT_THRESHOLD, Kkt, curves_downward
+from nlpbridge.solvers.optimality.kkt_loops import FIRST_LIFTED, PIVOT_THRESHOLD, Kkt, curves_downward
 from nlpbridge.solvers.optimality.kkt_system import native
 from nlpbridge.solvers.optimality.newton_loops import Steps
 from nlpbridge.solvers.strategy.batch import lane as ln
@@ -104,7 +104,21 @@ def _restore(lane: LaneRecord, work: Adjoints, kkt: Kkt, item: int) -> int:
         value = e.hessian.values[at] if at < e.hessian.entries else e.jacobian.values[at - e.hessian.entries]
         factor = kkt.scale[scaled.rows[at]] * kkt.scale[scaled.columns[at]]
         scaled.values[at] = kkt.shifted[at] = value * factor if factor > 0.0 else 0.0
+    if kkt.words[FIRST_LIFTED] < e.n:
+        _hold_idle_kinks(kkt)
     return 1
+
+
+def _hold_idle_kinks(kkt: Kkt) -> None:
+    """As `kkt_loops.factorise` does."""
+    scaled, first, sums = kkt.scaled, kkt.scaled.entries - kkt.e.size, kkt.scratch
+    for k in range(kkt.e.size):
+        sums[k] = 0.0
+    for at in range(first):
+        sums[scaled.rows[at]] += abs(scaled.values[at])
+        sums[scaled.columns[at]] += abs(scaled.values[at])
+    for k in range(kkt.words[FIRST_LIFTED], kkt.e.n):
+        scaled.values[first + k] = 1.0 if sums[k] == 0.0 else 0.0
 
 
 def _is_regular(work: Adjoints, kkt: Kkt) -> int:

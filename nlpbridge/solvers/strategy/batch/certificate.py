@@ -6,7 +6,7 @@ from nlpbridge.jit.subset import Floats, call_address
 from nlpbridge.solvers.backends.interior.state import SolveState
 from nlpbridge.solvers.optimality import newton_loops as loops
 from nlpbridge.solvers.optimality.equations import DUST, STRICT_ERROR, Equations
-from nlpbridge.solvers.optimality.kkt_loops import Kkt
+from nlpbridge.solvers.optimality.kkt_loops import FIRST_LIFTED, Kkt
 from nlpbridge.solvers.optimality.newton_loops import Steps
 from nlpbridge.solvers.strategy.batch import lane as ln
 from nlpbridge.solvers.strategy.batch.found import Refined, store_point
@@ -90,6 +90,12 @@ def _may_be_borderline(kkt: Kkt) -> int:
             abs(e.values[k]) + DUST * largest if k < e.n else e.terms[k]
         )
         if is_touched and not pressures[k] > 0.0 and e.lower[k] < e.upper[k]:
+            return 1
+    for at in range(e.jacobian.entries if kkt.words[FIRST_LIFTED] < e.n else 0):
+        # A piece of abs(x) has no terms but x, so its gap is compared with the move that x's own equation could hide.
+        row, column = e.n + e.jacobian.rows[at], e.jacobian.columns[at]
+        hidden = NEARLY_BORDERLINE * abs(e.jacobian.values[at]) * e.terms[column]
+        if not kkt.unknowns[row] and 0.0 < (e.upper[row] - e.values[row]) * e.stiffness[column] <= hidden:
             return 1
     return 0
 

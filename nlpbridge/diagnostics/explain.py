@@ -185,12 +185,8 @@ def _kinks(solution: Solution) -> list[str]:
     lines = lifted_lines(lifted) if lifted and outcome.lifted is not None else []
     if outcome.status in _MAY_BE_A_KINK or (outcome.success and outcome.doubt is not None):
         if lifted and not lines:
-            why = (
-                "lifting them led to no solution" if takes_lifted(outcome.solver) else "it takes no sparse constraints"
-            )
-            lines = [
-                wrapped(f"{outcome.solver} got these kinks as written, since {why}: {'; '.join(lifted[:_SHOWN])}.")
-            ]
+            why = "" if takes_lifted(outcome.solver) else ", since it takes no sparse constraints"
+            lines = [wrapped(f"{outcome.solver} got these kinks as written{why}: {'; '.join(lifted[:_SHOWN])}.")]
         lines += [wrapped(finding.message) for finding in kinks.findings()]
     return lines
 

@@ -21,8 +21,10 @@ from nlpbridge.compiler.kinks.rewrite import lifted_graph
 from nlpbridge.compiler.kinks.roughness import rough_nodes
 from nlpbridge.compiler.kinks.signs import Signs, signs_within
 from nlpbridge.compiler.kinks.survey import Survey
+from nlpbridge.compiler.lowering.costs import is_curved
 from nlpbridge.compiler.pipeline import CPU, Recording, compile_assumptions, params_by_node, run_passes, with_lifted
 from nlpbridge.compiler.runtime.engine import Engine, GuardTests
+from nlpbridge.errors import warn
 from nlpbridge.model.assumptions import Assumptions
 from nlpbridge.model.evaluator import BoundEvaluator
 from nlpbridge.nlp import Bounds
@@ -33,6 +35,7 @@ from nlpbridge.solvers.task.lifted import LiftedLayout, Lifting
 logger = logging.getLogger(__name__)
 
 MOST_KEPT = 8  # proofs, and compiled forms
+FEW_VARIABLES = 32  # in one piece
 
 
 def survey_of(recording: Recording) -> Survey | None:
@@ -100,9 +103,11 @@ class _Form:
         self.engine = run_passes(with_lifted(recording, graph))
         self.engine.conditions = GuardTests((), partial(compile_assumptions, recording, proven.assumed))
         layout = LiftedLayout(proof.survey.n, self.engine.m - graph.owners.size, *graph[2:])
-        reads_params = any(node.kind is Kind.PARAM for node in toposort([graph.rows]))
+        nodes, widths = toposort([graph.rows]), [proof.survey.fan_in.get(rows.node, 0) for rows in proof.rows]
+        reads_params = any(node.kind is Kind.PARAM for node in nodes)
+        is_costly = max(widths, default=0) > FEW_VARIABLES and any(map(is_curved, nodes))
         is_rough = bool(rough_nodes(recording.captured.values(), proof))
-        self.facts = layout, proof.depth, reads_params, is_rough, proof.may_level_off
+        self.facts = layout, proof.depth, reads_params, is_costly, is_rough, proof.may_level_off
         logger.debug("lift kinks: %d variables, %d rows", graph.floors.size, graph.owners.size)
 
 
@@ -125,7 +130,7 @@ class Liftings:
         self._recording, self._survey = recording, survey
         self._proofs: list[Proven] = []
         self._forms: dict[Hashable, _Form] = {}
-        self._lock = threading.RLock()
+        self._lock, self._has_warned = threading.RLock(), False
 
     def proven(self, bounds: Bounds, params: Sequence[Tensor], is_fit: bool) -> Proven:
         given = trends_of(bounds, is_fit), signs_within(bounds.lb, bounds.ub), params
@@ -134,6 +139,7 @@ class Liftings:
             if found is None:
                 with outside_inference():
                     found = Proven(self._survey, *given)
+                self._survey.nodes[0].graph.forget()  # or it would keep every proof's nodes
                 self._proofs = [found, *self._proofs][:MOST_KEPT]
             return found
 
@@ -145,6 +151,12 @@ class Liftings:
                 return None
             form = self._forms.pop(proven.key, None)
             if form is None:
+                if len(self._forms) == MOST_KEPT and not self._has_warned:
+                    self._has_warned = True
+                    warn(
+                        "Which kinks can be lifted keeps changing with the signs of params, bounds or limits, and each "
+                        "choice is compiled anew. Keep the factor of each abs, relu or max to one sign if you can."
+                    )
                 with outside_inference():
                     form = process.holding([process.NO_COLLECTIONS], _Form, self._recording, proven)
             self._forms = dict([*self._forms.items(), (proven.key, form)][-MOST_KEPT:])

@@ -133,7 +133,8 @@ def test_a_huge_limit_is_still_a_limit():
 @pytest.mark.ipopt
 def test_a_stall_on_a_kink_ends_early_and_is_no_divergence():
     data = f64(np.random.default_rng(0).normal(size=(12, 7)))
-    result = nb.Problem(lambda x: squares(data[:, :6] @ x - data[:, 6]) + 3 * x.abs().sum(), np.ones(6)).solve("ipopt")
+    lasso = nb.Problem(lambda x: squares(data[:, :6] @ x - data[:, 6]) + 3 * (x * x.sign()).sum(), np.ones(6))
+    result = lasso.solve("ipopt")  # in this spelling, the kinks are not lifted
     assert result.status is not nb.Status.DIVERGED and result.attempts[0].nit < 1000
 
 

@@ -70,9 +70,11 @@ def test_minimize_turns_to_the_lifted_problem_when_its_first_method_fails():
     assert found.jac.shape == (6,) and np.shape(seen) == (found.nit, 6)
 
 
-def test_a_lasso_that_cannot_be_lifted_does_not_diverge():
-    problem = nb.Problem(lambda x: (A @ x - B).square().sum() + 9 * x.abs().sum(), ZERO, engine="eager")
-    assert problem.solve(max_iter=60).status is not nb.Status.DIVERGED
+def test_a_loss_of_a_network_is_first_tried_as_written_without_the_hessian():
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.Tanh(), torch.nn.Linear(6, 1))
+    result = nb.Problem(lambda net: F.l1_loss(net(A)[:, 0], B), net).solve(hessian="limited-memory", max_iter=3)
+    assert "got these kinks as written" in result.explain()
 
 
 def test_an_interrupted_solve_keeps_its_own_variables():
@@ -91,6 +93,13 @@ def test_a_stored_state_is_a_warm_start():
     cold = problem.solve()
     warm = problem.solve(warm_start=pickle.loads(pickle.dumps(cold)).state_dict())
     assert warm.nit <= 2 < cold.nit and warm.fun == pytest.approx(cold.fun, rel=1e-13)
+
+
+def test_a_warm_start_is_not_slowed_by_kinks_that_nothing_presses_on():
+    box = nb.Constraint(lambda x, p: x.abs(), upper=0.25)
+    problem = nb.Problem(lambda x, p: (A @ x - p["b"]).square().sum(), ZERO, params={"b": B}, constraints=box)
+    warm = problem.solve(params={"b": B + 0.01}, warm_start=problem.solve())
+    assert warm.nit <= 2 and warm.fun == pytest.approx(problem.solve(params={"b": B + 0.01}).fun, rel=1e-12)
 
 
 def test_the_proof_follows_the_params_and_the_limits():
@@ -115,6 +124,26 @@ def test_bounds_that_keep_a_kink_on_one_piece_need_no_variable():
     assert_close(result.x, (Y - 0.5).relu())
     assert_close(result.bound_multipliers, (Y - 0.5).clamp(max=0))
     assert_shrunk(problem.solve(lower=-9))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_likewise_for_a_clamp(sign):
+    def objective(x):
+        return distance(sign * x) + 0.5 * (x.clamp(min=0) if sign > 0 else -x.clamp(max=0)).sum()
+
+    result = nb.Problem(objective, ZERO, **{"lower" if sign > 0 else "upper": 0}).solve()
+    assert_close(sign * result.bound_multipliers, (Y - 0.5).clamp(max=0))
+
+
+@pytest.mark.cuda
+def test_on_a_device(device):
+    y = Y.to(device).requires_grad_()
+    problem = nb.Problem(
+        lambda x, p: 0.5 * x.square().sum() + 0.5 * (x - p["y"]).abs().sum(), torch.zeros(6).to(device), params={"y": y}
+    )
+    found = nb.Layer(problem)(y)
+    assert_close(found.cpu(), Y.clamp(-0.5, 0.5))
+    assert_close(torch.autograd.grad(found.sum(), y)[0].cpu(), (Y.abs() < 0.5).double())
 
 
 def test_a_ball_that_is_not_reached_leaves_a_certificate_and_a_covariance():

@@ -192,7 +192,7 @@ def test_a_branch_is_never_frozen(solver):
 @ENGINES
 @pytest.mark.parametrize("solver", [IPOPT, "BFGS", "L-BFGS-B", "SLSQP"])
 def test_a_nan_gradient_is_reported_with_its_variable(solver, engine):
-    problem = nb.Problem(lambda v: (v["a"] * v["a"]).sqrt() + v["b"] * v["b"], {"a": 0, "b": 1}, engine=engine)
+    problem = nb.Problem(lambda v: (2 * v["a"] ** 2).sqrt() + v["b"] * v["b"], {"a": 0, "b": 1}, engine=engine)
     result = problem.solve(solver)
     assert result.status is nb.Status.EVALUATION_ERROR and not result.success
     assert "with respect to a is NaN" in result.message and "test_known_faults.py" in result.message

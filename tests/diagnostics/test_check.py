@@ -164,7 +164,7 @@ def test_bad_scaling(keywords, message):
 
 def test_a_kink_is_named_with_its_line_and_is_not_taken_for_a_wrong_derivative():
     def hinge(x):
-        return x.relu().sum()
+        return -x.relu().sum()
 
     finding = only_finding(nb.Problem(hinge, [0, 0, 0]), "non-smooth")
     assert line_of(hinge) in finding.message

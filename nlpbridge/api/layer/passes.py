@@ -180,7 +180,7 @@ class Passes:
                 optimum.require_derivative()
                 optimum.warn_of_borderline_limits()
                 optimum.warn_of_dependent_rows()
-                right = np.pad(rows[item], (0, optimum.x.size - rows.shape[1]))
+                right = _padded(rows[item], optimum.x.size)
                 point = optimum.values, optimum.forces, optimum.is_held
                 gradients.add(item, Adjoint(solution, *point, right, np.concatenate(optimum.solve(right))), False)
         return gradients.of(items)
@@ -198,7 +198,7 @@ class Passes:
         if self._shared.recheck and not batch.capture.watch.is_quiet():  # wholly compiled, so a note is proof
             own_x = batch.own_variables(refined, first)
             _require_unchanged(written, _values(written.evaluator(), own_x), own_x)
-        solution, upstream = written.lifted(), np.pad(upstream, [(0, 0), (0, n - upstream.shape[1])])
+        solution, upstream = written.lifted(), _padded(upstream, n)
 
         def solution_of(item: int) -> Solution:
             params, lifting = batch.params_of(item), solution.lifting
@@ -222,6 +222,12 @@ class Passes:
             with suppress(*self._passed_over):
                 gradients.add(item, adjoint, bool(products))
         return is_done
+
+
+def _padded(upstream: Floats, n: int) -> Floats:
+    """With zeros for the variables of lifted kinks."""
+    missing = n - upstream.shape[-1]
+    return np.concatenate([upstream, np.zeros((*upstream.shape[:-1], missing))], -1) if missing else upstream
 
 
 def _values(evaluator: Evaluator, x: Vector) -> Vector:

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 
 from nlpbridge.compiler.ir.graph import Kind, Node, toposort
 from nlpbridge.compiler.kinks.pieces import Kink, Piece
-from nlpbridge.compiler.kinks.signs import ANY, NEGATIVE, POSITIVE, Signs
+from nlpbridge.compiler.kinks.signs import ANY, NEGATIVE, POSITIVE, Signs, negated
 from nlpbridge.compiler.kinks.survey import Survey, broadcast_from, only_moves, origins
 from nlpbridge.nlp import Indices, Vector
 
@@ -237,14 +237,17 @@ class Proof:
         return float(bool(signs & POSITIVE)) - float(bool(signs & NEGATIVE))
 
     def _pieces(self, node: Node) -> tuple[Piece, ...]:
-        """Only one, for a magnitude whose operand never changes its sign."""
-        kink = self.survey.kinks[node]
-        if node.data not in ("abs", "relu") or kink.hinge is None:
-            return kink.pieces
-        signs = self._signs.of(kink.hinge)
+        """Only one, if the hinge never changes its sign."""
+        bend, pieces, hinge = self.survey.kinks[node]
+        if hinge is None or hinge.shape != node.shape or isinstance(bend, Node):
+            return pieces
+        own, other = pieces if pieces[0].node is hinge else pieces[::-1]
+        if own.node is not hinge or not (other.node is hinge or (other.node.is_constant and abs(bend) == 1)):
+            return pieces
+        signs = self._signs.of(hinge) if bend > 0 else negated(self._signs.of(hinge))
         if not signs & NEGATIVE:
-            return kink.pieces[:1]
-        return kink.pieces[1:] if node.data == "abs" and not signs & POSITIVE else kink.pieces
+            return (own,)
+        return (other,) if other.node is hinge and not signs & POSITIVE else pieces
 
     def _visit_kink(self, node: Node, trends: Trends, is_open: bool) -> None:
         kink = self.survey.kinks[node]

@@ -10,6 +10,7 @@ import numpy as np
 
 from nlpbridge.solvers.backends.table import SOLVERS
 from nlpbridge.solvers.task.lifted import Lifting
+from nlpbridge.solvers.task.settings import Settings
 from nlpbridge.solvers.task.types import Iterate, Outcome, Status, Task
 
 LOOSE = 1e-6  # of the Lagrangian's terms: the most that the lifted functions may exceed the written ones at a solution
@@ -33,9 +34,11 @@ def solve_with_kinks(name: str | None, task: Task, run: Run) -> Outcome:
     lifting = lift() if takes_lifted(name) or may_switch else None
     if lifting is None:
         return run(name, written)
-    lifting.evaluator.jacobianstructure()  # builds all of first order now, so that no callback's time includes it
+    is_first = takes_lifted(name) and not (lifting.is_costly and _does_without_the_hessian(settings))
+    if is_first:
+        lifting.evaluator.jacobianstructure()  # builds all of first order now, so that no callback's time includes it
     setup_seconds = perf_counter() - started
-    if takes_lifted(name):
+    if is_first:
         first = _run_lifted(name, written, lifting, run)
         is_proof = first.status is Status.INFEASIBLE and lifting.evaluator.linear_rows().all()
         rest = None if is_proof else _what_is_left(written, first, started)
@@ -43,9 +46,21 @@ def solve_with_kinks(name: str | None, task: Task, run: Run) -> Outcome:
     else:
         first = run(name, replace(written, settings=replace(settings, may_switch_solver=False)))
         rest = _what_is_left(written, first, started)
-        outcome = first if rest is None else _joined(first, _run_lifted(None, rest, lifting, run), "with kinks lifted")
+        outcome = (
+            first
+            if rest is None
+            else _joined(
+                first, _run_lifted(name if takes_lifted(name) else None, rest, lifting, run), "with kinks lifted"
+            )
+        )
     outcome.timings["setup"].seconds += setup_seconds
     return outcome
+
+
+def _does_without_the_hessian(settings: Settings) -> bool:
+    """Then an iteration as written costs one gradient, and a lifted one a gradient for each piece."""
+    chosen = {str(name).lower(): value for name, value in (settings.options or {}).items()}
+    return str(chosen.get("hessian_approximation", settings.hessian)).lower() == "limited-memory"
 
 
 def _run_lifted(name: str | None, written: Task, lifting: Lifting, run: Run) -> Outcome:

@@ -91,6 +91,7 @@ class Lifting:
     layout: LiftedLayout
     depth: int  # how deeply the kinks nest
     reads_params: bool  # whether any piece does
+    is_costly: bool  # whether its pieces are curved and each read many variables, as a network's losses do
     is_rough: bool  # whether it may still have kinks
     may_level_off: bool  # whether a variable could drift to where nothing pushes it back
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 
+from nlpbridge.jit.subset import Floats
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.evaluation import DERIVATIVES, VALUES, move_to, want
 from nlpbridge.solvers.backends.interior.measures import export, find_slopes
@@ -48,13 +49,29 @@ def choose_active_limits(s: SolveState) -> None:
         if role == at.OFF or (lower < upper and s.multipliers[row] * (pushed - s.entries[entry]) < 0.0):
             s.multipliers[row] = 0.0
     find_slopes(s)
+    is_used, has_looked = s.newton.remainder, 0
     for k in range(s.n):
         value, slope = s.entries[k], s.slope[k]
         is_pressed = (value == s.lower[k] and slope >= 0.0) or (value == s.upper[k] and slope <= 0.0)
+        if slope == 0.0 and s.at.gradient[k] == 0.0:  # a lifted kink far from its row's limit is in no equation
+            has_looked = has_looked or _mark_used_variables(s, is_used)
+            is_pressed |= is_used[k] == 0.0
         role = at.FIXED if is_pressed else at.MOVING
         switches, has_fixed = switches | (role != s.role[k]), has_fixed | is_pressed
         s.role[k] = role
     s.words[at.HAS_SWITCHED], s.words[at.HAS_FIXED] = switches, has_fixed
+
+
+def _mark_used_variables(s: SolveState, is_used: Floats) -> int:
+    """Those in the Hessian or in a held row."""
+    newton = s.newton
+    for k in range(s.n):
+        is_used[k] = 0.0
+    for triplet in range(newton.hessian_count + newton.jacobian_count):
+        row = newton.rows[triplet]
+        if row < s.n or s.role[row] != at.OFF:
+            is_used[row] = is_used[newton.columns[triplet]] = 1.0
+    return 1
 
 
 def hold_crossed_bounds(s: SolveState) -> None:

@@ -91,13 +91,25 @@ def _may_be_borderline(kkt: Kkt) -> int:
         )
         if is_touched and not pressures[k] > 0.0 and e.lower[k] < e.upper[k]:
             return 1
-    for at in range(e.jacobian.entries if kkt.words[FIRST_LIFTED] < e.n else 0):
-        # A piece of abs(x) has no terms but x, so its gap is compared with the move that x's own equation could hide.
+    return _may_be_at_a_hinge(kkt) if kkt.words[FIRST_LIFTED] < e.n else 0
+
+
+def _may_be_at_a_hinge(kkt: Kkt) -> int:
+    """A piece of abs(x) has no terms but x. So its gap is compared with the move that x's own equation could hide."""
+    e, hidden, count = kkt.e, kkt.scratch, 0
+    for k in range(e.size):
+        hidden[k] = 0.0
+    for at in range(e.jacobian.entries):
         row, column = e.n + e.jacobian.rows[at], e.jacobian.columns[at]
-        hidden = NEARLY_BORDERLINE * abs(e.jacobian.values[at]) * e.terms[column]
-        if not kkt.unknowns[row] and 0.0 < (e.upper[row] - e.values[row]) * e.stiffness[column] <= hidden:
-            return 1
-    return 0
+        if e.stiffness[column] > 0.0:
+            hidden[row] += NEARLY_BORDERLINE * abs(e.jacobian.values[at]) * e.terms[column] / e.stiffness[column]
+    for at in range(e.jacobian.entries):
+        row, column = e.n + e.jacobian.rows[at], e.jacobian.columns[at]
+        if column >= kkt.words[FIRST_LIFTED] and not kkt.unknowns[row]:
+            count += e.upper[row] - e.values[row] <= hidden[row]
+        elif column >= kkt.words[FIRST_LIFTED] and kkt.unknowns[column]:
+            count += e.values[column] - e.lower[column] <= hidden[row]
+    return count > 0
 
 
 def _find_pressures(e: Equations, out: Floats) -> None:

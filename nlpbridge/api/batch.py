@@ -89,7 +89,7 @@ class Batch:
             maximize=definition.maximize,
             scales=definition.scales(capture),
             workspaces=self._instance.history.workspaces,
-            needs_autograd=bool(capture.recording.not_compiled),
+            needs_autograd=capture.needs_autograd,
         )
         return task if (lifting := self._lifting(start)) is None else lifting.task(task)
 

@@ -97,7 +97,7 @@ def _joined(first: Outcome, second: Outcome, note: str) -> Outcome:
     """The better outcome, with the books of both."""
     is_lost = first.status is Status.EVALUATION_ERROR or (second.violation == 0 and first.violation > 0)
     chosen = second if is_lost or second.status in FINAL else first
-    earlier, later, count = first.history, second.history, first.history["fun"].size
+    earlier, later, count = dict(first.history), dict(second.history), first.history["fun"].size
     later = later | {"seconds": later["seconds"] + sum(timing.seconds for timing in first.timings.values())}
     history = {
         name: np.append(

@@ -8,6 +8,7 @@ NAMES = [
     "grids",
     "solving",
     "bundle_adjustment",
+    "lasso",
     "large_model",
     "repeated_hessians",
     "eager_engine",

@@ -74,6 +74,11 @@ def check_engine_map(returned, _):
     assert result.constraints["ends charged"].item() == pytest.approx(0, abs=1e-3)
 
 
+def check_portfolio(returned, _):
+    result, worst, untraded = returned
+    assert result.success and untraded and worst == pytest.approx(0.02, abs=1e-9)
+
+
 def check_multi_start(best, _):
     assert best.success and best.violation < 1e-6
 

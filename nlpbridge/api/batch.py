@@ -122,10 +122,7 @@ class Batch:
         )
         answers = Answers(items, definition.maximize, self._refines)
         layout = None if lifting is None else lifting.layout
-        self.solved, is_first = (
-            SolvedBatch(answers, definition, self.capture, params_of, layout),
-            True,
-        )
+        self.solved, is_first = SolvedBatch(answers, definition, self.capture, params_of, layout), True
         # With assumptions, the first item decides which others the loop takes, and so must not decide their starts.
         for dealt_with in solve_batch(task, answers, threads, not self.capture.assumptions.listed):
             solved = [item for run in dealt_with for item in run if answers.found.is_solved[item]]

@@ -107,7 +107,7 @@ class _Form:
         reads_params = any(node.kind is Kind.PARAM for node in nodes)
         is_costly = max(widths, default=0) > FEW_VARIABLES and any(map(is_curved, nodes))
         is_rough = bool(rough_nodes(recording.captured.values(), proof))
-        self.facts = layout, proof.depth, reads_params, is_costly, is_rough, proof.may_level_off
+        self.facts = layout, proof.depth, reads_params, bool(proven.assumed), is_costly, is_rough, proof.may_level_off
         logger.debug("lift kinks: %d variables, %d rows", graph.floors.size, graph.owners.size)
 
 

@@ -87,8 +87,11 @@ class Optimum:
 
     @property
     def values(self) -> Vector:
-        """The variables and then the rows."""
-        return self._here.point.values
+        """The variables and then the rows. An idle kink has its true value."""
+        values, lifting = self._here.point.values.copy(), self._solution.lifting
+        if lifting is not None and self._is_ignored.any():
+            values[: self.x.size] = lifting.point(self.x[: lifting.layout.n])
+        return values
 
     @property
     def forces(self) -> Vector:
@@ -154,6 +157,13 @@ class Optimum:
         solved = self._kkt.solve(np.concatenate([right, np.zeros((self._sides.size - len(right), *right.shape[1:]))]))
         return solved[:n], solved[n:]
 
+    def adjoint(self, right: Vector) -> Vector:
+        """Both parts of `solve`. An idle kink follows its piece, which counts in a factor that is zero just now."""
+        (v, w), lifting = self.solve(right), self._solution.lifting
+        if lifting is not None and self._is_ignored.any():
+            v = lifting.following(self.values[: v.size], v, self._is_ignored[lifting.layout.n : v.size])
+        return np.concatenate([v, w])
+
     def warn_of_borderline_limits(self) -> None:
         """Warn if a limit is touched without being pressed, since the solution has a kink there."""
         here, bounds, n = self._here, self._here.bounds, self.x.size
@@ -170,21 +180,12 @@ class Optimum:
         given = self._solution.bounds
         is_touched[:n] &= (bounds.lb == given.lb) & (bounds.ub == given.ub)  # at a singular bound there is no kink
         borderline = np.flatnonzero(is_weak & is_touched & (bounds.lower < bounds.upper) & ~self._is_ignored)
-        lifting = self._solution.lifting
-        if (
-            borderline.size
-            and lifting is not None
-            and (lifting.layout.n <= borderline[0] < n or borderline[0] >= n + lifting.layout.m)
-        ):
-            warn(
-                "The solution is degenerate: it is just reaching or leaving a kink, so the derivative holds on one "
-                "side only.",
-                RuntimeWarning,
-            )
-        elif borderline.size:
+        if borderline.size:
             first = int(borderline[0])
             variables, rows = self._solution.variables, self._solution.rows
             name = f"the bound on {variables.entry(first)}" if first < n else f"the constraint {rows.entry(first - n)}"
+            if (lifting := self._solution.lifting) and (lifting.layout.n <= first < n or first >= n + lifting.layout.m):
+                name = "a piece of a kink"
             more = f" (and {borderline.size - 1} more)" if borderline.size > 1 else ""
             warn(
                 f"The solution is degenerate: {name}{more} is reached but has a zero multiplier, "

@@ -182,7 +182,7 @@ class Passes:
                 optimum.warn_of_dependent_rows()
                 right = _padded(rows[item], optimum.x.size)
                 point = optimum.values, optimum.forces, optimum.is_held
-                gradients.add(item, Adjoint(solution, *point, right, np.concatenate(optimum.solve(right))), False)
+                gradients.add(item, Adjoint(solution, *point, right, optimum.adjoint(right)), False)
         return gradients.of(items)
 
     def _differentiate_natively(self, upstream: Floats, is_wanted: Mask, gradients: Gradients) -> Mask:
@@ -209,6 +209,9 @@ class Passes:
         for item in np.flatnonzero(is_done).tolist() if solution.may_have_kinks() else ():
             own = solution_of(item)
             is_done[item] = not jumps_at(own.evaluator(), own.bounds, points[item, :n]).any()
+        if (lifting := solution.lifting) and lifting.reads_params and lifting.has_param_factors:
+            for item in np.flatnonzero(is_done).tolist():  # an idle kink needs `Optimum.adjoint`
+                is_done[item] = lifting.layout.held_pieces(points[item, :n], points[item, n:]).all()
         adjoints, is_done = solve_adjoints(self._task, answers, upstream, is_done, torch.get_num_threads())
         products = (
             is_done.any() and gradients.params and lagrangian_of(solution, gradients.params, x, multipliers).native()

@@ -43,10 +43,9 @@ class LiftedLayout:
             cu=np.concatenate([own.cu, np.zeros(self.owners.size)]),
         )
 
-    def is_on_kink(self, point: Vector, multipliers: Vector) -> Mask:
-        """For each new variable, whether several pieces hold it. The multipliers of all other rows must be zero."""
-        held = np.bincount(self.owners, multipliers[self.m :] > 0, self.floors.size)
-        return held + (point[self.n :] == self.floors) > 1
+    def held_pieces(self, point: Vector, multipliers: Vector) -> Vector:
+        """How many hold each new variable, its floor among them. The multipliers of all other rows must be zero."""
+        return np.bincount(self.owners, multipliers[self.m :] > 0, self.floors.size) + (point[self.n :] == self.floors)
 
     def trimmed(self, report: Any) -> Any:
         if report is None:
@@ -79,7 +78,7 @@ class LiftedLayout:
     def own_variables(self, point: Vector, multipliers: Vector) -> Vector:
         """The user's, at a certified point. Two pieces that both hold make a hinge zero, where rounding leaves dust."""
         x = point[: self.n].copy()
-        x[self.hinges[self.is_on_kink(point, multipliers) & (self.hinges >= 0)]] = 0.0
+        x[self.hinges[(self.held_pieces(point, multipliers) > 1) & (self.hinges >= 0)]] = 0.0
         return x
 
 
@@ -91,6 +90,7 @@ class Lifting:
     layout: LiftedLayout
     depth: int  # how deeply the kinks nest
     reads_params: bool  # whether any piece does
+    has_param_factors: bool  # whether a param's sign was needed for the proof; if it is zero, a kink is idle
     is_costly: bool  # whether its pieces are curved and each read many variables, as a network's losses do
     is_rough: bool  # whether it may still have kinks
     may_level_off: bool  # whether a variable could drift to where nothing pushes it back
@@ -123,6 +123,19 @@ class Lifting:
             forces = np.maximum(forces + np.where(np.isfinite(left), left, 0.0), 0.0)
             multipliers[m:] = (forces * shares)[owners] * is_tied
         return multipliers, np.concatenate([of_bounds, -forces * shares * is_on_floor])
+
+    def following(self, point: Vector, move: Vector, chosen: Mask) -> Vector:
+        """`move`, in which each chosen kink moves as its largest piece does at `point`."""
+        n, m, owners, floors = self.layout.n, self.layout.m, self.layout.owners, self.layout.floors
+        (rows, columns), jacobian = self.evaluator.jacobianstructure(), self.evaluator.jacobian(point)
+        pieces, largest, move = self.evaluator.constraints(point)[m:], floors - point[n:], move.copy()
+        np.maximum.at(largest, owners, pieces)
+        is_largest = pieces == largest[owners]
+        ties = np.maximum(np.bincount(owners, is_largest, floors.size), 1)
+        for _ in range(self.depth):
+            changes = np.bincount(rows, jacobian * move[columns], self.evaluator.m)[m:] + move[n + owners]
+            move[n:][chosen] = (np.bincount(owners, np.where(is_largest, changes, 0.0), floors.size) / ties)[chosen]
+        return move
 
     def task(self, written: Task) -> Task:
         x0 = self.point(written.bounds.clip(written.x0))

@@ -42,6 +42,17 @@ def test_a_soft_threshold_about_a_moving_centre(arguments):
 
 
 @ROUTES
+def test_the_gradient_in_a_weight_that_is_zero(arguments):
+    def objective(x, p):
+        return distance(x, p) + (p["weights"] * F.relu((x - p["centre"]).abs() - 0.1)).sum()
+
+    params = {"y": leaf([1.5, -0.9, 0.2]), "weights": leaf([0.0, 0.0, 0.5]), "centre": leaf([0.1, 0.2, 0.0])}
+    nb.Layer(nb.Problem(objective, np.ones(3), params=params), **arguments)(params).sum().backward()
+    assert params["weights"].grad.tolist() == pytest.approx([-1, 1, 0])
+    assert params["centre"].grad.tolist() == pytest.approx([0, 0, 1])
+
+
+@ROUTES
 def test_exact_zeros_with_a_closed_over_weight_and_a_learnt_bound(arguments):
     weight, upper, y = leaf(0.5), leaf(0.8), leaf([[1.5, 0.2, 0.0], [-2.0, 0.9, -0.3]])
     problem = nb.Problem(

@@ -102,12 +102,12 @@ def _may_be_at_a_hinge(kkt: Kkt) -> int:
     e, hidden, count = kkt.e, kkt.scratch, 0
     for k in range(e.size):
         hidden[k] = 0.0
-    for at in range(e.jacobian.entries):
-        row, column = e.n + e.jacobian.rows[at], e.jacobian.columns[at]
+    for entry in range(e.jacobian.entries):
+        row, column = e.n + e.jacobian.rows[entry], e.jacobian.columns[entry]
         if e.stiffness[column] > 0.0:
-            hidden[row] += NEARLY_BORDERLINE * abs(e.jacobian.values[at]) * e.terms[column] / e.stiffness[column]
-    for at in range(e.jacobian.entries):
-        row, column = e.n + e.jacobian.rows[at], e.jacobian.columns[at]
+            hidden[row] += NEARLY_BORDERLINE * abs(e.jacobian.values[entry]) * e.terms[column] / e.stiffness[column]
+    for entry in range(e.jacobian.entries):
+        row, column = e.n + e.jacobian.rows[entry], e.jacobian.columns[entry]
         if column >= kkt.words[FIRST_LIFTED] and not kkt.unknowns[row]:
             count += e.upper[row] - e.values[row] <= hidden[row]
         elif column >= kkt.words[FIRST_LIFTED] and kkt.unknowns[column]:

@@ -20,7 +20,7 @@ from nlpbridge.compiler.kinks.proof import BOTH, UP, Proof, Trends, trends_of_ro
 from nlpbridge.compiler.kinks.rewrite import lifted_graph
 from nlpbridge.compiler.kinks.roughness import rough_nodes
 from nlpbridge.compiler.kinks.signs import Signs, signs_within
-from nlpbridge.compiler.kinks.survey import Survey
+from nlpbridge.compiler.kinks.survey import KinkSurvey
 from nlpbridge.compiler.lowering.costs import is_curved
 from nlpbridge.compiler.pipeline import CPU, Recording, compile_assumptions, params_by_node, run_passes, with_lifted
 from nlpbridge.compiler.runtime.engine import Engine, GuardTests
@@ -38,11 +38,11 @@ MOST_KEPT = 8  # proofs, and compiled forms
 FEW_VARIABLES = 32  # in one piece
 
 
-def survey_of(recording: Recording) -> Survey | None:
+def survey_of(recording: Recording) -> KinkSurvey | None:
     """None if there is no kink, or if a function branches: its recording then shows only one path."""
     if any(found.branch for found in recording.captured.values()):
         return None
-    return Survey.of(recording.results, sum(leaf.size for leaf in recording.leaves if leaf.kind is Kind.VARIABLE))
+    return KinkSurvey.of(recording.results, sum(leaf.size for leaf in recording.leaves if leaf.kind is Kind.VARIABLE))
 
 
 def trends_of(bounds: Bounds, is_fit: bool) -> Trends:
@@ -66,7 +66,7 @@ def value_of(node: Node, params: Sequence[Tensor], variables: Sequence[Tensor] =
 class Proven:
     """A proof, with what it rests on."""
 
-    def __init__(self, survey: Survey, trends: Trends, of_variables: Any, params: Sequence[Tensor]) -> None:
+    def __init__(self, survey: KinkSurvey, trends: Trends, of_variables: Any, params: Sequence[Tensor]) -> None:
         signs = Signs(survey, of_variables, partial(value_of, params=params))
         self.proof, self._trends = Proof.of(survey, trends, signs), trends.tobytes()
         self.assumed = [
@@ -126,7 +126,7 @@ def with_params(lifting: Lifting, params: Sequence[Tensor]) -> Lifting:
 class Liftings:
     """Each is proven and compiled when it is first needed. It depends on the arguments alone, not on earlier ones."""
 
-    def __init__(self, recording: Recording, survey: Survey) -> None:
+    def __init__(self, recording: Recording, survey: KinkSurvey) -> None:
         self._recording, self._survey = recording, survey
         self._proofs: list[Proven] = []
         self._forms: dict[Hashable, _Form] = {}

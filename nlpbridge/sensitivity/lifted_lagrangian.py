@@ -18,7 +18,7 @@ from nlpbridge.compiler.ir.graph import Kind
 from nlpbridge.compiler.kinks.proof import Proof
 from nlpbridge.compiler.kinks.rewrite import lifted_graph
 from nlpbridge.compiler.kinks.signs import Signs, signs_within
-from nlpbridge.compiler.kinks.survey import Survey
+from nlpbridge.compiler.kinks.survey import KinkSurvey
 from nlpbridge.compiler.pipeline import device_of_recording, params_by_node, run_passes
 from nlpbridge.compiler.runtime.engine import Engine
 from nlpbridge.functions.function_mode import Function
@@ -49,7 +49,7 @@ def lifted_lagrangian(
     recording = RowsModel(functions, leaves, point, bounds, solution.params, "compiled").capture.recording
     blocks = [block for block in solution.rows.blocks[:-1] if block.name in functions]
     rows = np.concatenate([np.zeros(0, int), *(np.arange(block.start, block.stop) for block in blocks)])
-    if (survey := Survey.of(recording.results, layout.n)) is None:
+    if (survey := KinkSurvey.of(recording.results, layout.n)) is None:
         return None
     signs = Signs(
         survey,

@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from nlpbridge.compiler.ir.graph import Kind, Node, toposort
 from nlpbridge.compiler.kinks.pieces import Kink, Piece
 from nlpbridge.compiler.kinks.signs import ANY, NEGATIVE, POSITIVE, Signs, negated
-from nlpbridge.compiler.kinks.survey import Survey, broadcast_from, only_moves, origins
+from nlpbridge.compiler.kinks.survey import KinkSurvey, broadcast_from, only_moves, origins
 from nlpbridge.nlp import Indices, Vector
 
 Trends = NDArray[np.uint8]
@@ -62,7 +62,7 @@ class Lifted(NamedTuple):
     sense: float
 
 
-class Rows(NamedTuple):
+class PieceRows(NamedTuple):
     """Each of the new variables `owners` is at least `slope * entry + offset`, for these flat entries of the node."""
 
     node: Node
@@ -82,14 +82,14 @@ class Obstacle(NamedTuple):
 class Proof:
     """`trends` has those of the results, end to end. The kinks in `held_back` stay, whatever their trend."""
 
-    def __init__(self, survey: Survey, trends: Trends, signs: Signs, held_back: Container[Node] = ()) -> None:
+    def __init__(self, survey: KinkSurvey, trends: Trends, signs: Signs, held_back: Container[Node] = ()) -> None:
         self.survey, self._signs, self._held_back = survey, signs, held_back
         self.lifted: dict[Node, Lifted] = {}
         self.one_sided: dict[Node, Piece] = {}  # kinks that the bounds keep on one piece
         self.merged: set[Node] = set()  # kinks whose pieces have become those of another
         self.staying: dict[Node, Obstacle | str] = {}  # with the reason
         self.passed: list[Node] = []  # the nodes that a trend has reached, last first
-        self.rows: list[Rows] = []
+        self.rows: list[PieceRows] = []
         self.count = self.depth = 0  # of the new variables; and how deeply they nest
         self.may_level_off = False  # whether a function after a kink has a slope that may underflow
         self._trends: dict[Node, Trends] = {}
@@ -105,7 +105,7 @@ class Proof:
                 self._visit(node, own)
 
     @staticmethod
-    def of(survey: Survey, trends: Trends, signs: Signs) -> Proof:
+    def of(survey: KinkSurvey, trends: Trends, signs: Signs) -> Proof:
         """Two kinks at one place may cancel, as in `relu(u) + log1p(exp(-abs(u)))`. If one stays, so does the other."""
         proof, held_back = Proof(survey, trends, signs), set()
         hinges = {node: hinge for node, kink in survey.kinks.items() if (hinge := kink.hinge)}
@@ -290,37 +290,37 @@ class Proof:
                 self._give(rows.node, FELT | (UP if rows.slope > 0 else DOWN), rows.entries)
         return True
 
-    def _rows_for(self, kink: Node, entries: Indices, sense: float, merged: set[Node]) -> Iterator[Rows]:
+    def _rows_for(self, kink: Node, entries: Indices, sense: float, merged: set[Node]) -> Iterator[PieceRows]:
         """The pieces. One that is itself the largest of some gives those, so `u.abs().max()` needs one variable."""
 
         # By node, the latest first, and then by slope, offset and whether a kink there may be merged.
-        waiting: dict[Node, dict[tuple[float, float, bool], list[Rows]]] = {}
+        waiting: dict[Node, dict[tuple[float, float, bool], list[PieceRows]]] = {}
         queue: list[tuple[int, Node]] = []
 
-        def add(rows: Rows, may_merge: bool) -> None:
+        def add(rows: PieceRows, may_merge: bool) -> None:
             if rows.node not in waiting:
                 heappush(queue, (-rows.node.order, rows.node))
             may_merge &= rows.node not in self.survey.shared  # or each of its readers would repeat its pieces
             waiting.setdefault(rows.node, {}).setdefault((rows.slope, rows.offset, may_merge), []).append(rows)
 
-        def split(rows: Rows) -> None:
+        def split(rows: PieceRows) -> None:
             for piece in self._pieces(rows.node):
                 own = broadcast_from(piece.node, rows.node, rows.entries)
                 slope, offset = rows.slope * piece.slope, rows.slope * piece.offset + rows.offset
-                add(Rows(piece.node, own, rows.owners, slope, offset), abs(slope) == 1)
+                add(PieceRows(piece.node, own, rows.owners, slope, offset), abs(slope) == 1)
 
-        split(Rows(kink, entries, self.count + np.arange(entries.size), sense, 0.0))
+        split(PieceRows(kink, entries, self.count + np.arange(entries.size), sense, 0.0))
         while queue:
             node = heappop(queue)[1]
             for (slope, offset, may_merge), parts in waiting.pop(node).items():
                 own, owners = np.concatenate([(part.entries, part.owners) for part in parts], axis=1)
-                rows, inner = Rows(node, own, owners, slope, offset), self.survey.kinks.get(node)
+                rows, inner = PieceRows(node, own, owners, slope, offset), self.survey.kinks.get(node)
                 if inner is not None and may_merge and slope * self._sense(inner) > 0:
                     merged.add(node)
                     split(rows)
                 elif only_moves(node) and node in self.survey.active:
                     for arg, which, places in origins(node, own):
-                        add(Rows(arg, places, owners[which], slope, offset), may_merge)
+                        add(PieceRows(arg, places, owners[which], slope, offset), may_merge)
                 else:
                     yield rows
 

@@ -15,7 +15,7 @@ import torch
 
 from nlpbridge.compiler.ir import algebra, views
 from nlpbridge.compiler.ir.graph import Kind, Node
-from nlpbridge.compiler.kinks.proof import Lifted, Proof, Rows
+from nlpbridge.compiler.kinks.proof import Lifted, PieceRows, Proof
 from nlpbridge.compiler.kinks.survey import broadcast_from, only_moves, origins
 from nlpbridge.nlp import Indices, Vector
 
@@ -82,7 +82,7 @@ def _with_variables(node: Node, lifted: Lifted, variables: Node) -> Node:
     return views.gather([node, own if lifted.sense > 0 else -own], picked)
 
 
-def _pieces(listed: list[Rows]) -> Node:
+def _pieces(listed: list[PieceRows]) -> Node:
     """As a sparse product, which no stage takes in. So a stage differentiates each of its results only once."""
     numbers = {node: number for number, node in enumerate(dict.fromkeys(rows.node for rows in listed))}
     addresses = np.concatenate([(numbers[rows.node] << views.SOURCE_SHIFT) + rows.entries for rows in listed])

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from nlpbridge.compiler.capture.decisions import all_of
 from nlpbridge.compiler.ir.graph import Kind, Node, toposort
-from nlpbridge.compiler.kinks.survey import Survey, origins
+from nlpbridge.compiler.kinks.survey import KinkSurvey, origins
 from nlpbridge.nlp import Indices, Vector
 
 NEGATIVE, ZERO, POSITIVE, ANY = 1, 2, 4, 7
@@ -48,7 +48,7 @@ def _sum(a: int, b: int) -> int:
 class Signs:
     """`evaluate` gives the value of a node that does not depend on the variables."""
 
-    def __init__(self, survey: Survey, of_variables: NDArray[np.uint8], evaluate: Callable[[Node], Any]) -> None:
+    def __init__(self, survey: KinkSurvey, of_variables: NDArray[np.uint8], evaluate: Callable[[Node], Any]) -> None:
         self._survey, self._of_variables, self._evaluate = survey, of_variables, evaluate
         self._known: dict[Node, int] = {}
         self.assumed: dict[Node, Any] = {}  # truths about the params, with their values

@@ -20,7 +20,7 @@ from nlpbridge.nlp import Indices
 _KINKED = frozenset({"abs", "relu", "maximum", "minimum", "where", "sqrt", "safe_sqrt"})
 
 
-class Survey:
+class KinkSurvey:
     """The variables are those before the offset `n`. Any later ones are taken as given, like the params."""
 
     def __init__(self, results: Mapping[str, Node], nodes: list[Node], n: int) -> None:
@@ -38,12 +38,12 @@ class Survey:
         self.kinks: dict[Node, Kink] = {node: kink for node, kink in found.items() if kink and node in self.active}
 
     @staticmethod
-    def of(results: Mapping[str, Node], n: int) -> Survey | None:
+    def of(results: Mapping[str, Node], n: int) -> KinkSurvey | None:
         """None if there is no kink."""
         nodes = toposort(results.values())
         if not any(node.kind is Kind.ELEMENTWISE and (node.data in _KINKED or is_search(node)) for node in nodes):
             return None
-        survey = Survey(results, nodes, n)
+        survey = KinkSurvey(results, nodes, n)
         return survey if survey.kinks else None
 
     @cached_property

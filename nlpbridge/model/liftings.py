@@ -35,7 +35,7 @@ from nlpbridge.solvers.task.lifted import LiftedLayout, Lifting
 logger = logging.getLogger(__name__)
 
 MOST_KEPT = 8  # proofs, and compiled forms
-FEW_VARIABLES = 32  # in one piece
+FEW = 32  # variables in a piece, or pieces with more than that
 
 
 def survey_of(recording: Recording) -> KinkSurvey | None:
@@ -103,9 +103,10 @@ class _Form:
         self.engine = run_passes(with_lifted(recording, graph))
         self.engine.conditions = GuardTests((), partial(compile_assumptions, recording, proven.assumed))
         layout = LiftedLayout(proof.survey.n, self.engine.m - graph.owners.size, *graph[2:])
-        nodes, widths = toposort([graph.rows]), [proof.survey.fan_in.get(rows.node, 0) for rows in proof.rows]
+        nodes, widths = toposort([graph.rows]), proof.survey.fan_in
+        wide_pieces = sum(rows.entries.size for rows in proof.rows if widths.get(rows.node, 0) > FEW)
         reads_params = any(node.kind is Kind.PARAM for node in nodes)
-        is_costly = max(widths, default=0) > FEW_VARIABLES and any(map(is_curved, nodes))
+        is_costly = wide_pieces > FEW and any(map(is_curved, nodes))
         is_rough = bool(rough_nodes(recording.captured.values(), proof))
         self.facts = layout, proof.depth, reads_params, bool(proven.assumed), is_costly, is_rough, proof.may_level_off
         logger.debug("lift kinks: %d variables, %d rows", graph.floors.size, graph.owners.size)

@@ -63,6 +63,7 @@ def test_without_ipopt_and_uno_a_suitable_method_stands_in(monkeypatch):
         monkeypatch.setattr(dispatch, "LARGEST_FOR_SLSQP", largest)
         with pytest.warns(PerformanceWarning, match=f"{method}.*conda-forge cyipopt") as caught:
             outcome = solvers.solve(None, task)
+        assert caught[0].filename == __file__
         assert len(caught) == 1 and outcome.solver == method and outcome.success
     assert_allclose(outcome.x, problems.HS071_X, atol=1e-5)
 
@@ -77,7 +78,7 @@ def test_without_ipopt_ours_and_then_uno_stand_in_unless_there_are_options(monke
         assert solvers.solve(None, hs071(options={"maxiter": 50})).solver == "SLSQP"
     monkeypatch.setattr(library, "search", lambda: library.Search(faults=("It is broken.",)))
     with pytest.warns(PerformanceWarning, match="so Uno solves.*It is broken"):
-        assert solvers.solve(None, hs071()).success
+        assert solvers.solve(None, hs071(**NOT_FOR_OURS)).success
 
 
 def test_verbose_thins_out_a_long_run_but_shows_its_end(capsys):

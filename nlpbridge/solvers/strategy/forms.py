@@ -9,8 +9,8 @@ from time import perf_counter
 import numpy as np
 
 from nlpbridge.solvers.backends.table import SOLVERS
+from nlpbridge.solvers.strategy.attempts import COSTLY_ENTRIES
 from nlpbridge.solvers.task.lifted import Lifting
-from nlpbridge.solvers.task.settings import Settings
 from nlpbridge.solvers.task.types import Iterate, Outcome, Status, Task
 
 LOOSE = 1e-6  # of the Lagrangian's terms: the most that the lifted functions may exceed the written ones at a solution
@@ -34,7 +34,7 @@ def solve_with_kinks(name: str | None, task: Task, run: Run) -> Outcome:
     lifting = lift() if takes_lifted(name) or may_switch else None
     if lifting is None:
         return run(name, written)
-    is_first = takes_lifted(name) and not (lifting.is_costly and _does_without_the_hessian(settings))
+    is_first = takes_lifted(name) and not (lifting.is_costly and _may_do_without_the_hessian(task))
     if is_first:
         lifting.evaluator.jacobianstructure()  # builds all of first order now, so that no callback's time includes it
     setup_seconds = perf_counter() - started
@@ -57,10 +57,11 @@ def solve_with_kinks(name: str | None, task: Task, run: Run) -> Outcome:
     return outcome
 
 
-def _does_without_the_hessian(settings: Settings) -> bool:
+def _may_do_without_the_hessian(task: Task) -> bool:
     """Then an iteration as written costs one gradient, and a lifted one a gradient for each piece."""
-    chosen = {str(name).lower(): value for name, value in (settings.options or {}).items()}
-    return str(chosen.get("hessian_approximation", settings.hessian)).lower() == "limited-memory"
+    chosen = {str(name).lower(): value for name, value in (task.settings.options or {}).items()}
+    hessian = str(chosen.get("hessian_approximation", task.settings.hessian)).lower()
+    return hessian == "limited-memory" or (hessian == "auto" and task.evaluator.n**2 >= 2 * COSTLY_ENTRIES)
 
 
 def _run_lifted(name: str | None, written: Task, lifting: Lifting, run: Run) -> Outcome:

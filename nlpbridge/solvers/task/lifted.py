@@ -91,7 +91,7 @@ class Lifting:
     depth: int  # how deeply the kinks nest
     reads_params: bool  # whether any piece does
     has_param_factors: bool  # whether a param's sign was needed for the proof; if it is zero, a kink is idle
-    is_costly: bool  # whether its pieces are curved and each read many variables, as a network's losses do
+    is_costly: bool  # whether many pieces each read many variables, and are curved, as a network's losses are
     is_rough: bool  # whether it may still have kinks
     may_level_off: bool  # whether a variable could drift to where nothing pushes it back
 

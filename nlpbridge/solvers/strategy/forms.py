@@ -86,7 +86,7 @@ def _what_is_left(task: Task, first: Outcome, started: float) -> Task | None:
         return None
 
     def counting_on(iterate: Iterate) -> object:
-        if callback is None or (not iterate.iteration and first.history["fun"].size):
+        if callback is None or (not iterate.iteration and _iterates(first)):
             return None
         return callback(replace(iterate, iteration=first.nit + iterate.iteration))
 
@@ -94,15 +94,20 @@ def _what_is_left(task: Task, first: Outcome, started: float) -> Task | None:
     return replace(task, settings=settings, callback=callback and counting_on)
 
 
+def _iterates(outcome: Outcome) -> int:
+    """How many it has shown, the start included. One that ended before its start has only a stand-in in its history."""
+    return outcome.nit + 1 if outcome.nit or not np.isnan(outcome.history["violation"]).all() else 0
+
+
 def _joined(first: Outcome, second: Outcome, note: str) -> Outcome:
     """The better outcome, with the books of both."""
     is_lost = first.status is Status.EVALUATION_ERROR or (second.violation == 0 and first.violation > 0)
     chosen = second if is_lost or second.status in FINAL else first
-    earlier, later, count = dict(first.history), dict(second.history), first.history["fun"].size
+    earlier, later, count = dict(first.history), dict(second.history), _iterates(first)
     later = later | {"seconds": later["seconds"] + sum(timing.seconds for timing in first.timings.values())}
     history = {
         name: np.append(
-            earlier.get(name, np.full(count, np.nan)), later.get(name, np.nan * later["fun"])[bool(count) :]
+            earlier.get(name, np.full(count, np.nan))[:count], later.get(name, np.nan * later["fun"])[bool(count) :]
         )
         for name in earlier | later
     }

@@ -23,7 +23,8 @@ LEAST_REPLAYED_PIVOT = 1e-8  # of its terms. A matrix that is at all doubtful ge
 # Positions in `Kkt.words`: the addresses of a System and of its routines, and the same for a Sequence, if there is one.
 LDL, FACTORISE, SUBSTITUTE, SEQUENCE, REPLAY, SUBSTITUTE_REPLAYED = range(6)
 BORROWED = 6  # another Sequence that has the typical pivots for these limits, and is in the processor's cache already
-REPLAYED, WORDS = 7, 8  # the Sequence that has the latest factors, if any
+REPLAYED = 7  # the Sequence that has the latest factors, if any
+FIRST_LIFTED, WORDS = 8, 9  # the first variable that stands for a kink
 
 
 class Kkt(NamedTuple):
@@ -79,13 +80,18 @@ def _assemble(s: Kkt, stiffening: float) -> None:
         if not s.unknowns[k]:
             s.scaled.values[first + k] = 1.0 if k < e.n else -1.0
         elif k < e.n:
-            s.scaled.values[first + k] += stiffening
+            s.scaled.values[first + k] += 1.0 if _is_idle(s, k) else stiffening
 
 
 def _shift(s: Kkt, of_variables: float, of_rows: float) -> None:
     first = s.matrix.entries - s.e.size
     for k in range(s.e.size):
         s.shifted[first + k] = s.scaled.values[first + k] + (of_variables if k < s.e.n else of_rows)
+
+
+def _is_idle(s: Kkt, k: int) -> int:
+    """Just after `_equilibrate`: whether this is a lifted variable that is in no equation, and so may stay put."""
+    return k >= s.words[FIRST_LIFTED] and s.scratch[k] == 0.0 and s.e.gradient[k] == 0.0
 
 
 def factorise_shifted(s: Kkt, of_variables: float, of_rows: float, threshold: float) -> int:

@@ -25,7 +25,7 @@ from nlpbridge.linalg import multifrontal, sequence
 from nlpbridge.linalg.front import NEGATIVE
 from nlpbridge.linalg.ldl import Ldl, native_routines, sequence_routines
 from nlpbridge.linalg.substitution import substitute
-from nlpbridge.nlp import Evaluator, Mask, Vector
+from nlpbridge.nlp import Evaluator, Mask, Vector, lifted_count
 from nlpbridge.solvers.optimality import kkt_loops, newton_loops
 from nlpbridge.solvers.optimality.conditions import Conditions, empty_equations
 from nlpbridge.solvers.optimality.equations import SparseEntries
@@ -78,6 +78,7 @@ class KktSystem:
             replays[sequence.replay_standard],
             replays[sequence.substitute],
         )
+        words[kkt_loops.FIRST_LIFTED] = e.n - lifted_count(evaluator)
         self._find_the_factors()
 
     def _find_the_factors(self) -> None:

@@ -28,6 +28,7 @@ from nlpbridge.solvers.optimality.equations import (
     measure,
 )
 from nlpbridge.solvers.optimality.kkt_loops import (
+    FIRST_LIFTED,
     Kkt,
     curves_downward,
     factorise_for_a_step,
@@ -376,7 +377,7 @@ def _judge_best(s: Steps, is_at_best: int) -> None:
         row = e.n + e.jacobian.rows[at]
         if s.sides[row] != 0.0 and abs(e.jacobian.values[at]) * largest > FAINT * e.terms[row]:
             kkt.scratch[e.jacobian.columns[at]] = 1.0
-    for k in range(e.n):
+    for k in range(kkt.words[FIRST_LIFTED]):
         is_clean &= s.sides[k] != 0.0 or kkt.scratch[k] > 0.0
     s.words[IS_CLEAN], s.numbers[VIOLATION], s.numbers[OPTIMALITY] = is_clean, 0.0, 0.0
     for k in range(e.size if is_clean else 0):

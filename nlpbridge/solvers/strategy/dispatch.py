@@ -17,11 +17,14 @@ from nlpbridge.solvers.monitor.monitor import Monitor
 from nlpbridge.solvers.strategy.attempts import LARGEST_FOR_SLSQP, Attempts
 from nlpbridge.solvers.strategy.batch.driver import allows_loop
 from nlpbridge.solvers.strategy.batch.single import Single
+from nlpbridge.solvers.strategy.forms import solve_with_kinks
 from nlpbridge.solvers.task.types import Outcome, Task
 
 
 def solve(name: str | None, task: Task) -> Outcome:
     """Solve with the solver of that name, in any letter case. docs/defaults-and-limits.md says what None chooses."""
+    if task.lift is not None:
+        return solve_with_kinks(name, task, solve)
     if task.settings.hessian == "gauss-newton" and task.residuals is None:
         raise SolverError("hessian='gauss-newton' needs residuals, which only a LeastSquares problem has.")
 
@@ -32,7 +35,8 @@ def solve(name: str | None, task: Task) -> Outcome:
 
     is_ours_first = name is None and (task.is_repeated or _is_quickest_alone(task))
     is_plain = allows_loop(name, task.settings) and task.callback is None and not task.scales.are_given
-    if is_plain and (is_ours_first or name) and (outcome := Single.solve(task)):
+    # The loop logs no points, which a lifted solve needs for its history.
+    if is_plain and task.written is None and (is_ours_first or name) and (outcome := Single.solve(task)):
         return outcome
     monitor = Monitor(task, name or "")
     lead = SOLVERS["nlpbridge"] if is_ours_first and suits_own_solver(task) else None

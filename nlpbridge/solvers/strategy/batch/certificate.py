@@ -6,7 +6,7 @@ from nlpbridge.jit.subset import Floats, call_address
 from nlpbridge.solvers.backends.interior.state import SYSTEM, SolveState
 from nlpbridge.solvers.optimality import newton_loops as loops
 from nlpbridge.solvers.optimality.equations import DUST, STRICT_ERROR, Equations
-from nlpbridge.solvers.optimality.kkt_loops import BORROWED, SEQUENCE, Kkt
+from nlpbridge.solvers.optimality.kkt_loops import BORROWED, FIRST_LIFTED, SEQUENCE, Kkt
 from nlpbridge.solvers.optimality.newton_loops import Steps
 from nlpbridge.solvers.strategy.batch import lane as ln
 from nlpbridge.solvers.strategy.batch.found import Refined, store_point
@@ -93,7 +93,25 @@ def _may_be_borderline(kkt: Kkt) -> int:
         )
         if is_touched and not pressures[k] > 0.0 and e.lower[k] < e.upper[k]:
             return 1
-    return 0
+    return _may_be_at_a_hinge(kkt) if kkt.words[FIRST_LIFTED] < e.n else 0
+
+
+def _may_be_at_a_hinge(kkt: Kkt) -> int:
+    """A piece of abs(x) has no terms but x. So its gap is compared with the move that x's own equation could hide."""
+    e, hidden, count = kkt.e, kkt.scratch, 0
+    for k in range(e.size):
+        hidden[k] = 0.0
+    for entry in range(e.jacobian.entries):
+        row, column = e.n + e.jacobian.rows[entry], e.jacobian.columns[entry]
+        if e.stiffness[column] > 0.0:
+            hidden[row] += NEARLY_BORDERLINE * abs(e.jacobian.values[entry]) * e.terms[column] / e.stiffness[column]
+    for entry in range(e.jacobian.entries):
+        row, column = e.n + e.jacobian.rows[entry], e.jacobian.columns[entry]
+        if column >= kkt.words[FIRST_LIFTED] and not kkt.unknowns[row]:
+            count += e.upper[row] - e.values[row] <= hidden[row]
+        elif column >= kkt.words[FIRST_LIFTED] and kkt.unknowns[column]:
+            count += e.values[column] - e.lower[column] <= hidden[row]
+    return count > 0
 
 
 def _find_pressures(e: Equations, out: Floats) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from nlpbridge.compiler.ir.graph import Node, Opaque, toposort
+from nlpbridge.compiler.ir.graph import Node, Opaque
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +36,3 @@ class Held(Opaque):
     operation: Any
     body: Body
     is_steady: bool  # the body's params do not change with the variables
-
-
-def with_bodies(root: Node, within: Callable[[Node], bool]) -> list[Node]:
-    """The nodes of `toposort`, and those of all the functions that they hold."""
-    nodes = toposort([root], within)
-    bodies = dict.fromkeys(node.data.body for node in nodes if isinstance(node.data, Held))
-    return [*nodes, *(inner for body in bodies for inner in with_bodies(body.result, within))]

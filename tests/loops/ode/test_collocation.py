@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nlpbridge as nb
-from tests.loops.ode.models import close, t
+from tests.loops.ode.models import close, robertson, t
 
 
 def test_the_times_are_radaus_points():
@@ -103,3 +103,16 @@ def test_states_of_the_wrong_shape(shape):
 def test_a_bad_degree(degree):
     with pytest.raises(ValueError, match="degree must be a positive integer"):
         nb.collocation_times([0, 1], degree)
+
+
+def test_a_stiff_fit_takes_few_iterations_and_always_the_same():
+    grid, start = t([0, *np.logspace(-3, 4, 29)]), t([1, 0, 0])
+    true, guess = t([0.04, 3e7, 1e4]).log(), t([0.1, 1e7, 3e3]).log()
+    points = torch.cat([grid[:1], nb.collocation_times(grid).flatten()])
+    path = nb.odeint(robertson, start, points, guess.exp(), rtol=1e-4)[1:].view(29, 3, 3)
+    data, sigma = nb.odeint(robertson, start, grid, true.exp())[1:], t([1e-2, 3e-7, 1e-2])
+    motion = nb.Constraint(lambda v: nb.collocation(robertson, start, v["y"], grid, v["logs"].exp()), equals=0)
+    fit = nb.LeastSquares(lambda v: (v["y"][:, -1] - data) / sigma, {"logs": guess, "y": path}, constraints=motion)
+    first, *later = (fit.solve("nlpbridge") for _ in range(3))
+    assert first.success and first.nit < 15 and first.x["logs"].tolist() == pytest.approx(true.tolist(), abs=0.02)
+    assert all(result.history["fun"].tolist() == first.history["fun"].tolist() for result in later)

@@ -28,6 +28,7 @@ from nlpbridge.solvers.optimality.typical_matrix import take_typical_pivots
 SOLVED_WITHIN, BARRIER_DECAY = 10.0, 0.2  # a barrier is lowered once the error is within this multiple of it
 NEARLY, MOST_NEAR_ITERATIONS = 100.0, 15  # a point within this multiple of the tolerance will do, if none gets better
 MOST_SHORT_STEPS = 40
+FAST_CHANGE = 0.2  # of a fit's objective in one step, as in Fletcher and Xu's hybrid method
 LARGEST_VARIABLE = 1e20
 
 
@@ -116,8 +117,11 @@ def _examine(s: SolveState) -> int:
     words = s.words
     if not are_finite(s, DERIVATIVES):
         return at.NOT_FINITE
+    before = s.numbers[at.FUN]
     measures.find_slopes(s)
     measures.measure(s)
+    if words[at.IS_FIT] and not words[at.IS_WARM]:
+        _prefer_gauss_newton(s, before)
     if words[at.IS_RESTART] and not measures.is_within(s, 1.0):
         words[at.IS_RESTART] = 0  # no step led here, so it is not an iteration
         return want(s, 1 << at.HESSIAN, at.STEPPING)
@@ -130,6 +134,17 @@ def _examine(s: SolveState) -> int:
         return at.TINY_STEPS
     want(s, 1 << at.HESSIAN, at.STEPPING)
     return _pause_if_due(s)
+
+
+def _prefer_gauss_newton(s: SolveState, before: float) -> None:
+    """Leave the constraints' curvature out of a fit's Hessian while the objective still changes fast.
+
+    The multipliers are as large as the residuals. So far from the solution, that curvature misleads as theirs would.
+    """
+    fun = s.numbers[at.FUN]
+    if abs(fun - before) > FAST_CHANGE * min(fun, before):
+        for row in range(s.m):
+            s.at.weights[row + 1] = 0.0
 
 
 def _examine_active_set(s: SolveState) -> int:

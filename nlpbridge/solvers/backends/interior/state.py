@@ -33,7 +33,8 @@ PLACING, STARTING, ESTIMATING, EXAMINING, STEPPING, SEARCHING, RETREATING = rang
 IS_WARM = 0  # whether `start` has multipliers
 MAX_ITER = 1
 PAUSE_EVERY = 2  # iterates that may wait in `iterates` before a pause, at most its rows; 0 for no pauses
-RUN, WEIGHTS, JOBS = 3, 4, 5  # from `NativeFunctions`, with five jobs; RUN is zero for functions in Python
+IS_FIT = 3  # whether the objective is a sum of squares, or of a robust loss
+RUN, WEIGHTS, JOBS = 4, 5, 6  # from `NativeFunctions`, with five jobs; RUN is zero for functions in Python
 FACTORS = JOBS + 5  # the addresses of the seven `NativeFunctions.factors`, or zeros
 SYSTEM = FACTORS + 7  # the address of the factorisation's `Sequence`, which the workspace keeps up to date
 # The outputs, and from here on all is cleared when a solve begins:

@@ -74,6 +74,7 @@ class InteriorWorkspace:
         s, bounds, (lb, ub, cl, cu) = self.state, task.bounds, self._limits
         s.start.x[:], lb[:], ub[:], cl[:], cu[:] = task.x0, bounds.lb, bounds.ub, bounds.cl, bounds.cu
         s.words[at.IS_WARM] = is_warm = task.multipliers is not None and task.bound_multipliers is not None
+        s.words[at.IS_FIT] = task.residuals is not None
         if is_warm:
             s.start.multipliers[:], s.start.bound_multipliers[:] = task.multipliers, task.bound_multipliers
 

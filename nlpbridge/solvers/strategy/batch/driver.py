@@ -45,7 +45,7 @@ def solve_batch(task: Task, answers: Answers, threads: int, may_start_densely: b
     most_seconds = math.inf if settings.max_time is None else SHARE_OF_MAX_TIME * float(settings.max_time)
 
     def begin(lane: Lane) -> None:
-        prepare(lane, settings, most_seconds)
+        prepare(lane, task, most_seconds)
         if may_start_densely and settings.max_iter is None and not items.is_warm:  # `max_iter` would miss its steps
             lane.allow_dense_starts()
 
@@ -53,8 +53,9 @@ def solve_batch(task: Task, answers: Answers, threads: int, may_start_densely: b
     return Crew(task, solve_items, work, items.total, items.params.size, threads, begin, answers.take_log).rounds()
 
 
-def prepare(lane: Lane, settings: Settings, most_seconds: float) -> None:
-    words, numbers = lane.interior.state.words, lane.interior.state.numbers
+def prepare(lane: Lane, task: Task, most_seconds: float) -> None:
+    settings, words, numbers = task.settings, lane.interior.state.words, lane.interior.state.numbers
+    words[at.IS_FIT] = task.residuals is not None
     words[at.MAX_ITER] = at.BUDGET if settings.max_iter is None else min(settings.max_iter, at.BUDGET)
     words[at.PAUSE_EVERY] = lane.interior.most_waiting
     numbers[at.TOLERANCE], numbers[at.FIRST_BARRIER] = _tolerance(settings), 0.0

@@ -79,7 +79,7 @@ class Single:
             if settings.max_time is None
             else min(LONGEST_WAIT, SHARE_OF_MAX_TIME * float(settings.max_time))
         )
-        prepare(lane, settings, seconds)
+        prepare(lane, task, seconds)
         with task.evaluator.native(True) as functions:
             if functions is None:
                 return None

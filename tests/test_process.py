@@ -15,6 +15,7 @@ import torch
 
 import nlpbridge as nb
 from nlpbridge import process
+from nlpbridge.compiler import pipeline
 from nlpbridge.compiler.capture import function
 from nlpbridge.compiler.ir.graph import Graph
 from nlpbridge.pytorch import patches, torch_internals
@@ -134,7 +135,7 @@ def test_ctrl_c_at_any_moment_of_a_check_leaves_no_trace(gradients):
 def test_ctrl_c_at_any_moment_of_a_recording_or_an_eager_run_leaves_no_trace():
     capture = nb.Problem(attending, [0.1, 0.2])._model.capture
     [user], leaves = capture.plain.users, capture.plain.leaves(capture.start)
-    assert sweep(lambda: function.capture(user, Graph(), leaves, []), 11) > 1000
+    assert sweep(lambda: function.capture(user, Graph(), leaves, [], pipeline._LOOSE), 11) > 1000
     assert sweep(lambda: user.with_autograd([leaves[0].requires_grad_()], []), 3) > 300
 
 

@@ -33,7 +33,7 @@ def factorise(system: System, values: Floats, threshold: float) -> int:
     if tallies[SCALED] != FOR_A_RETRY and not _equilibrate(system, values):
         return NOT_FINITE
     status = _eliminate_fronts(system, values, threshold)
-    tallies[SCALED] = 1 if status == DONE or status == NOT_FINITE else FOR_A_RETRY
+    tallies[SCALED] = FOR_A_RETRY if status != DONE and status != NOT_FINITE else 1
     return status
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -131,7 +130,7 @@ class Liftings:
         self._recording, self._survey = recording, survey
         self._proofs: list[Proven] = []
         self._forms: dict[Hashable, _Form] = {}
-        self._lock, self._has_warned = threading.RLock(), False
+        self._lock, self._has_warned = process.new_lock(), False
 
     def proven(self, bounds: Bounds, params: Sequence[Tensor], is_fit: bool) -> Proven:
         given = trends_of(bounds, is_fit), signs_within(bounds.lb, bounds.ub), params

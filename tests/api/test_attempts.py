@@ -45,6 +45,24 @@ def test_a_saddle_without_curvature_is_left(objective, least, solver):
     assert result.success and result.fun < 0.1 * least
 
 
+@pytest.mark.parametrize("solver", [None, "nlpbridge", "SLSQP"])
+@pytest.mark.parametrize("origin", [0.0, 0.3])
+@pytest.mark.parametrize(
+    "surface",
+    [
+        lambda a, b: (a - b) ** 2 + (a + b) ** 3,
+        lambda a, b: (a - b) ** 2 - (a + b) ** 4,
+        lambda a, b: (b - a**2) * (b - 2 * a**2),
+        lambda a, b: (a - b - (a + b) ** 2) * (a - b - 2 * (a + b) ** 2),
+    ],
+    ids=["cubic", "quartic", "Peano", "Peano, turned"],
+)
+def test_a_saddle_whose_flat_direction_mixes_variables_is_left(surface, origin, solver):
+    start = torch.full((2,), origin, dtype=torch.float64)
+    result = nb.Problem(lambda x: surface(*(x - origin)), start, lower=-1, upper=1).solve(solver)
+    assert result.success and result.fun < -1e-3
+
+
 @pytest.mark.parametrize("solver", ["L-BFGS-B", "Powell", "BFGS"])
 def test_a_kink_is_a_success_only_at_its_lowest(solver):
     result = nb.Problem(lambda x: 10 * (x[0] - x[1]).abs() + (x.sum() - 10) ** 2 / 100, [1, 0]).solve(solver)

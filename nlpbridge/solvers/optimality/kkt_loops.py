@@ -15,6 +15,7 @@ from nlpbridge.solvers.optimality.typical_matrix import TypicalMatrix, take_typi
 MOST_REFINEMENTS, CONVERGED, SOLVABLE = 8, 1e-13, 1e-5  # the last two are relative residuals
 ENOUGH_FOR_A_STEP = 1e-11  # the residual that a Newton step on unshifted factors may leave
 SCALING_SWEEPS = 1
+FLAT_GROWTH = 1e9  # of a solution over its right-hand side: within a hundredth of what a step's shift allows
 MOST_CANCELLATION = 1e3
 LEAST_TRUST = 1e-6  # below this, the shift of the diagonal hides how small the least multipliers are
 # The shifts make every pivot order possible. Insisting on large pivots would make a singular matrix's factors dense.
@@ -108,6 +109,20 @@ def curves_downward(s: Kkt) -> int:
     """Whether H has a negative eigenvalue along the directions that the held rows allow."""
     tallies = record_at(System, s.words[LDL]).factors.tallies
     return not s.words[REPLAYED] and s.e.size - tallies[NEGATIVE] - tallies[ZERO] < s.e.n
+
+
+def is_nearly_flat(s: Kkt) -> int:
+    """Whether only the shift curves H along some direction that the held rows allow. The inertia then misleads."""
+    if s.words[REPLAYED]:
+        return 0
+    seed, largest = 1, 0.0
+    for k in range(s.e.size):
+        seed = seed * 48271 % 2147483647
+        s.scratch[k] = float(seed) / 2147483647.0 + 0.5 if k < s.e.n and s.unknowns[k] else 0.0
+    _substitute(s, s.scratch)
+    for k in range(s.e.n):
+        largest = max(largest, abs(s.scratch[k]))
+    return largest > FLAT_GROWTH
 
 
 def _equilibrate(s: Kkt) -> None:

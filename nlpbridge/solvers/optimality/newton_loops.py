@@ -33,6 +33,7 @@ from nlpbridge.solvers.optimality.kkt_loops import (
     curves_downward,
     factorise_for_a_step,
     find_trust,
+    is_nearly_flat,
     multiply,
     solve,
 )
@@ -358,7 +359,7 @@ def _judge_best(s: Steps, is_at_best: int) -> None:
     find_trust(kkt, s.best.forces, s.numbers, BEST_TRUST)
     for k in range(e.n):
         s.best.terms[k] *= s.numbers[BEST_TRUST]
-    s.words[BEST_IS_UPWARD] &= is_at_best
+    s.words[BEST_IS_UPWARD] &= is_at_best and not is_nearly_flat(kkt)
     for k in range(
         e.size
     ):  # a limit that is held but not pressed could be left for free, so the inertia proves too little

@@ -87,7 +87,9 @@ class Attempts:
             start = last.claim.x if last.verdict.status is Status.ITERATION_LIMIT else None
             note += ", with the exact Hessian" + " from the last point" * (start is not None)
         elif self._lead is not None:
-            yield Plan(self._lead, note, units)
+            yield (lead := Plan(self._lead, note, units))
+            if self._tried[-1].verdict.refutation is not None:
+                yield from self._onward(lead, self._tried[-1])
             self._tried.clear()  # the usual solver's failure would say more
             note += ", since our own iteration gave up"
         first = Plan(self._solver, note, units, start)
@@ -207,7 +209,7 @@ class Attempts:
     @property
     def _may_rescale(self) -> bool:
         """Not with an option that is in the user's units, and would mean something else in ours."""
-        return self._solver.options_with_units.isdisjoint(str(name).lower() for name in self._options)
+        return not any(str(name).lower() in self._solver.options_with_units for name in self._options)
 
     def _has_been_feasible(self) -> bool:
         return any(each.verdict.is_feasible for each in self._tried)

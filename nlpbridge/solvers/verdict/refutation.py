@@ -26,6 +26,7 @@ SADDLE = "a saddle point or a maximum"
 STIFFENINGS = 10.0 ** np.arange(-7, 4)  # of the scaled Hessian; less than the first is taken for rounding
 LENGTHS = 10.0 ** np.arange(-10, 9)  # of a move off a saddle, relative to the point
 INVERSE_ITERATIONS, CORRECTIONS, MOST_PRODUCTS, STEPS_FOR_FEW = 12, 8, 20, 6
+FLAT_LENGTHS, FLOOR_STIFFENING = (0.01, 0.1, 0.5), 1e-3  # as LENGTHS and STIFFENINGS, for a flat direction
 DIFFERENCE_STEP = 1e-7
 REMAINDERS = np.array([0.5, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-11, 0.0])  # of a long way back
 FLAT = 1e-6  # of the largest effect: a variable with less may be on a plateau
@@ -64,7 +65,8 @@ class Searches:
         self.curves_downward = False
 
     def run(self, is_certified: bool) -> Refutation | None:
-        searches = [self.in_from_afar, self.off_a_saddle, self.off_a_plateau] + [self.downhill] * (not is_certified)
+        searches = [self.in_from_afar, self.off_a_saddle, self.off_a_plateau, self.along_a_flat_direction]
+        searches += [self.downhill] * (not is_certified)
         for search in searches:
             with suppress(FloatingPointError):
                 if found := search():
@@ -117,14 +119,43 @@ class Searches:
             system.factorise(here, self.unknowns, stiffening)
             if not system.curves_downward():
                 break
-        if stiffening == STIFFENINGS[0]:
-            return None
+        return None if stiffening == STIFFENINGS[0] else self._weakest_direction(INVERSE_ITERATIONS)
+
+    def _weakest_direction(self, iterations: int) -> Vector | None:
+        """That of the latest factors."""
+        system = self._workspace.system
         weights, no_rows = np.where(self._is_free, 1 / system.scale[: self._n] ** 2, 0.0), np.zeros(self._is_held.size)
         direction = system.scale[: self._n] * irregular(self._n)
-        for _ in range(INVERSE_ITERATIONS):
+        for _ in range(iterations):
             direction = system.solve(np.concatenate([weights * direction, no_rows]))[: self._n]
             direction /= np.abs(direction).max()
         return direction if all_finite(direction) else None
+
+    def along_a_flat_direction(self) -> Refutation | None:
+        """There a higher order decides, as in (x - y)² + (x + y)³. The way down may bend, as on Peano's surface."""
+        here, system = self.here, self._workspace.system
+        if self._is_upward or here.hessian is None or not here.equations.hessian.values.any():
+            return None
+        system.factorise(here, self.unknowns)
+        direction = self._weakest_direction(2) if system.is_flat() else None
+        if direction is None:
+            return None
+        direction = direction * (np.abs(self._x[direction != 0]).max() or 1.0)
+        system.factorise(here, self.unknowns, FLOOR_STIFFENING)
+        starts = (self._x + way * length * direction for length in FLAT_LENGTHS for way in (1, -1))
+        return self.lowest((x for start in starts for x in self._down_to_the_floor(start, direction)), SADDLE)
+
+    def _down_to_the_floor(self, x: Vector, direction: Vector) -> Iterator[Vector]:
+        """The point, and chord steps from it across the direction."""
+        system, here, n = self._workspace.system, self.here, self._n
+        dual = np.where(self._is_free, direction / system.scale[:n] ** 2, 0.0)
+        yield x
+        for _ in range(2):
+            if (point := probe(here.point.evaluator, self._bounds.clip(x))) is None:
+                return
+            errors = -point.lagrangian_gradient(here.multipliers), here.point.constraints - point.constraints
+            step = system.solve(np.concatenate(errors))[:n]
+            yield (x := self._onto_the_held_rows(point.x + step - direction * (dual @ step) / (dual @ direction)))
 
     def _onto_the_held_rows(self, x: Vector) -> Vector:
         """Chord steps, with the Jacobian at the point that is judged."""

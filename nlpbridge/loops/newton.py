@@ -26,6 +26,7 @@ SLOW = 1.0 / 64
 # A step that makes an entry this many times larger may have gone where rounding hides any residual, as from the top of
 # a sine. The entry is then *adrift*, and has no tolerance, until a step has made the correction as many times smaller.
 LEAP = 1e3
+UNCANCELLED = 0.02
 SEARCHING, SETTLED = 1, 0
 
 
@@ -52,8 +53,10 @@ class _Work(NamedTuple):
     residuals: Floats  # at z
     floors: Floats  # the rounding of each
     step: Floats
+    sizes: Floats  # beside which each entry's step is measured
     peaks: Floats
-    is_suspect: Longs
+    response: Floats  # of each residual to a short step; NaN unless it may be rounding
+    distant: Floats  # the residuals after a long one
     is_adrift: Longs
     damping: Floats  # from here on, by block
     before: Floats
@@ -66,9 +69,9 @@ def newton(
 ) -> Calls:
     """Calls that fill `root`, with NaN unless `status` gets CONVERGED. `eps` is the precision of the residuals."""
     n = equations.size
-    vectors = [np.zeros(n) for _ in range(7)]
+    vectors = [np.zeros(n) for _ in range(10)]
     settings = max(tol, eps), max_iter, eps, eps**-0.3
-    work = _Work._make((*settings, root, *vectors[:4], scratch(n), scratch(n), *vectors[4:], scratch(n)))
+    work = _Work._make((*settings, root, *vectors[:7], scratch(n), *vectors[7:], scratch(n)))
     return bind(_find_root, 0, 1, equations, work, guess, status)
 
 
@@ -117,6 +120,7 @@ def _take_step(e: RootEquations, w: _Work, may_move: int) -> int:
             return _finish(e, w, attempt)
         if not may_move:
             return TOO_MANY
+        _measure(e, w)
         is_slow = _try_step(e, w)
         if attempt or not is_slow:
             break
@@ -162,6 +166,15 @@ def _finish(e: RootEquations, w: _Work, is_probed: int) -> int:
     return CONVERGED
 
 
+def _measure(e: RootEquations, w: _Work) -> None:
+    """An entry that stays at zero only because terms cancel takes a share of the step that other terms would give."""
+    for k in range(e.size):
+        e.vector[k] = w.residuals[k] * float(k * 5 % 7 - 3) * UNCANCELLED
+    call(e.solve)
+    for k in range(e.size):
+        w.sizes[k] = abs(w.z[k]) + abs(w.step[k]) + abs(e.vector[k])
+
+
 def _move(e: RootEquations, w: _Work) -> None:
     for k in range(e.size):
         e.point[k] = w.z[k] + w.damping[e.blocks[k]] * w.step[k]
@@ -175,7 +188,7 @@ def _try_step(e: RootEquations, w: _Work) -> int:
     for block in range(e.size):
         w.before[block], w.after[block] = 0.0, 0.0
     for k in range(e.size):
-        size = abs(w.z[k]) + abs(w.step[k])
+        size = w.sizes[k]
         # An entry that starts far too small, or at zero, may grow with the others: its size is not known yet.
         is_growing = abs(e.vector[k]) > LEAP * size and (e.vector[k] > 0.0) == (e.point[k] > 0.0)
         if size > 0.0 and not is_growing:
@@ -215,28 +228,36 @@ def _accept(e: RootEquations, w: _Work) -> int:
 def _raise_floors(e: RootEquations, w: _Work) -> int:
     """Find the residuals that are rounding errors of terms which J does not show, as in `exp(z) - 1` near zero.
 
-    Such a residual ignores a short step, yet is linear over a long one. Curvature, a kink or a jump does not do that.
+    Such a residual is a staircase. It has the slope J over a long step, and the same other slope over any short one.
     """
     found = 0
     _probe(e, w, NEAR)
     for k in range(e.size):
-        size = abs(w.residuals[k])
-        error = abs(e.residuals[k] - (1.0 + NEAR) * w.residuals[k])
-        w.is_suspect[k] = size > w.floors[k] and 0.1 * NEAR * size < error <= 0.1 * size
-        found += w.is_suspect[k]
+        size, response = abs(w.residuals[k]), e.residuals[k] - w.residuals[k]
+        is_suspect = size > w.floors[k] and 0.1 * NEAR * size < abs(response - NEAR * w.residuals[k]) <= 0.1 * size
+        w.response[k], found = response if is_suspect else NAN, found + is_suspect
     if not found:
         return 0
     found = 0
+    _probe(e, w, -NEAR)
+    for k in range(e.size):  # a kink has another slope on its other side
+        if not abs(e.residuals[k] - w.residuals[k] + w.response[k]) <= 0.01 * NEAR * abs(w.residuals[k]) + w.floors[k]:
+            w.response[k] = NAN
     _probe(e, w, w.far)
     for k in range(e.size):
+        w.distant[k] = e.residuals[k]
+    _probe(e, w, w.far + NEAR)
+    for k in range(e.size):
         size = abs(w.residuals[k])
-        if w.is_suspect[k] and abs(e.residuals[k] - (1.0 + w.far) * w.residuals[k]) <= 0.02 * w.far * size:
+        is_linear = abs(w.distant[k] - (1.0 + w.far) * w.residuals[k]) <= 0.02 * w.far * size
+        allowed = (1e-3 * NEAR + ROUNDING * w.eps * w.far) * size + w.floors[k]
+        if is_linear and abs(e.residuals[k] - w.distant[k] - w.response[k]) <= allowed:
             w.floors[k], found = ROUNDING * size, 1
     return found
 
 
 def _probe(e: RootEquations, w: _Work, multiple: float) -> None:
-    """Backwards, which leads away from a jump that the steps have come up against."""
+    """This many steps backwards, which leads away from a jump that the steps have come up against."""
     for k in range(e.size):
         e.point[k] = w.z[k] - multiple * w.step[k]
     call(e.evaluate)

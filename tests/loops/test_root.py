@@ -132,6 +132,7 @@ HARD = {
         [1.33267098e-3, 7.5037276e-12, 1.33267097e-3, 0.09866733],
     ),
     "a batch that needs unlike damping": (lambda z: z.atan() - 1, [1e4, -300, 1.5], [math.tan(1)] * 3),
+    "a kink that looks like rounding": (lambda z: z + z.abs().clamp(max=1) / 2 - 0.75, [0.0], [0.5]),
     "a kink": (lambda z: z + 100 * z.relu() - 1, [-1.0], [1 / 101]),
 }
 
@@ -155,6 +156,18 @@ def test_a_root_at_zero(residual, guess):
     assert abs(nb.root(residual, guess)) < 1e-15
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_small_deviations_from_an_operating_point(seed):
+    """The residuals round as their constants do, and one entry of the root is zero."""
+    rng = np.random.default_rng(seed)
+    expected, mixing = tensor([0, *10.0 ** rng.uniform(-16, -4, 2)]), torch.eye(3) + random(3, 3, seed=seed) / 5
+
+    def model(z):
+        return (1.7 + mixing @ z) ** 3 + seed % 2 * z
+
+    assert (nb.root(lambda z: model(z) - model(expected), 0 * expected) - expected).abs().max() < 1e-14
+
+
 @pytest.mark.parametrize(
     ("residual", "guess", "words"),
     [
@@ -163,6 +176,7 @@ def test_a_root_at_zero(residual, guess):
         (torch.exp, 0.0, "all of its 50 iterations"),
         (lambda z: z + z.sign() - 0.5, 1.0, "no step"),
         (lambda z: z.sin() + 2, math.pi / 2, "no step"),
+        (lambda z: z + 2 * z.sin().abs() + 0.1, 0.0, "no step"),
         (lambda z: z.sqrt() - 1, 0.0, "singular or not finite"),
         (lambda z: z * z - 2, 0.0, "singular"),
         (torch.log, -1.0, "not finite at the guess"),

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +22,8 @@ from nlpbridge.api.result import Result
 from nlpbridge.api.solve import Solve
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.pytree import label, unflatten
-from nlpbridge.pytorch.torch_internals import never_compiled, plain_value
+from nlpbridge.nlp import Mask
+from nlpbridge.pytorch.torch_internals import never_compiled, outside_func_transforms, plain_value
 from nlpbridge.solvers.strategy.dispatch import choose_solver
 
 if TYPE_CHECKING:
@@ -135,12 +137,14 @@ class Layer(nn.Module):
         arguments = _with_starts(inputs, closures, arguments, x0, warm_start)
         shape = inputs.shape()
         call = LayerCall(inputs.slots, partial(self._solve, closures, arguments, inputs.slots, learnt))
-        self.solved = torch.zeros(shape, dtype=torch.bool, device="cpu")
+        self._note_solved(np.zeros(shape, bool))
         x, _ = Solutions.apply(call, shape.numel(), *inputs.flattened(shape), *closures.by_autograd)
-        self.solved = plain_value(
-            torch.from_numpy(call.passes.is_solved.reshape((*call.mapped, *shape))).to(self._place.device)
-        )
+        self._note_solved(call.passes.is_solved.reshape((*call.mapped, *shape)))
         return x.reshape(*shape, x.shape[-1]), call.passes
+
+    def _note_solved(self, is_solved: Mask) -> None:
+        with outside_func_transforms():  # it outlives any transform
+            self.solved = torch.from_numpy(is_solved).to(self._place.device)
 
     def _first_params(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         instance = self.problem._instance

@@ -107,6 +107,7 @@ def test_functional_calls_and_transforms(original, y):
     both(lambda f: vmap(grad(f, (0, 1)), (None, 0))(weights, y))
     both(lambda f: vmap(jacrev(f), (None, 0))(weights, y[:4].view(2, 2, 2)))
     both(lambda f: jacrev(vmap(vmap(f, (None, 0)), (None, 0)))(weights, y[:4].view(2, 2, 2)))
+    assert copy.deepcopy(original).layer.solved.all()  # nothing of a transform is left in it
     leaves = {name: weight.clone().requires_grad_() for name, weight in weights.items()}
     both(lambda f: torch.autograd.grad(f(leaves, y).sum(), list(leaves.values())))
 

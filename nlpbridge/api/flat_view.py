@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from nlpbridge.api.instance import Instance
-from nlpbridge.functions.note import Facts, Note, Unproven
-from nlpbridge.functions.reach import take_note
+from nlpbridge.functions.notes.note import Facts, Note, Unproven
+from nlpbridge.functions.notes.reach import take_note
 from nlpbridge.model.model import Capture, Model
 from nlpbridge.nlp import Evaluator
 

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from nlpbridge.errors import ModelError
 from nlpbridge.functions.function_mode import ABOUT_THE_OBJECT, Function, call_name
-from nlpbridge.functions.reach import Wrapper
+from nlpbridge.functions.notes.reach import Wrapper
 from nlpbridge.functions.user import UserFunction
 from nlpbridge.pytorch import faults, torch_internals
 from nlpbridge.pytorch.autograd_graph import leaves_behind

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from nlpbridge import process
 from nlpbridge.errors import ModelError
-from nlpbridge.functions.digest import Known
-from nlpbridge.functions.outline import Outline
+from nlpbridge.functions.digests.digest import Known
+from nlpbridge.functions.digests.outline import Outline
 from nlpbridge.functions.user import UserFunction
 from nlpbridge.irregular import irregular
 from nlpbridge.nlp import Vector

@@ -15,11 +15,11 @@ from nlpbridge.errors import ModelError
 from nlpbridge.functions.autograd import AutogradMode, run_with_autograd
 from nlpbridge.functions.breakdowns import BreakdownWatch, is_raised_by_a_library, note_breakdown
 from nlpbridge.functions.custom import Check
-from nlpbridge.functions.digest import DigestMode, Known
+from nlpbridge.functions.digests.digest import DigestMode, Known
+from nlpbridge.functions.digests.outline import Outline, OutlineMode
 from nlpbridge.functions.function_mode import Function
 from nlpbridge.functions.in_context import Context
 from nlpbridge.functions.needs import Needs
-from nlpbridge.functions.outline import Outline, OutlineMode
 from nlpbridge.functions.unwatched import Survey, run_unwatched
 from nlpbridge.functions.values import run_plainly
 from nlpbridge.pytorch import faults, torch_internals

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -41,6 +42,22 @@ class Operation(ABC):
     @abstractmethod
     def run(self, function: InnerFunction, operands: Sequence[Tensor], found: Tensor | None = None) -> Tensor:
         """The flat result in plain PyTorch, twice differentiable. `found` is its value, if that is known already."""
+
+
+@dataclass(frozen=True)
+class Iteration(Operation):
+    """It improves a flat point until that settles. The one operand is the first point."""
+
+    width: int
+    tol: float
+    max_iter: int
+
+    @property
+    def size(self) -> int:
+        return self.width
+
+    def arguments(self, operands: Sequence[Tensor], result: Tensor | None = None) -> list[Tensor]:
+        return [operands[0] if result is None else result]
 
 
 class HeldCall(NamedTuple):

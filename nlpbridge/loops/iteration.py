@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nlpbridge.loops.held import InnerFunction, Operation, hold, unrecorded
+from nlpbridge.loops.held import InnerFunction, Iteration, hold, unrecorded
 from nlpbridge.loops.implicit import SharedContext, attach
 from nlpbridge.loops.inverse import DENSE_LIMIT, ConvergenceError, Inverse, max_abs
 from nlpbridge.loops.settling import Settling
@@ -36,22 +35,9 @@ def fixed_point(step: Callable[..., Any], start: Any, *args: Any, tol: float = 1
     return state.unpack(hold(FixedPoint(len(point), *limits), state.on_vectors(step), [point], args))
 
 
-@dataclass(frozen=True)
-class FixedPoint(Operation):
-    """The one operand is the flat start."""
-
-    width: int
-    tol: float
-    max_iter: int
+class FixedPoint(Iteration):
     name = "fixed_point"
     is_ambiguous = True
-
-    @property
-    def size(self) -> int:
-        return self.width
-
-    def arguments(self, operands: Sequence[Tensor], result: Tensor | None = None) -> list[Tensor]:
-        return [operands[0] if result is None else result]
 
     def run(self, function: InnerFunction, operands: Sequence[Tensor], found: Tensor | None = None) -> Tensor:
         point = unrecorded(lambda: self._settle(function, operands[0])) if found is None else found

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from nlpbridge.errors import ModelError
 from nlpbridge.jit.plans import scratch
 from nlpbridge.jit.procedures import Procedure, in_python, run_once
 from nlpbridge.loops import newton
-from nlpbridge.loops.held import InnerFunction, Operation, hold, unrecorded
+from nlpbridge.loops.held import InnerFunction, Iteration, hold, unrecorded
 from nlpbridge.loops.implicit import SharedContext, attach
 from nlpbridge.loops.inverse import ConvergenceError
 from nlpbridge.loops.jacobians import FIRST_GROUPS, Jacobian, ScaledFactors
@@ -49,21 +48,8 @@ def root(residual: Callable[..., Any], guess: Any, *args: Any, tol: float = 1e-1
     return state.unpack(hold(Root(len(point), *limits), state.on_vectors(residual), [point], args))
 
 
-@dataclass(frozen=True)
-class Root(Operation):
-    """The one operand is the flat guess."""
-
-    width: int
-    tol: float
-    max_iter: int
+class Root(Iteration):
     name = "root"
-
-    @property
-    def size(self) -> int:
-        return self.width
-
-    def arguments(self, operands: Sequence[Tensor], result: Tensor | None = None) -> list[Tensor]:
-        return [operands[0] if result is None else result]
 
     def run(self, function: InnerFunction, operands: Sequence[Tensor], found: Tensor | None = None) -> Tensor:
         point = unrecorded(lambda: self._find(function, operands[0])) if found is None else found

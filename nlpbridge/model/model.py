@@ -17,9 +17,9 @@ from nlpbridge import process
 from nlpbridge.compiler.pipeline import build, run_passes
 from nlpbridge.compiler.runtime.engine import Engine
 from nlpbridge.errors import ModelError, PerformanceWarning, warn
-from nlpbridge.functions.digest import Known
+from nlpbridge.functions.digests.digest import Known
 from nlpbridge.functions.function_mode import Function
-from nlpbridge.functions.note import Note
+from nlpbridge.functions.notes.note import Note
 from nlpbridge.functions.plain_run import PlainFunctions, Probe, Values
 from nlpbridge.functions.user import UserFunction
 from nlpbridge.model.assumptions import Assumptions

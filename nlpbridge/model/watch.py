@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from nlpbridge.functions.note import Note, Unproven
+from nlpbridge.functions.notes.note import Note, Unproven
+from nlpbridge.functions.notes.reach import take_note
 from nlpbridge.functions.plain_run import PlainFunctions
-from nlpbridge.functions.reach import take_note
 
 
 class Watch:

@@ -16,7 +16,7 @@ from torch import Tensor
 from nlpbridge.errors import ModelError
 from nlpbridge.functions.closures import WithClosuresAsParams
 from nlpbridge.functions.function_mode import Function
-from nlpbridge.functions.reach import Substituted, Wrapper
+from nlpbridge.functions.notes.reach import Substituted, Wrapper
 from nlpbridge.model.model import Capture, Model
 from nlpbridge.modeling.coercion import as_scale
 from nlpbridge.modeling.constraints import OBJECTIVE, Constraint, Rows, named_constraints, read_limits, read_scale

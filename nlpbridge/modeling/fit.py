@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nlpbridge.errors import ModelError, suggestion
 from nlpbridge.functions.function_mode import Function
-from nlpbridge.functions.reach import Wrapper
+from nlpbridge.functions.notes.reach import Wrapper
 from nlpbridge.model.model import Capture
 from nlpbridge.modeling.coercion import as_array
 from nlpbridge.modeling.companions import companion

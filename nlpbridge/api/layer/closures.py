@@ -15,7 +15,7 @@ from nlpbridge.api.instance import Instance
 from nlpbridge.api.layer.inputs import First
 from nlpbridge.errors import warn
 from nlpbridge.functions.closures import ClosureSearch
-from nlpbridge.functions.note import Note
+from nlpbridge.functions.notes.note import Note
 from nlpbridge.model.model import Capture
 from nlpbridge.modeling.solution import Solution
 from nlpbridge.nlp import Vector

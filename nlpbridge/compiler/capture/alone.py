@@ -21,9 +21,9 @@ from nlpbridge.compiler.capture.holding import Compiler, RecordedCall
 from nlpbridge.errors import Line
 from nlpbridge.functions.function_mode import FunctionMode
 from nlpbridge.functions.needs import Needs
-from nlpbridge.functions.note import Note, Unproven
+from nlpbridge.functions.notes.note import Note, Unproven
+from nlpbridge.functions.notes.reach import take_note
 from nlpbridge.functions.plain_run import AGREEMENT, JITTER
-from nlpbridge.functions.reach import take_note
 from nlpbridge.irregular import irregular
 from nlpbridge.loops.held import HeldCall
 from nlpbridge.pytorch import faults, patches, torch_internals

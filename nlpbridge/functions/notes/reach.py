@@ -26,9 +26,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nlpbridge.functions import inert
-from nlpbridge.functions.bytecode import names_in
-from nlpbridge.functions.note import Note, Unproven
+from nlpbridge.functions.notes import inert
+from nlpbridge.functions.notes.bytecode import names_in
+from nlpbridge.functions.notes.note import Note, Unproven
 from nlpbridge.pytorch import torch_internals
 
 _CODE, _DEFAULTS, _KEYWORD_DEFAULTS = attrgetter("__code__"), attrgetter("__defaults__"), attrgetter("__kwdefaults__")

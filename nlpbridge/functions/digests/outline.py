@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nlpbridge.functions.digest import DigestMode
+from nlpbridge.functions.digests.digest import DigestMode
 from nlpbridge.functions.needs import Needs
 from nlpbridge.irregular import irregular
 from nlpbridge.nlp import Vector

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from nlpbridge.nlp import Mask
 from nlpbridge.solvers.optimality.conditions import Conditions
 from nlpbridge.solvers.optimality.point import Point, probe_values
 from nlpbridge.solvers.task.types import Task
@@ -19,7 +20,7 @@ def farthest(task: Task, factor: float = GROWN) -> float:
     return factor * max(float(np.abs(task.x0).max()), 1.0)
 
 
-def has_slid_away(task: Task, here: Conditions, workspace: Borrowed) -> bool:
+def has_slid_away(task: Task, here: Conditions, unknowns: Mask, workspace: Borrowed) -> bool:
     """Whether variables without limits have grown along a flat direction, in which their large terms cancel.
 
     A fit does so when it approaches a simpler model: an exponential with a vast time constant is a straight line.
@@ -30,11 +31,13 @@ def has_slid_away(task: Task, here: Conditions, workspace: Borrowed) -> bool:
         return False
     far = here.point.x * is_far
     terms = entries * far[rows] * far[columns] * np.where(rows == columns, 1, 2)
-    return (
-        bool(abs(terms.sum()) < 1e-6 * np.abs(terms).sum())
-        and not task.evaluator.is_quadratic()
-        and workspace.system.is_flat()
-    )
+    if not abs(terms.sum()) < 1e-6 * np.abs(terms).sum() or task.evaluator.is_quadratic():
+        return False
+    try:
+        workspace.system.factorise(here, unknowns)
+    except FloatingPointError:  # nothing shows that it is not flat
+        return True
+    return workspace.system.is_flat()
 
 
 def falls_without_limit(task: Task, point: Point) -> bool:

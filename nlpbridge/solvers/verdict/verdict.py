@@ -162,7 +162,7 @@ class Trial:
         search = Searches(*candidate, self._workspace, self._test, self._check_clock, gain)
         if refutation := search.run(is_certified=doubt is None):
             return refutation
-        if runaways.has_slid_away(self._task, here, self._workspace):
+        if runaways.has_slid_away(self._task, here, search.unknowns, self._workspace):
             return self.as_claimed(Status.FAILED, runaways.SLID_AWAY)
         if search.curves_downward and doubt is None:
             doubt = "the Hessian curves downward, though no lower point was found that way"

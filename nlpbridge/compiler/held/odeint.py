@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable
 from functools import cached_property
@@ -11,18 +12,21 @@ import numpy as np
 
 from nlpbridge.compiler.autodiff.triplets import check_size
 from nlpbridge.compiler.held.driver import Driver, Inner, LocalBlock
-from nlpbridge.compiler.ir.graph import Node, toposort
-from nlpbridge.compiler.ir.held import Body
+from nlpbridge.compiler.ir.graph import Kind, Node, toposort
+from nlpbridge.compiler.ir.held import Body, Held
+from nlpbridge.compiler.ir.operators import OPERATORS
 from nlpbridge.errors import HessianUnavailableError, ModelError
 from nlpbridge.jit.plans import Calls, chained
+from nlpbridge.jit.procedures import in_python
 from nlpbridge.loops.ode.directions import Directions, ListedDerivative
-from nlpbridge.loops.ode.failures import failure
+from nlpbridge.loops.ode.failures import failure, jump_time, moving_jump
 from nlpbridge.loops.ode.integration import Integration
 from nlpbridge.loops.ode.stepping import integrate
 from nlpbridge.loops.ode.sweeps import HessianSweep, first_order_only, sweep
-from nlpbridge.loops.ode.workspace import HEADER, OdeWorkspace, Rate, new_workspace, one_call
-from nlpbridge.nlp import Vector
-from nlpbridge.pytorch.faults import quote_line
+from nlpbridge.loops.ode.workspace import HEADER, OdeWorkspace, Rate, new_watch, new_workspace, one_call
+from nlpbridge.nlp import Mask, Vector
+
+logger = logging.getLogger(__name__)
 
 # The steps are kept for the derivatives if there are no more than about this many, and otherwise taken again.
 STORED_STEPS, STORED_PER_INTERVAL, LARGEST_STORE = 1000, 4, 2**21
@@ -36,9 +40,15 @@ class OdeintDriver(Driver):
 
     operation: Integration
 
+    def __init__(self, operation: Any, inner: Inner, inputs: Vector, active: Mask, results: Vector) -> None:
+        super().__init__(operation, inner, inputs, active, results)
+        # At a jump that moves, native code can only give NaN. To say why takes Python.
+        if self.is_native and active.any() and _may_jump(inner.body):
+            logger.debug("slower route: odeint's rate may jump, so its derivatives pass through Python")
+            self.is_native = False
+
     @classmethod
     def objection(cls, operation: Any, body: Body, compiled: Callable[[], Inner]) -> str:
-        _refuse_moving_jumps(body)
         closed = sum(leaf.size for leaf in body.leaves[body.argument_count :] if leaf.active)
         if closed <= MANY_DIRECTIONS or closed * operation.settings.n <= MANY_TANGENTS:
             return ""
@@ -82,7 +92,8 @@ class OdeintDriver(Driver):
         settings, inner, jacobian = self.operation.settings, self.inner, self.inner.jacobian
         rate = Rate._make([inner.values, jacobian.compute, inner.x, inner.out, jacobian.entries])
         store = min((STORED_STEPS + STORED_PER_INTERVAL * settings.intervals) * (HEADER + self._kept), LARGEST_STORE)
-        return new_workspace(settings, rate, (jacobian.rows, jacobian.cols), float(np.finfo(float).eps), store)
+        watch = new_watch(settings.n, rate, self.active if self.active.any() else None, inner.values)
+        return new_workspace(settings, rate, (jacobian.rows, jacobian.cols), float(np.finfo(float).eps), store, watch)
 
     @cached_property
     def _directions(self) -> Directions:
@@ -95,19 +106,32 @@ class OdeintDriver(Driver):
         rows, cols, outputs = derivative
         sweeping = one_call(sweep, self._workspace, self._directions.tangents, second, self.inputs, outputs)
         calls = [self._integrating(may_grow=True), sweeping] if len(rows) else []
-        return LocalBlock(rows, cols, outputs.values, chained(calls))
+        refusing = [] if self.is_native else [in_python(self._refuse_moving_jump, outputs.values)]
+        return LocalBlock(rows, cols, outputs.values, chained([*refusing, *calls]))
+
+    def _refuse_moving_jump(self) -> None:
+        if (time := jump_time(self._workspace, self.inputs)) is not None:
+            raise moving_jump(time)
 
 
-def _refuse_moving_jumps(body: Body) -> None:
-    """A variable that only decides where the rate jumps moves the solution, but its derivative would be zero."""
-    differentiated = set(toposort([body.result], lambda node: node.active))
-    deciding = {leaf for leaf in body.leaves[1:] if leaf.active} - differentiated
-    for node in toposort([body.result], lambda node: not _is_a_guard(node)) if deciding else ():
-        if not deciding.isdisjoint(node.args):
-            raise ModelError(
-                f"At {quote_line(node.line)}, a variable only decides where odeint's rate jumps, so it would get no "
-                "derivative. Make the jump's time an entry of times, with inputs for the two sides, or smooth the jump."
-            )
+def _may_jump(body: Body) -> bool:
+    """Whether the state, or something else that is differentiated, reaches an operation that is known to make jumps."""
+    moved = {leaf for leaf in body.leaves if leaf.active}
+    for node in toposort([body.result], lambda node: not _is_a_guard(node)):
+        if not moved.isdisjoint(node.args) and not _is_a_guard(node):
+            moved.add(node)
+            if _makes_jumps(node) or (isinstance(node.data, Held) and _may_jump(node.data.body)):
+                return True
+    return False
+
+
+def _makes_jumps(node: Node) -> bool:
+    if node.kind is not Kind.ELEMENTWISE:
+        return node.kind is Kind.SIGN
+    operator = OPERATORS[node.data]
+    if operator.name == "div":  # as in v / abs(v)
+        return node.args[1].kind is Kind.ELEMENTWISE and OPERATORS[node.args[1].data].squared is not None
+    return operator.name in ("fmod", "atan2") or (operator.partials is None and not operator.smooth)
 
 
 def _is_a_guard(node: Node) -> bool:

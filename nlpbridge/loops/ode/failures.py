@@ -1,7 +1,8 @@
-"""Why an integration failed, in words."""
+"""Why an integration failed, or has no derivative, in words."""
 
 from __future__ import annotations
 
+from nlpbridge.errors import ModelError
 from nlpbridge.loops.inverse import ConvergenceError
 from nlpbridge.loops.ode import workspace as at
 from nlpbridge.loops.ode.equation import between
@@ -13,9 +14,7 @@ def failure(w: OdeWorkspace, operands: Vector) -> ConvergenceError | None:
     """For the workspace's latest integration."""
     if w.words[at.STATUS] == at.DONE:
         return None
-    interval = min(int(w.numbers[at.FAILED_AT]), w.intervals - 1)
-    (first, last), s = operands[w.n + interval :][:2].tolist(), float(w.numbers[at.FAILED_AT]) - interval
-    time = between(first, last, s) if s else first
+    time = _time(w, operands, float(w.numbers[at.FAILED_AT]))
     too_many = (
         "the rate may switch back and forth there, or an entry may be mere rounding noise, which needs an atol"
         if w.tableau.is_implicit
@@ -31,3 +30,23 @@ def failure(w: OdeWorkspace, operands: Vector) -> ConvergenceError | None:
         at.OUT_OF_MEMORY: "its steps, which derivatives need, do not fit into memory. Raise rtol",
     }[int(w.words[at.STATUS])]
     return ConvergenceError(f"odeint stopped at t = {time:.9g}: {cause}.")
+
+
+def jump_time(w: OdeWorkspace, operands: Vector) -> float | None:
+    """Where the latest integration first met a jump that moves, if it did."""
+    is_met = w.words[at.STATUS] == at.DONE and w.words[at.HAS_JUMP]
+    return _time(w, operands, float(w.numbers[at.JUMP_AT])) if is_met else None
+
+
+def moving_jump(time: float) -> ModelError:
+    return ModelError(
+        f"odeint has no derivative here: its rate jumps at t = {time:.6g}, and the place of that jump depends on the "
+        "state or on something else that is differentiated. Smooth the jump, as with tanh(v / width) for sign(v). Or "
+        "make its time an entry of times, and choose the rate's side by inputs."
+    )
+
+
+def _time(w: OdeWorkspace, operands: Vector, position: float) -> float:
+    interval = min(int(position), w.intervals - 1)
+    (first, last), s = operands[w.n + interval :][:2].tolist(), position - interval
+    return between(first, last, s) if s else first

@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from nlpbridge.errors import ModelError, suggestion
 from nlpbridge.loops.held import InnerFunction, Operation, hold, unrecorded
 from nlpbridge.loops.ode.equation import Equation, Operands, checked, for_each_entry
+from nlpbridge.loops.ode.nudging import WithoutDerivative
 from nlpbridge.loops.ode.path import follow
 from nlpbridge.loops.ode.replay import replay
 from nlpbridge.loops.ode.tableaux import METHODS
@@ -118,6 +119,9 @@ class Integration(Operation):
             return function(y, t, None, None, u)
 
         path = unrecorded(lambda: follow(rate, self.settings, given, is_recording))
+        if path.jump_time is not None and (sources := [*filter(lambda part: part.requires_grad, given), *path.closed]):
+            states = given.start.new_tensor(path.states).reshape(-1)
+            return WithoutDerivative.apply(states, path.jump_time, *sources)
         if path.needs_graph:
             return replay(rate, self.settings, given, path).reshape(-1)
         return given.start.new_tensor(path.states).reshape(-1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,10 @@ from nlpbridge.jit.subset import floats_at
 from nlpbridge.loops.ode import workspace as at
 from nlpbridge.loops.ode.coupling import Coupling, PatternGrew
 from nlpbridge.loops.ode.equation import Operands, between
-from nlpbridge.loops.ode.failures import failure
+from nlpbridge.loops.ode.failures import failure, jump_time
+from nlpbridge.loops.ode.nudging import Nudging
 from nlpbridge.loops.ode.stepping import integrate
-from nlpbridge.loops.ode.workspace import HEADER, OdeSettings, Rate, free_tape, new_workspace, one_call
+from nlpbridge.loops.ode.workspace import HEADER, OdeSettings, Rate, free_tape, new_watch, new_workspace, one_call
 from nlpbridge.nlp import Indices, Vector
 from nlpbridge.pytorch.autograd_products import Linearization
 from nlpbridge.pytorch.faults import is_failed_evaluation
@@ -36,6 +38,8 @@ class Path(NamedTuple):
     stages: Vector
     accuracy: at.Accuracy
     coupling: Coupling
+    jump_time: float | None  # of a jump that moves
+    closed: list[Tensor]  # if there is one, what the rate closes over that needs a gradient
 
 
 def follow(rate: RateFunction, settings: OdeSettings, operands: Operands, is_recording: bool) -> Path:
@@ -57,6 +61,8 @@ class _PlainIntegration:
         self._refusal: Exception | None = None  # the latest sign that a point was outside the rate's domain
         self._point, self._out = np.zeros(settings.n + 3 + settings.input_size), np.zeros(settings.n)
         self._entries, self._algebraic = np.zeros(len(coupling.structure[0])), settings.algebraic
+        self._nudge = np.zeros(0)
+        self._closed: dict[int, Tensor] = {}
 
     def run(self) -> Path:
         settings, n = self._settings, self._settings.n
@@ -65,7 +71,12 @@ class _PlainIntegration:
             Procedure(in_python(self._differentiate, self._entries)),
         ]
         rate = Rate._make([*procedures, self._point, self._out, self._entries])
-        w = new_workspace(settings, rate, self._coupling.structure, torch.finfo(self._operands.start.dtype).eps, 0)
+        varies = np.concatenate([np.full(part.numel(), part.requires_grad) for part in self._operands])
+        sampling = Procedure(in_python(self._sample, self._out))
+        watch = new_watch(n, rate, varies if self._is_recording else None, sampling)
+        self._nudge = watch.nudge
+        epsilon = torch.finfo(self._operands.start.dtype).eps
+        w = new_workspace(settings, rate, self._coupling.structure, epsilon, 0, watch)
         operands = np.concatenate([on_host(part).ravel() for part in self._operands])
         states, kept = np.empty((settings.intervals + 1, n)), w.stage_matrix.size
         try:
@@ -81,7 +92,8 @@ class _PlainIntegration:
             run_once(one_call(free_tape, w))
         intervals, positions, lengths = tape[:, :HEADER].T.copy()
         steps = intervals.astype(np.int64), positions, lengths, tape[:, HEADER:]
-        return Path(states, self._needs_graph, *steps, w.accuracy, self._coupling)
+        jump = jump_time(w, operands), list(self._closed.values())
+        return Path(states, self._needs_graph, *steps, w.accuracy, self._coupling, *jump)
 
     def _arguments(self) -> tuple[Tensor, Tensor, Tensor]:
         n, like = self._settings.n, self._operands.start
@@ -103,6 +115,18 @@ class _PlainIntegration:
             self._refusal, self._out[:] = error, np.nan
             return
         self._needs_graph |= self._is_recording and rates.requires_grad
+        with np.errstate(all="ignore"):
+            np.multiply(on_host(rates), self._factors(), out=self._out)
+
+    def _sample(self) -> None:
+        """The search for jumps looks beside the path, where the rate may raise anything."""
+        arguments, (share, scale, factor) = self._arguments(), self._nudge.tolist()
+        try:
+            with Nudging(factor * share, factor * scale, self._closed) if factor else nullcontext():
+                rates = self._rate(*arguments)
+        except Exception:
+            self._out[:] = np.nan
+            return
         with np.errstate(all="ignore"):
             np.multiply(on_host(rates), self._factors(), out=self._out)
 

@@ -23,7 +23,7 @@ from nlpbridge.loops.ode.equation import Operands, between
 from nlpbridge.loops.ode.linearised import solve_defects
 from nlpbridge.loops.ode.path import Path, RateFunction, on_host
 from nlpbridge.loops.ode.tableaux import Tableau
-from nlpbridge.loops.ode.workspace import OdeSettings, Rate, new_workspace, one_call
+from nlpbridge.loops.ode.workspace import OdeSettings, Rate, new_watch, new_workspace, one_call
 from nlpbridge.pytorch.autograd_products import Linearization
 
 
@@ -83,7 +83,8 @@ class _DefectInverse:
                 entries = path.coupling.entries(rates)
         self._jacobians, self._lengths = on_host(entries).flatten(), on_host(lengths).flatten()
         no_rate = Rate(0, 0, np.zeros(settings.n + 3 + settings.input_size), np.zeros(0), np.zeros(0))
-        workspace = new_workspace(settings, no_rate, path.coupling.structure, 0.0, 0)
+        no_watch = new_watch(settings.n, no_rate, None, 0)
+        workspace = new_workspace(settings, no_rate, path.coupling.structure, 0.0, 0, no_watch)
         self._workspace = workspace._replace(accuracy=path.accuracy)  # which has the units that pivots are judged in
 
     def solve(self, step: Linearization, vector: Tensor, transposed: bool, must_be_consistent: bool) -> Tensor:

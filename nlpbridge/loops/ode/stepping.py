@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from nlpbridge.jit.subset import Floats
-from nlpbridge.loops.ode import explicit, implicit, probe, tolerances
+from nlpbridge.loops.ode import explicit, implicit, jumps, probe, tolerances
 from nlpbridge.loops.ode import workspace as at
 from nlpbridge.loops.ode.workspace import OdeWorkspace, copy, fill, hold, is_finite, record, span
 
@@ -61,6 +61,7 @@ def _make_passes(w: OdeWorkspace, operands: Floats, states: Floats) -> int:
 def _run_through(w: OdeWorkspace, operands: Floats, states: Floats) -> int:
     n, a = w.n, w.accuracy
     w.words[at.STEPS] = 0
+    jumps.begin(w)
     fill(a.hidden_terms, n, 0.0)
     w.numbers[at.PACE] = w.numbers[at.LAST_STEP] = 0.0
     for i in range(n):
@@ -107,6 +108,7 @@ def _cross(w: OdeWorkspace, interval: int) -> int:
         growth = _growth(w, error)
         if error <= 1.0:
             probe.advance(w, probed)
+            jumps.watch_step(w, s, h)
             if not _accept(w, interval, s, h):
                 return at.OUT_OF_MEMORY
             growth = min(growth, GROWTH_AFTER_REJECTION) if was_rejected else growth

@@ -64,9 +64,9 @@ def first_order_only() -> HessianSweep:
 
 
 def sweep(w: OdeWorkspace, t: StepTangents, second: HessianSweep, operands: Floats, outputs: Outputs) -> None:
-    """Fill the outputs, with NaN after a failure."""
+    """Fill the outputs, with NaN after a failure, or if the path meets a jump that moves."""
     tape = floats_at(w.words[at.TAPE]) if w.words[at.TAPE] else w.store
-    is_possible = w.words[at.STATUS] == at.DONE
+    is_possible = w.words[at.STATUS] == at.DONE and not w.words[at.HAS_JUMP]
     if is_possible and second.compute:
         is_possible = _backward(w, tape, second.seed, operands, outputs.is_chained)
     if not is_possible or not _forward(w, t, second, tape, operands, outputs):

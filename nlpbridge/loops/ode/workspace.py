@@ -32,14 +32,15 @@ _C_LIBRARY = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
 DONE, NOT_FINITE, STEP_VANISHED, TOO_MANY_STEPS, INCONSISTENT, OUT_OF_MEMORY = range(6)
 # The entries of `OdeWorkspace.words`. A step's row on the tape has its interval, its s and its length, and then KEPT
 # numbers, which begin with its stages. The tape lies in `store`, or on the heap at TAPE if it MAY_GROW.
-STATUS, STEPS, KEPT, MAY_GROW, TAPE, CAPACITY, PROBE = range(7)
+STATUS, STEPS, KEPT, MAY_GROW, TAPE, CAPACITY, PROBE, INTERVAL, HAS_JUMP = range(9)
 HEADER = 3
 LONGEST_TAPE = 2**29  # numbers, or 4 GB
 # The entries of `OdeWorkspace.numbers`. A position counts intervals; a pace and a last step are in the user's time.
-POSITION, FAILED_AT, PACE, LAST_STEP, CONTRACTION = range(5)
+POSITION, FAILED_AT, PACE, LAST_STEP, CONTRACTION, WATCHED_STEP, JUMP_AT = range(7)
 
 NONE = -1
 ROUNDING = 16.0  # units in the last place
+DEEPEST = 52  # halvings of a step, in the search for a jump
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,27 @@ class StepTangents(NamedTuple):
     rates: Floats
 
 
+class JumpWatch(NamedTuple):
+    """See jumps.py. `values` is the rate's procedure, which also moves by `nudge` what the point does not hold."""
+
+    is_on: int
+    values: int
+    varies: Flags  # for each operand, whether it is differentiated
+    nudge: Floats  # a relative size, the scale of an absolute one, and a factor for both
+    irregular: Floats  # these three are like the point
+    centre: Floats
+    moves: Floats
+    expected: Floats  # these four have an entry for each state
+    smallest: Floats
+    limits: Floats
+    strays: Floats
+    nearest: Floats  # these two for each side, too
+    slopes: Floats
+    windows: Floats
+    starts: Floats
+    depths: Longs
+
+
 class OdeWorkspace(NamedTuple):
     n: int
     intervals: int
@@ -130,6 +152,7 @@ class OdeWorkspace(NamedTuple):
     pattern: RatePattern
     accuracy: Accuracy
     probe: StepTangents
+    watch: JumpWatch
     stage_matrix: Band  # of the equations of all stages
     state_matrix: Band  # of one implicit Euler step
     euler: Floats  # that step's `Tableau.matrix`
@@ -164,8 +187,17 @@ def new_tangents(stages: int, width: int, seeds: Indices, forcing: Indices) -> S
     return StepTangents(int(width), *tables, np.zeros(size), np.zeros(stages * size), np.zeros(stages * size))
 
 
+def new_watch(n: int, rate: Rate, varies: Mask | None, values: Any) -> JumpWatch:
+    """It is off if `varies` is None."""
+    is_on, flags = varies is not None, np.array([] if varies is None else varies, bool)
+    n, size = n * is_on, len(rate.point) * is_on
+    by_state = [np.zeros(count * n) for count in (1, 1, 1, 1, 2, 2, 5 * (DEEPEST + 2) + 9)]
+    by_point, stack = [irregular(size), np.zeros(size), np.zeros(size)], [np.zeros(DEEPEST + 2), scratch(DEEPEST + 2)]
+    return JumpWatch._make([int(is_on), values, flags, np.zeros(3), *by_point, *by_state, *stack])
+
+
 def new_workspace(
-    settings: OdeSettings, rate: Rate, structure: Structure, epsilon: float, store_size: int
+    settings: OdeSettings, rate: Rate, structure: Structure, epsilon: float, store_size: int, watch: JumpWatch
 ) -> OdeWorkspace:
     """`structure` is that of the rate's Jacobian, and `epsilon` that of its dtype."""
     n, tableau, intervals, input_size = settings.n, settings.tableau, settings.intervals, settings.input_size
@@ -192,6 +224,7 @@ def new_workspace(
         RatePattern(len(rows), rows, cols, places),
         Accuracy(rtol, has_atol, rounding, atol, irregular(2 * n), *np.zeros((9, n))),
         new_tangents(tableau.stages, 1, np.full(n, NONE), np.full((1, len(rows)), NONE)),
+        watch,
         new_band(size * implicit, max(reach * tableau.stages, tableau.stages - 1)),
         new_band(n * implicit, reach),
         # Any length would do for the Euler step that filters an error estimate. This one is about the customary one.
@@ -207,8 +240,8 @@ def new_workspace(
         side,
         store_size,
         np.zeros(store_size),
-        scratch(7),
-        np.zeros(5),
+        scratch(9),
+        np.zeros(7),
     )
 
 
@@ -222,6 +255,7 @@ def one_call(routine: Routine, *arguments: Any) -> Calls:
 
 
 def hold(w: OdeWorkspace, operands: Floats, interval: int) -> None:
+    w.words[INTERVAL] = interval
     for k in range(w.held):
         w.rate.point[w.n + 1 + k] = operands[w.sources[k] + interval * w.strides[k]]
 

@@ -248,8 +248,8 @@ def test_a_rate_that_switches_back_and_forth_ends(method):
 
 
 def test_a_switching_time_must_be_one_of_the_times():
-    with pytest.raises(nb.ModelError, match=r"time > lag.* only decides where odeint's rate jumps"):
-        nb.Problem(lambda lag: nb.odeint(lambda time, y: (time > lag) * 1.0 - y, 0.0, [0, 2])[1], 1.0)
+    with pytest.raises(nb.ModelError, match="rate jumps at t = 1,"):
+        nb.Problem(lambda lag: nb.odeint(lambda time, y: (time > lag) * 1.0 - y, 0.0, [0, 2])[1], 1.0).solve()
 
     def miss(lag):
         return (nb.odeint(lambda time, y, u: u - y, 0.0, [0, lag, 2], inputs=[0, 1])[2] - 0.5) ** 2

@@ -1,0 +1,244 @@
+"""Native routines that find where the path meets a jump of the rate that moves with what is differentiated.
+
+The derivatives of the steps would miss that it moves, so they are refused. Each accepted step goes through up to three
+tests, and on a smooth rate most end at the first, which is free.
+
+1. Is its error estimate out of line with those before it, or large enough to hide a jump?
+2. Is there a place in it where the rate's fourth difference lasts, however often the step is halved?
+3. Does the rate there differ between the two sides of a tiny nudge to what is differentiated, and is it straight on each?
+
+A kink fails the second test. A jump at a fixed time fails the third, and so does noise.
+"""
+
+from __future__ import annotations
+
+import math
+
+from nlpbridge.jit.procedures import call
+from nlpbridge.loops.ode import workspace as at
+from nlpbridge.loops.ode.tolerances import unit
+from nlpbridge.loops.ode.workspace import DEEPEST, OdeWorkspace, copy, fill, is_finite, span
+
+SURPRISE, FORGETTING = 4.0, 0.7  # an error beside the one expected; and how the expectation fades in a step
+EXPLICIT_COVER, IMPLICIT_COVER = 800.0, 30.0  # a jump times the step's length is at most so many error estimates
+LARGEST_HIDDEN = 1e-4  # for that product, beside the entry
+SMALLEST, SMALLEST_BY_RTOL, SMALLEST_AT_MOST = 3e-7, 30.0, 1e-2  # a jump that counts, beside the rate
+FADED = 1 / 64  # of a whole step's fourth difference
+SMOOTH_DEPTH, MOST_HALVINGS = 3, 400
+NUDGES, STRAIGHT = 12, 1 / 16  # on each side; and how far the rate may stray from a line there, beside the jump
+# A number may have little say in a jump's place, as in `t > 1 + delay`. So the nudges grow from round to round, and in
+# the last, those of numbers near zero are absolute.
+ROUNDS = 4
+# These sizes are powers of the rounding, so that they suit float32 too. The remarks give them for float64.
+FIRST_NUDGE, LAST_NUDGE = 0.88, 0.33  # relative: 2e-13 and 2e-5
+NEAR_ZERO, ABSOLUTE_NUDGE = 0.5, 0.7  # 6e-8 and 8e-11
+NUDGE_RATIO = -0.014  # 1.6, from one nudge on a side to the next
+
+
+def begin(w: OdeWorkspace) -> None:
+    w.words[at.HAS_JUMP] = 0
+    w.numbers[at.WATCHED_STEP] = 0.0
+    fill(w.watch.expected, w.n * w.watch.is_on, 0.0)
+
+
+def watch_step(w: OdeWorkspace, s: float, h: float) -> None:
+    """For a step that is about to be accepted. It changes nothing that the next steps depend on."""
+    n, watch, length = w.n, w.watch, abs(h * span(w))
+    if not watch.is_on or w.words[at.HAS_JUMP] or length == 0.0:
+        return
+    last_length, w.numbers[at.WATCHED_STEP] = w.numbers[at.WATCHED_STEP], length
+    growth = math.pow(min(length / last_length, 1e9), w.tableau.error_order) if last_length > 0.0 else 0.0
+    is_suspect = _is_suspect(w, h, growth)
+    is_resting = s == 0.0 and _has_a_resting_entry(w)
+    if is_suspect or is_resting:
+        _set_smallest(w)
+    # A rough step's error says nothing of the next one's, and would hide a jump there.
+    if not is_suspect or _search(w, s, h) <= SMOOTH_DEPTH:
+        for i in range(n):
+            watch.expected[i] = max(FORGETTING * watch.expected[i], abs(w.accuracy.errors[i]))
+    if is_resting:  # it may lie on a jump, as a mass does that friction holds
+        _test(w, s, h, 0.5, 1)
+
+
+def _is_suspect(w: OdeWorkspace, h: float, growth: float) -> int:
+    a, expected, is_suspect = w.accuracy, w.watch.expected, 0
+    cover = IMPLICIT_COVER if w.tableau.is_implicit else EXPLICIT_COVER
+    for i in range(w.n):
+        expected[i] = min(growth * expected[i], a.allowed[i])
+        usual = min(SURPRISE * expected[i], LARGEST_HIDDEN / cover * max(unit(w, i), abs(w.y[i])))
+        is_suspect |= abs(a.errors[i]) > usual + a.noise[i] + h * a.allowed[i] / (cover * float(w.intervals))
+    return is_suspect
+
+
+def _has_a_resting_entry(w: OdeWorkspace) -> int:
+    for i in range(w.n):
+        if w.slope[i] == 0.0 and not w.algebraic[i] and w.stages[(w.tableau.stages - 1) * w.n + i] == w.y[i]:
+            return 1
+    return 0
+
+
+def _set_smallest(w: OdeWorkspace) -> None:
+    """A jump does not count if it is lost beside the rate and its terms, or could never add up to an error."""
+    a, last = w.accuracy, (w.tableau.stages - 1) * w.n
+    share = max(SMALLEST, min(SMALLEST_BY_RTOL * a.rtol, SMALLEST_AT_MOST))
+    for i in range(w.n):
+        size = share * max(abs(w.slope[i]), abs(w.rates[last + i])) + max(SMALLEST, a.rounding) * a.terms[i]
+        harmless = 0.0 if w.algebraic[i] else a.allowed[i] / float(w.intervals)
+        w.watch.smallest[i] = size + a.rounding * a.hidden_terms[i] + harmless
+
+
+def _search(w: OdeWorkspace, s: float, h: float) -> int:
+    """Halve the step wherever it stays rough, the rougher half first. Returns the greatest depth reached.
+
+    A *window* has the rates at five even points of a part of the step. Those still to be halved lie on a stack.
+    """
+    n, watch, windows = w.n, w.watch, w.watch.windows
+    copy(w.slope, 0, windows, 0, n)
+    for k in range(1, 5):
+        _sample(w, s, h, 0.25 * float(k), k * n)
+    for i in range(n):
+        watch.limits[i] = max(watch.smallest[i], FADED * _fourth_difference(w, 0, i))
+    count, deepest = 0, 0
+    if _roughness(w, 0) > 1.0:
+        count, watch.starts[0], watch.depths[0] = 1, 0.0, 0
+    for _ in range(MOST_HALVINGS):
+        if not count or w.words[at.HAS_JUMP]:
+            break
+        count -= 1
+        start, depth = watch.starts[count], watch.depths[count]
+        width, deepest = math.pow(0.5, float(depth)), max(deepest, depth + 1)
+        if depth == DEEPEST or width * h < w.accuracy.rounding / at.ROUNDING * (s + start * h):
+            _test(w, s, h, start + 0.5 * width, ROUNDS)
+            deepest = DEEPEST
+            continue
+        halves = 5 * (DEEPEST + 2) * n  # their nine points lie beyond the stack
+        for k in range(9):
+            if k % 2:
+                _sample(w, s, h, start + 0.125 * float(k) * width, halves + k * n)
+            else:
+                copy(windows, (5 * count + k // 2) * n, windows, halves + k * n, n)
+        rougher = 1 if _roughness(w, halves + 4 * n) > _roughness(w, halves) else 0
+        for turn in range(2):
+            half = rougher if turn else 1 - rougher
+            if _roughness(w, halves + 4 * half * n) > 1.0:
+                copy(windows, halves + 4 * half * n, windows, 5 * count * n, 5 * n)
+                watch.starts[count], watch.depths[count] = start + 0.5 * float(half) * width, depth + 1
+                count += 1
+    return deepest
+
+
+def _fourth_difference(w: OdeWorkspace, first: int, i: int) -> float:
+    """A jump anywhere in the window gives its own size, or three times that. Outside the rate's domain it is zero."""
+    f, k, n = w.watch.windows, first + i, w.n
+    found = abs(f[k] + f[k + 4 * n] - 4.0 * (f[k + n] + f[k + 3 * n]) + 6.0 * f[k + 2 * n])
+    return found if found < math.inf else 0.0
+
+
+def _roughness(w: OdeWorkspace, first: int) -> float:
+    largest = 0.0
+    for i in range(w.n):
+        largest = max(largest, _fourth_difference(w, first, i) / (w.watch.limits[i] + 1e-300))
+    return largest
+
+
+def _sample(w: OdeWorkspace, s: float, h: float, fraction: float, to: int) -> None:
+    _go_to(w, s, h, fraction)
+    call(w.watch.values)
+    copy(w.rate.out, 0, w.watch.windows, to, w.n)
+    if not is_finite(w.rate.out, 0, w.n):  # as v / abs(v) is, right on its jump
+        _test(w, s, h, fraction, 1)
+
+
+def _go_to(w: OdeWorkspace, s: float, h: float, x: float) -> None:
+    """Put the point at this fraction of the step: on Radau's polynomial, or on the cubic with both ends' slopes."""
+    n, point, stages, nodes = w.n, w.rate.point, w.tableau.stages, w.tableau.nodes
+    point[n], last = s + x * h, (stages - 1) * n
+    if not w.tableau.is_implicit:
+        for i in range(n):
+            bend = h * (1.0 - x) * ((1.0 - x) * w.slope[i] - x * w.rates[last + i])
+            point[i] = w.y[i] + x * (x * (3.0 - 2.0 * x) * (w.stages[last + i] - w.y[i]) + bend)
+        return
+    fill(point, n, 0.0)
+    for k in range(stages):
+        lagrange = x / nodes[k]
+        for other in range(stages):
+            if other != k:
+                lagrange *= (x - nodes[other]) / (nodes[k] - nodes[other])
+        for i in range(n):
+            point[i] += lagrange * w.increments[k * n + i]
+    for i in range(n):
+        point[i] += w.y[i]
+
+
+def _test(w: OdeWorkspace, s: float, h: float, fraction: float, rounds: int) -> None:
+    """Record a jump at this fraction of the step, if there is one that moves."""
+    n, watch, interval = w.n, w.watch, w.words[at.INTERVAL]
+    _go_to(w, s, h, fraction)
+    copy(w.rate.point, 0, watch.centre, 0, n + 1 + w.held)
+    for turn in range(rounds):
+        if w.words[at.HAS_JUMP]:
+            break
+        _set_moves(w, turn)
+        if _has_two_sides(w, not turn and rounds > 1):
+            w.words[at.HAS_JUMP], w.numbers[at.JUMP_AT] = 1, float(interval) + watch.centre[n]
+    copy(watch.centre, 0, w.rate.point, 0, n + 1 + w.held)
+    fill(watch.nudge, 3, 0.0)
+
+
+def _set_moves(w: OdeWorkspace, turn: int) -> None:
+    """The smallest nudge of this round, for each entry of the point and for what the point does not hold."""
+    n, watch, centre, rounding, interval = w.n, w.watch, w.watch.centre, w.accuracy.rounding, w.words[at.INTERVAL]
+    time, is_last = max(abs(centre[n + 1]), abs(centre[n + 2])), turn == ROUNDS - 1
+    share = 0.0 if is_last else math.pow(rounding, FIRST_NUDGE + (LAST_NUDGE - FIRST_NUDGE) * 0.5 * float(turn))
+    scale = max(time, 1.0) if is_last else 0.0
+    watch.nudge[0], watch.nudge[1] = share, scale
+    # A path that starts on a jump and leaves it has crossed nothing, unless its start varies.
+    is_start = not interval and centre[n] < math.pow(rounding, FIRST_NUDGE)
+    for i in range(n):  # a larger nudge of the state could reach a jump that the path does not
+        size = max(abs(centre[i]), 0.0 if turn else unit(w, i))
+        watch.moves[i] = share * size if turn < 2 and (watch.varies[i] or not is_start) else 0.0
+    for k in range(w.held):
+        size = time if k < 2 else abs(centre[n + 1 + k])
+        is_near_zero = k >= 2 and size < math.pow(rounding, NEAR_ZERO)
+        move = share * size + (scale * math.pow(rounding, ABSOLUTE_NUDGE) if is_near_zero else 0.0)
+        watch.moves[n + 1 + k] = move if watch.varies[w.sources[k] + interval * w.strides[k]] else 0.0
+
+
+def _has_two_sides(w: OdeWorkspace, measures_noise: int) -> int:
+    """Whether an entry of the rate follows a line on each side of the centre, and the two do not meet there.
+
+    What strays from the lines is noise, which the search need not follow further.
+    """
+    n, watch, ratio = w.n, w.watch, math.pow(w.accuracy.rounding, NUDGE_RATIO)
+    nearest, slopes, strays, farthest = watch.nearest, watch.slopes, watch.strays, math.pow(ratio, float(NUDGES - 1))
+    fill(slopes, 2 * n, 0.0)
+    fill(strays, n, 0.0)
+    for count in range(NUDGES):
+        factor = math.pow(ratio, float(NUDGES - count)) if count else 1.0
+        for side in range(2):
+            _nudge(w, factor if side else -factor)
+            for i in range(n):
+                k, rate = side * n + i, w.rate.out[i]
+                if not count:
+                    nearest[k] = rate
+                elif count == 1:
+                    slopes[k] = (rate - nearest[k]) / (farthest - 1.0)
+                else:
+                    strays[i] = max(strays[i], abs(rate - nearest[k] - (factor - 1.0) * slopes[k]))
+        is_possible = 0
+        for i in range(n):
+            gap = abs((nearest[n + i] - slopes[n + i]) - (nearest[i] - slopes[i]))
+            is_possible |= watch.smallest[i] < gap < math.inf and strays[i] <= STRAIGHT * gap
+            if measures_noise and strays[i] < math.inf:
+                watch.limits[i] = max(watch.limits[i], 16.0 * strays[i])
+        if not is_possible and (count > 3 or not measures_noise):
+            return 0
+    return 1
+
+
+def _nudge(w: OdeWorkspace, factor: float) -> None:
+    watch = w.watch
+    for k in range(w.n + 1 + w.held):
+        w.rate.point[k] = watch.centre[k] + factor * watch.moves[k] * watch.irregular[k]
+    watch.nudge[2] = factor
+    call(watch.values)

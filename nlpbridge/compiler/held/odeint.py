@@ -92,8 +92,9 @@ class OdeintDriver(Driver):
         settings, inner, jacobian = self.operation.settings, self.inner, self.inner.jacobian
         rate = Rate._make([inner.values, jacobian.compute, inner.x, inner.out, jacobian.entries])
         store = min((STORED_STEPS + STORED_PER_INTERVAL * settings.intervals) * (HEADER + self._kept), LARGEST_STORE)
-        watch = new_watch(settings.n, rate, self.active if self.active.any() else None, inner.values)
-        return new_workspace(settings, rate, (jacobian.rows, jacobian.cols), float(np.finfo(float).eps), store, watch)
+        epsilon = float(np.finfo(float).eps)
+        watch = new_watch(settings.n, rate, self.active if self.active.any() else None, inner.values, epsilon)
+        return new_workspace(settings, rate, (jacobian.rows, jacobian.cols), epsilon, store, watch)
 
     @cached_property
     def _directions(self) -> Directions:
@@ -130,7 +131,10 @@ def _makes_jumps(node: Node) -> bool:
         return node.kind is Kind.SIGN
     operator = OPERATORS[node.data]
     if operator.name == "div":  # as in v / abs(v)
-        return node.args[1].kind is Kind.ELEMENTWISE and OPERATORS[node.args[1].data].squared is not None
+        divisor = node.args[1]
+        while divisor.kind is Kind.VIEW:
+            divisor = divisor.args[0]
+        return divisor.kind is Kind.ELEMENTWISE and OPERATORS[divisor.data].squared is not None
     return operator.name in ("fmod", "atan2") or (operator.partials is None and not operator.smooth)
 
 

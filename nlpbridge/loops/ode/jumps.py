@@ -16,10 +16,12 @@ import math
 
 from nlpbridge.jit.procedures import call
 from nlpbridge.loops.ode import workspace as at
+from nlpbridge.loops.ode.explicit import NUDGE
 from nlpbridge.loops.ode.tolerances import unit
 from nlpbridge.loops.ode.workspace import DEEPEST, OdeWorkspace, copy, fill, is_finite, span
 
-SURPRISE, FORGETTING = 4.0, 0.7  # an error beside the one expected; and how the expectation fades in a step
+EXPLICIT_SURPRISE, IMPLICIT_SURPRISE = 4.0, 16.0  # an error estimate beside the one expected
+FORGETTING = 0.7  # of the expectation, in a step
 EXPLICIT_COVER, IMPLICIT_COVER = 800.0, 30.0  # a jump times the step's length is at most so many error estimates
 LARGEST_HIDDEN = 1e-4  # for that product, beside the entry
 SMALLEST, SMALLEST_BY_RTOL, SMALLEST_AT_MOST = 3e-7, 30.0, 1e-2  # a jump that counts, beside the rate
@@ -51,7 +53,7 @@ def watch_step(w: OdeWorkspace, s: float, h: float) -> None:
     is_suspect = _is_suspect(w, h, growth)
     is_resting = s == 0.0 and _has_a_resting_entry(w)
     if is_suspect or is_resting:
-        _set_smallest(w)
+        _set_smallest(w, s)
     # A rough step's error says nothing of the next one's, and would hide a jump there.
     if not is_suspect or _search(w, s, h) <= SMOOTH_DEPTH:
         for i in range(n):
@@ -63,10 +65,13 @@ def watch_step(w: OdeWorkspace, s: float, h: float) -> None:
 def _is_suspect(w: OdeWorkspace, h: float, growth: float) -> int:
     a, expected, is_suspect = w.accuracy, w.watch.expected, 0
     cover = IMPLICIT_COVER if w.tableau.is_implicit else EXPLICIT_COVER
+    surprise = IMPLICIT_SURPRISE if w.tableau.is_implicit else EXPLICIT_SURPRISE
     for i in range(w.n):
-        expected[i] = min(growth * expected[i], a.allowed[i])
-        usual = min(SURPRISE * expected[i], LARGEST_HIDDEN / cover * max(unit(w, i), abs(w.y[i])))
-        is_suspect |= abs(a.errors[i]) > usual + a.noise[i] + h * a.allowed[i] / (cover * float(w.intervals))
+        size = max(min(unit(w, i), a.allowed[i] / a.rtol), abs(w.y[i]))
+        usual = min(surprise * growth * expected[i], LARGEST_HIDDEN / cover * size)
+        expected[i] *= min(growth, 1.0)  # only a measured error may be scaled up, and only once
+        noise = a.noise[i] if w.tableau.is_implicit else a.rounding * h * a.hidden_terms[i]
+        is_suspect |= abs(a.errors[i]) > usual + noise + h * a.allowed[i] / (cover * float(w.intervals))
     return is_suspect
 
 
@@ -77,12 +82,19 @@ def _has_a_resting_entry(w: OdeWorkspace) -> int:
     return 0
 
 
-def _set_smallest(w: OdeWorkspace) -> None:
+def _set_smallest(w: OdeWorkspace, s: float) -> None:
     """A jump does not count if it is lost beside the rate and its terms, or could never add up to an error."""
-    a, last = w.accuracy, (w.tableau.stages - 1) * w.n
-    share = max(SMALLEST, min(SMALLEST_BY_RTOL * a.rtol, SMALLEST_AT_MOST))
-    for i in range(w.n):
-        size = share * max(abs(w.slope[i]), abs(w.rates[last + i])) + max(SMALLEST, a.rounding) * a.terms[i]
+    n, a, is_implicit = w.n, w.accuracy, w.tableau.is_implicit
+    share, last = max(SMALLEST, min(SMALLEST_BY_RTOL * a.rtol, SMALLEST_AT_MOST)), (w.tableau.stages - 1) * n
+    if not is_implicit:  # its terms come from a nudge, which may have crossed the jump. The opposite one then does not
+        for i in range(n):
+            w.rate.point[i] = w.y[i] * (1.0 + NUDGE * (1.0 + a.irregular[i] * a.irregular[n + i]))
+        w.rate.point[n] = s
+        call(w.watch.values)
+    for i in range(n):
+        other = math.inf if is_implicit else abs(w.rate.out[i] - w.slope[i]) / NUDGE
+        terms = other if other < a.terms[i] else a.terms[i]
+        size = share * max(abs(w.slope[i]), abs(w.rates[last + i])) + max(SMALLEST, w.watch.rounding) * terms
         harmless = 0.0 if w.algebraic[i] else a.allowed[i] / float(w.intervals)
         w.watch.smallest[i] = size + a.rounding * a.hidden_terms[i] + harmless
 
@@ -187,7 +199,7 @@ def _test(w: OdeWorkspace, s: float, h: float, fraction: float, rounds: int) -> 
 
 def _set_moves(w: OdeWorkspace, turn: int) -> None:
     """The smallest nudge of this round, for each entry of the point and for what the point does not hold."""
-    n, watch, centre, rounding, interval = w.n, w.watch, w.watch.centre, w.accuracy.rounding, w.words[at.INTERVAL]
+    n, watch, centre, rounding, interval = w.n, w.watch, w.watch.centre, w.watch.rounding, w.words[at.INTERVAL]
     time, is_last = max(abs(centre[n + 1]), abs(centre[n + 2])), turn == ROUNDS - 1
     share = 0.0 if is_last else math.pow(rounding, FIRST_NUDGE + (LAST_NUDGE - FIRST_NUDGE) * 0.5 * float(turn))
     scale = max(time, 1.0) if is_last else 0.0
@@ -209,7 +221,7 @@ def _has_two_sides(w: OdeWorkspace, measures_noise: int) -> int:
 
     What strays from the lines is noise, which the search need not follow further.
     """
-    n, watch, ratio = w.n, w.watch, math.pow(w.accuracy.rounding, NUDGE_RATIO)
+    n, watch, ratio = w.n, w.watch, math.pow(w.watch.rounding, NUDGE_RATIO)
     nearest, slopes, strays, farthest = watch.nearest, watch.slopes, watch.strays, math.pow(ratio, float(NUDGES - 1))
     fill(slopes, 2 * n, 0.0)
     fill(strays, n, 0.0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,9 +71,7 @@ class _PlainIntegration:
             Procedure(in_python(self._differentiate, self._entries)),
         ]
         rate = Rate._make([*procedures, self._point, self._out, self._entries])
-        varies = np.concatenate([np.full(part.numel(), part.requires_grad) for part in self._operands])
-        sampling = Procedure(in_python(self._sample, self._out))
-        watch = new_watch(n, rate, varies if self._is_recording else None, sampling)
+        watch = self._new_watch(rate)
         self._nudge = watch.nudge
         epsilon = torch.finfo(self._operands.start.dtype).eps
         w = new_workspace(settings, rate, self._coupling.structure, epsilon, 0, watch)
@@ -94,6 +92,30 @@ class _PlainIntegration:
         steps = intervals.astype(np.int64), positions, lengths, tape[:, HEADER:]
         jump = jump_time(w, operands), list(self._closed.values())
         return Path(states, self._needs_graph, *steps, w.accuracy, self._coupling, *jump)
+
+    def _new_watch(self, rate: Rate) -> at.JumpWatch:
+        if not self._may_be_differentiated():
+            return new_watch(self._settings.n, rate, None, 0, 0.0)
+        start, times, inputs = (part.detach() for part in self._operands)
+        arguments, epsilon = (times[0].to(start), start.clone(), inputs[0].to(start)), torch.finfo(start.dtype).eps
+        # The integration meets any real fault again.
+        with suppress(Exception), Nudging(0.0, 0.0, {}) as mode:
+            arguments[1].requires_grad_()
+            self._rate(*arguments)
+        varies = np.concatenate([np.full(part.numel(), part.requires_grad) for part in self._operands])
+        sampling = Procedure(in_python(self._sample, self._out))
+        return new_watch(self._settings.n, rate, varies, sampling, max(epsilon, mode.epsilon))
+
+    def _may_be_differentiated(self) -> bool:
+        if self._needs_graph or not self._is_recording:
+            return self._needs_graph
+        start, times, inputs = self._operands
+        try:
+            with Nudging(0.0, 0.0, self._closed) as mode:
+                rates = self._rate(times[0].to(start), start, inputs[0].to(start))
+        except Exception:  # the integration meets it again
+            return True
+        return rates.requires_grad or mode.reads_numbers or bool(self._closed)
 
     def _arguments(self) -> tuple[Tensor, Tensor, Tensor]:
         n, like = self._settings.n, self._operands.start

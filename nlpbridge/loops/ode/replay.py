@@ -83,7 +83,7 @@ class _DefectInverse:
                 entries = path.coupling.entries(rates)
         self._jacobians, self._lengths = on_host(entries).flatten(), on_host(lengths).flatten()
         no_rate = Rate(0, 0, np.zeros(settings.n + 3 + settings.input_size), np.zeros(0), np.zeros(0))
-        no_watch = new_watch(settings.n, no_rate, None, 0)
+        no_watch = new_watch(settings.n, no_rate, None, 0, 0.0)
         workspace = new_workspace(settings, no_rate, path.coupling.structure, 0.0, 0, no_watch)
         self._workspace = workspace._replace(accuracy=path.accuracy)  # which has the units that pivots are judged in
 

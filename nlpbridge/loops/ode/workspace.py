@@ -121,6 +121,7 @@ class JumpWatch(NamedTuple):
     """See jumps.py. `values` is the rate's procedure, which also moves by `nudge` what the point does not hold."""
 
     is_on: int
+    rounding: float  # relative, of the narrowest dtype that the state passes through
     values: int
     varies: Flags  # for each operand, whether it is differentiated
     nudge: Floats  # a relative size, the scale of an absolute one, and a factor for both
@@ -187,13 +188,13 @@ def new_tangents(stages: int, width: int, seeds: Indices, forcing: Indices) -> S
     return StepTangents(int(width), *tables, np.zeros(size), np.zeros(stages * size), np.zeros(stages * size))
 
 
-def new_watch(n: int, rate: Rate, varies: Mask | None, values: Any) -> JumpWatch:
+def new_watch(n: int, rate: Rate, varies: Mask | None, values: Any, epsilon: float) -> JumpWatch:
     """It is off if `varies` is None."""
     is_on, flags = varies is not None, np.array([] if varies is None else varies, bool)
     n, size = n * is_on, len(rate.point) * is_on
     by_state = [np.zeros(count * n) for count in (1, 1, 1, 1, 2, 2, 5 * (DEEPEST + 2) + 9)]
     by_point, stack = [irregular(size), np.zeros(size), np.zeros(size)], [np.zeros(DEEPEST + 2), scratch(DEEPEST + 2)]
-    return JumpWatch._make([int(is_on), values, flags, np.zeros(3), *by_point, *by_state, *stack])
+    return JumpWatch._make([int(is_on), ROUNDING * epsilon, values, flags, np.zeros(3), *by_point, *by_state, *stack])
 
 
 def new_workspace(

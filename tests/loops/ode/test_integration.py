@@ -62,6 +62,7 @@ def test_a_decay_keeps_its_relative_accuracy(method):
 
 @pytest.mark.parametrize(("method", "order", "tolerances"), [("radau", 9, (1e-2, 1e-5)), ("dopri5", 5, (1e-4, 1e-7))])
 def test_the_order_of_convergence(method, order, tolerances):
+    @torch.no_grad()  # a search for jumps would add instants
     def run(rtol):
         instants = set()
 

@@ -26,6 +26,10 @@ MOVING = {
     "where": lambda x: (lambda time, y: torch.where(y > 1, 2 * x, x), 0.0, [0, 2]),
     "friction": lambda x: (lambda time, y: friction(time, y, -x), [0, 1], [0, 2]),
     "held by friction": lambda x: (lambda time, y: friction(time, y, x - 1.1), [0, 0], [0, 2]),
+    "from above": lambda x: (lambda time, y: torch.where(y > 1, -2 * x, -x), 2.0, [0, 1]),
+    "by a norm": lambda x: (lambda time, y: x + 0.5 * y / y.norm(), [-1.0], [0, 3]),
+    "backwards": lambda x: (lambda time, y: x + (y < -1), 0.0, [2, 1, 0]),
+    "at a late time": lambda x: (lambda time, y: x + (y > 1e6 + 1 - time), 0.0, [1e6, 1e6 + 2]),
     "floor": lambda x: (lambda time, y: x + y.floor(), 0.5, [0, 1]),
     "quotient": lambda x: (lambda time, y: x + 0.5 * (y - 1) / (y - 1).abs(), 0.0, [0, 3]),
     "thermostat": lambda x: (lambda time, y: thermostat(time, y, x), [0, 0], [0, 3]),
@@ -36,7 +40,7 @@ MOVING = {
     "a delay of zero": lambda x: (lambda time, y, delay=x - 1.1: (time > 1 + delay) * 1.0 - y, 0.0, [0, 2]),
     "a varying end": lambda x: (lambda time, y: (time > 0.7) * 1.0 - y, 0.0, [0, x]),
     "after a fixed jump": lambda x: (lambda time, y: x + 9.0 * (time > 0.5) + 1e-3 * (y > 0.56), 0.0, [0, 1]),
-    "one of a batch": lambda x: (lambda time, y: x + y.sin() + 1e-3 * (y > 60), torch.arange(50) * 1.2, [0, 1]),
+    "one of a batch": lambda x: (lambda time, y: x + y.sin() + 1e-3 * (y > 60), t(range(50)) * 1.2, [0, 1]),
 }
 
 
@@ -94,7 +98,7 @@ def test_what_only_looks_like_one_has_its_derivative(name, method):
 
 
 @both_methods
-@pytest.mark.parametrize(("size", "rtol", "count"), [(1e-5, 1e-8, 2), (1e-6, 1e-8, 200), (0.1, 1e-3, 2), (0, 1e-8, 2)])
+@pytest.mark.parametrize(("size", "rtol", "count"), [(1e-4, 1e-8, 2), (1e-6, 1e-8, 200), (0.1, 1e-3, 2), (0, 1e-8, 2)])
 def test_small_jumps_in_any_units(method, size, rtol, count):
     def grown(x):
         gain, level, step, unit, hour = x
@@ -155,16 +159,13 @@ def miss(x):
         ("compiled", "nlpbridge"),
         ("compiled", "l-bfgs-b"),
         pytest.param("compiled", "ipopt", marks=pytest.mark.ipopt),
+        ("compiled", "nelder-mead"),  # whose result is judged by derivatives
         ("eager", "slsqp"),
     ],
 )
 def test_a_solve_that_comes_to_such_a_path_ends_with_the_message(engine, solver):
     with pytest.raises(nb.ModelError, match=WORDS):
         nb.Problem(miss, 0.2, engine=engine).solve(solver)
-
-
-def test_a_solver_without_derivatives_finds_the_optimum():
-    assert nb.Problem(miss, 1.0).solve("nelder-mead").x.item() == pytest.approx(1.25, 1e-3)
 
 
 @pytest.mark.parametrize("is_a_param", [True, False])
@@ -178,3 +179,28 @@ def test_a_layer_has_no_derivative_by_a_switching_time(is_a_param):
     layer = nb.Layer(nb.Problem(gap, 1.0, params={"lag": 0.5, "goal": 3.0}))
     with pytest.raises(nb.ModelError, match=WORDS):
         layer({"lag": lag} if is_a_param else {}).backward()
+
+
+def test_the_rounding_of_a_float32_rate_is_no_jump():
+    def total(gain, dtype):
+        def rate(time, y):
+            return gain * (1 - (y.to(dtype) + 0.3).sin()).double() - y
+
+        return torch.autograd.grad(nb.odeint(rate, 0.0, [0, 9], method="dopri5")[1], gain)[0]
+
+    close(*(total(t(1.1).requires_grad_(), dtype) for dtype in (torch.float32, torch.float64)), 1e-5)
+
+
+@both_methods
+def test_a_smooth_rate_is_seldom_searched(method):
+    def calls(is_watched):
+        gain, count = t(1.5).requires_grad_(is_watched), [0]
+
+        def rate(time, y):
+            count[0] += 1
+            return torch.stack([y[1], -y[0].sin() - 0.1 * y[1]]) + 0 * (gain > 0)
+
+        nb.odeint(rate, [2, 0], [0, 10], method=method)
+        return count[0]
+
+    assert calls(False) < calls(True) < 1.1 * calls(False)

@@ -17,13 +17,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nlpbridge.compiler.capture.decisions import all_of
+from nlpbridge.compiler.capture.decisions import Assumption, all_of
 from nlpbridge.compiler.capture.function import Captured, capture
 from nlpbridge.compiler.capture.holding import holds_a_function
 from nlpbridge.compiler.ir.graph import Graph, Kind, Node, Opaque, toposort
 from nlpbridge.compiler.ir.held import Body
 from nlpbridge.compiler.ir.reporting import PassLog
 from nlpbridge.compiler.ir.symbolic import call
+from nlpbridge.compiler.kinks.rewrite import LiftedGraph
 from nlpbridge.compiler.lowering.batching import batched
 from nlpbridge.compiler.lowering.cuts import choose_cuts
 from nlpbridge.compiler.lowering.elements import find_elements
@@ -58,11 +59,16 @@ class Recording(NamedTuple):
     captured: dict[str, Captured]
     eager: dict[str, str]  # why each of the other functions is on the eager engine
     results: dict[str, Node]
+    lifted: int = 0  # the variables that stand for kinks; they follow those of the leaves
 
     @property
     def not_compiled(self) -> dict[str, str]:
         """The functions with a dense pattern, and why: the eager ones, and those compiled along one branch only."""
         return self.eager | {name: found.branch for name, found in self.captured.items() if found.branch}
+
+    @property
+    def assumptions(self) -> list[Assumption]:
+        return [assumption for found in self.captured.values() for assumption in found.assumptions]
 
     def summary(self) -> str:
         return f"{counted(len(toposort(self.results.values())), 'node')} for {counted(len(self.results), 'function')}"
@@ -105,9 +111,24 @@ def with_eager(recording: Recording, names: Container[str]) -> Engine:
     return run_passes(recording._replace(captured=captured, eager=eager, results=results))
 
 
-def compile_assumptions(recording: Recording) -> Engine | None:
-    """An engine whose objective is NaN for params that break an assumption. None if the recording has none."""
-    listed = [assumption for found in recording.captured.values() for assumption in found.assumptions]
+def device_of_recording(recording: Recording) -> torch.device:
+    """Where a further function of the same nodes has to run."""
+    return next((found.device for found in recording.captured.values() if transfer.is_remote(found.device)), CPU)
+
+
+def with_lifted(recording: Recording, lifted: LiftedGraph) -> Recording:
+    """The lifted problem. Its new rows are one more function."""
+    name, captured = max(recording.results, key=len) + " and kinks", recording.captured  # so no function has it
+    captured = {own: replace(found, guarded=lifted.results[own]) for own, found in captured.items()}
+    captured |= {name: Captured(lifted.rows, lifted.rows, device_of_recording(recording))}
+    return recording._replace(
+        captured=captured, results=lifted.results | {name: lifted.rows}, lifted=lifted.floors.size
+    )
+
+
+def compile_assumptions(recording: Recording, further: Sequence[Assumption] = ()) -> Engine | None:
+    """An engine whose objective is NaN for params that break an assumption. None if there is none."""
+    listed = [*recording.assumptions, *further]
     if not listed:
         return None
     holds = all_of([call("eq", node, value) for node, value, _ in listed])
@@ -121,6 +142,7 @@ def run_passes(recording: Recording, graph: Graph | None = None, bodies: Bodies 
     `bodies` is given for a held function, which shares what it holds in turn with the rest of its problem.
     """
     log, n, n_params = PassLog(logger), *(_numel(recording.leaves, kind) for kind in (Kind.VARIABLE, Kind.PARAM))
+    n += recording.lifted
 
     # On tensors
     if graph is not None:

@@ -15,6 +15,7 @@ from nlpbridge.solvers.optimality.typical_matrix import TypicalMatrix, take_typi
 MOST_REFINEMENTS, CONVERGED, SOLVABLE = 8, 1e-13, 1e-5  # the last two are relative residuals
 ENOUGH_FOR_A_STEP = 1e-11  # the residual that a Newton step on unshifted factors may leave
 SCALING_SWEEPS = 1
+FLAT_GROWTH = 1e9  # of a solution over its right-hand side: within a hundredth of what a step's shift allows
 MOST_CANCELLATION = 1e3
 LEAST_TRUST = 1e-6  # below this, the shift of the diagonal hides how small the least multipliers are
 # The shifts make every pivot order possible. Insisting on large pivots would make a singular matrix's factors dense.
@@ -23,7 +24,8 @@ LEAST_REPLAYED_PIVOT = 1e-8  # of its terms. A matrix that is at all doubtful ge
 # Positions in `Kkt.words`: the addresses of a System and of its routines, and the same for a Sequence, if there is one.
 LDL, FACTORISE, SUBSTITUTE, SEQUENCE, REPLAY, SUBSTITUTE_REPLAYED = range(6)
 BORROWED = 6  # another Sequence that has the typical pivots for these limits, and is in the processor's cache already
-REPLAYED, WORDS = 7, 8  # the Sequence that has the latest factors, if any
+REPLAYED = 7  # the Sequence that has the latest factors, if any
+FIRST_LIFTED, WORDS = 8, 9  # the first variable that stands for a kink
 
 
 class Kkt(NamedTuple):
@@ -79,13 +81,18 @@ def _assemble(s: Kkt, stiffening: float) -> None:
         if not s.unknowns[k]:
             s.scaled.values[first + k] = 1.0 if k < e.n else -1.0
         elif k < e.n:
-            s.scaled.values[first + k] += stiffening
+            s.scaled.values[first + k] += 1.0 if _is_idle(s, k) else stiffening
 
 
 def _shift(s: Kkt, of_variables: float, of_rows: float) -> None:
     first = s.matrix.entries - s.e.size
     for k in range(s.e.size):
         s.shifted[first + k] = s.scaled.values[first + k] + (of_variables if k < s.e.n else of_rows)
+
+
+def _is_idle(s: Kkt, k: int) -> int:
+    """Just after `_equilibrate`: whether this is a lifted variable that is in no equation, and so may stay put."""
+    return k >= s.words[FIRST_LIFTED] and s.scratch[k] == 0.0 and s.e.gradient[k] == 0.0
 
 
 def factorise_shifted(s: Kkt, of_variables: float, of_rows: float, threshold: float) -> int:
@@ -102,6 +109,20 @@ def curves_downward(s: Kkt) -> int:
     """Whether H has a negative eigenvalue along the directions that the held rows allow."""
     tallies = record_at(System, s.words[LDL]).factors.tallies
     return not s.words[REPLAYED] and s.e.size - tallies[NEGATIVE] - tallies[ZERO] < s.e.n
+
+
+def is_nearly_flat(s: Kkt) -> int:
+    """Whether only the shift curves H along some direction that the held rows allow. The inertia then misleads."""
+    if s.words[REPLAYED]:
+        return 0
+    seed, largest = 1, 0.0
+    for k in range(s.e.size):
+        seed = seed * 48271 % 2147483647
+        s.scratch[k] = float(seed) / 2147483647.0 + 0.5 if k < s.e.n and s.unknowns[k] else 0.0
+    _substitute(s, s.scratch)
+    for k in range(s.e.n):
+        largest = max(largest, abs(s.scratch[k]))
+    return largest > FLAT_GROWTH
 
 
 def _equilibrate(s: Kkt) -> None:

@@ -5,7 +5,7 @@ tests, and on a smooth rate most end at the first, which is free.
 
 1. Is its error estimate out of line with those before it, or large enough to hide a jump?
 2. Is there a place in it where the rate's fourth difference lasts, however often the step is halved?
-3. Does the rate there differ between the two sides of a tiny nudge to what is differentiated, and is it straight on each?
+3. Does the rate there differ on the two sides of a tiny nudge to what is differentiated, and follow a line on each?
 
 A kink fails the second test. A jump at a fixed time fails the third, and so does noise.
 """
@@ -68,10 +68,12 @@ def _is_suspect(w: OdeWorkspace, h: float, growth: float) -> int:
     surprise = IMPLICIT_SURPRISE if w.tableau.is_implicit else EXPLICIT_SURPRISE
     for i in range(w.n):
         size = max(min(unit(w, i), a.allowed[i] / a.rtol), abs(w.y[i]))
-        usual = min(surprise * growth * expected[i], LARGEST_HIDDEN / cover * size)
-        expected[i] *= min(growth, 1.0)  # only a measured error may be scaled up, and only once
+        error, forecast = abs(a.errors[i]), growth * expected[i]
         noise = a.noise[i] if w.tableau.is_implicit else a.rounding * h * a.hidden_terms[i]
-        is_suspect |= abs(a.errors[i]) > usual + noise + h * a.allowed[i] / (cover * float(w.intervals))
+        is_suspect |= error > surprise * forecast + noise + h * a.allowed[i] / (cover * float(w.intervals))
+        # A jump's part may also cancel the error that was to be expected.
+        is_suspect |= max(error, min(forecast, a.allowed[i])) > LARGEST_HIDDEN / cover * size + noise
+        expected[i] *= min(growth, 1.0)  # only a measured error may be scaled up, and only once
     return is_suspect
 
 

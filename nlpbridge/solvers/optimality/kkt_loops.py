@@ -25,7 +25,8 @@ LEAST_REPLAYED_PIVOT = 1e-8  # of its terms. A matrix that is at all doubtful ge
 LDL, FACTORISE, SUBSTITUTE, SEQUENCE, REPLAY, SUBSTITUTE_REPLAYED = range(6)
 BORROWED = 6  # another Sequence that has the typical pivots for these limits, and is in the processor's cache already
 REPLAYED = 7  # the Sequence that has the latest factors, if any
-FIRST_LIFTED, WORDS = 8, 9  # the first variable that stands for a kink
+FIRST_LIFTED = 8  # the first variable that stands for a kink
+MINDS_FLATNESS, WORDS = 9, 10  # see `KktSystem.minds_flatness`
 
 
 class Kkt(NamedTuple):
@@ -113,7 +114,7 @@ def curves_downward(s: Kkt) -> int:
 
 def is_nearly_flat(s: Kkt) -> int:
     """Whether only the shift curves H along some direction that the held rows allow. The inertia then misleads."""
-    if s.words[REPLAYED]:
+    if s.words[REPLAYED] or not s.words[MINDS_FLATNESS]:
         return 0
     seed, largest = 1, 0.0
     for k in range(s.e.size):

@@ -133,8 +133,10 @@ class Searches:
 
     def along_a_flat_direction(self) -> Refutation | None:
         """There a higher order decides, as in (x - y)² + (x + y)³. The way down may bend, as on Peano's surface."""
-        here, system = self.here, self._workspace.system
+        here = self.here
         if self._is_upward or here.hessian is None or not here.equations.hessian.values.any():
+            return None
+        if not (system := self._workspace.system).minds_flatness:
             return None
         system.factorise(here, self.unknowns)
         direction = self._weakest_direction(2) if system.is_flat() else None

@@ -53,7 +53,8 @@ def choose_active_limits(s: SolveState) -> None:
     for k in range(s.n):
         value, slope = s.entries[k], s.slope[k]
         is_pressed = (value == s.lower[k] and slope >= 0.0) or (value == s.upper[k] and slope <= 0.0)
-        if slope == 0.0 and s.at.gradient[k] == 0.0:  # a lifted kink far from its row's limit is in no equation
+        # A lifted kink far from its row's limit is in no equation.
+        if slope == 0.0 and s.at.gradient[k] == 0.0 and s.newton.may_be_idle[k]:
             has_looked = has_looked or _mark_used_variables(s, is_used)
             is_pressed |= is_used[k] == 0.0
         role = at.FIXED if is_pressed else at.MOVING

@@ -123,6 +123,7 @@ class NewtonSystem(NamedTuple):
     right: Floats
     solution: Floats
     remainder: Floats  # what the solution leaves of `right`
+    may_be_idle: Flags  # per variable: whether it is in neither the Hessian nor an equality
     typical: TypicalMatrix
     tallies: Longs  # the factorisation's
     counts: Longs

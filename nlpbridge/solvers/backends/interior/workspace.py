@@ -110,6 +110,8 @@ def _allocate(n: int, hessian_count: int, is_equality: Mask, ldl: Ldl, most_wait
 
     size, m, routines = ldl.size, is_equality.size, sequence_routines()
     jacobian_count = ldl.rows.size - hessian_count - size
+    is_lasting, may_be_idle = np.append(np.ones(n, bool), is_equality)[ldl.rows[:-size]], np.ones(size, bool)
+    may_be_idle[ldl.rows[:-size][is_lasting]] = may_be_idle[ldl.columns[:-size][is_lasting]] = False
     newton = at.NewtonSystem(
         hessian_count=hessian_count,
         jacobian_count=jacobian_count,
@@ -123,6 +125,7 @@ def _allocate(n: int, hessian_count: int, is_equality: Mask, ldl: Ldl, most_wait
         right=np.zeros(size),
         solution=np.zeros(size),
         remainder=np.zeros(size),
+        may_be_idle=may_be_idle,
         typical=TypicalMatrix(n, is_equality, np.zeros(n, np.uint8), routines[sequence.set_standard]),
         tallies=ldl.system.factors.tallies,
         counts=ldl.sequence.counts,

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import casadi as ca
@@ -20,6 +21,7 @@ from benchmarks.measure import Scoreboard, chosen
 from benchmarks.plants import CASADI, PLANTS, TORCH, Plant
 from benchmarks.workloads import as_float64, warm_up
 
+TURNS = 3  # a closed loop is so short that one burst of other work can slow all of it
 LEAST_STEP_SPEEDUP = 1.5
 
 Controller = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (the state, the references ahead) -> the control
@@ -107,8 +109,10 @@ def drive(plant: Plant, build: Callable[[], Controller]) -> Drive:
 def measure(name: str, board: Scoreboard) -> report.MpcRow:
     print(f"{name}, in closed loop", flush=True)
     plant = PLANTS[name]()
-    own = drive(plant, lambda: ours(plant))
-    ipopt, fatrop = drive(plant, lambda: with_ipopt(plant)), drive(plant, lambda: compiled_fatrop(plant))
+    turns = [
+        [drive(plant, partial(build, plant)) for build in (ours, with_ipopt, compiled_fatrop)] for _ in range(TURNS)
+    ]
+    own, ipopt, fatrop = (runs[0]._replace(step=min(run.step for run in runs)) for runs in zip(*turns, strict=True))
     for label, peer in (("IPOPT", ipopt), ("Fatrop", fatrop)):
         difference = np.max(np.abs(own.end - peer.end) / (1 + np.abs(peer.end)))
         board.at_most(f"{name}, difference from the final state with {label}", difference, 1e-3, "")

@@ -11,7 +11,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cyipopt
 import psutil
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -109,8 +108,7 @@ def machine() -> str:
     return (
         f"Measured on one thread of: {processor}, {os.cpu_count()} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}.\n"
-        f"Python {platform.python_version()}, {packages}, IPOPT {'.'.join(map(str, cyipopt.IPOPT_VERSION))}; "
-        "CasADi solves with its own build of IPOPT."
+        f"Python {platform.python_version()}, {packages}, and CasADi's build of IPOPT."
     )
 
 

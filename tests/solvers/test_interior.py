@@ -205,7 +205,11 @@ def test_clones_solve_alone_on_threads_as_python_would():
         workspace.state.words[state.MAX_ITER] = task.settings.max_iter or state.BUDGET
         with evaluator.native(True) as functions:
             workspace.bind(functions)
-            return without_gil(iteration.solve_alone)(workspace.address), workspace
+            status = without_gil(iteration.begin)(workspace.address)
+            while status == state.PAUSED:
+                workspace.state.words[state.WAITING] = 0
+                status = without_gil(iteration.advance)(workspace.address)
+            return status, workspace
 
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(solve_alone, variants_of_hs071()))

@@ -21,7 +21,6 @@ ENDINGS = {
     at.CONVERGED: (Status.SOLVED, "A locally optimal point was found."),
     at.NEARLY_CONVERGED: (Status.ACCEPTABLE, "A point was found that is optimal to 100 times the tolerance."),
     at.OUT_OF_ITERATIONS: (Status.ITERATION_LIMIT, "The iteration limit was reached."),
-    at.OUT_OF_TIME: (Status.TIME_LIMIT, "The time limit was reached."),
     at.DIVERGING: (Status.DIVERGED, "The iterates grew without limit; the problem may be unbounded."),
     at.NOT_FINITE: (Status.EVALUATION_ERROR, "A function was not finite."),
     at.NO_ACCEPTABLE_STEP: (Status.FAILED, "No step lowered the objective or the constraint violation."),

@@ -3,8 +3,6 @@
     begin(s)
     while (status := advance(s)) < CONVERGED:
         ...  # do what it asks
-
-A native caller has `solve_alone` instead.
 """
 
 from __future__ import annotations
@@ -30,12 +28,6 @@ NEARLY, MOST_NEAR_ITERATIONS = 100.0, 15  # a point within this multiple of the 
 MOST_SHORT_STEPS = 40
 FAST_CHANGE = 0.2  # of a fit's objective in one step, as in Fletcher and Xu's hybrid method
 LARGEST_VARIABLE = 1e20
-
-
-def solve_alone(s: SolveState) -> int:
-    """A whole solve. A status below CONVERGED means that it needs Python, and should be done again from there."""
-    s.words[at.PAUSE_EVERY] = 0
-    return begin(s)
 
 
 def begin(s: SolveState) -> int:
@@ -184,8 +176,6 @@ def _ending(s: SolveState) -> int:
 def _pause_if_due(s: SolveState) -> int:
     words = s.words
     is_late = 1e-9 * float(nanoseconds(s) - words[at.RESUMED_AT]) >= s.numbers[at.PATIENCE]
-    if not words[at.PAUSE_EVERY]:
-        return at.OUT_OF_TIME if is_late else at.RUNNING
     return at.PAUSED if is_late or words[at.WAITING] >= words[at.PAUSE_EVERY] else at.RUNNING
 
 

@@ -106,10 +106,9 @@ def log_iterate(s: SolveState) -> None:
     s.log[first + at.LOG_SECONDS] = 1e-9 * float(nanoseconds(s) - words[at.BEGAN_AT])
     words[at.ITERATIONS] = words[at.LOGGED]
     words[at.LOGGED] += 1
-    if words[at.PAUSE_EVERY]:
-        first = words[at.WAITING] * (s.n + s.m)
-        words[at.WAITING] += 1
-        for k in range(s.n):
-            s.iterates[first + k] = s.at.x[k]
-        for row in range(s.m):
-            s.iterates[first + s.n + row] = s.at.constraints[row]
+    first = words[at.WAITING] * (s.n + s.m)
+    words[at.WAITING] += 1
+    for k in range(s.n):
+        s.iterates[first + k] = s.at.x[k]
+    for row in range(s.m):
+        s.iterates[first + s.n + row] = s.at.constraints[row]

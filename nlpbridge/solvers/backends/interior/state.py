@@ -21,8 +21,8 @@ FILTER_SIZE = 128
 RUNNING = -1  # only between phases
 OBJECTIVE, GRADIENT, CONSTRAINTS, JACOBIAN, HESSIAN, PAUSED, NEEDS_MEMORY, NEEDS_ANALYSIS = range(8)
 # Then how the solve ended.
-CONVERGED, NEARLY_CONVERGED, OUT_OF_ITERATIONS, OUT_OF_TIME, DIVERGING, NOT_FINITE = range(8, 14)
-NO_ACCEPTABLE_STEP, NO_DIRECTION, TINY_STEPS, CREEPING = range(14, 18)
+CONVERGED, NEARLY_CONVERGED, OUT_OF_ITERATIONS, DIVERGING, NOT_FINITE = range(8, 13)
+NO_ACCEPTABLE_STEP, NO_DIRECTION, TINY_STEPS, CREEPING = range(13, 17)
 
 # What each entry is to the Newton step. A row that is OFF has no limit in force, and no multiplier.
 MOVING, FIXED, OFF = range(3)
@@ -32,7 +32,7 @@ PLACING, STARTING, ESTIMATING, EXAMINING, STEPPING, SEARCHING, RETREATING = rang
 # Positions in `words`. The inputs:
 IS_WARM = 0  # whether `start` has multipliers
 MAX_ITER = 1
-PAUSE_EVERY = 2  # iterates that may wait in `iterates` before a pause, at most its rows; 0 for no pauses
+PAUSE_EVERY = 2  # iterates that may wait in `iterates` before a pause, at most its rows
 IS_FIT = 3  # whether the objective is a sum of squares, or of a robust loss
 RUN, WEIGHTS, JOBS = 4, 5, 6  # from `NativeFunctions`, with five jobs; RUN is zero for functions in Python
 FACTORS = JOBS + 5  # the addresses of the seven `NativeFunctions.factors`, or zeros
@@ -55,7 +55,7 @@ HAS_SWITCHED, KEEPS_FACTORS, IS_ASSEMBLED, WORDS = range(CALLS + 25, CALLS + 29)
 # Positions in `numbers`. The inputs:
 TOLERANCE = 0
 FIRST_BARRIER = 1  # zero leaves it to the iteration
-PATIENCE = 2  # seconds, after which `advance` pauses at the next iterate, or ends if there are no pauses
+PATIENCE = 2  # seconds, after which `advance` pauses at the next iterate
 # The outputs, and from here on all is cleared when a solve begins:
 SECONDS = 3  # five: the time in each native function
 ERROR = 8  # the scaled error in the optimality conditions

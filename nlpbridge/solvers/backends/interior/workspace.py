@@ -25,8 +25,8 @@ Patterns = tuple[Indices, Indices, Indices, Indices]  # the Hessian's rows and c
 
 
 def addresses() -> dict[Callable[..., int], int]:
-    """Of `iteration.begin`, `advance` and `solve_alone`, as C functions of a workspace's `address`."""
-    return c_functions(iteration.begin, iteration.advance, iteration.solve_alone)
+    """Of `iteration.begin` and `advance`, as C functions of a workspace's `address`."""
+    return c_functions(iteration.begin, iteration.advance)
 
 
 @functools.cache
@@ -47,6 +47,7 @@ class InteriorWorkspace:
         self.log, self.iterates = s.log.reshape(-1, at.LOG_COLUMNS), s.iterates.reshape(self.most_waiting, n + m)
         self._limits = s.lower[:n], s.upper[:n], s.lower[n:], s.upper[n:]
         s.words[at.SYSTEM], s.words[at.MAX_ITER] = self.ldl.sequence_table.address, at.BUDGET
+        s.words[at.PAUSE_EVERY] = self.most_waiting
         s.numbers[at.TOLERANCE], s.numbers[at.PATIENCE] = DEFAULT_TOLERANCE, np.inf
 
     @staticmethod

@@ -16,6 +16,7 @@ Vector = NDArray[np.float64]
 Indices = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
 Structure = tuple[Indices, Indices]
+Patterns = tuple[Indices, Indices, Indices, Indices]  # the Hessian's rows and columns, then the Jacobian's
 
 NO_ENTRIES: Structure = (np.zeros(0, np.int32), np.zeros(0, np.int32))
 NO_LIMIT = 1e19  # IPOPT passes over a limit of this magnitude, so every solver does; the verdict does not
@@ -31,6 +32,11 @@ class Bounds:
     cl: Vector
     cu: Vector
 
+    @staticmethod
+    def split(lower: Vector, upper: Vector, n: int) -> Bounds:
+        """From vectors that have the `n` variables' limits, and then the rows'."""
+        return Bounds(lb=lower[:n], ub=upper[:n], cl=lower[n:], cu=upper[n:])
+
     def clip(self, x: Vector) -> Vector:
         """The point nearest to `x` inside the variables' bounds."""
         return np.minimum(np.maximum(x, self.lb), self.ub)
@@ -41,10 +47,10 @@ class Bounds:
 
     def with_infinities(self) -> Bounds:
         """What a solver sees: an infinity for each limit of an inequality that is beyond NO_LIMIT."""
-        is_equality, n = self.lower == self.upper, self.lb.size
+        is_equality = self.lower == self.upper
         lower = np.where(is_equality | (self.lower > -NO_LIMIT), self.lower, -np.inf)
         upper = np.where(is_equality | (self.upper < NO_LIMIT), self.upper, np.inf)
-        return Bounds(lb=lower[:n], ub=upper[:n], cl=lower[n:], cu=upper[n:])
+        return Bounds.split(lower, upper, self.lb.size)
 
     @cached_property
     def lower(self) -> Vector:
@@ -121,6 +127,10 @@ class Evaluator(Protocol):
 
     def native(self, with_hessian: bool) -> AbstractContextManager[NativeFunctions | None]:
         """The functions on a workspace that nobody else uses until the block ends; None if they need Python."""
+
+
+def patterns_of(evaluator: Evaluator) -> Patterns:
+    return *evaluator.hessianstructure(), *(evaluator.jacobianstructure() if evaluator.m else NO_ENTRIES)
 
 
 def lifted_count(evaluator: Evaluator) -> int:

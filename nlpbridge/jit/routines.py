@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from nlpbridge.jit.llvm import Code
 from nlpbridge.jit.subset import ARRAY_TYPES, Longs, Routine, is_record, parameters, words_in
 from nlpbridge.jit.translate import symbol, translate
 
+C_LIBRARY = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
 ENTRY_PARAMETERS = "ptr %table, i64 %begin, i64 %end, ptr %out"
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 

@@ -7,7 +7,6 @@ itself. It returns False, having done nothing, unless both are contiguous float6
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,12 +15,11 @@ import numpy as np
 
 from nlpbridge.jit.interpreted import has_source
 from nlpbridge.jit.python_objects import CONTIGUOUS_AND_ALIGNED, WRITABLE, data_of, holds_doubles, is_vector, type_of
-from nlpbridge.jit.routines import c_address, c_functions
+from nlpbridge.jit.routines import C_LIBRARY, c_address, c_functions
 from nlpbridge.jit.subset import Floats, Longs, call_address, record_at
 from nlpbridge.nlp import Vector
 
 _METH_FASTCALL = 0x80
-_C_LIBRARY = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
 
 
 class JobTable(NamedTuple):
@@ -39,8 +37,8 @@ class JobTable(NamedTuple):
     # These addresses differ between processes. As constants in the code, they would defeat its cache.
     array_type: int = id(np.ndarray)
     new_bool: int = c_address(ctypes.pythonapi.PyBool_FromLong)
-    memcmp: int = c_address(_C_LIBRARY.memcmp)
-    memmove: int = c_address(_C_LIBRARY.memmove)
+    memcmp: int = c_address(C_LIBRARY.memcmp)
+    memmove: int = c_address(C_LIBRARY.memmove)
 
 
 class _Call(NamedTuple):

@@ -14,7 +14,7 @@ class ArraySnapshot:
     """The present contents of the tensors and arrays in `value`, which may be nested in dicts, lists and modules."""
 
     def __init__(self, value: Any) -> None:
-        self._arrays = list(_arrays_in(value))
+        self._arrays = list(arrays_in(value))
         self._contents = list(map(contents, self._arrays))
 
     def has_changed(self) -> bool:
@@ -22,7 +22,7 @@ class ArraySnapshot:
         return bool(self._arrays) and self._contents != list(map(contents, self._arrays))
 
 
-def _arrays_in(value: Any) -> Iterator[Tensor | np.ndarray]:
+def arrays_in(value: Any) -> Iterator[Tensor | np.ndarray]:
     if isinstance(value, Tensor | np.ndarray):
         yield value
     elif isinstance(value, nn.Module):
@@ -30,7 +30,7 @@ def _arrays_in(value: Any) -> Iterator[Tensor | np.ndarray]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             if type(item) is not float:
-                yield from _arrays_in(item)
+                yield from arrays_in(item)
 
 
 def contents(array: Tensor | np.ndarray) -> bytes:

@@ -7,13 +7,14 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nlpbridge.api.result import Result
 from nlpbridge.errors import ModelError
 from nlpbridge.modeling.layout import Layout
 from nlpbridge.modeling.params import as_leaf
 from nlpbridge.modeling.pytree import label
+from nlpbridge.modeling.snapshot import arrays_in
 from nlpbridge.modeling.variables import Variables
 from nlpbridge.modeling.warm_start import require_state
 
@@ -128,13 +129,7 @@ def floating_dtype(*arguments: Any) -> torch.dtype:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, nn.Module):
-        yield from value.parameters()
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item) if type(item) is not float else ()
+    return (array for array in arrays_in(value) if isinstance(array, Tensor))
 
 
 First = Callable[[], Sequence[Tensor]]  # gives the params of a call's first item, as `Params.read` does

@@ -122,12 +122,19 @@ def _predict(w: OdeWorkspace, h: float) -> None:
     for j in range(stages if 0.0 < ratio <= FARTHEST else 0):
         x = 1.0 + ratio * nodes[j]
         for k in range(stages):
-            lagrange = x / nodes[k]
-            for other in range(stages):
-                if other != k:
-                    lagrange *= (x - nodes[other]) / (nodes[k] - nodes[other])
-            band.add_multiple(w.increments, j * n, lagrange - float(k == stages - 1), w.last_increments, k * n, n)
+            factor = lagrange(w, k, x) - float(k == stages - 1)
+            band.add_multiple(w.increments, j * n, factor, w.last_increments, k * n, n)
     _place_stages(w)
+
+
+def lagrange(w: OdeWorkspace, stage: int, x: float) -> float:
+    """At `x`, the polynomial that is one at this stage's node, and zero at the others and at the step's start."""
+    nodes = w.tableau.nodes
+    value = x / nodes[stage]
+    for other in range(w.tableau.stages):
+        if other != stage:
+            value *= (x - nodes[other]) / (nodes[stage] - nodes[other])
+    return value
 
 
 def _place_stages(w: OdeWorkspace) -> None:

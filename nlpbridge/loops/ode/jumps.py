@@ -17,6 +17,7 @@ import math
 from nlpbridge.jit.procedures import call
 from nlpbridge.loops.ode import workspace as at
 from nlpbridge.loops.ode.explicit import NUDGE
+from nlpbridge.loops.ode.implicit import lagrange
 from nlpbridge.loops.ode.tolerances import unit
 from nlpbridge.loops.ode.workspace import DEEPEST, OdeWorkspace, copy, fill, is_finite, span
 
@@ -165,7 +166,7 @@ def _sample(w: OdeWorkspace, s: float, h: float, fraction: float, to: int) -> No
 
 def _go_to(w: OdeWorkspace, s: float, h: float, x: float) -> None:
     """Put the point at this fraction of the step: on Radau's polynomial, or on the cubic with both ends' slopes."""
-    n, point, stages, nodes = w.n, w.rate.point, w.tableau.stages, w.tableau.nodes
+    n, point, stages = w.n, w.rate.point, w.tableau.stages
     point[n], last = s + x * h, (stages - 1) * n
     if not w.tableau.is_implicit:
         for i in range(n):
@@ -174,12 +175,9 @@ def _go_to(w: OdeWorkspace, s: float, h: float, x: float) -> None:
         return
     fill(point, n, 0.0)
     for k in range(stages):
-        lagrange = x / nodes[k]
-        for other in range(stages):
-            if other != k:
-                lagrange *= (x - nodes[other]) / (nodes[k] - nodes[other])
+        factor = lagrange(w, k, x)
         for i in range(n):
-            point[i] += lagrange * w.increments[k * n + i]
+            point[i] += factor * w.increments[k * n + i]
     for i in range(n):
         point[i] += w.y[i]
 

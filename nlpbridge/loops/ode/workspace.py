@@ -8,9 +8,7 @@ are. All that follows s is *held* over the interval, and is copied from the *ope
 
 from __future__ import annotations
 
-import ctypes
 import math
-import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,13 +18,11 @@ import scipy.sparse as sp
 from nlpbridge.irregular import irregular
 from nlpbridge.jit.plans import Calls, bind, scratch
 from nlpbridge.jit.procedures import call
-from nlpbridge.jit.routines import c_address, entry_address
+from nlpbridge.jit.routines import C_LIBRARY, c_address, entry_address
 from nlpbridge.jit.subset import Flags, Floats, Longs, Routine, call_address, floats_at
 from nlpbridge.loops.band import Band, new_band
 from nlpbridge.loops.ode.tableaux import METHODS, Tableau
 from nlpbridge.nlp import Indices, Mask, Structure
-
-_C_LIBRARY = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
 
 # How an integration ends.
 DONE, NOT_FINITE, STEP_VANISHED, TOO_MANY_STEPS, INCONSISTENT, OUT_OF_MEMORY = range(6)
@@ -170,8 +166,8 @@ class OdeWorkspace(NamedTuple):
     store: Floats
     words: Longs
     numbers: Floats
-    realloc: int = c_address(_C_LIBRARY.realloc)
-    free: int = c_address(_C_LIBRARY.free)
+    realloc: int = c_address(C_LIBRARY.realloc)
+    free: int = c_address(C_LIBRARY.free)
 
 
 def band_order(n: int, rows: Indices, cols: Indices) -> tuple[Longs, int]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.jit.routines import Table
-from nlpbridge.nlp import NO_ENTRIES, Bounds, Evaluator, Vector
+from nlpbridge.nlp import Bounds, Evaluator, Vector, patterns_of
 from nlpbridge.solvers.optimality import newton_loops as loops
 from nlpbridge.solvers.optimality.conditions import Conditions, lagrangian_hessian
 from nlpbridge.solvers.optimality.equations import FUN
@@ -27,7 +27,7 @@ class Newton:
     """The memory and the analysis for one problem's steps. `record` holds what came of the latest run."""
 
     def __init__(self, evaluator: Evaluator, bounds: Bounds) -> None:
-        self._patterns, self._equalities = _patterns_of(evaluator), (bounds.cl == bounds.cu).tobytes()
+        self._patterns, self._equalities = patterns_of(evaluator), (bounds.cl == bounds.cu).tobytes()
         self.system = KktSystem(evaluator, True, bounds.cl == bounds.cu)
         vectors, words = np.zeros((11, self.system.size)), np.zeros(loops.WORDS, np.int64)
         snapshots = Snapshot(*vectors[:4]), Snapshot(*vectors[4:8])
@@ -41,11 +41,9 @@ class Newton:
     def take(workspaces: dict[type, Any], evaluator: Evaluator, bounds: Bounds) -> Newton:
         """The one that the problem has kept, if it has these very patterns and equalities, or else a new one."""
         kept = workspaces.pop(Newton, None)
-        has_shape = kept is not None and (kept.system.n, kept._equalities) == (
-            evaluator.n,
-            (bounds.cl == bounds.cu).tobytes(),
-        )
-        is_alike = has_shape and all(map(operator.is_, kept._patterns, _patterns_of(evaluator)))
+        equalities = (bounds.cl == bounds.cu).tobytes()
+        has_shape = kept is not None and kept.system.n == evaluator.n and kept._equalities == equalities
+        is_alike = has_shape and all(map(operator.is_, kept._patterns, patterns_of(evaluator)))
         return kept if is_alike else Newton(evaluator, bounds)
 
     def run(
@@ -96,23 +94,12 @@ class Newton:
         s, n = self.record, self.system.n
         if not s.words[loops.HAS_BEST]:
             return None
-        x, multipliers, lower, upper = (
-            s.best.values[:n].copy(),
-            s.best.forces[n:].copy(),
-            s.kkt.e.lower.copy(),
-            s.kkt.e.upper.copy(),
-        )
-        bounds, hessian = (
-            Bounds(lb=lower[:n], ub=upper[:n], cl=lower[n:], cu=upper[n:]),
-            lagrangian_hessian(evaluator, x, multipliers),
-        )
+        x, multipliers = s.best.values[:n].copy(), s.best.forces[n:].copy()
+        bounds = Bounds.split(s.kkt.e.lower.copy(), s.kkt.e.upper.copy(), n)
+        hessian = lagrangian_hessian(evaluator, x, multipliers)
         return Conditions(
             Point(evaluator, x), bounds, multipliers, hessian, s.best.terms.copy(), s.numbers.item(loops.BEST_TRUST)
         )
-
-
-def _patterns_of(evaluator: Evaluator) -> list[object]:
-    return [*(evaluator.jacobianstructure() if evaluator.m else NO_ENTRIES), *evaluator.hessianstructure()]
 
 
 def fit_multipliers(start: Conditions, system: KktSystem, reach: float, check_clock: Callable[[], None]) -> Vector:

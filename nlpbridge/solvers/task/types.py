@@ -128,6 +128,10 @@ class Task:
         if self.callback is not None and not callable(self.callback):
             raise SolverError(f"callback must be a function of one argument, not {self.callback!r}.")
 
+    @property
+    def is_warm(self) -> bool:
+        return self.multipliers is not None and self.bound_multipliers is not None
+
 
 @dataclass(frozen=True, slots=True)
 class Tolerances:

@@ -13,7 +13,7 @@ from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.entry import NAME, checked_options
 from nlpbridge.solvers.backends.interior.workspace import DEFAULT_TOLERANCE, InteriorWorkspace, without_gil
 from nlpbridge.solvers.monitor.monitor import Halt, Monitor
-from nlpbridge.solvers.task.settings import NEVER_REACHED
+from nlpbridge.solvers.task.settings import NEVER_REACHED, Settings
 from nlpbridge.solvers.task.types import Claim, Status, Tolerances
 
 LONGEST_WAIT = 0.005  # seconds without a return to Python, which keeps Ctrl-C prompt
@@ -46,7 +46,7 @@ def solve_with_interior(monitor: Monitor) -> Claim:
 def _solve(workspace: InteriorWorkspace, monitor: Monitor) -> Claim:
     task, s = monitor.task, workspace.state
     settings, options = task.settings, checked_options(task.settings.options)
-    tolerance = options.get("tol", DEFAULT_TOLERANCE if settings.tol is None else float(settings.tol))
+    tolerance = options.get("tol", tolerance_of(settings))
     limit = int(options.get("max_iter", NEVER_REACHED if settings.max_iter is None else settings.max_iter))
     is_budgeted = "max_iter" not in options and limit > at.BUDGET
     s.words[at.MAX_ITER] = at.BUDGET if is_budgeted else limit
@@ -80,6 +80,10 @@ def _solve(workspace: InteriorWorkspace, monitor: Monitor) -> Claim:
     }
     tolerances = tolerances_for(tolerance)
     return Claim(x.copy(), status, message, raw, tolerances, multipliers.copy(), bound_multipliers.copy(), True)
+
+
+def tolerance_of(settings: Settings) -> float:
+    return DEFAULT_TOLERANCE if settings.tol is None else float(settings.tol)
 
 
 @lru_cache(maxsize=16)

@@ -1,8 +1,8 @@
 """The iteration itself (section 2.5), as phases between evaluations, so that it can stop for Python and go on.
 
-    begin(s)
-    while (status := advance(s)) < CONVERGED:
-        ...  # do what it asks
+begin(s)
+while (status := advance(s)) < CONVERGED:
+    ...  # do what it asks
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from nlpbridge.jit.clock import clock_address
 from nlpbridge.jit.routines import Table, c_functions
 from nlpbridge.linalg import sequence
 from nlpbridge.linalg.ldl import Ldl, sequence_routines
-from nlpbridge.nlp import NO_ENTRIES, Evaluator, Indices, Mask, NativeFunctions, Vector
+from nlpbridge.nlp import Mask, NativeFunctions, Patterns, Vector, patterns_of
 from nlpbridge.solvers.backends.interior import iteration
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.optimality.typical_matrix import TypicalMatrix
@@ -20,8 +20,6 @@ from nlpbridge.solvers.task.types import Task
 
 MOST_WAITING, WAITING_NUMBERS = 32, 2**17  # iterates that may wait for Python, and the numbers in all of them
 DEFAULT_TOLERANCE = 1e-8
-
-Patterns = tuple[Indices, Indices, Indices, Indices]  # the Hessian's rows and columns, then the Jacobian's
 
 
 def addresses() -> dict[Callable[..., int], int]:
@@ -54,7 +52,7 @@ class InteriorWorkspace:
     def take(task: Task) -> InteriorWorkspace:
         """The one that the task's problem keeps, or a new one. Put it back under this class when the solve ends."""
         evaluator, kept = task.evaluator, task.workspaces.pop(InteriorWorkspace, None)
-        patterns, is_equality = _patterns_of(evaluator), task.bounds.cl == task.bounds.cu
+        patterns, is_equality = patterns_of(evaluator), task.bounds.cl == task.bounds.cu
         if kept is not None and kept._fits(evaluator.n, patterns, is_equality):
             return kept
         return InteriorWorkspace(evaluator.n, evaluator.m, patterns, is_equality)
@@ -74,9 +72,9 @@ class InteriorWorkspace:
         """Set the start and the limits."""
         s, bounds, (lb, ub, cl, cu) = self.state, task.bounds, self._limits
         s.start.x[:], lb[:], ub[:], cl[:], cu[:] = task.x0, bounds.lb, bounds.ub, bounds.cl, bounds.cu
-        s.words[at.IS_WARM] = is_warm = task.multipliers is not None and task.bound_multipliers is not None
+        s.words[at.IS_WARM] = task.is_warm
         s.words[at.IS_FIT] = task.residuals is not None
-        if is_warm:
+        if task.is_warm:
             s.start.multipliers[:], s.start.bound_multipliers[:] = task.multipliers, task.bound_multipliers
 
     def bind(self, functions: NativeFunctions | None) -> None:
@@ -91,10 +89,6 @@ class InteriorWorkspace:
         """Answer NEEDS_MEMORY."""
         self.ldl.grow(int(self.state.words[at.CULPRIT]))
         self.state.words[at.SYSTEM] = self.ldl.sequence_table.address
-
-
-def _patterns_of(evaluator: Evaluator) -> Patterns:
-    return *evaluator.hessianstructure(), *(evaluator.jacobianstructure() if evaluator.m else NO_ENTRIES)
 
 
 def _analyse(n: int, m: int, patterns: Patterns, is_equality: Mask) -> Ldl:

@@ -59,14 +59,13 @@ def _for_a_warm_start(task: Task) -> dict[str, Value]:
 def default_options(task: Task, exact_hessian: bool) -> dict[str, Value]:
     """The options that follow from the task."""
     options, evaluator = ALWAYS | _for_linear_solver(), task.evaluator
-    is_warm = task.multipliers is not None and task.bound_multipliers is not None
     if task.settings.tol is not None:
         options["tol"] = float(task.settings.tol)
     if task.settings.max_iter is not None:
         options["max_iter"] = min(int(task.settings.max_iter), LARGEST_INTEGER)
-    if is_warm:
+    if task.is_warm:
         options |= _for_a_warm_start(task)
-    if is_warm or _entries(task, exact_hessian) >= LARGE:
+    if task.is_warm or _entries(task, exact_hessian) >= LARGE:
         options["min_refinement_steps"] = 0
     if not exact_hessian:
         options |= LIMITED_MEMORY

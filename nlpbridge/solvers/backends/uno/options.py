@@ -38,7 +38,7 @@ def default_options(task: Task, preset: str, exact_hessian: bool) -> dict[str, V
         options["primal_tolerance"] = options["dual_tolerance"] = float(settings.tol)
     if settings.max_iter is not None:
         options["max_iterations"] = min(int(settings.max_iter), LARGEST_INTEGER)
-    if task.multipliers is not None and task.bound_multipliers is not None:
+    if task.is_warm:
         options |= WARM_START
     if not exact_hessian:
         options["hessian_model"] = "LBFGS"

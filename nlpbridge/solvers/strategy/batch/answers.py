@@ -37,8 +37,7 @@ class Answers:
         lane.words[LOG_USED] = 0
 
     def bounds(self, item: int) -> Bounds:
-        n, lower, upper = self.n, vector_of(self.items.lower, item), vector_of(self.items.upper, item)
-        return Bounds(lb=lower[:n], ub=upper[:n], cl=lower[n:], cu=upper[n:])
+        return Bounds.split(vector_of(self.items.lower, item), vector_of(self.items.upper, item), self.n)
 
     def fun(self, item: int) -> float:
         """With the user's sign."""

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from nlpbridge.errors import HessianUnavailableError
 from nlpbridge.solvers.backends.interior import iteration
 from nlpbridge.solvers.backends.interior import state as at
-from nlpbridge.solvers.backends.interior.driver import LONGEST_WAIT, tolerances_for
+from nlpbridge.solvers.backends.interior.driver import LONGEST_WAIT, tolerance_of, tolerances_for
 from nlpbridge.solvers.backends.interior.entry import NAME, suits_own_solver
-from nlpbridge.solvers.backends.interior.workspace import DEFAULT_TOLERANCE, addresses
+from nlpbridge.solvers.backends.interior.workspace import addresses
 from nlpbridge.solvers.strategy.batch.answers import Answers
 from nlpbridge.solvers.strategy.batch.crew import Crew
 from nlpbridge.solvers.strategy.batch.lane import Lane
@@ -58,15 +58,11 @@ def prepare(lane: Lane, task: Task, most_seconds: float) -> None:
     words[at.IS_FIT] = task.residuals is not None
     words[at.MAX_ITER] = at.BUDGET if settings.max_iter is None else min(settings.max_iter, at.BUDGET)
     words[at.PAUSE_EVERY] = lane.interior.most_waiting
-    numbers[at.TOLERANCE], numbers[at.FIRST_BARRIER] = _tolerance(settings), 0.0
+    numbers[at.TOLERANCE], numbers[at.FIRST_BARRIER] = tolerance_of(settings), 0.0
     numbers[at.PATIENCE] = min(LONGEST_WAIT, most_seconds)
 
 
 def solving(task: Task, answers: Answers, most_seconds: float) -> Solving:
-    most_violation = tightest_violation(task, tolerances_for(_tolerance(task.settings)))
+    most_violation = tightest_violation(task, tolerances_for(tolerance_of(task.settings)))
     routines = addresses()[iteration.begin], addresses()[iteration.advance]
     return Solving(answers.items, answers.found, most_seconds, most_violation, *routines)
-
-
-def _tolerance(settings: Settings) -> float:
-    return DEFAULT_TOLERANCE if settings.tol is None else float(settings.tol)

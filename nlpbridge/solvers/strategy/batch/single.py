@@ -58,10 +58,9 @@ class Single:
 
     def _run(self, task: Task, interior: InteriorWorkspace, newton: Newton) -> Outcome | None:
         settings, bounds, n = task.settings, task.bounds, task.x0.size
-        is_warm = task.multipliers is not None and task.bound_multipliers is not None
-        key = interior, newton, is_warm, settings.tol, task.evaluator.is_quadratic()
+        key = interior, newton, task.is_warm, settings.tol, task.evaluator.is_quadratic()
         if key != self._key:
-            self._allocate(task, interior, newton, is_warm)
+            self._allocate(task, interior, newton)
             self._key = key
         items, lane, words = self._answers.items, self._lane, self._lane.words
         lower, upper = items.lower.common, items.upper.common
@@ -72,7 +71,7 @@ class Single:
             bounds.cl,
             bounds.cu,
         )
-        if is_warm:
+        if task.is_warm:
             items.multipliers.common[:], items.bound_multipliers.common[:] = task.multipliers, task.bound_multipliers
         seconds = (
             LONGEST_WAIT
@@ -95,9 +94,9 @@ class Single:
         is_in_time = settings.max_time is None or time.time_ns() < deadline
         return self._answers.outcome(0) if self._answers.found.is_solved[0] and is_in_time else None
 
-    def _allocate(self, task: Task, interior: InteriorWorkspace, newton: Newton, is_warm: bool) -> None:
+    def _allocate(self, task: Task, interior: InteriorWorkspace, newton: Newton) -> None:
         n, m = task.evaluator.n, task.evaluator.m
         params, lower, upper, x0, *multipliers = (joined([np.zeros(size)]) for size in (0, n + m, n + m, n, m, n))
-        self._answers = Answers(Items(1, params, lower, upper, x0, is_warm, *multipliers), task.maximize, False)
+        self._answers = Answers(Items(1, params, lower, upper, x0, task.is_warm, *multipliers), task.maximize, False)
         self._lane = ln.Lane(interior, newton, 0, task.evaluator.is_quadratic())
         self._work = Table(solving(task, self._answers, np.inf))

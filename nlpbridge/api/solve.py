@@ -101,9 +101,8 @@ class Solve:
                 return self.run()
         settings, before = self._arguments.settings, self._model.capture
         self._recheck = self._arguments.recheck or not self._history.has_solved
-        self._is_timed = (
-            self._recheck and before.watch.note is None
-        )  # with a note, rechecking costs less than timing it
+        # With a note, rechecking costs less than timing it.
+        self._is_timed = self._recheck and before.watch.note is None
         checking_since = self._own_seconds()
         capture = self._model.refresh(self._params) if self._recheck else self._model.for_params(self._params)
         self._checking_seconds, started = self._own_seconds() - checking_since, time.perf_counter()

@@ -54,9 +54,8 @@ class Context:
             if not self._vouches_for(custom, order):
                 raise
         else:
-            if order == 2 and self._verdicts.get(
-                (custom, 1)
-            ):  # its gradient failed alone, so passing alone proves little
+            if order == 2 and self._verdicts.get((custom, 1)):
+                # Its gradient failed alone, so passing alone proves little.
                 self.whole(order)
 
     def _vouches_for(self, custom: type, order: int) -> bool:

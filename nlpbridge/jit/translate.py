@@ -158,11 +158,9 @@ class _Translator:
         self._loop(test, [ast.Assign([target], counter, lineno=0), *body], [ast.AugAssign(counter, ast.Add(), step)])
 
     def _loop(self, test: ast.expr, body: list[ast.stmt], advance: list[ast.stmt]) -> None:
-        top, inside, loop = (
-            self._code.fresh(),
-            self._code.fresh(),
-            _LoopLabels(self._code.fresh(), self._code.fresh(), []),
-        )
+        top = self._code.fresh()
+        inside = self._code.fresh()
+        loop = _LoopLabels(self._code.fresh(), self._code.fresh(), [])
         self._code.jump(top, top)
         self._branch(test, inside, loop.after, then_start=inside)
         before = self._assigned_now()

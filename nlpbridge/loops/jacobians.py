@@ -67,10 +67,8 @@ def _split(function: Linearization, pattern: Any, colours: Indices, span: int, p
     ends = np.searchsorted(passes[order], np.arange(count + 1))
     for first in range(0, count, function.batch_size):
         stop = min(first + function.batch_size, count)
-        products, own = (
-            _products(function, weights * (pass_of_row == np.arange(first, stop)[:, None])),
-            order[ends[first] : ends[stop]],
-        )
+        products = _products(function, weights * (pass_of_row == np.arange(first, stop)[:, None]))
+        own = order[ends[first] : ends[stop]]
         values[own] = products[passes[own] - first, cols[own]]
     kept = (rows <= groups[-1]) & ((values != 0) | (parts == 1))
     return sp.csr_array((values[kept], (rows[kept], cols[kept])), (groups[-1] + 1, size))

@@ -39,10 +39,8 @@ class Optimum:
             self._here, self._sides = best, steps.best.sides
         else:  # the point is still of use to a caller who wants no derivative
             hessian = lagrangian_hessian(evaluator, x, multipliers)
-            self._here, self._sides = (
-                Conditions(Point(evaluator, x), solution.bounds, multipliers, hessian),
-                steps.start.sides,
-            )
+            self._here = Conditions(Point(evaluator, x), solution.bounds, multipliers, hessian)
+            self._sides = steps.start.sides
         self.x, self.multipliers = self._here.point.x, self._here.multipliers
         self._is_ignored = np.zeros(self._sides.size, bool)
         if solution.lifting is not None:

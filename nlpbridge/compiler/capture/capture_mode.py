@@ -157,10 +157,8 @@ class CaptureMode(FunctionMode):
             tensors = [arguments[k] for k in varying_at]
             if varying_at and (self.needs.autograd or any(tensor.is_complex() for tensor in tensors)):
                 raise recorder.fail(NotCapturable(f"calls {name} on complex numbers or beside autograd.grad"))
-            operands, repeat = (
-                list(map(recorder.memory.read, tensors)),
-                PlainCall(self.name, held, arguments, varying_at),
-            )
+            operands = list(map(recorder.memory.read, tensors))
+            repeat = PlainCall(self.name, held, arguments, varying_at)
             guards = [recorder.decisions.all_hold()] if varying_at and recorder.decisions.guards else []
             on_copies = repeat.on(tensors)
         why = f" ({reason})" if reason else ""

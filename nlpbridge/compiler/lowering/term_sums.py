@@ -51,11 +51,9 @@ def _summed(element_set: ElementSet, by_slot: Any) -> list[tuple[Expr, Readers]]
     sums: dict[bytes, tuple[Indices, list[Expr]]] = {}
     for number, term in enumerate(element_set.terms):
         starts = by_slot.indptr[element_set.term_slot(number) :][: count + 1]
-        rows, factors, lengths = (
-            by_slot.indices[starts[0] : starts[-1]],
-            by_slot.data[starts[0] : starts[-1]],
-            np.diff(starts),
-        )
+        rows = by_slot.indices[starts[0] : starts[-1]]
+        factors = by_slot.data[starts[0] : starts[-1]]
+        lengths = np.diff(starts)
         width = int(lengths[0])
         is_alike = 0 < width <= len(element_set.terms) and (lengths == width).all()
         if not (is_alike and (factors.reshape(count, width) == factors[:width]).all() and np.isfinite(factors).all()):

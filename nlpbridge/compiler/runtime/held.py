@@ -14,9 +14,8 @@ from nlpbridge.compiler.runtime.spmv import gather
 from nlpbridge.jit.plans import Calls, chained, check_indices
 from nlpbridge.nlp import Mask, Vector
 
-MakeDriver = Callable[
-    [Held, Vector, Mask, Vector], Driver
-]  # from the inputs, which of them are active, and the results
+# From the inputs, which of them are active, and the results.
+MakeDriver = Callable[[Held, Vector, Mask, Vector], Driver]
 
 
 class HeldLink:

@@ -47,10 +47,8 @@ class Directions:
         self._turns = w.intervals if most_moving and not self.is_chained else 1
 
         seeded = np.flatnonzero(~w.algebraic & (active[:n] | self.is_chained))
-        by_start, by_held = (
-            self._key(self._blocks[seeded], seeded),
-            self._key(blocks, self._operands_at(held, self._turns)),
-        )
+        by_start = self._key(self._blocks[seeded], seeded)
+        by_held = self._key(blocks, self._operands_at(held, self._turns))
         self._keys, where = np.unique(np.append(by_start, by_held), return_index=True)
         self._strides = np.append(np.zeros_like(seeded), np.broadcast_to(w.strides[held], by_held.shape))[where]
         self._births = np.append(np.zeros_like(seeded), np.indices(by_held.shape)[0])[where]  # in which interval

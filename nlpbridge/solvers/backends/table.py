@@ -42,9 +42,8 @@ class Solver:
     options_with_units: frozenset[str] = frozenset()  # in lower case
     limit_options: frozenset[str] = frozenset()  # those that end a long run
     derivatives: bool = True
-    checks_its_start: bool = (
-        False  # whether it copes by itself with fixed variables, and with a start that has no value
-    )
+    # Whether it copes by itself with fixed variables, and with a start that has no value.
+    checks_its_start: bool = False
     bounds: bool = True
     constraints: bool = True
     dense: bool = False  # whether it keeps an n × n array

@@ -360,9 +360,8 @@ def _judge_best(s: Steps, is_at_best: int) -> None:
     for k in range(e.n):
         s.best.terms[k] *= s.numbers[BEST_TRUST]
     s.words[BEST_IS_UPWARD] &= is_at_best and not is_nearly_flat(kkt)
-    for k in range(
-        e.size
-    ):  # a limit that is held but not pressed could be left for free, so the inertia proves too little
+    # A limit that is held but not pressed could be left for free, so the inertia proves too little.
+    for k in range(e.size):
         is_pressed = abs(e.forces[k]) > (GRADIENT_ROUNDING * e.terms[k] if k < e.n else 0.0)
         s.words[BEST_IS_UPWARD] &= s.sides[k] == 0.0 or is_pressed or e.lower[k] == e.upper[k]
     largest, least = 0.0, FAINT * max(e.figures[EFFECT], abs(e.figures[FUN]))

@@ -57,13 +57,11 @@ class Attempts:
     """`lead` gets one attempt before the usual solver, which is only chosen if needed. `may_switch` allows others."""
 
     def __init__(self, monitor: Monitor, lead: Solver | None, usual: Callable[[], Solver], may_switch: bool) -> None:
-        self._monitor, self._task, self._lead, self._usual, self._may_switch = (
-            monitor,
-            monitor.task,
-            lead,
-            usual,
-            may_switch,
-        )
+        self._monitor = monitor
+        self._task = monitor.task
+        self._lead = lead
+        self._usual = usual
+        self._may_switch = may_switch
         self._options = dict(self._task.settings.options or {})
         self._tried: list[Tried] = []
 
@@ -144,11 +142,9 @@ class Attempts:
     def _onward(self, plan: Plan, last: Tried) -> Iterator[Plan]:
         """Continuations from a point that was refuted, or where the solver stopped short."""
         for _ in range(MOST_CONTINUATIONS):
-            refutation, x, note = (
-                last.verdict.refutation,
-                last.claim.x,
-                "from the last point, which was not accurate enough",
-            )
+            refutation = last.verdict.refutation
+            x = last.claim.x
+            note = "from the last point, which was not accurate enough"
             if refutation is not None:
                 x, note = refutation.x, f"from a lower point, since the last one was {refutation.reason}"
             elif not (
@@ -164,10 +160,8 @@ class Attempts:
                 # A variable that has ended at zero keeps a part of its earlier size.
                 earlier = self._sizes.variables if units is None else np.minimum(self._sizes.variables, units.variables)
                 sizes = infer_sizes(self._task, x, np.maximum(np.abs(x), 1e-3 * earlier))
-                units, note = (
-                    inferred_units(self._task, sizes, plan.solver.name),
-                    f"{note}, rescaled to the sizes there",
-                )
+                units = inferred_units(self._task, sizes, plan.solver.name)
+                note = f"{note}, rescaled to the sizes there"
             plan = replace(plan, start=x, is_warm=refutation is not None, units=units, note=note)
             yield plan
             last = self._tried[-1]

@@ -49,13 +49,11 @@ class Searches:
         least_gain: float,
     ) -> None:
         self._least_gain = least_gain
-        self.here, self._is_upward, self._workspace, self.test, self._check_clock = (
-            here,
-            is_upward,
-            workspace,
-            test,
-            check_clock,
-        )
+        self.here = here
+        self._is_upward = is_upward
+        self._workspace = workspace
+        self.test = test
+        self._check_clock = check_clock
         self._x, self._n, self._bounds = here.point.x, here.n, here.bounds
         # A limit that is touched but not pressed is free: leaving it costs nothing to first order.
         is_pressed = here.forces != 0

@@ -92,11 +92,9 @@ class TwoSided:
         relative |= gaps <= tolerance * here.magnitudes
         relative[n:] |= (gaps <= ROW_ROUNDING * self._unseen_terms(here))[n:]
 
-        forces, terms, stiffness = (
-            np.maximum(strengths, here.residuals)[:n],
-            here.terms[:n],
-            np.nan_to_num(here.stiffness, posinf=0.0),
-        )
+        forces = np.maximum(strengths, here.residuals)[:n]
+        terms = here.terms[:n]
+        stiffness = np.nan_to_num(here.stiffness, posinf=0.0)
         is_rounding = forces <= GRADIENT_ROUNDING * here.own_terms[:n]
         is_unseen = forces <= GRADIENT_ROUNDING * self._unseen_terms(here)[:n]
         is_dwarfed = forces * np.abs(here.point.x).max() < NEGLIGIBLE * tolerance * here.largest_effect

@@ -195,10 +195,8 @@ class Trial:
     def as_claimed(self, status: Status, message: str) -> Verdict:
         """A verdict on the solver's own point, which tests only whether it is feasible."""
         with np.errstate(all="ignore"):
-            here, test = (
-                Conditions(self._point, self._task.bounds, self._multipliers),
-                TwoSided(self._task, self._claim.tolerances.looser()),
-            )
+            here = Conditions(self._point, self._task.bounds, self._multipliers)
+            test = TwoSided(self._task, self._claim.tolerances.looser())
             is_feasible = all_finite(here.point.values) and test.is_feasible(here)
             return verdict_at(here, self._bound_multipliers(here, near_sides(here)), status, message, is_feasible)
 

@@ -166,10 +166,8 @@ class _IpoptRun:
                 timings[name].calls += calls
                 timings[name].seconds += seconds
             if words[layout.NOT_FINITE]:
-                self.callbacks.x, self.callbacks.not_finite = (
-                    self.session.x.copy(),
-                    FUNCTIONS[words[layout.NOT_FINITE] - 1],
-                )
+                self.callbacks.x = self.session.x.copy()
+                self.callbacks.not_finite = FUNCTIONS[words[layout.NOT_FINITE] - 1]
 
     def _read_log(self) -> None:
         session, callbacks = self.session, self.callbacks

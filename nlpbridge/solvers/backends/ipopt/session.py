@@ -66,9 +66,8 @@ class Session(NamedTuple):
     numbers: Floats
     time: Longs
     log: Floats
-    log_rows: (
-        int  # after so many logged iterates, Python is asked at once, so that it sees a stall at a fixed iteration
-    )
+    # After so many logged iterates, Python is asked at once, so that it sees a stall at a fixed iteration.
+    log_rows: int
 
 
 def set_hook(s: Session, is_on: int) -> None:

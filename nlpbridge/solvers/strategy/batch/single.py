@@ -64,13 +64,11 @@ class Single:
             self._key = key
         items, lane, words = self._answers.items, self._lane, self._lane.words
         lower, upper = items.lower.common, items.upper.common
-        items.x0.common[:], lower[:n], upper[:n], lower[n:], upper[n:] = (
-            task.x0,
-            bounds.lb,
-            bounds.ub,
-            bounds.cl,
-            bounds.cu,
-        )
+        items.x0.common[:] = task.x0
+        lower[:n] = bounds.lb
+        upper[:n] = bounds.ub
+        lower[n:] = bounds.cl
+        upper[n:] = bounds.cu
         if task.is_warm:
             items.multipliers.common[:], items.bound_multipliers.common[:] = task.multipliers, task.bound_multipliers
         seconds = (
@@ -84,11 +82,9 @@ class Single:
                 return None
             lane.bind(functions)
             deadline = time.time_ns() + int(1e9 * seconds)
-            words[: ln.PARAMS_JOB], words[ln.IS_UNDER_WAY], self._answers.found.is_solved[0] = (
-                (0, 1, deadline),
-                0,
-                False,
-            )
+            words[: ln.PARAMS_JOB] = (0, 1, deadline)
+            words[ln.IS_UNDER_WAY] = 0
+            self._answers.found.is_solved[0] = False
             lane.grow(without_gil(solve_items)(lane.address, self._work.address))
         self._answers.take_log(lane, range(1))
         is_in_time = settings.max_time is None or time.time_ns() < deadline

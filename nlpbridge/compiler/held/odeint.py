@@ -21,9 +21,9 @@ from nlpbridge.jit.procedures import in_python
 from nlpbridge.loops.ode.directions import Directions, ListedDerivative
 from nlpbridge.loops.ode.failures import failure, jump_time, moving_jump
 from nlpbridge.loops.ode.integration import Integration
-from nlpbridge.loops.ode.stepping import integrate
-from nlpbridge.loops.ode.sweeps import HessianSweep, first_order_only, sweep
-from nlpbridge.loops.ode.workspace import HEADER, OdeWorkspace, Rate, new_watch, new_workspace, one_call
+from nlpbridge.loops.ode.integrator.stepping import integrate
+from nlpbridge.loops.ode.integrator.sweeps import HessianSweep, first_order_only, sweep
+from nlpbridge.loops.ode.integrator.workspace import HEADER, OdeWorkspace, Rate, new_watch, new_workspace, one_call
 from nlpbridge.nlp import Mask, Vector
 
 logger = logging.getLogger(__name__)

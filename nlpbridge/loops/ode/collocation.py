@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nlpbridge.errors import ModelError
 from nlpbridge.loops.ode.equation import as_real, as_times, at_instants, between, checked, except_algebraic
-from nlpbridge.loops.ode.tableaux import radau
+from nlpbridge.loops.ode.integrator.tableaux import radau
 from nlpbridge.nlp import Mask
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nlpbridge.loops.jacobians import Jacobian
-from nlpbridge.loops.ode.workspace import band_order
+from nlpbridge.loops.ode.integrator.workspace import band_order
 from nlpbridge.nlp import Indices, Structure
 from nlpbridge.pytorch.autograd_products import Linearization, irregular_like
 

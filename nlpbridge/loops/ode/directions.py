@@ -15,8 +15,8 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components, maximum_bipartite_matching
 
-from nlpbridge.loops.ode.sweeps import Outputs, RateHessian
-from nlpbridge.loops.ode.workspace import NONE, OdeWorkspace, StepTangents, new_tangents
+from nlpbridge.loops.ode.integrator.sweeps import Outputs, RateHessian
+from nlpbridge.loops.ode.integrator.workspace import NONE, OdeWorkspace, StepTangents, new_tangents
 from nlpbridge.nlp import Indices, Mask, Structure
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from nlpbridge.errors import ModelError
 from nlpbridge.loops.inverse import ConvergenceError
-from nlpbridge.loops.ode import workspace as at
 from nlpbridge.loops.ode.equation import between
-from nlpbridge.loops.ode.workspace import OdeWorkspace
+from nlpbridge.loops.ode.integrator import workspace as at
+from nlpbridge.loops.ode.integrator.workspace import OdeWorkspace
 from nlpbridge.nlp import Vector
 
 

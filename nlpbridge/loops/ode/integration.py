@@ -16,11 +16,11 @@ from torch.autograd import forward_ad
 from nlpbridge.errors import ModelError, suggestion
 from nlpbridge.loops.held import InnerFunction, Operation, hold, unrecorded
 from nlpbridge.loops.ode.equation import Equation, Operands, checked, for_each_entry
+from nlpbridge.loops.ode.integrator.tableaux import METHODS
+from nlpbridge.loops.ode.integrator.workspace import OdeSettings
 from nlpbridge.loops.ode.nudging import WithoutDerivative
 from nlpbridge.loops.ode.path import follow
 from nlpbridge.loops.ode.replay import replay
-from nlpbridge.loops.ode.tableaux import METHODS
-from nlpbridge.loops.ode.workspace import OdeSettings
 from nlpbridge.pytorch.torch_internals import outside_inference, under_func_transform
 
 _ZERO = torch.zeros((), device="cpu")

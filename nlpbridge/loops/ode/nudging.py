@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nlpbridge.loops.ode.failures import moving_jump
-from nlpbridge.loops.ode.jumps import ABSOLUTE_NUDGE, NEAR_ZERO
-from nlpbridge.loops.ode.workspace import ROUNDING
+from nlpbridge.loops.ode.integrator.jumps import ABSOLUTE_NUDGE, NEAR_ZERO
+from nlpbridge.loops.ode.integrator.workspace import ROUNDING
 from nlpbridge.pytorch.precision import tensors_in
 from nlpbridge.pytorch.torch_internals import names
 

@@ -12,13 +12,21 @@ from torch import Tensor
 
 from nlpbridge.jit.procedures import Procedure, in_python, run_once
 from nlpbridge.jit.subset import floats_at
-from nlpbridge.loops.ode import workspace as at
 from nlpbridge.loops.ode.coupling import Coupling, PatternGrew
 from nlpbridge.loops.ode.equation import Operands, between
 from nlpbridge.loops.ode.failures import failure, jump_time
+from nlpbridge.loops.ode.integrator import workspace as at
+from nlpbridge.loops.ode.integrator.stepping import integrate
+from nlpbridge.loops.ode.integrator.workspace import (
+    HEADER,
+    OdeSettings,
+    Rate,
+    free_tape,
+    new_watch,
+    new_workspace,
+    one_call,
+)
 from nlpbridge.loops.ode.nudging import Nudging
-from nlpbridge.loops.ode.stepping import integrate
-from nlpbridge.loops.ode.workspace import HEADER, OdeSettings, Rate, free_tape, new_watch, new_workspace, one_call
 from nlpbridge.nlp import Indices, Vector
 from nlpbridge.pytorch.autograd_products import Linearization
 from nlpbridge.pytorch.faults import is_failed_evaluation

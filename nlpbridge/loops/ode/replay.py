@@ -20,10 +20,10 @@ from nlpbridge.loops.implicit import SharedContext, attach
 from nlpbridge.loops.ode.collocation import defects, stage_rates
 from nlpbridge.loops.ode.coupling import PatternGrew
 from nlpbridge.loops.ode.equation import Operands, between
-from nlpbridge.loops.ode.linearised import solve_defects
+from nlpbridge.loops.ode.integrator.linearised import solve_defects
+from nlpbridge.loops.ode.integrator.tableaux import Tableau
+from nlpbridge.loops.ode.integrator.workspace import OdeSettings, Rate, new_watch, new_workspace, one_call
 from nlpbridge.loops.ode.path import Path, RateFunction, on_host
-from nlpbridge.loops.ode.tableaux import Tableau
-from nlpbridge.loops.ode.workspace import OdeSettings, Rate, new_watch, new_workspace, one_call
 from nlpbridge.pytorch.autograd_products import Linearization
 
 

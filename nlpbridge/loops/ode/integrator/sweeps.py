@@ -15,9 +15,18 @@ import numpy as np
 from nlpbridge.jit.procedures import call
 from nlpbridge.jit.subset import Flags, Floats, Longs, floats_at
 from nlpbridge.loops.band import add_multiple
-from nlpbridge.loops.ode import workspace as at
-from nlpbridge.loops.ode.linearised import linearise, pull, push
-from nlpbridge.loops.ode.workspace import HEADER, NONE, OdeWorkspace, StepTangents, copy, differentiate, fill, hold
+from nlpbridge.loops.ode.integrator import workspace as at
+from nlpbridge.loops.ode.integrator.linearised import linearise, pull, push
+from nlpbridge.loops.ode.integrator.workspace import (
+    HEADER,
+    NONE,
+    OdeWorkspace,
+    StepTangents,
+    copy,
+    differentiate,
+    fill,
+    hold,
+)
 
 
 class Outputs(NamedTuple):

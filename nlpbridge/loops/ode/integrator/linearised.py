@@ -7,8 +7,8 @@ import math
 from nlpbridge.jit.subset import Floats
 from nlpbridge.loops import band
 from nlpbridge.loops.band import add_multiple
-from nlpbridge.loops.ode.implicit import factorise, weight
-from nlpbridge.loops.ode.workspace import NONE, OdeWorkspace, StepTangents, copy, differentiate, fill
+from nlpbridge.loops.ode.integrator.implicit import factorise, weight
+from nlpbridge.loops.ode.integrator.workspace import NONE, OdeWorkspace, StepTangents, copy, differentiate, fill
 
 
 def linearise(w: OdeWorkspace, s: float, h: float) -> int:

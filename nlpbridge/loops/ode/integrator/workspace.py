@@ -21,7 +21,7 @@ from nlpbridge.jit.procedures import call
 from nlpbridge.jit.routines import C_LIBRARY, c_address, entry_address
 from nlpbridge.jit.subset import Flags, Floats, Longs, Routine, call_address, floats_at
 from nlpbridge.loops.band import Band, new_band
-from nlpbridge.loops.ode.tableaux import METHODS, Tableau
+from nlpbridge.loops.ode.integrator.tableaux import METHODS, Tableau
 from nlpbridge.nlp import Indices, Mask, Structure
 
 # How an integration ends.

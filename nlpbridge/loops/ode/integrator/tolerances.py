@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 
 from nlpbridge.jit.subset import Floats
-from nlpbridge.loops.ode.workspace import ROUNDING, OdeWorkspace, evaluate, fill
+from nlpbridge.loops.ode.integrator.workspace import ROUNDING, OdeWorkspace, evaluate, fill
 
 FLOOR = 1e-6
 TINY = 1e-300

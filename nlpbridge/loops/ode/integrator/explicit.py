@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nlpbridge.loops.band import add_multiple
-from nlpbridge.loops.ode.workspace import OdeWorkspace, copy, evaluate, fill
+from nlpbridge.loops.ode.integrator.workspace import OdeWorkspace, copy, evaluate, fill
 
 NUDGE = 1e-7  # relative
 

@@ -15,11 +15,11 @@ from __future__ import annotations
 import math
 
 from nlpbridge.jit.procedures import call
-from nlpbridge.loops.ode import workspace as at
-from nlpbridge.loops.ode.explicit import NUDGE
-from nlpbridge.loops.ode.implicit import lagrange
-from nlpbridge.loops.ode.tolerances import unit
-from nlpbridge.loops.ode.workspace import DEEPEST, OdeWorkspace, copy, fill, is_finite, span
+from nlpbridge.loops.ode.integrator import workspace as at
+from nlpbridge.loops.ode.integrator.explicit import NUDGE
+from nlpbridge.loops.ode.integrator.implicit import lagrange
+from nlpbridge.loops.ode.integrator.tolerances import unit
+from nlpbridge.loops.ode.integrator.workspace import DEEPEST, OdeWorkspace, copy, fill, is_finite, span
 
 EXPLICIT_SURPRISE, IMPLICIT_SURPRISE = 4.0, 16.0  # an error estimate beside the one expected
 FORGETTING = 0.7  # of the expectation, in a step

@@ -18,6 +18,13 @@ def test_an_unbounded_problem_is_no_success(objective, solver):
     assert not nb.Problem(objective, 2.0, lower=1).solve(solver).success
 
 
+@pytest.mark.parametrize("solver", [IPOPT, "nlpbridge", "SLSQP"])
+@pytest.mark.parametrize("lower", [0, None])
+def test_a_slope_that_rounding_hides_far_out_is_no_success(lower, solver):
+    valley = nb.Problem(lambda x: (x[0] - x[1]) ** 2 - 1e-3 * x[0], [1.0, 2.0], lower=lower)
+    assert not valley.solve(solver).success
+
+
 @pytest.mark.parametrize("solver", [IPOPT, "SLSQP", "trust-constr"])
 def test_a_tiny_infeasibility_is_not_overruled(solver):
     need = nb.Constraint(torch.sum, lower=5e-9)

@@ -174,7 +174,7 @@ class Problem:
         """A problem with other values for some or all of the params, sharing all that is compiled."""
         other = object.__new__(type(self))
         other._adopt(self._instance.with_params(params))
-        other._evaluator  # noqa: B018 - reads the params, so that wrong ones are reported here
+        self._model.variant(other._instance.read_params())  # so that wrong params are reported here
         return other
 
     @never_compiled

@@ -179,7 +179,7 @@ class Capture:
 
     def confirm(self, note: Note | None) -> None:
         """The functions have just run as they did at the probe, from the state in this note."""
-        self.watch.confirm(None if self.probe.unsteady else note)
+        self.watch.confirm(note, not self.probe.unsteady, bool(self._live()))
 
     def run_with_autograd(self, variables: Sequence[Tensor], params: Sequence[Tensor]) -> dict[str, Tensor]:
         """Every function, as it is now, on these leaves and with its graph."""
@@ -212,6 +212,7 @@ class Model:
         self._seconds = self._reported_seconds = 0.0
         # The captures of the present Python state, the latest last. They differ in their assumptions about params.
         self._kept: list[tuple[Capture, Compilation]] = []
+        self._is_following = False
         self.capture: Capture
         self.recapture(params)
 
@@ -266,7 +267,7 @@ class Model:
                 for user in capture.plain.users:  # an unchecked solve may have widened weights that were put back since
                     user.needs.wide_weights.clear()
                 return capture
-            note = capture.watch.before_run()
+            note = capture.watch.before_run(self._is_following)
             try:
                 now = capture.plain.run(probe.x, probe.params)
             except Exception:  # capturing either copes with what changed, or raises this again
@@ -281,10 +282,23 @@ class Model:
             self.capture.confirm(note)
             return self.capture
 
+    def follow(self, params: Sequence[Tensor]) -> Capture:
+        """Like `refresh`, but loose notes serve too, and are taken. Its watch's notes hold, if it has any."""
+        with self._lock:
+            capture = self.variant(params)
+            if capture.watch.notes and all(note.holds() for note in capture.watch.notes):
+                return capture
+            capture.watch.drop_notes()
+            self._is_following = True
+            try:
+                return self.refresh(params)
+            finally:
+                self._is_following = False
+
     def drop_notes(self) -> None:
         """Let go of what the functions reach. The next `refresh` runs them."""
         for capture, _ in self._kept:
-            capture.watch.note = None
+            capture.watch.drop_notes()
 
     def recapture(self, params: Sequence[Tensor]) -> Capture:
         with self._lock:
@@ -306,7 +320,7 @@ class Model:
         eager = dict.fromkeys(self._functions, "") if self._route == "eager" else {}
         recording, engine = build(users, for_sharing(point), for_sharing(params), eager, self._branches)
         watch = Watch(plain)
-        note = watch.before_run()
+        note = watch.before_run(self._is_following)
         known: Known = {}
         any_params = not recording.not_compiled and not any(found.assumptions for found in recording.captured.values())
         generic = plain.generic_probe(self._start, self._bounds, params, known, any_params)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 from functools import partial
 
 import numpy as np
@@ -160,16 +161,16 @@ def test_a_batch_of_fixed_points_that_are_not_unique():
     ids=["in blocks", "as one block", "not compiled"],
 )
 def test_python_runs_the_loop_at_most_once_per_point(coupling, entries, runs):
-    starts = []
+    starts, switch = [], logging.Logger("switch")  # a note leaves loggers out, so setting it is no change
 
     def step(z, x):
-        starts.append(not z.any() if counts else False)
+        starts.append(not z.any() if switch.disabled else False)
         return (coupling(z) / 2 + x).cos()
 
-    counts, x = False, random(3, seed=1).numpy()
+    x = random(3, seed=1).numpy()
     problem = nb.Problem(lambda x: nb.fixed_point(step, torch.zeros_like(x), x).square().sum(), random(3))
     assert len(problem.hessianstructure()[0]) == entries
-    counts = True
+    switch.disabled = True
     problem.objective(x), problem.gradient(x), problem.hessian_matrix(x)
     assert sum(starts) == runs
 

@@ -248,6 +248,11 @@ class DigestMode(FunctionMode):
         return token
 
 
+def fingerprint(tensor: Tensor) -> Any:
+    """What stands for a constant of any layout in a digest."""
+    return _contents(tensor, _hash_bytes)
+
+
 def _contents(tensor: Tensor, summary: Callable[[np.ndarray], bytes]) -> Any:
     with torch_internals.no_function_modes(), torch_internals.no_func_transforms():
         form = str(tensor.dtype), tuple(tensor.shape)

@@ -43,6 +43,7 @@ def names_in(code: CodeType) -> Names:
         elif operation == "MATCH_CLASS":
             obstacle = "a class pattern"
         elif instruction.opcode in dis.hasname:
+            chains.append([name])
             obstacle = "a class statement"
         is_in_chain = operation == "LOAD_GLOBAL" or (is_in_chain and operation in _READS_ATTRIBUTE)
     inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]

@@ -84,6 +84,10 @@ def home_of(code: Any) -> str:
     return home if type(home) is str else ""
 
 
+def package_of(code: Any) -> str:
+    return home_of(code).partition(".")[0]
+
+
 def is_inert(code: Any) -> bool:
     """For a function or a class."""
     home, name = home_of(code), code.__name__

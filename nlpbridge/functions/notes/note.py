@@ -6,9 +6,10 @@ Objects are compared by identity, and the contents of tensors and arrays byte by
 
 from __future__ import annotations
 
+import copy
 import ctypes
-from collections.abc import Callable, Collection
-from itertools import chain
+from collections.abc import Callable, Collection, Iterator, MappingView
+from itertools import chain, compress, islice
 from operator import attrgetter, call, is_
 from typing import Any
 
@@ -19,9 +20,10 @@ from nlpbridge.pytorch.torch_internals import read_version
 
 # Beyond these, a note would take much memory, and more time than most functions take to run.
 MOST_BYTES, MOST_ENTRIES = 64 * 2**20, 200_000
+MOST_NEEDED_BYTES = 2**30  # for a note that the flat view *needs*, since it would run the functions at every call
 SMALL_BYTES = 4096  # comparing this many takes about as long as a call does
 
-_TOO_MUCH = "too much data to keep a copy of"
+_GONE = object()
 _ARRAY_FORM = attrgetter("shape", "strides", "dtype")
 _TENSOR_FORM = attrgetter("shape", "dtype", "requires_grad", "is_cpu")
 _TENSOR_MEASURES: list[Callable[[Any], Any]] = [_TENSOR_FORM, Tensor.stride, Tensor.is_neg]
@@ -29,6 +31,11 @@ _TENSOR_MEASURES: list[Callable[[Any], Any]] = [_TENSOR_FORM, Tensor.stride, Ten
 
 class Unproven(Exception):
     """The functions reach something whose changes a note would miss. The argument says what."""
+
+
+class TooMuch(Unproven):
+    def __str__(self) -> str:
+        return "too much data to keep a copy of"
 
 
 class Facts:
@@ -45,18 +52,19 @@ class Facts:
         self._items: list[Any] = []
         self._buffers: list[Any] = []
         self._copies: list[bytes] = []
+        self._holders: list[Any] = []  # of the buffers
 
     def __len__(self) -> int:
         return len(self._objects) + len(self._values) + len(self._items)
 
-    def hold(self) -> bool:
+    def hold(self, with_contents: bool = True) -> bool:
         """Lengths and addresses come first, since the later passes rely on them."""
         try:
             return (
                 (not self._values or list(map(call, self._measures, self._measured)) == self._values)
                 and (not self._objects or all(map(is_, map(call, self._readers, self._owners), self._objects)))
                 and (not self._items or all(map(is_, chain.from_iterable(self._collections), self._items)))
-                and (not self._copies or all(map(bytes.startswith, self._copies, self._buffers)))
+                and (not (self._copies and with_contents) or all(map(bytes.startswith, self._copies, self._buffers)))
             )
         except Exception:  # something has been deleted
             return False
@@ -88,33 +96,102 @@ class Facts:
             self._items += found
         return found
 
-    def contents(self, buffer: Any) -> None:
+    def contents(self, buffer: Any, holder: Any) -> None:
         self._copies.append(memoryview(buffer).tobytes())
         self._buffers.append(buffer)
+        self._holders.append(holder)
+
+    def settle(self, drops_all: bool) -> list[Any]:
+        """Make the facts hold again, after a run that has changed some. Returns the objects that need a new note.
+
+        A *tally* is a count that has risen, a collection whose length has changed, or data that was overwritten. The
+        result did not depend on it, so its fact is dropped. Any other change is noted, unless `drops_all`.
+        """
+
+        def stays(old: Any, new: Any) -> bool:
+            is_tally = type(old) is type(new) is int and new > old
+            if new is not old and not (drops_all or is_tally or new is _GONE):
+                replacements.append(new)
+                return True
+            return new is old
+
+        before, replacements, lengths, moved = copy.copy(self), list[Any](), {}, set()
+        Facts.__init__(self)
+        for measure, owner, value in zip(before._measures, before._measured, before._values, strict=True):
+            if measure is len:
+                lengths[id(owner)] = value
+            if _now(measure, owner) == value:
+                self.expect(measure, owner, value)
+            elif measure is not len and measure is not read_version:
+                moved.add(id(owner))
+                replacements += [] if drops_all else [owner]
+        for read, owner, old in zip(before._readers, before._owners, before._objects, strict=True):
+            if stays(old, _now(read, owner)):
+                self.same(read, owner)
+        items = iter(before._items)
+        for collection in before._collections:
+            found = list(islice(items, lengths[id(collection)]))
+            if len(collection) == len(found) or isinstance(collection, MappingView):
+                mask = list(map(stays, found, collection))
+                self.items(collection if sum(mask) == len(collection) == len(found) else _Part(collection, mask))
+        for data, buffer, holder in zip(before._copies, before._buffers, before._holders, strict=True):
+            if id(holder) not in moved and data.startswith(buffer):  # a tensor that has moved may have freed it
+                self._copies.append(data)
+                self._buffers.append(buffer)
+                self._holders.append(holder)
+        return replacements
 
     def _require_room(self, count: int) -> None:
         if len(self) + count > MOST_ENTRIES:
-            raise Unproven(_TOO_MUCH)
+            raise TooMuch
+
+
+class _Part(Collection[Any]):
+    """The items of a collection at some of its first positions."""
+
+    def __init__(self, whole: Collection[Any], mask: list[bool]) -> None:
+        self._whole, self._mask, self._count = whole, mask, sum(mask)
+
+    def __len__(self) -> int:
+        return self._count if len(self._whole) >= len(self._mask) else 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return compress(self._whole, self._mask)
+
+    def __contains__(self, item: object) -> bool:
+        return any(item is found for found in self)
+
+
+def _now(read: Callable[[Any], Any], owner: Any) -> Any:
+    try:
+        return read(owner)
+    except Exception:
+        return _GONE
 
 
 class Note:
     """The `usual` entries are those that programs commonly change, and that are quick to compare. The `rest` are such
-    as a function's code, an object's class and the contents of large arrays.
+    as a function's code, an object's class and the contents of large arrays. A *loose* note is no proof.
     """
 
-    def __init__(self) -> None:
-        self.usual, self.rest = Facts(), Facts()
-        self._storages: list[Any] = []  # keeps the tensors' memory alive
-        self._bytes = 0
+    def __init__(self, is_loose: bool = False, is_needed: bool = False) -> None:
+        self.usual, self.rest, self.is_loose = Facts(), Facts(), is_loose
+        self.kept_alive: list[Any] = []  # such as the tensors' memory
+        self.bytes, self._most_bytes = 0, MOST_NEEDED_BYTES if is_needed else MOST_BYTES
 
     def holds(self) -> bool:
         return self.rest.hold() and self.usual.hold()
 
+    def settle(self, drops_all: bool) -> list[Any]:
+        """See `Facts.settle`."""
+        self.is_loose = True
+        return self.rest.settle(drops_all) + self.usual.settle(drops_all)
+
     def array(self, array: np.ndarray) -> None:
-        entries = self._entries_for(array.nbytes)
+        entries = self.entries_for(array.nbytes)
         entries.equal(_ARRAY_FORM, array)
         if array.flags.forc:
-            entries.contents(array if array.flags.c_contiguous else array.T)
+            entries.contents(array if array.flags.c_contiguous else array.T, array)
         else:
             entries.equal(np.ndarray.tobytes, array)
 
@@ -122,7 +199,7 @@ class Note:
         """For a dense tensor on the CPU. Its memory is read directly: `numpy()` would forbid it ever to be resized."""
         last = sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
         size = (last + 1) * tensor.element_size() if tensor.numel() else 0
-        entries, storage = self._entries_for(size), tensor.untyped_storage()
+        entries, storage = self.entries_for(size), tensor.untyped_storage()
         for measure in _TENSOR_MEASURES:
             self.rest.equal(measure, tensor)
         if tensor.is_complex():
@@ -133,11 +210,11 @@ class Note:
         if size:
             if not tensor.data_ptr() or tensor.data_ptr() + size > storage.data_ptr() + storage.nbytes():
                 raise Unproven("a tensor without memory")
-            self._storages.append(storage)
-            entries.contents((ctypes.c_char * size).from_address(tensor.data_ptr()))
+            self.kept_alive.append(storage)
+            entries.contents((ctypes.c_char * size).from_address(tensor.data_ptr()), tensor)
 
-    def _entries_for(self, size: int) -> Facts:
-        self._bytes += size
-        if self._bytes > MOST_BYTES:
-            raise Unproven(_TOO_MUCH)
+    def entries_for(self, size: int) -> Facts:
+        self.bytes += size
+        if self.bytes > self._most_bytes:
+            raise TooMuch
         return self.usual if size <= SMALL_BYTES else self.rest

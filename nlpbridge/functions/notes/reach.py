@@ -18,7 +18,8 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from operator import attrgetter, call
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ _HOLDERS: dict[type, tuple[str, ...]] = {
     functools.cached_property: ("func",),
     slice: ("start", "stop", "step"),
 }
-_LIBRARIES = ("torch", "numpy", "math", "nlpbridge")  # their code is either inert or unproven, and is never read
+LIBRARIES = ("torch", "numpy", "math", "nlpbridge")  # their code is either inert or unproven, and is never read
 _NUMPY_FUNCTIONS = (np.ufunc, type(np.sum))
 _DATACLASS_FILES = (dataclasses.__file__, reprlib.__file__)
 
@@ -74,8 +75,14 @@ def take_note(roots: Iterable[Any]) -> Note:
     """A note of all that these objects reach, and of PyTorch's own settings."""
     if torch_internals.has_modes():
         raise Unproven("a PyTorch mode, such as that of a default device")
+    with reading():
+        return Reach(Note()).walk(roots)
+
+
+@contextmanager
+def reading() -> Iterator[None]:
     try:
-        return _Reach(roots).note
+        yield
     except Unproven:
         raise
     except Exception as error:  # such as a variable without a value, or a dict that another thread is changing
@@ -86,16 +93,15 @@ def _settings(_: None) -> tuple[Any, ...]:
     return torch.get_default_dtype(), torch_internals.has_modes()
 
 
-def _label(value: Any) -> str:
+def label(value: Any) -> str:
     home = getattr(value, "__module__", None)
     return f"`{value.__name__}`" if home in (None, "builtins") else f"`{home}.{value.__name__}`"
 
 
-class _Reach:
-    def __init__(self, roots: Iterable[Any]) -> None:
-        self.note = Note()
-        self._usual, self._rest = self.note.usual, self.note.rest
-        self._waiting = list(roots)
+class Reach:
+    def __init__(self, note: Note) -> None:
+        self.note, self._usual, self._rest = note, note.usual, note.rest
+        self._waiting: list[Any] = []
         self._seen: dict[int, Any] = {}  # holds each object, so that its `id` is not reused
         self._copied: set[int] = set()  # the `id`s of the substituted modules
         self._followed: set[tuple[int, str]] = set()  # attributes that are in no table, by their owner's `id`
@@ -106,17 +112,26 @@ class _Reach:
         self._constructible: set[type] = set()
         self._data: list[Tensor | np.ndarray] = []
         self._rest.equal(_settings, None)
+
+    def walk(self, roots: Iterable[Any]) -> Note:
+        self._waiting += roots
+        self._follow_names()
         while self._waiting:
             while self._waiting:
                 self._visit(self._waiting.pop())
             self._require_plain_names()
             self._follow_names()
+        return self.note
+
+    def _on_hidden_names(self, words: str) -> None:
+        """Some code gets at more than it names."""
+        raise Unproven(words)
 
     def _require_plain_names(self) -> None:
         for name in sorted(self._names):
             shows_more = name in inert.BEYOND_THE_ENTRIES or (name.startswith("_") and hasattr(Tensor, name))
             if inert.is_reflective(name) or (self._data and shows_more and not inert.is_special(name)):
-                raise Unproven(f"the attribute `{name}`")
+                self._on_hidden_names(f"the attribute `{name}`")
 
     def _follow(self, read: Callable[[Any], Any], owner: Any) -> None:
         self._waiting.append(self._usual.same(read, owner))
@@ -141,8 +156,9 @@ class _Reach:
                 if isinstance(data, kind) and (id(data), name) not in self._followed:
                     self._followed.add((id(data), name))
                     if isinstance(data, Tensor) and not data.is_leaf:
-                        raise Unproven("the attribute `grad`")
-                    self._follow(attrgetter(name), data)
+                        self._on_hidden_names("the attribute `grad`")
+                    else:
+                        self._follow(attrgetter(name), data)
 
     def _by_name(self, table: Mapping[str, Any]) -> None:
         (self._usual if table else self._rest).items(table.keys())
@@ -215,7 +231,7 @@ class _Reach:
         if owner is not None and type(owner) is not types.ModuleType and not inert.home_of(function):
             self._waiting.append(owner)  # it is a method
         elif not inert.is_inert(function):
-            raise Unproven(_label(function))
+            raise Unproven(label(function))
         if inert.home_of(function) != "builtins":  # `np.sum(a)` calls `a.sum`
             self._names.add(function.__name__)
 
@@ -233,13 +249,15 @@ class _Reach:
             code = self._rest.same(_CODE, function)
             self._waiting += [self._rest.same(read, function) for read in (_DEFAULTS, _KEYWORD_DEFAULTS)]
             self._by_name(self._rest.same(vars, function))
-        if is_inert:
-            return
-        if inert.home_of(function).partition(".")[0] in _LIBRARIES:
-            raise Unproven(_label(function))
-        names = names_in(code)
+        if not is_inert:
+            self._code(function)
+
+    def _code(self, function: types.FunctionType) -> None:
+        if inert.package_of(function) in LIBRARIES:
+            raise Unproven(label(function))
+        names = names_in(function.__code__)
         if names.obstacle:
-            raise Unproven(f"{names.obstacle} in {_label(function)}")
+            self._on_hidden_names(f"{names.obstacle} in {label(function)}")
         self._names |= names.attributes
         for name, *attributes in sorted(names.chains):
             self._global(function, name, attributes)
@@ -251,7 +269,7 @@ class _Reach:
     def _global(self, function: Any, name: str, attributes: list[str]) -> None:
         """Of a module, as in `np.linalg.norm`, only the attribute that is named there can be reached."""
         if type(function.__globals__) is not dict:
-            raise Unproven(f"the globals of {_label(function)}")
+            raise Unproven(f"the globals of {label(function)}")
         table = function.__globals__ if self._has(function.__globals__, name) else function.__builtins__
         if not self._has(table, name):
             return
@@ -260,7 +278,7 @@ class _Reach:
         for attribute in attributes:
             if type(value) is not types.ModuleType or not self._has(vars(value), attribute):
                 break
-            entries = self._rest if value.__name__.partition(".")[0] in _LIBRARIES else self._usual
+            entries = self._rest if value.__name__.partition(".")[0] in LIBRARIES else self._usual
             value = entries.same(vars(value).__getitem__, attribute)
         self._waiting.append(value)
 
@@ -288,8 +306,10 @@ class _Reach:
         """The attributes that a class of the user's, or any of its bases, lends to its instances."""
         if kind in self._classes or inert.is_inert(kind):
             return
-        if inert.is_written_in_c(kind) or "__getattribute__" in vars(kind):
-            raise Unproven(_label(kind))
+        if inert.is_written_in_c(kind):
+            raise Unproven(label(kind))
+        if "__getattribute__" in vars(kind):
+            self._on_hidden_names(label(kind))
         table = self._classes[kind] = vars(kind)
         bases = self._rest.same(_BASES, kind)[1:]
         for base in (*bases, type(kind)):
@@ -311,8 +331,8 @@ class _Reach:
 
     def _instance(self, instance: Any) -> None:
         kind = self._rest.same(type, instance)
-        if any(base not in inert.OPEN_TYPES and _hides_state(base) for base in kind.__mro__):
-            raise Unproven(_label(instance) if inspect.isroutine(instance) else f"an object of type {_label(kind)}")
+        if hides_state(kind):
+            raise Unproven(label(instance) if inspect.isroutine(instance) else f"an object of type {label(kind)}")
         self._class(kind)
         if issubclass(kind, dict):
             self._dict(instance)
@@ -361,8 +381,9 @@ class _Reach:
                     self._waiting.append(part)
 
 
-def _hides_state(kind: type) -> bool:
-    return inert.is_written_in_c(kind) and inert.home_of(kind) != "typing"
+def hides_state(kind: type) -> bool:
+    bases = (base for base in kind.__mro__ if base not in inert.OPEN_TYPES)
+    return any(inert.is_written_in_c(base) and inert.home_of(base) != "typing" for base in bases)
 
 
 def _reads_any_attribute(kind: type) -> bool:

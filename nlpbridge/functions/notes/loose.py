@@ -254,7 +254,8 @@ class _LooseReach(Reach):
             self._array(array)
         elif self._is_first_walk and inert.package_of(maker) not in _TRANSPARENT and not is_cache:
             raise Unproven(f"an object of type {label(kind)}")
-        if not (self._put_off_once(instance) or isinstance(instance, types.FrameType | types.CodeType)):
+        is_code = hasattr(kind, "__get__") or isinstance(instance, types.FrameType | types.CodeType)
+        if (is_cache or not is_code) and not self._put_off_once(instance):
             self.note.kept_alive.append(referents := gc.get_referents(instance))  # so that no `id` is reused
             self._rest.equal(_ids_of_referents, instance)
             self._waiting += [*referents, getattr(instance, "__dict__", None)]

@@ -165,6 +165,15 @@ def _find_largest(s: Kkt) -> None:
 
 def solve(s: Kkt) -> int:
     """From `right` to `solution`. Returns whether there is one; if not, `solution` lies far along a null vector."""
+    return _refined_residual(s, ENOUGH_FOR_A_STEP if s.words[REPLAYED] else CONVERGED) <= SOLVABLE
+
+
+def solve_to(s: Kkt, enough: float, most: float) -> int:
+    """The same, until the relative residual is small `enough`. Returns whether it is at `most` this."""
+    return _refined_residual(s, enough) <= most
+
+
+def _refined_residual(s: Kkt, enough: float) -> float:
     size, length, error = s.e.size, 0.0, math.inf
     for k in range(size):
         s.right[k] = s.solution[k] = s.scale[k] * s.right[k] if s.unknowns[k] else 0.0
@@ -176,14 +185,14 @@ def solve(s: Kkt) -> int:
         for k in range(size):
             s.scratch[k] = s.right[k] - s.scratch[k]
             error = max(error, abs(s.scratch[k]))
-        if error <= (ENOUGH_FOR_A_STEP if s.words[REPLAYED] else CONVERGED) * length or not error < previous / 2.0:
+        if error <= enough * length or not error < previous / 2.0:
             break
         _substitute(s, s.scratch)
         for k in range(size):
             s.solution[k] += s.scratch[k]
     for k in range(size):
         s.solution[k] *= s.scale[k]
-    return error <= SOLVABLE * length
+    return error / length if length > 0.0 else error
 
 
 def _substitute(s: Kkt, x: Floats) -> None:

@@ -44,7 +44,7 @@ PROJECTING = 1e6  # a stiffening that dwarfs H, so that a solve gives the least 
 def native(routine: Routine) -> Callable[..., int]:
     """One of the routines that work on the system. It takes addresses for records and arrays, and frees the GIL."""
     of_system = kkt_loops.factorise, kkt_loops.factorise_shifted, kkt_loops.solve, kkt_loops.curves_downward
-    address = c_functions(*of_system, kkt_loops.find_trust, newton_loops.advance)[routine]
+    address = c_functions(*of_system, kkt_loops.solve_to, kkt_loops.find_trust, newton_loops.advance)[routine]
     kinds = (ctypes.c_double if kind is float else ctypes.c_int64 for kind in parameters(routine).values())
     return ctypes.CFUNCTYPE(ctypes.c_int64, *kinds)(address)
 
@@ -73,6 +73,7 @@ class KktSystem:
         typical = TypicalMatrix(e.n, waits[e.n :].copy(), np.zeros(e.n, np.uint8), replays[sequence.set_standard])
         self.record = Kkt(e, matrix, scaled, np.empty(rows.size), np.zeros(e.size, bool), *vectors, words, typical)  # type: ignore[call-arg]
         self.unknowns, self.scale, self._table = self.record.unknowns, self.record.scale, Table(self.record)
+        self.tree = self._ldl.tree
         self.is_small = is_equality is not None and self.work <= SMALL and has_source()
         words[[kkt_loops.FACTORISE, kkt_loops.SUBSTITUTE]] = routines[multifrontal.factorise], routines[substitute]
         words[[kkt_loops.REPLAY, kkt_loops.SUBSTITUTE_REPLAYED]] = (

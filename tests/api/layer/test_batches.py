@@ -1,6 +1,7 @@
 """Layer's native loops, against closed forms, finite differences and the route that takes one item at a time."""
 
 import copy
+import logging
 import pickle
 
 import pytest
@@ -10,8 +11,10 @@ from torch.testing import assert_close
 import nlpbridge as nb
 from nlpbridge.api.layer import gradients as layer_gradients
 from nlpbridge.api.layer import passes as layer_passes
+from nlpbridge.linalg import shelf
 from nlpbridge.sensitivity.param_gradients import Lagrangian
-from nlpbridge.solvers.strategy.batch import crew
+from nlpbridge.solvers.optimality import kkt_system
+from nlpbridge.solvers.strategy.batch import answers, crew
 from tests.api.layer.test_gradients import F64, projection, tensor
 from tests.api.many.test_batches import threads
 
@@ -77,6 +80,33 @@ def test_the_loop_agrees_with_the_route_of_one_item_at_a_time(wanted, alone, mon
     assert_close(found, expected, rtol=1e-10, atol=1e-12)
     monkeypatch.setattr(Lagrangian, "native", lambda self: None)
     assert_close(step(nb.Layer(problem), params, wanted), expected, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", [shelf.REPLAYED, shelf.SEARCHED])
+def test_the_backward_pass_reuses_factors_and_factorises_where_they_do_not_serve(kind, alone, monkeypatch, caplog):
+    def empty_shelf(*given):
+        shelves.append(shelf.empty_shelf(*given))
+        return shelves[-1]
+
+    def gradient():
+        caplog.clear()
+        found = torch.autograd.grad(x.sin().sum(), params["target"], retain_graph=True)[0]
+        return found, "factorises" in caplog.text
+
+    monkeypatch.setattr(answers, "empty_shelf", empty_shelf)
+    monkeypatch.setattr(kkt_system, "SMALL", kkt_system.SMALL * (kind == shelf.REPLAYED))
+    caplog.set_level(logging.DEBUG, "nlpbridge")
+    shelves, params = [], curved_params(12)
+    params["target"].requires_grad_()
+    x = nb.Layer(curved())(params)["x"]
+    assert kind in shelves[-1].labels[:, shelf.KIND] and shelves[-1].labels[:, shelf.KIND].all()
+    reused, has_factorised = gradient()
+    assert not has_factorised and torch.equal(gradient()[0], reused)
+    shelves[-1].numbers[::2] *= 3
+    shelves[-1].labels[1, shelf.KIND] = shelf.EMPTY
+    afresh, has_factorised = gradient()
+    assert has_factorised and not alone
+    assert_close(reused, afresh, rtol=1e-10, atol=1e-13)
 
 
 def test_neither_neighbours_nor_threads_change_a_gradient(monkeypatch):

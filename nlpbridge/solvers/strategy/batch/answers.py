@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from nlpbridge.linalg.analysis import Tree
+from nlpbridge.linalg.shelf import empty_shelf
 from nlpbridge.nlp import Bounds, Vector
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.driver import ENDINGS
@@ -27,9 +29,15 @@ class Answers:
         total, size = items.total, items.lower.size
         reports = (np.zeros((total, width)) for width in (stored.FIGURES, self.n, size))
         flags, rows = np.zeros((3, total), bool), total * refines
-        refined = stored.Refined(refines, flags[0], flags[1], _points(rows, size), np.zeros((rows, size)))
+        refined = stored.Refined(
+            refines, flags[0], flags[1], _points(rows, size), np.zeros((rows, size)), empty_shelf()
+        )
         self.found = stored.Found(flags[2], *reports, _points(total, size), refined)  # type: ignore[call-arg, arg-type]
         self._logs: list[Vector] = [np.zeros(0)] * items.total
+
+    def make_room_for_factors(self, tree: Tree) -> None:
+        refined = self.found.refined._replace(factors=empty_shelf(tree, self.items.total))
+        self.found = self.found._replace(refined=refined)
 
     def take_log(self, lane: Lane, done: range) -> None:
         """Empty the lane's log, which has these items' iterations."""

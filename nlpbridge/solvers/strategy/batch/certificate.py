@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from nlpbridge.jit.subset import Floats, call_address
+from nlpbridge.jit.subset import Floats, call_address, record_at
+from nlpbridge.linalg.multifrontal import System
+from nlpbridge.linalg.sequence import Sequence
+from nlpbridge.linalg.shelf import put_replayed, put_searched
 from nlpbridge.solvers.backends.interior.state import SYSTEM, SolveState
 from nlpbridge.solvers.optimality import newton_loops as loops
 from nlpbridge.solvers.optimality.equations import DUST, STRICT_ERROR, Equations
-from nlpbridge.solvers.optimality.kkt_loops import BORROWED, FIRST_LIFTED, SEQUENCE, Kkt
+from nlpbridge.solvers.optimality.kkt_loops import BORROWED, FIRST_LIFTED, LDL, REPLAYED, SEQUENCE, Kkt
 from nlpbridge.solvers.optimality.newton_loops import Steps
 from nlpbridge.solvers.strategy.batch import lane as ln
 from nlpbridge.solvers.strategy.batch.found import Refined, store_point
@@ -61,6 +64,10 @@ def refine(lane: LaneRecord, refined: Refined, item: int, steps: Steps) -> int:
     store_point(refined.points, item, steps)
     for k in range(e.size):
         refined.scales[item * e.size + k] = steps.kkt.scale[k]
+    if steps.kkt.words[REPLAYED]:
+        put_replayed(refined.factors, item, record_at(Sequence, steps.kkt.words[REPLAYED]))
+    else:
+        put_searched(refined.factors, item, record_at(System, steps.kkt.words[LDL]))
     refined.is_found[item], refined.is_borderline[item] = 1, _may_be_borderline(steps.kkt)
     return status
 

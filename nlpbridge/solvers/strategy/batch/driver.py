@@ -11,6 +11,7 @@ from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.driver import LONGEST_WAIT, tolerance_of, tolerances_for
 from nlpbridge.solvers.backends.interior.entry import NAME, suits_own_solver
 from nlpbridge.solvers.backends.interior.workspace import addresses
+from nlpbridge.solvers.optimality.newton import Newton
 from nlpbridge.solvers.strategy.batch.answers import Answers
 from nlpbridge.solvers.strategy.batch.crew import Crew
 from nlpbridge.solvers.strategy.batch.lane import Lane
@@ -49,6 +50,9 @@ def solve_batch(task: Task, answers: Answers, threads: int, may_start_densely: b
         if may_start_densely and settings.max_iter is None and not items.is_warm:  # `max_iter` would miss its steps
             lane.allow_dense_starts()
 
+    if answers.found.refined.is_wanted:
+        newton = task.workspaces[Newton] = Newton.take(task.workspaces, task.evaluator, task.bounds)
+        answers.make_room_for_factors(newton.system.tree)
     work = solving(task, answers, most_seconds)
     return Crew(task, solve_items, work, items.total, items.params.size, threads, begin, answers.take_log).rounds()
 

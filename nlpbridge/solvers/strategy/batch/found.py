@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nlpbridge.jit.subset import Flags, Floats
 from nlpbridge.linalg import sequence
+from nlpbridge.linalg.shelf import Shelf
 from nlpbridge.solvers.backends.interior import state as at
 from nlpbridge.solvers.backends.interior.state import SolveState
 from nlpbridge.solvers.optimality import newton_loops as loops
@@ -36,6 +37,7 @@ class Refined(NamedTuple):
     is_borderline: Flags  # whether a limit may be touched without being pressed
     points: Points
     scales: Floats  # of the certificate's latest matrix; zero outside its unknowns
+    factors: Shelf  # of that matrix
 
 
 class Found(NamedTuple):

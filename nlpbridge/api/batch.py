@@ -66,13 +66,20 @@ class Start(Solve):
 class Batch:
     """Items that share their settings and equalities, and are all warm or all cold. Making one rechecks the functions.
 
-    `params` are any one item's. `refines` asks for points that can be differentiated.
+    `params` are any one item's. `refines` asks for points that can be differentiated, and `keeps_factors`
+    for what a backward pass can reuse.
     """
 
     def __init__(
-        self, instance: Instance, arguments: SolveArguments, params: Sequence[Tensor], refines: bool = False
+        self,
+        instance: Instance,
+        arguments: SolveArguments,
+        params: Sequence[Tensor],
+        refines: bool = False,
+        keeps_factors: bool = False,
     ) -> None:
         self._instance, self._settings, self._params, self._refines = instance, arguments.settings, params, refines
+        self._keeps_factors = keeps_factors
         self._is_checked = arguments.recheck or not instance.history.has_solved
         with outside_inference():
             self.capture = instance.model.refresh(params) if self._is_checked else instance.model.for_params(params)
@@ -124,7 +131,7 @@ class Batch:
         layout = None if lifting is None else lifting.layout
         self.solved, is_first = SolvedBatch(answers, definition, self.capture, params_of, layout), True
         # With assumptions, the first item decides which others the loop takes, and so must not decide their starts.
-        for dealt_with in solve_batch(task, answers, threads, not self.capture.assumptions.listed):
+        for dealt_with in solve_batch(task, answers, threads, not self.capture.assumptions.listed, self._keeps_factors):
             solved = [item for run in dealt_with for item in run if answers.found.is_solved[item]]
             if solved and is_first:
                 if not self._agrees_at(solved[0]):

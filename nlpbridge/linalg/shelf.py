@@ -26,8 +26,8 @@ class Shelf(NamedTuple):
     index_width: int
 
 
-def empty_shelf(tree: Tree | None = None, slots: int = 0) -> Shelf:
-    """A slot's room depends on the pattern alone. Factors with many delayed pivots may not fit."""
+def empty_shelf(tree: Tree | None, slots: int) -> Shelf:
+    """A slot's room depends on the pattern alone. Factors with many delayed pivots may not fit; with no tree, none do."""
     numbers = indices = 0
     if tree is not None:
         heights = (np.diff(tree.index_start).astype(np.int64) + 3) & ~3

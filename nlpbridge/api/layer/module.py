@@ -136,7 +136,9 @@ class Layer(nn.Module):
         learnt = self._add_limits(inputs)
         arguments = _with_starts(inputs, closures, arguments, x0, warm_start)
         shape = inputs.shape()
-        call = LayerCall(inputs.slots, partial(self._solve, closures, arguments, inputs.slots, learnt))
+        call = LayerCall(
+            inputs.slots, partial(self._solve, torch.is_grad_enabled(), closures, arguments, inputs.slots, learnt)
+        )
         self._note_solved(np.zeros(shape, bool))
         x, _ = Solutions.apply(call, shape.numel(), *inputs.flattened(shape), *closures.by_autograd)
         self._note_solved(call.passes.is_solved.reshape((*call.mapped, *shape)))
@@ -170,6 +172,7 @@ class Layer(nn.Module):
 
     def _solve(
         self,
+        is_recorded: bool,
         closures: Closures,
         arguments: SolveArguments,
         slots: Sequence[Slot],
@@ -182,7 +185,7 @@ class Layer(nn.Module):
         passes = Passes(closures, arguments, list(zip(slots, tensors, strict=False)), learnt, total, self.strict)
         self._results = passes.results
         try:
-            passes.forward(partial(setattr, self.problem, "last_result"))
+            passes.forward(partial(setattr, self.problem, "last_result"), is_recorded)
         finally:
             self.problem._flat.forget()
         return passes

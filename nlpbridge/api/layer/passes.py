@@ -87,13 +87,13 @@ class Passes:
         self._task: Task | None = None
         self._passed_over = () if strict else (ModelError,)
 
-    def forward(self, keep: Callable[[Result], object]) -> None:
-        """`keep` gets the last result, even one that an exception ends."""
+    def forward(self, keep: Callable[[Result], object], is_recorded: bool) -> None:
+        """`keep` gets the last result, even one that an exception ends. `is_recorded` says that gradients are on."""
         if not self._total:
             return
         results, is_exact = self.results, self.is_solved.copy()
         if suits_batch(self._instance, self._shared):
-            self._solve_natively()
+            self._solve_natively(is_recorded)
         if results.batch is not None:
             refined = results.batch.answers.found.refined
             self.x[:], is_exact = refined.points.values[:, : self.x.shape[1]], self.is_solved & refined.is_found
@@ -110,10 +110,10 @@ class Passes:
         if self._shared.recheck:
             self._closures.confirm(self._instance.model.capture)
 
-    def _solve_natively(self) -> None:
+    def _solve_natively(self, is_recorded: bool) -> None:
         instance, total, params = self._instance, self._total, self._params
         try:
-            batch = Batch(instance, self._shared, params.of(0), refines=True)
+            batch = Batch(instance, self._shared, params.of(0), refines=True, keeps_factors=is_recorded)
         except Exception as error:
             if self._strict or not faults.is_failed_evaluation(error):
                 raise

@@ -30,7 +30,7 @@ class Answers:
         reports = (np.zeros((total, width)) for width in (stored.FIGURES, self.n, size))
         flags, rows = np.zeros((3, total), bool), total * refines
         refined = stored.Refined(
-            refines, flags[0], flags[1], _points(rows, size), np.zeros((rows, size)), empty_shelf()
+            refines, flags[0], flags[1], _points(rows, size), np.zeros((rows, size)), empty_shelf(None, rows)
         )
         self.found = stored.Found(flags[2], *reports, _points(total, size), refined)  # type: ignore[call-arg, arg-type]
         self._logs: list[Vector] = [np.zeros(0)] * items.total

@@ -40,7 +40,9 @@ def can_loop(task: Task, param_count: int) -> bool:
         return False
 
 
-def solve_batch(task: Task, answers: Answers, threads: int, may_start_densely: bool) -> Iterator[list[range]]:
+def solve_batch(
+    task: Task, answers: Answers, threads: int, may_start_densely: bool, keeps_factors: bool
+) -> Iterator[list[range]]:
     """Fill `answers`, and yield the items that have been dealt with, solved or not. `task` is any one item's."""
     settings, items = task.settings, answers.items
     most_seconds = math.inf if settings.max_time is None else SHARE_OF_MAX_TIME * float(settings.max_time)
@@ -50,7 +52,7 @@ def solve_batch(task: Task, answers: Answers, threads: int, may_start_densely: b
         if may_start_densely and settings.max_iter is None and not items.is_warm:  # `max_iter` would miss its steps
             lane.allow_dense_starts()
 
-    if answers.found.refined.is_wanted:
+    if keeps_factors:
         newton = task.workspaces[Newton] = Newton.take(task.workspaces, task.evaluator, task.bounds)
         answers.make_room_for_factors(newton.system.tree)
     work = solving(task, answers, most_seconds)

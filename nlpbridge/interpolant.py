@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from nlpbridge.errors import ModelError, counted, suggestion
 from nlpbridge.pytorch.masked_arrays import has_masked_entries
+from nlpbridge.pytorch.seamless import SEAMLESS
 
 DEGREES = {"cubic": 3, "linear": 1}
 MOST_GRIDS = 4  # a cubic call reads 4 ** grids coefficients
@@ -81,7 +82,7 @@ class Interpolant(nn.Module):
         axis, values = cast(Axis, self.axes[0]), self.coefficients[:, 0]
         slopes = values.diff() / axis.origins[1:].diff()
         values, slopes = torch.cat([values[:1], values]), torch.cat([slopes[:1], slopes, slopes[-1:]])
-        cell = torch.searchsorted(axis.edges, x.contiguous(), right=True)
+        cell = torch.searchsorted(axis.edges, x.contiguous(), side=SEAMLESS)
         return values[cell] + slopes[cell] * (x - axis.origins[cell])
 
     def _read_coordinates(self, coordinates: Sequence[Any]) -> Sequence[Tensor]:
@@ -127,7 +128,7 @@ class Axis(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """For each entry of the vector `x`, the `rows` and the values of the basis functions that are not zero."""
-        cell = torch.searchsorted(self.edges, x.contiguous(), right=True)
+        cell = torch.searchsorted(self.edges, x.contiguous(), side=SEAMLESS)
         offset, powers = (x - self.origins[cell])[:, None], self.polynomials[cell].unbind(1)
         return self.rows[cell], reduce(lambda total, factor: total * offset + factor, reversed(powers))
 

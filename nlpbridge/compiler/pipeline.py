@@ -186,7 +186,8 @@ def run_passes(recording: Recording, graph: Graph | None = None, bodies: Bodies 
 
 def _compile_body(body: Body, bodies: Bodies) -> CompiledBody:
     results = {"objective": body.result.graph.number(0.0), "body": body.result}
-    return CompiledBody(body, run_passes(Recording([], body.leaves, CPU, {}, {}, results), None, bodies))
+    engine = run_passes(Recording([], body.leaves, CPU, {}, {}, results), None, bodies)
+    return CompiledBody(body, engine, lambda other: Bodies(_compile_body).compiled(other))
 
 
 _LOOSE = Loose(_compile_body)

@@ -27,7 +27,7 @@ class Shelf(NamedTuple):
 
 
 def empty_shelf(tree: Tree | None, slots: int) -> Shelf:
-    """A slot's room depends on the pattern alone. Factors with many delayed pivots may not fit; with no tree, none do."""
+    """A slot's room depends on the pattern alone. Many delayed pivots may not fit; with no tree, nothing does."""
     numbers = indices = 0
     if tree is not None:
         heights = (np.diff(tree.index_start).astype(np.int64) + 3) & ~3

@@ -143,7 +143,7 @@ def _data_key(node: Node) -> Hashable:
     if node.kind is Kind.SPARSE:
         return _fingerprint(data.indptr, data.indices, data.data)
     if isinstance(data, WithTable):
-        return str(data), _fingerprint(data.table)
+        return str(data), data.is_seamless, _fingerprint(data.table)
     return (data.operation, data.body.key, data.is_steady) if isinstance(data, Held) else data
 
 

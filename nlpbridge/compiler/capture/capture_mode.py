@@ -22,6 +22,7 @@ from nlpbridge.compiler.capture.alone import HeldCalls
 from nlpbridge.compiler.capture.holding import Holder
 from nlpbridge.compiler.capture.recorder import Recorder
 from nlpbridge.compiler.ir import algebra
+from nlpbridge.compiler.ir.operators import WithTable
 from nlpbridge.functions import long_runs
 from nlpbridge.functions.autograd import writes_outside
 from nlpbridge.functions.custom import CustomCall, is_reentrant_checkpoint
@@ -32,6 +33,7 @@ from nlpbridge.loops.held import HeldCall
 from nlpbridge.pytorch import faults, torch_internals
 from nlpbridge.pytorch.faults import NotCapturable
 from nlpbridge.pytorch.precision import tensors_in
+from nlpbridge.pytorch.seamless import SEAMLESS
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +44,7 @@ _READ_ONLY_EXPORTS = {"tolist", "numpy", "__array__"}
 _UNSEEN_CHANGES = EXPORTS - {"tolist"} | {"__set__", "requires_grad_"}  # changes that the recorder would miss
 _ABOUT_GRADIENTS = {"requires_grad", "register_hook", "retain_grad"}
 _OBSERVED = EXPORTS | _UNSEEN_CHANGES | _ABOUT_GRADIENTS | {"__format__", "__repr__", "__bool__", "__getitem__", "grad"}
+_OBSERVED |= {"searchsorted"}
 _NOT_GIVEN = "uses a varying tensor in an autograd.Function that was not given it"
 
 
@@ -108,7 +111,12 @@ class CaptureMode(FunctionMode):
             raise UsesAutograd
         if name == "__getitem__" and isinstance(args[1], Tensor | tuple):
             return self._index(args[0], args[1])
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if kwargs.get("side") is SEAMLESS and not torch_internals.under_func_transform() and self._varies(result):
+            with self._recorder.unrecorded():
+                if isinstance(search := self._recorder.memory.read(result).data, WithTable):
+                    search.is_seamless = True
+        return result
 
     def _index(self, tensor: Tensor, index: Any) -> Tensor:
         """`tensor[index]`. PyTorch would turn a 0-d index such as `x.argmax()` into a Python int; this keeps it."""

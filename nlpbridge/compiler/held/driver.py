@@ -6,7 +6,7 @@ The derivatives join the sparse chain rule as triplets, like a kernel's. So a dr
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from nlpbridge.compiler.ir.held import Body
@@ -51,6 +51,10 @@ class Inner(ABC):
 
     @abstractmethod
     def linear_rows(self) -> Mask: ...
+
+    @abstractmethod
+    def beside(self, key: Hashable, make: Callable[[], Body]) -> Inner:
+        """Another body that is made from a part of this one. It is compiled once for each key."""
 
 
 class LocalBlock(NamedTuple):

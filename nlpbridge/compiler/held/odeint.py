@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -11,19 +10,29 @@ from typing import Any
 import numpy as np
 
 from nlpbridge.compiler.autodiff.triplets import check_size
-from nlpbridge.compiler.held.driver import Driver, Inner, LocalBlock
-from nlpbridge.compiler.ir.graph import Kind, Node, toposort
-from nlpbridge.compiler.ir.held import Body, Held
-from nlpbridge.compiler.ir.operators import OPERATORS
+from nlpbridge.compiler.held.driver import Driver, Inner, LocalBlock, calling, copying
+from nlpbridge.compiler.held.ode_marks import decisions_in, marks_of, may_jump
+from nlpbridge.compiler.ir.held import Body
 from nlpbridge.errors import HessianUnavailableError, ModelError
 from nlpbridge.jit.plans import Calls, chained
-from nlpbridge.jit.procedures import in_python
+from nlpbridge.jit.procedures import Procedure, in_python
 from nlpbridge.loops.ode.directions import Directions, ListedDerivative
 from nlpbridge.loops.ode.failures import failure, jump_time, moving_jump
 from nlpbridge.loops.ode.integration import Integration
 from nlpbridge.loops.ode.integrator.stepping import integrate
 from nlpbridge.loops.ode.integrator.sweeps import HessianSweep, first_order_only, sweep
-from nlpbridge.loops.ode.integrator.workspace import HEADER, OdeWorkspace, Rate, new_watch, new_workspace, one_call
+from nlpbridge.loops.ode.integrator.workspace import (
+    CROSSED,
+    HEADER,
+    MOVING,
+    Marks,
+    OdeWorkspace,
+    Rate,
+    new_marks,
+    new_watch,
+    new_workspace,
+    one_call,
+)
 from nlpbridge.nlp import Mask, Vector
 
 logger = logging.getLogger(__name__)
@@ -42,8 +51,9 @@ class OdeintDriver(Driver):
 
     def __init__(self, operation: Any, inner: Inner, inputs: Vector, active: Mask, results: Vector) -> None:
         super().__init__(operation, inner, inputs, active, results)
+        self._marks = self._compile_marks()
         # At a jump that moves, native code can only give NaN. To say why takes Python.
-        if self.is_native and active.any() and _may_jump(inner.body):
+        if self.is_native and active.any() and may_jump(inner.body):
             logger.debug("slower route: odeint's rate may jump, so its derivatives pass through Python")
             self.is_native = False
 
@@ -94,7 +104,17 @@ class OdeintDriver(Driver):
         store = min((STORED_STEPS + STORED_PER_INTERVAL * settings.intervals) * (HEADER + self._kept), LARGEST_STORE)
         epsilon = float(np.finfo(float).eps)
         watch = new_watch(settings.n, rate, self.active if self.active.any() else None, inner.values, epsilon)
-        return new_workspace(settings, rate, (jacobian.rows, jacobian.cols), epsilon, store, watch)
+        return new_workspace(settings, rate, (jacobian.rows, jacobian.cols), epsilon, store, watch, self._marks)
+
+    def _compile_marks(self) -> Marks:
+        inner, decisions = self.inner, decisions_in(self.inner.body, bool(self.active.any()))
+        has_moving, has_landmarks = bool(decisions[MOVING]), any(decisions[CROSSED:])
+        if not (has_moving or has_landmarks):
+            return new_marks()
+        marker = inner.beside(has_moving, lambda: marks_of(inner.body, decisions))
+        self.is_native &= marker.is_native
+        compute = Procedure(chained([copying(inner.x, marker.x), calling(marker.values)]))
+        return new_marks(self.operation.settings.n, compute, marker.out, has_moving, has_landmarks)
 
     @cached_property
     def _directions(self) -> Directions:
@@ -113,31 +133,3 @@ class OdeintDriver(Driver):
     def _refuse_moving_jump(self) -> None:
         if (time := jump_time(self._workspace, self.inputs)) is not None:
             raise moving_jump(time)
-
-
-def _may_jump(body: Body) -> bool:
-    """Whether the state, or something else that is differentiated, reaches an operation that is known to make jumps."""
-    moved = {leaf for leaf in body.leaves if leaf.active}
-    for node in toposort([body.result], lambda node: not _is_a_guard(node)):
-        if not moved.isdisjoint(node.args) and not _is_a_guard(node):
-            moved.add(node)
-            if _makes_jumps(node) or (isinstance(node.data, Held) and _may_jump(node.data.body)):
-                return True
-    return False
-
-
-def _makes_jumps(node: Node) -> bool:
-    if node.kind is not Kind.ELEMENTWISE:
-        return node.kind is Kind.SIGN
-    operator = OPERATORS[node.data]
-    if operator.name == "div":  # as in v / abs(v)
-        divisor = node.args[1]
-        while divisor.kind is Kind.VIEW:
-            divisor = divisor.args[0]
-        return divisor.kind is Kind.ELEMENTWISE and OPERATORS[divisor.data].squared is not None
-    return operator.name in ("fmod", "atan2") or (operator.partials is None and not operator.smooth)
-
-
-def _is_a_guard(node: Node) -> bool:
-    otherwise = node.args[2] if node.is_operator("where") else node
-    return otherwise.is_constant and not otherwise.shape and math.isnan(otherwise.data)

@@ -175,6 +175,7 @@ class WithTable(str):
     """The name of an operator that reads this table, which leaves it one operand. It equals no plain name."""
 
     table: Tensor
+    is_seamless = False  # for a search, that nothing which reads it jumps from one cell to the next
 
     def __new__(cls, name: str, table: Tensor) -> WithTable:
         self = super().__new__(cls, name)

@@ -26,7 +26,8 @@ MOST_KEPT = 32
 class CompiledBody(Inner):
     """The engine's constraints are the body's result. If it has stages, each procedure is a call into Python."""
 
-    def __init__(self, body: Body, engine: Engine) -> None:
+    def __init__(self, body: Body, engine: Engine, compile_body: Callable[[Body], Inner]) -> None:
+        self._compile, self._beside = compile_body, dict[Hashable, Inner]()
         self.body, self._engine, self.is_native = body, engine, engine.is_native
         self.n_arguments = sum(body.sizes[: body.argument_count])
         self.x, self.out, self.weights = np.zeros(sum(body.sizes)), np.zeros(engine.m), np.zeros(engine.m)
@@ -83,6 +84,11 @@ class CompiledBody(Inner):
 
     def linear_rows(self) -> Mask:
         return self._engine.linear_rows()
+
+    def beside(self, key: Hashable, make: Callable[[], Body]) -> Inner:
+        if key not in self._beside:
+            self._beside[key] = self._compile(make())
+        return self._beside[key]
 
 
 def _driver_of(operation: Operation) -> type[Driver]:

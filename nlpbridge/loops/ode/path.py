@@ -22,10 +22,12 @@ from nlpbridge.loops.ode.integrator.workspace import (
     OdeSettings,
     Rate,
     free_tape,
+    new_marks,
     new_watch,
     new_workspace,
     one_call,
 )
+from nlpbridge.loops.ode.marking import Marking
 from nlpbridge.loops.ode.nudging import Nudging
 from nlpbridge.nlp import Indices, Vector
 from nlpbridge.pytorch.autograd_products import Linearization
@@ -70,6 +72,7 @@ class _PlainIntegration:
         self._point, self._out = np.zeros(settings.n + 3 + settings.input_size), np.zeros(settings.n)
         self._entries, self._algebraic = np.zeros(len(coupling.structure[0])), settings.algebraic
         self._nudge = np.zeros(0)
+        self._marks = np.zeros(at.MARKS)
         self._closed: dict[int, Tensor] = {}
 
     def run(self) -> Path:
@@ -82,7 +85,9 @@ class _PlainIntegration:
         watch = self._new_watch(rate)
         self._nudge = watch.nudge
         epsilon = torch.finfo(self._operands.start.dtype).eps
-        w = new_workspace(settings, rate, self._coupling.structure, epsilon, 0, watch)
+        w = new_workspace(
+            settings, rate, self._coupling.structure, epsilon, 0, watch, self._new_marks(bool(watch.is_on))
+        )
         operands = np.concatenate([on_host(part).ravel() for part in self._operands])
         states, kept = np.empty((settings.intervals + 1, n)), w.stage_matrix.size
         try:
@@ -113,6 +118,22 @@ class _PlainIntegration:
         varies = np.concatenate([np.full(part.numel(), part.requires_grad) for part in self._operands])
         sampling = Procedure(in_python(self._sample, self._out))
         return new_watch(self._settings.n, rate, varies, sampling, max(epsilon, mode.epsilon))
+
+    def _new_marks(self, is_watched: bool) -> at.Marks:
+        start, times, inputs = (part.detach() for part in self._operands)
+        moving, *of_time = self._marking(times[0].to(start), start, inputs[0].to(start)).decisions
+        compute = Procedure(in_python(self._mark, self._marks))
+        return new_marks(self._settings.n, compute, self._marks, is_watched and bool(moving), any(of_time))
+
+    def _marking(self, t: Tensor, y: Tensor, u: Tensor) -> Marking:
+        _, times, inputs = (at.VARIES * part.requires_grad for part in self._operands)
+        mode = Marking([(t, at.ON_TIME | times), (y, at.ON_STATE), (u, inputs)])
+        with suppress(Exception), mode:  # the integration meets any real fault again
+            self._rate(t, y, u)
+        return mode
+
+    def _mark(self) -> None:
+        self._marks[:] = self._marking(*self._arguments()).marks()
 
     def _may_be_differentiated(self) -> bool:
         if self._needs_graph or not self._is_recording:

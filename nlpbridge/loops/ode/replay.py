@@ -22,7 +22,7 @@ from nlpbridge.loops.ode.coupling import PatternGrew
 from nlpbridge.loops.ode.equation import Operands, between
 from nlpbridge.loops.ode.integrator.linearised import solve_defects
 from nlpbridge.loops.ode.integrator.tableaux import Tableau
-from nlpbridge.loops.ode.integrator.workspace import OdeSettings, Rate, new_watch, new_workspace, one_call
+from nlpbridge.loops.ode.integrator.workspace import OdeSettings, Rate, new_marks, new_watch, new_workspace, one_call
 from nlpbridge.loops.ode.path import Path, RateFunction, on_host
 from nlpbridge.pytorch.autograd_products import Linearization
 
@@ -84,7 +84,7 @@ class _DefectInverse:
         self._jacobians, self._lengths = on_host(entries).flatten(), on_host(lengths).flatten()
         no_rate = Rate(0, 0, np.zeros(settings.n + 3 + settings.input_size), np.zeros(0), np.zeros(0))
         no_watch = new_watch(settings.n, no_rate, None, 0, 0.0)
-        workspace = new_workspace(settings, no_rate, path.coupling.structure, 0.0, 0, no_watch)
+        workspace = new_workspace(settings, no_rate, path.coupling.structure, 0.0, 0, no_watch, new_marks())
         self._workspace = workspace._replace(accuracy=path.accuracy)  # which has the units that pivots are judged in
 
     def solve(self, step: Linearization, vector: Tensor, transposed: bool, must_be_consistent: bool) -> Tensor:

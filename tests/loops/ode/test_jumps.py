@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import nlpbridge as nb
+from nlpbridge.compiler.held import odeint
 from tests.loops.ode.models import close, t
 
 both_methods = pytest.mark.parametrize("method", ["radau", "dopri5"])
@@ -98,7 +99,9 @@ def test_what_only_looks_like_one_has_its_derivative(name, method):
 
 
 @both_methods
-@pytest.mark.parametrize(("size", "rtol", "count"), [(1e-4, 1e-8, 2), (1e-6, 1e-8, 200), (0.1, 1e-3, 2), (0, 1e-8, 2)])
+@pytest.mark.parametrize(
+    ("size", "rtol", "count"), [(2e-6, 1e-8, 2), (1e-6, 1e-8, 200), (1e-5, 1e-6, 2), (5e-3, 1e-3, 2), (0, 1e-8, 2)]
+)
 def test_small_jumps_in_any_units(method, size, rtol, count):
     def grown(x):
         gain, level, step, unit, hour = x
@@ -116,6 +119,57 @@ def test_small_jumps_in_any_units(method, size, rtol, count):
                 problem.gradient(x)
         else:
             assert problem.gradient(x)[0] == pytest.approx(2 * math.exp(2 * x[0]), 1e-6)
+
+
+# Each rises by one at about y = 1.5.
+STEPS = {
+    "comparison": lambda y: y > 1.5,
+    "sign": lambda y: (y - 1.5).sign() / 2,
+    "floor": lambda y: (y / 1.5).floor(),
+    "cast": lambda y: (y / 1.5).long(),
+    "remainder": lambda y: (y - y % 1.5) / 1.5,
+    "quotient": lambda y: (y - 1.5) / (y - 1.5).abs() / 2,
+    "angle": lambda y: torch.atan2(y - 1.5, t(-1.0)) / (2 * math.pi),
+    "argmax": lambda y: torch.stack([t(1.5), y]).argmax(),
+    "table": lambda y: t([0, 1]).take(torch.bucketize(y, t([1.5]))),
+    "detached": lambda y: y.detach() > 1.5,
+}
+
+
+@both_methods
+@pytest.mark.parametrize(("size", "rtol"), [(3e-6, 1e-8), (5e-3, 1e-3)])
+@pytest.mark.parametrize("name", STEPS)
+def test_a_jump_that_no_error_estimate_shows_is_found_by_its_operation(name, size, rtol, method):
+    def case(x):
+        return lambda time, y: x * y + size * STEPS[name](y).double(), 1.0, [0, 0.8]
+
+    x = t(1.1).requires_grad_()
+    with pytest.raises(nb.ModelError, match=WORDS):
+        end(case, x, method=method, rtol=rtol).backward()
+    problem = nb.Problem(lambda x: end(case, x, method=method, rtol=rtol), 1.1, engine="compiled")
+    if name == "table":  # such a rate stays native, which cannot raise
+        assert np.isnan(problem.gradient([1.1]))
+    else:
+        with pytest.raises(nb.ModelError, match=WORDS):
+            problem.gradient([1.1])
+
+
+@both_methods
+def test_sides_that_meet_but_for_float32_constants_have_a_derivative(method):
+    knee = torch.tensor(1.3).double()
+
+    def case(x):
+        return lambda time, y: torch.where(y < 1.3, x * y, x * knee), 1.0, [0, 2]
+
+    x = t(1.1).requires_grad_()
+    assert torch.autograd.grad(end(case, x, method=method), x)[0].item() == pytest.approx(2.6, 2e-3)
+
+
+def test_an_interpolants_cells_are_not_searched_for_jumps(monkeypatch):
+    curve, found, decisions_in = nb.Interpolant([t([0, 1, 2, 3])], t([0, 1, 3, 4])), [], odeint.decisions_in
+    monkeypatch.setattr(odeint, "decisions_in", lambda *given: found.append(decisions_in(*given)) or found[-1])
+    problem = nb.Problem(lambda x: nb.odeint(lambda time, y: x + curve(y), 0.0, [0, 1])[-1], 1.1)
+    assert problem.gradient([1.1]) > 0 and found and not any(map(any, found))
 
 
 @pytest.mark.parametrize("state", [torch.float32, torch.float64])

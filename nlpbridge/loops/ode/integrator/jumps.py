@@ -3,7 +3,8 @@
 The derivatives of the steps would miss that it moves, so they are refused. Each accepted step goes through up to three
 tests, and on a smooth rate most end at the first, which is free.
 
-1. Is its error estimate out of line with those before it, or large enough to hide a jump?
+1. Has the rate's mark changed over it? Or, for jumps that no mark follows, is its error estimate out of line with
+   those before it, or large enough to hide one?
 2. Is there a place in it where the rate's fourth difference lasts, however often the step is halved?
 3. Does the rate there differ on the two sides of a tiny nudge to what is differentiated, and follow a line on each?
 
@@ -19,13 +20,15 @@ from nlpbridge.loops.ode.integrator import workspace as at
 from nlpbridge.loops.ode.integrator.explicit import NUDGE
 from nlpbridge.loops.ode.integrator.implicit import lagrange
 from nlpbridge.loops.ode.integrator.tolerances import unit
-from nlpbridge.loops.ode.integrator.workspace import DEEPEST, OdeWorkspace, copy, fill, is_finite, span
+from nlpbridge.loops.ode.integrator.workspace import DEEPEST, MOVING, OdeWorkspace, copy, fill, is_finite, span
 
 EXPLICIT_SURPRISE, IMPLICIT_SURPRISE = 4.0, 16.0  # an error estimate beside the one expected
 FORGETTING = 0.7  # of the expectation, in a step
 EXPLICIT_COVER, IMPLICIT_COVER = 800.0, 30.0  # a jump times the step's length is at most so many error estimates
 LARGEST_HIDDEN = 1e-4  # for that product, beside the entry
-SMALLEST, SMALLEST_BY_RTOL, SMALLEST_AT_MOST = 3e-7, 30.0, 1e-2  # a jump that counts, beside the rate
+# A jump that counts, beside the rate. Two sides that should meet differ by less if their constants are float32's.
+SMALLEST = 3e-7
+SMALLEST_BY_RTOL, SMALLEST_AT_MOST = 30.0, 1e-2  # where no mark changes
 FADED = 1 / 64  # of a whole step's fourth difference
 SMOOTH_DEPTH, MOST_HALVINGS = 3, 400
 NUDGES, STRAIGHT = 12, 1 / 16  # on each side; and how far the rate may stray from a line there, beside the jump
@@ -53,14 +56,29 @@ def watch_step(w: OdeWorkspace, s: float, h: float) -> None:
     growth = math.pow(min(length / last_length, 1e9), w.tableau.error_order) if last_length > 0.0 else 0.0
     is_suspect = _is_suspect(w, h, growth)
     is_resting = s == 0.0 and _has_a_resting_entry(w)
-    if is_suspect or is_resting:
+    is_marked = _has_changed_its_mark(w, s, h)
+    if is_suspect or is_resting or is_marked:
         _set_smallest(w, s)
     # A rough step's error says nothing of the next one's, and would hide a jump there.
-    if not is_suspect or _search(w, s, h) <= SMOOTH_DEPTH:
+    if not (is_suspect or is_marked) or _search(w, s, h, is_marked) <= SMOOTH_DEPTH:
         for i in range(n):
             watch.expected[i] = max(FORGETTING * watch.expected[i], abs(w.accuracy.errors[i]))
     if is_resting:  # it may lie on a jump, as a mass does that friction holds
-        _test(w, s, h, 0.5, 1)
+        _test(w, s, h, 0.5, 1, w.marks.has_moving)
+
+
+def _has_changed_its_mark(w: OdeWorkspace, s: float, h: float) -> int:
+    if not w.marks.has_moving:
+        return 0
+    first = _mark_at(w, s, h, 0.0) if s == 0.0 else w.numbers[at.LAST_MARK]
+    w.numbers[at.LAST_MARK] = _mark_at(w, s, h, 1.0)
+    return w.numbers[at.LAST_MARK] != first
+
+
+def _mark_at(w: OdeWorkspace, s: float, h: float, fraction: float) -> float:
+    _go_to(w, s, h, fraction)
+    call(w.marks.compute)
+    return w.marks.values[MOVING]
 
 
 def _is_suspect(w: OdeWorkspace, h: float, growth: float) -> int:
@@ -97,71 +115,89 @@ def _set_smallest(w: OdeWorkspace, s: float) -> None:
     for i in range(n):
         other = math.inf if is_implicit else abs(w.rate.out[i] - w.slope[i]) / NUDGE
         terms = other if other < a.terms[i] else a.terms[i]
-        size = share * max(abs(w.slope[i]), abs(w.rates[last + i])) + max(SMALLEST, w.watch.rounding) * terms
+        size = max(abs(w.slope[i]), abs(w.rates[last + i]))
         harmless = 0.0 if w.algebraic[i] else a.allowed[i] / float(w.intervals)
-        w.watch.smallest[i] = size + a.rounding * a.hidden_terms[i] + harmless
+        least = max(SMALLEST, w.watch.rounding) * terms + a.rounding * a.hidden_terms[i] + harmless
+        w.watch.smallest[i], w.watch.smallest_marked[i] = share * size + least, SMALLEST * size + least
 
 
-def _search(w: OdeWorkspace, s: float, h: float) -> int:
+def _search(w: OdeWorkspace, s: float, h: float, is_marked: int) -> int:
     """Halve the step wherever it stays rough, the rougher half first. Returns the greatest depth reached.
 
-    A *window* has the rates at five even points of a part of the step. Those still to be halved lie on a stack.
+    A *window* has the rates at five even points of a part of the step. Those still to be halved lie on a stack. If the
+    step `is_marked`, it has their marks too. One in which those differ is rough at a far smaller difference, and may
+    be smooth once, since a smooth part can cancel a jump's.
     """
-    n, watch, windows = w.n, w.watch, w.watch.windows
-    copy(w.slope, 0, windows, 0, n)
+    n, watch = w.n, w.watch
+    copy(w.slope, 0, watch.windows, 0, n)
+    watch.window_marks[0] = _mark_at(w, s, h, 0.0) if is_marked else 0.0
     for k in range(1, 5):
-        _sample(w, s, h, 0.25 * float(k), k * n)
+        _sample(w, s, h, 0.25 * float(k), k, is_marked)
     for i in range(n):
         watch.limits[i] = max(watch.smallest[i], FADED * _fourth_difference(w, 0, i))
-    count, deepest = 0, 0
-    if _roughness(w, 0) > 1.0:
-        count, watch.starts[0], watch.depths[0] = 1, 0.0, 0
+    count, deepest, halves = 0, 0, 5 * (DEEPEST + 2)  # the nine points of a window's halves lie beyond the stack
+    if _roughness(w, 0) > 1.0 or _has_two_marks(w, 0):
+        count, watch.starts[0], watch.depths[0], watch.was_rough[0] = 1, 0.0, 0, _roughness(w, 0) > 1.0
     for _ in range(MOST_HALVINGS):
         if not count or w.words[at.HAS_JUMP]:
             break
         count -= 1
-        start, depth = watch.starts[count], watch.depths[count]
+        start, depth, was_rough = watch.starts[count], watch.depths[count], watch.was_rough[count]
         width, deepest = math.pow(0.5, float(depth)), max(deepest, depth + 1)
         if depth == DEEPEST or width * h < w.accuracy.rounding / at.ROUNDING * (s + start * h):
-            _test(w, s, h, start + 0.5 * width, ROUNDS)
+            _test(w, s, h, start + 0.5 * width, ROUNDS, _has_two_marks(w, 5 * count))
             deepest = DEEPEST
             continue
-        halves = 5 * (DEEPEST + 2) * n  # their nine points lie beyond the stack
         for k in range(9):
             if k % 2:
-                _sample(w, s, h, start + 0.125 * float(k) * width, halves + k * n)
+                _sample(w, s, h, start + 0.125 * float(k) * width, halves + k, is_marked)
             else:
-                copy(windows, (5 * count + k // 2) * n, windows, halves + k * n, n)
-        rougher = 1 if _roughness(w, halves + 4 * n) > _roughness(w, halves) else 0
+                _copy_points(w, 5 * count + k // 2, halves + k, 1)
+        rougher = 1 if _roughness(w, halves + 4) > _roughness(w, halves) else 0
         for turn in range(2):
             half = rougher if turn else 1 - rougher
-            if _roughness(w, halves + 4 * half * n) > 1.0:
-                copy(windows, halves + 4 * half * n, windows, 5 * count * n, 5 * n)
+            is_rough = _roughness(w, halves + 4 * half) > 1.0
+            if is_rough or (was_rough and _has_two_marks(w, halves + 4 * half)):
+                _copy_points(w, halves + 4 * half, 5 * count, 5)
                 watch.starts[count], watch.depths[count] = start + 0.5 * float(half) * width, depth + 1
-                count += 1
+                watch.was_rough[count], count = is_rough, count + 1
     return deepest
+
+
+def _copy_points(w: OdeWorkspace, first: int, to: int, count: int) -> None:
+    copy(w.watch.windows, first * w.n, w.watch.windows, to * w.n, count * w.n)
+    copy(w.watch.window_marks, first, w.watch.window_marks, to, count)
+
+
+def _has_two_marks(w: OdeWorkspace, first: int) -> int:
+    count = 0
+    for k in range(first + 1, first + 5):
+        count += w.watch.window_marks[k] != w.watch.window_marks[first]
+    return count > 0
 
 
 def _fourth_difference(w: OdeWorkspace, first: int, i: int) -> float:
     """A jump anywhere in the window gives its own size, or three times that. Outside the rate's domain it is zero."""
-    f, k, n = w.watch.windows, first + i, w.n
+    f, k, n = w.watch.windows, first * w.n + i, w.n
     found = abs(f[k] + f[k + 4 * n] - 4.0 * (f[k + n] + f[k + 3 * n]) + 6.0 * f[k + 2 * n])
     return found if found < math.inf else 0.0
 
 
 def _roughness(w: OdeWorkspace, first: int) -> float:
-    largest = 0.0
+    largest, is_marked = 0.0, _has_two_marks(w, first)
     for i in range(w.n):
-        largest = max(largest, _fourth_difference(w, first, i) / (w.watch.limits[i] + 1e-300))
+        limit = w.watch.smallest_marked[i] if is_marked else w.watch.limits[i]
+        largest = max(largest, _fourth_difference(w, first, i) / (limit + 1e-300))
     return largest
 
 
-def _sample(w: OdeWorkspace, s: float, h: float, fraction: float, to: int) -> None:
+def _sample(w: OdeWorkspace, s: float, h: float, fraction: float, to: int, is_marked: int) -> None:
+    w.watch.window_marks[to] = _mark_at(w, s, h, fraction) if is_marked else 0.0
     _go_to(w, s, h, fraction)
     call(w.watch.values)
-    copy(w.rate.out, 0, w.watch.windows, to, w.n)
+    copy(w.rate.out, 0, w.watch.windows, to * w.n, w.n)
     if not is_finite(w.rate.out, 0, w.n):  # as v / abs(v) is, right on its jump
-        _test(w, s, h, fraction, 1)
+        _test(w, s, h, fraction, 1, is_marked)
 
 
 def _go_to(w: OdeWorkspace, s: float, h: float, x: float) -> None:
@@ -182,7 +218,7 @@ def _go_to(w: OdeWorkspace, s: float, h: float, x: float) -> None:
         point[i] += w.y[i]
 
 
-def _test(w: OdeWorkspace, s: float, h: float, fraction: float, rounds: int) -> None:
+def _test(w: OdeWorkspace, s: float, h: float, fraction: float, rounds: int, is_marked: int) -> None:
     """Record a jump at this fraction of the step, if there is one that moves."""
     n, watch, interval = w.n, w.watch, w.words[at.INTERVAL]
     _go_to(w, s, h, fraction)
@@ -191,7 +227,7 @@ def _test(w: OdeWorkspace, s: float, h: float, fraction: float, rounds: int) -> 
         if w.words[at.HAS_JUMP]:
             break
         _set_moves(w, turn)
-        if _has_two_sides(w, not turn and rounds > 1):
+        if _has_two_sides(w, not turn and rounds > 1, is_marked):
             w.words[at.HAS_JUMP], w.numbers[at.JUMP_AT] = 1, float(interval) + watch.centre[n]
     copy(watch.centre, 0, w.rate.point, 0, n + 1 + w.held)
     fill(watch.nudge, 3, 0.0)
@@ -216,7 +252,7 @@ def _set_moves(w: OdeWorkspace, turn: int) -> None:
         watch.moves[n + 1 + k] = move if watch.varies[w.sources[k] + interval * w.strides[k]] else 0.0
 
 
-def _has_two_sides(w: OdeWorkspace, measures_noise: int) -> int:
+def _has_two_sides(w: OdeWorkspace, measures_noise: int, is_marked: int) -> int:
     """Whether an entry of the rate follows a line on each side of the centre, and the two do not meet there.
 
     What strays from the lines is noise, which the search need not follow further.
@@ -240,7 +276,8 @@ def _has_two_sides(w: OdeWorkspace, measures_noise: int) -> int:
         is_possible = 0
         for i in range(n):
             gap = abs((nearest[n + i] - slopes[n + i]) - (nearest[i] - slopes[i]))
-            is_possible |= watch.smallest[i] < gap < math.inf and strays[i] <= STRAIGHT * gap
+            smallest = watch.smallest_marked[i] if is_marked else watch.smallest[i]
+            is_possible |= smallest < gap < math.inf and strays[i] <= STRAIGHT * gap
             if measures_noise and strays[i] < math.inf:
                 watch.limits[i] = max(watch.limits[i], 16.0 * strays[i])
         if not is_possible and (count > 3 or not measures_noise):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from nlpbridge.jit.subset import Floats
-from nlpbridge.loops.ode.integrator import explicit, implicit, jumps, probe, tolerances
+from nlpbridge.loops.ode.integrator import explicit, implicit, jumps, landmarks, probe, tolerances
 from nlpbridge.loops.ode.integrator import workspace as at
 from nlpbridge.loops.ode.integrator.workspace import OdeWorkspace, copy, fill, hold, is_finite, record, span
 
@@ -62,6 +62,7 @@ def _run_through(w: OdeWorkspace, operands: Floats, states: Floats) -> int:
     n, a = w.n, w.accuracy
     w.words[at.STEPS] = 0
     jumps.begin(w)
+    landmarks.begin(w)
     fill(a.hidden_terms, n, 0.0)
     w.numbers[at.PACE] = w.numbers[at.LAST_STEP] = 0.0
     for i in range(n):
@@ -95,13 +96,14 @@ def _cross(w: OdeWorkspace, interval: int) -> int:
     length, pace = abs(span(w)), w.numbers[at.PACE]
     wanted = 1.0 if length == 0.0 else pace / length if pace > 0.0 else FIRST_STEP
     s, window_start, last_gain, was_rejected = 0.0, 0.0, 0.0, 0
+    landmarks.begin_interval(w)
     for attempts in range(1, MOST_STEPS + 1):
         w.numbers[at.POSITION] = float(interval) + s
         if not was_rejected and not (implicit.prepare(w, s) if w.tableau.is_implicit else explicit.prepare(w, s)):
             return at.NOT_FINITE
         if wanted < max(SHORTEST * s, SHORTEST_OF_ALL):
             return at.STEP_VANISHED
-        h = _length(wanted, s)
+        h = _length_to_try(w, wanted, s)
         error = _attempt(w, s, h)
         probed = probe.error_of(w, s, h) if error <= 1.0 else math.nan
         error = probed if probed > error else error
@@ -129,6 +131,14 @@ def _cross(w: OdeWorkspace, interval: int) -> int:
                 break
             window_start, last_gain = s, gain
     return at.TOO_MANY_STEPS
+
+
+def _length_to_try(w: OdeWorkspace, wanted: float, s: float) -> float:
+    while True:
+        h = _length(wanted, s)
+        wanted = landmarks.longest_step(w, s, h)
+        if wanted == h:
+            return h
 
 
 def _length(wanted: float, s: float) -> float:

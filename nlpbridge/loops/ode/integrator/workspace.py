@@ -29,13 +29,18 @@ DONE, NOT_FINITE, STEP_VANISHED, TOO_MANY_STEPS, INCONSISTENT, OUT_OF_MEMORY = r
 # The entries of `OdeWorkspace.words`. A step's row on the tape has its interval, its s and its length, and then KEPT
 # numbers, which begin with its stages. The tape lies in `store`, or on the heap at TAPE if it MAY_GROW.
 STATUS, STEPS, KEPT, MAY_GROW, TAPE, CAPACITY, PROBE, INTERVAL, HAS_JUMP = range(9)
+LANDMARK = 9  # the mark that flips at the next one, if that has been found
 HEADER = 3
 LONGEST_TAPE = 2**29  # numbers, or 4 GB
 # The entries of `OdeWorkspace.numbers`. A position counts intervals; a pace and a last step are in the user's time.
-POSITION, FAILED_AT, PACE, LAST_STEP, CONTRACTION, WATCHED_STEP, JUMP_AT = range(7)
+POSITION, FAILED_AT, PACE, LAST_STEP, CONTRACTION, WATCHED_STEP, JUMP_AT, LAST_MARK = range(8)
+# The entries of `Marks.values`; and, as bits, what a value in the rate may depend on.
+MOVING, CROSSED, ROUNDED, COMPARED, MARKS = range(5)
+ON_TIME, ON_STATE, VARIES, ON_TABLE = 1, 2, 4, 8
 
 NONE = -1
 ROUNDING = 16.0  # units in the last place
+SAMPLES = 8  # of the rate in a step, which predict it at a landmark
 DEEPEST = 52  # halvings of a step, in the search for a jump
 
 
@@ -124,15 +129,36 @@ class JumpWatch(NamedTuple):
     irregular: Floats  # these three are like the point
     centre: Floats
     moves: Floats
-    expected: Floats  # these four have an entry for each state
+    expected: Floats  # these five have an entry for each state
     smallest: Floats
+    smallest_marked: Floats
     limits: Floats
     strays: Floats
     nearest: Floats  # these two for each side, too
     slopes: Floats
     windows: Floats
+    window_marks: Floats
     starts: Floats
     depths: Longs
+    was_rough: Longs
+
+
+class Marks(NamedTuple):
+    """Numbers that change exactly where some discrete decision in the rate does. `compute` reads the point.
+
+    MOVING follows the comparisons and roundings whose place moves with what is differentiated, for jumps.py. The
+    others are for landmarks.py, and of the time alone: the signs of its sums, unless they read a table; its roundings
+    and searches in tables; and its comparisons.
+    """
+
+    has_moving: int
+    has_landmarks: int
+    compute: int
+    values: Floats
+    search: Floats
+    cleared: Floats  # these two are like `values`
+    credit: Floats
+    samples: Floats
 
 
 class OdeWorkspace(NamedTuple):
@@ -150,6 +176,7 @@ class OdeWorkspace(NamedTuple):
     accuracy: Accuracy
     probe: StepTangents
     watch: JumpWatch
+    marks: Marks
     stage_matrix: Band  # of the equations of all stages
     state_matrix: Band  # of one implicit Euler step
     euler: Floats  # that step's `Tableau.matrix`
@@ -188,13 +215,33 @@ def new_watch(n: int, rate: Rate, varies: Mask | None, values: Any, epsilon: flo
     """It is off if `varies` is None."""
     is_on, flags = varies is not None, np.array([] if varies is None else varies, bool)
     n, size = n * is_on, len(rate.point) * is_on
-    by_state = [np.zeros(count * n) for count in (1, 1, 1, 1, 2, 2, 5 * (DEEPEST + 2) + 9)]
-    by_point, stack = [irregular(size), np.zeros(size), np.zeros(size)], [np.zeros(DEEPEST + 2), scratch(DEEPEST + 2)]
+    by_state = [np.zeros(count * n) for count in (1, 1, 1, 1, 1, 2, 2, 5 * (DEEPEST + 2) + 9)]
+    by_point = [irregular(size), np.zeros(size), np.zeros(size)]
+    stack = [np.zeros(5 * (DEEPEST + 2) + 9), np.zeros(DEEPEST + 2), scratch(DEEPEST + 2), scratch(DEEPEST + 2)]
     return JumpWatch._make([int(is_on), ROUNDING * epsilon, values, flags, np.zeros(3), *by_point, *by_state, *stack])
 
 
+def new_marks(
+    n: int = 0, compute: Any = 0, values: Floats | None = None, has_moving: bool = False, has_landmarks: bool = False
+) -> Marks:
+    values = np.zeros(MARKS) if values is None else values
+    scratches = (np.zeros(size) for size in (3, MARKS, MARKS, SAMPLES * n))
+    return Marks._make([int(has_moving), int(has_landmarks), compute, values, *scratches])
+
+
+def is_moving(dependence: int) -> bool:
+    """Whether the place of a decision that depends on these moves with what is differentiated."""
+    return bool(dependence & ON_STATE or (dependence & ON_TIME and dependence & VARIES))
+
+
 def new_workspace(
-    settings: OdeSettings, rate: Rate, structure: Structure, epsilon: float, store_size: int, watch: JumpWatch
+    settings: OdeSettings,
+    rate: Rate,
+    structure: Structure,
+    epsilon: float,
+    store_size: int,
+    watch: JumpWatch,
+    marks: Marks,
 ) -> OdeWorkspace:
     """`structure` is that of the rate's Jacobian, and `epsilon` that of its dtype."""
     n, tableau, intervals, input_size = settings.n, settings.tableau, settings.intervals, settings.input_size
@@ -222,6 +269,7 @@ def new_workspace(
         Accuracy(rtol, has_atol, rounding, atol, irregular(2 * n), *np.zeros((9, n))),
         new_tangents(tableau.stages, 1, np.full(n, NONE), np.full((1, len(rows)), NONE)),
         watch,
+        marks,
         new_band(size * implicit, max(reach * tableau.stages, tableau.stages - 1)),
         new_band(n * implicit, reach),
         # Any length would do for the Euler step that filters an error estimate. This one is about the customary one.
@@ -237,8 +285,8 @@ def new_workspace(
         side,
         store_size,
         np.zeros(store_size),
-        scratch(9),
-        np.zeros(7),
+        scratch(10),
+        np.zeros(8),
     )
 
 

@@ -179,7 +179,8 @@ def run_passes(recording: Recording, graph: Graph | None = None, bodies: Bodies 
     stages = eager_stages | _linear_stages(solves)
     stages |= _dense_stages(program, stages, remote)
     log.done("prepare stages", counted, len(stages), "stage")
-    engine = _make_engine(program, stages, steps, list(recording.results.values()), bodies or Bodies(_compile_body))
+    is_reused, outputs = bool(n_params) and bodies is None, list(recording.results.values())
+    engine = _make_engine(program, stages, steps, outputs, bodies or Bodies(_compile_body), is_reused)
     log.done("compile values", counted, len(program.element_sets), "kernel")
     return engine
 
@@ -291,13 +292,14 @@ def _make_engine(
     steps: Sequence[Node | Region],
     results: list[Node],
     bodies: Bodies,
+    is_reused: bool,
 ) -> Engine:
     users = _users(list(stages), results)
     native = [node for step in steps if isinstance(step, Node) for node in step.args] + results
     native += [step.inputs[0] for step in steps if isinstance(step, Region) and step.is_held]
     native_params = list({node for node in native if node.kind is Kind.PARAM})
     placed = [(stages[each.region], users[each.region]) for each in program.stages if each.region in stages]
-    return Engine(program, placed, native_params, bodies.driver)
+    return Engine(program, placed, native_params, bodies.driver, is_reused)
 
 
 def _numel(leaves: Sequence[Node], kind: Kind) -> int:

@@ -23,7 +23,7 @@ WHOLE_MATRICES = [
 ]
 ROUTES = {
     "native": [],
-    "unoptimised": [(kernels, "LONG", 0)],
+    "unoptimised": [(kernels, "LONG", 0), (kernels, "VERY_LONG", 0)],
     "split": [(splitting, "COST_IN_ALL", 0)],
     "staged": [
         (partition, "LARGEST_INLINED_PRODUCT", 0),

@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 # LLVM's optimising code generator takes about 70 microseconds for each operation of a long kernel, six times as long as
 # its simple one, and saves about half a nanosecond each time that the operation runs. Over this few vectors, that takes
 # some ten thousand calls to repay. A short kernel is always optimised, since that costs only milliseconds.
-FEW_VECTORS, LONG = 32, 1000
+# So is any but a very long one of a problem that is *reused*, for which the time of one solve counts more than set-up.
+FEW_VECTORS, LONG, VERY_LONG = 32, 1000, 20_000
 
 
 def column_address(array: np.ndarray, start: int, element_set: ElementSet) -> int:
@@ -41,9 +42,9 @@ def column_address(array: np.ndarray, start: int, element_set: ElementSet) -> in
 class Tables:
     """An element set's arrays, padded for vector instructions. Library calls' results are kept for derivatives."""
 
-    def __init__(self, element_set: ElementSet, values: Vector) -> None:
+    def __init__(self, element_set: ElementSet, values: Vector, is_reused: bool = False) -> None:
         check_indices(element_set.inputs, len(values) - PADDING)
-        self.element_set, self.values = element_set, values
+        self.element_set, self.values, self.is_reused = element_set, values, is_reused
         self.inputs = (
             np.pad(element_set.inputs, ((0, 0), (0, PADDING)), "edge")
             if len(element_set.inputs)
@@ -103,9 +104,10 @@ def _is_compiled_in_a_hurry(kernel: Kernel) -> bool:
     if count > FEW_VECTORS * kernel.width:
         return False
     length = len(toposort_exprs((expr for expr, _ in kernel.stores), kernel.loads))
-    if length >= LONG:
+    is_long = length >= (VERY_LONG if kernel.tables.is_reused else LONG)
+    if is_long:
         logger.debug("slower route: a kernel of %d operations is not optimised: it has only %d elements", length, count)
-    return length >= LONG
+    return is_long
 
 
 def over_all_elements(kernels: list[Kernel]) -> Calls:

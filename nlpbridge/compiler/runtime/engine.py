@@ -71,6 +71,7 @@ class Engine:
     """Threads may share an engine: `native` gives each its own buffers, and the other methods take the lock.
 
     `native_params` are those that native code reads. `stages` are all but the held ones, which get a driver.
+    `is_reused` says that it will serve many solves, as a problem with params does.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Engine:
         stages: Sequence[tuple[Stage, int]],
         native_params: Sequence[Node],
         make_driver: MakeDriver,
+        is_reused: bool = False,
     ) -> None:
         self.n, self.m = program.n, program.m
         self.lock = process.new_lock()
@@ -87,7 +89,7 @@ class Engine:
         self.program, self.stages, self._native_params = program, [stage for stage, _ in stages], native_params
         self._values = np.zeros(program.n_slots)
         self._values[program.n_stored] = 1.0
-        self._tables = [Tables(element_set, self._values) for element_set in program.element_sets]
+        self._tables = [Tables(element_set, self._values, is_reused) for element_set in program.element_sets]
         # The slots that kernels and defined variables read. A stage must deliver those during the forward pass.
         read = np.zeros(program.n_slots, bool)
         read[program.forms.indices[: program.forms.indptr[len(program.levels)]]] = True

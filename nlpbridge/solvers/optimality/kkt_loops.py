@@ -226,7 +226,8 @@ def find_trust(s: Kkt, forces: Floats, out: Floats, at: int) -> None:
         if k >= n and s.unknowns[k]:
             s.scratch[k] = forces[k] / s.scale[k]
             given = max(given, abs(s.scratch[k]))
-    if given > 0.0:
+    is_unique = s.words[REPLAYED] and not _has_a_diagonal(s)  # those factors are of a regular matrix, with no shift
+    if given > 0.0 and not is_unique:
         for entry in range(s.e.hessian.entries, matrix.entries - size):  # the Jacobian, scaled as it was factorised
             row = matrix.rows[entry]
             s.scratch[matrix.columns[entry]] += s.scaled.values[entry] * s.scratch[row]
@@ -235,5 +236,13 @@ def find_trust(s: Kkt, forces: Floats, out: Floats, at: int) -> None:
         _substitute(s, s.scratch)
         for k in range(n, size):
             least = max(least, abs(s.scratch[k]))
-    trust = 1.0 if MOST_CANCELLATION * least >= given else MOST_CANCELLATION * least / given
+    trust = 1.0 if is_unique or MOST_CANCELLATION * least >= given else MOST_CANCELLATION * least / given
     out[at] = trust if trust > LEAST_TRUST else 0.0
+
+
+def _has_a_diagonal(s: Kkt) -> int:
+    """Whether the latest matrix had one of its own, as that of Tapia's indicator does."""
+    count = 0
+    for k in range(s.matrix.entries - s.e.size, s.matrix.entries):
+        count += s.matrix.values[k] != 0.0
+    return count

@@ -374,9 +374,9 @@ def _judge_best(s: Steps, is_at_best: int) -> None:
         kkt.scratch[k] = float(e.stiffness[k] * largest * largest > least)  # zero where a variable may be on a plateau
         is_clean &= abs(e.values[k]) <= s.numbers[FARTHEST] if k < e.n else e.violations[k] <= s.numbers[MOST_VIOLATION]
     for at in range(e.jacobian.entries):
-        row = e.n + e.jacobian.rows[at]
-        if s.sides[row] != 0.0 and abs(e.jacobian.values[at]) * largest > FAINT * e.terms[row]:
-            kkt.scratch[e.jacobian.columns[at]] = 1.0
+        row, column = e.n + e.jacobian.rows[at], e.jacobian.columns[at]
+        if kkt.scratch[column] == 0.0 and s.sides[row] != 0.0:
+            kkt.scratch[column] = float(abs(e.jacobian.values[at]) * largest > FAINT * e.terms[row])
     for k in range(kkt.words[FIRST_LIFTED]):
         is_clean &= s.sides[k] != 0.0 or kkt.scratch[k] > 0.0
     s.words[IS_CLEAN], s.numbers[VIOLATION], s.numbers[OPTIMALITY] = is_clean, 0.0, 0.0

@@ -70,6 +70,39 @@ def test_a_saddle_whose_flat_direction_mixes_variables_is_left(surface, origin, 
     assert result.success and result.fun < -1e-3
 
 
+@pytest.mark.parametrize("solver", [None, "nlpbridge"])
+@pytest.mark.parametrize(("size", "flat"), [(12, 8), (30, 20), (20, 20)])
+@pytest.mark.parametrize(
+    ("surface", "least"),
+    [
+        (lambda z: z[0] ** 3 + 10 * z.square().sum() ** 2, -27 / 256e3),
+        (lambda z: 5 * z[1:].pow(4).sum() - z[0] ** 4 + 10 * z.square().sum() ** 3, -4 / 2700),
+    ],
+    ids=["cubic", "quartic"],
+)
+def test_a_saddle_that_falls_along_few_of_its_flat_directions_is_left(surface, least, size, flat, solver):
+    turn = torch.tensor(np.linalg.qr(np.random.default_rng(0).normal(size=(size, size)))[0])
+    problem = nb.Problem(lambda x: surface((turn @ x)[:flat]) + squares((turn @ x)[flat:]), np.zeros(size))
+    result = problem.solve(solver)
+    assert result.success and result.fun == pytest.approx(least, 1e-3)
+
+
+@pytest.mark.parametrize("solver", [None, "nlpbridge"])
+def test_a_flat_saddle_of_a_large_problem_with_constraints_is_left(solver):
+    def objective(x):
+        return (x[0] - x[1]) ** 2 - (x[0] + x[1]) ** 4 + (x[0] + x[1]) ** 6 + squares(x[2:] - 1)
+
+    problem = nb.Problem(objective, np.zeros(400), constraints=nb.Constraint(lambda x: x[2:].sum(), equals=398))
+    result = problem.solve(solver)
+    assert result.success and result.fun == pytest.approx(-4 / 27)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_valley_that_leads_away_from_the_bounds_for_ever_is_no_success(sign):
+    limit = {"lower" if sign > 0 else "upper": sign * 1e-3}
+    assert not nb.Problem(lambda x: (x[0] - x[1]) ** 2 + sign / x[0], [sign, 2.0 * sign], **limit).solve().success
+
+
 @pytest.mark.parametrize("solver", ["L-BFGS-B", "Powell", "BFGS"])
 def test_a_kink_is_a_success_only_at_its_lowest(solver):
     result = nb.Problem(lambda x: 10 * (x[0] - x[1]).abs() + (x.sum() - 10) ** 2 / 100, [1, 0]).solve(solver)

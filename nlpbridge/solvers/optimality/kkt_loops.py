@@ -112,8 +112,8 @@ def curves_downward(s: Kkt) -> int:
     return not s.words[REPLAYED] and s.e.size - tallies[NEGATIVE] - tallies[ZERO] < s.e.n
 
 
-def is_nearly_flat(s: Kkt) -> int:
-    """Whether only the shift curves H along some direction that the held rows allow. The inertia then misleads."""
+def find_flat_direction(s: Kkt, out: Floats) -> int:
+    """Returns whether the held rows allow one along which only the shift curves H. The inertia proves nothing there."""
     if s.words[REPLAYED] or not s.words[MINDS_FLATNESS]:
         return 0
     seed, largest = 1, 0.0
@@ -122,7 +122,7 @@ def is_nearly_flat(s: Kkt) -> int:
         s.scratch[k] = float(seed) / 2147483647.0 + 0.5 if k < s.e.n and s.unknowns[k] else 0.0
     _substitute(s, s.scratch)
     for k in range(s.e.n):
-        largest = max(largest, abs(s.scratch[k]))
+        largest, out[k] = max(largest, abs(s.scratch[k])), s.scratch[k] * s.scale[k]
     return largest > FLAT_GROWTH
 
 

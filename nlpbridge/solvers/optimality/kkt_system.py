@@ -35,7 +35,6 @@ from nlpbridge.solvers.optimality.typical_matrix import TypicalMatrix
 SHIFT = 1e-13
 # Multiplications for a step. Up to here, scheduling the typical pivots takes no time that a first solve would show.
 SMALL = 3e6
-FEW_VARIABLES = 200
 DEPENDENT = 1e-11  # an eigenvalue below this belongs to a dependent row
 PROJECTING = 1e6  # a stiffening that dwarfs H, so that a solve gives the least move, or least-squares multipliers
 
@@ -81,8 +80,8 @@ class KktSystem:
             replays[sequence.substitute],
         )
         words[kkt_loops.FIRST_LIFTED] = e.n - lifted_count(evaluator)
-        # Whether a flat direction is searched for a way down. A quadratic has none; keeping to rows takes 100 solves.
-        self.minds_flatness = with_hessian and (e.n <= FEW_VARIABLES or e.n == e.size) and not evaluator.is_quadratic()
+        # Whether a flat direction is searched for a way down. A quadratic has none.
+        self.minds_flatness = with_hessian and not evaluator.is_quadratic()
         words[kkt_loops.MINDS_FLATNESS] = self.minds_flatness
         self._find_the_factors()
 

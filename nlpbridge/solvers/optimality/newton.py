@@ -29,10 +29,17 @@ class Newton:
     def __init__(self, evaluator: Evaluator, bounds: Bounds) -> None:
         self._patterns, self._equalities = patterns_of(evaluator), (bounds.cl == bounds.cu).tobytes()
         self.system = KktSystem(evaluator, True, bounds.cl == bounds.cu)
-        vectors, words = np.zeros((11, self.system.size)), np.zeros(loops.WORDS, np.int64)
+        vectors, words = np.zeros((12, self.system.size)), np.zeros(loops.WORDS, np.int64)
         snapshots = Snapshot(*vectors[:4]), Snapshot(*vectors[4:8])
         self.record = Steps(
-            self.system.record, vectors[8], *snapshots, vectors[9], vectors[10], words, np.zeros(loops.NUMBERS)
+            self.system.record,
+            vectors[8],
+            *snapshots,
+            vectors[9],
+            vectors[10],
+            vectors[11],
+            words,
+            np.zeros(loops.NUMBERS),
         )
         self.table = Table(self.record)
         self.factorisations = max(min(int(BUDGET / self.system.work), loops.MOST_STEPS), LEAST_FACTORISATIONS)

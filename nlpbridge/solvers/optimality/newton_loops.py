@@ -32,8 +32,8 @@ from nlpbridge.solvers.optimality.kkt_loops import (
     Kkt,
     curves_downward,
     factorise_for_a_step,
+    find_flat_direction,
     find_trust,
-    is_nearly_flat,
     multiply,
     solve,
 )
@@ -55,7 +55,7 @@ CLAIMED, HELD, STEPPED = range(3)  # how the point came about: from the solver, 
 FACTORISATIONS, IS_THOROUGH, PHASE = range(3)  # how many are left; whether the strict error must be rounding too
 COUNT, SINCE_CHANGE, MAY_REUSE = range(3, 6)
 HAS_BEST, IS_FLAT, START_IS_UPWARD, BEST_IS_UPWARD, IS_CLEAN = range(6, 11)
-MAY_NOT_GUESS, HAS_GUESSED, TRUST_IS_DUE, WORDS = range(11, 15)  # the caller may set the first
+MAY_NOT_GUESS, HAS_GUESSED, TRUST_IS_DUE, HAS_FLAT_DIRECTION, WORDS = range(11, 16)  # the caller may set the first
 # Positions in `Steps.numbers`. The caller sets the first two, which only ever deny a point the quick way to success.
 FARTHEST, MOST_VIOLATION, START_FUN, START_EFFECT, START_TRUST, BEST_ERROR, BEST_TRUST = range(7)
 VIOLATION, OPTIMALITY, ERRORS = range(7, 10)  # the first two are those of a clean point, in the user's units
@@ -76,6 +76,7 @@ class Steps(NamedTuple):
     best: Snapshot  # the point with the least error among those that are no worse than the start
     singular: Floats  # per variable: the bound, if it is singular, and otherwise NaN
     radius: Floats
+    flat_direction: Floats  # at the best point, if it has one
     words: Longs
     numbers: Floats
 
@@ -359,7 +360,8 @@ def _judge_best(s: Steps, is_at_best: int) -> None:
     find_trust(kkt, s.best.forces, s.numbers, BEST_TRUST)
     for k in range(e.n):
         s.best.terms[k] *= s.numbers[BEST_TRUST]
-    s.words[BEST_IS_UPWARD] &= is_at_best and not is_nearly_flat(kkt)
+    s.words[BEST_IS_UPWARD] &= is_at_best
+    s.words[HAS_FLAT_DIRECTION] = s.words[BEST_IS_UPWARD] and find_flat_direction(kkt, s.flat_direction)
     # A limit that is held but not pressed could be left for free, so the inertia proves too little.
     for k in range(e.size):
         is_pressed = abs(e.forces[k]) > (GRADIENT_ROUNDING * e.terms[k] if k < e.n else 0.0)
@@ -367,9 +369,8 @@ def _judge_best(s: Steps, is_at_best: int) -> None:
     largest, least = 0.0, FAINT * max(e.figures[EFFECT], abs(e.figures[FUN]))
     for k in range(e.n):
         largest = max(largest, abs(e.values[k]))
-    is_clean = (
-        s.words[BEST_IS_UPWARD] and e.figures[ERROR] <= 1.0 and s.numbers[BEST_TRUST] == 1.0 and not s.words[IS_FLAT]
-    )
+    is_strict = s.words[BEST_IS_UPWARD] and not (s.words[IS_FLAT] or s.words[HAS_FLAT_DIRECTION])
+    is_clean = is_strict and e.figures[ERROR] <= 1.0 and s.numbers[BEST_TRUST] == 1.0
     for k in range(e.size):
         kkt.scratch[k] = float(e.stiffness[k] * largest * largest > least)  # zero where a variable may be on a plateau
         is_clean &= abs(e.values[k]) <= s.numbers[FARTHEST] if k < e.n else e.violations[k] <= s.numbers[MOST_VIOLATION]

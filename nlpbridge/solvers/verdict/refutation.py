@@ -18,6 +18,7 @@ from nlpbridge.solvers.optimality.equations import GRADIENT_ROUNDING
 from nlpbridge.solvers.optimality.kkt_system import PROJECTING, unknowns_of
 from nlpbridge.solvers.optimality.point import Point, probe, probe_values
 from nlpbridge.solvers.verdict.findings import Refutation
+from nlpbridge.solvers.verdict.flat_directions import FlatDirections
 from nlpbridge.solvers.verdict.runaways import farthest
 from nlpbridge.solvers.verdict.two_sided import TwoSided
 from nlpbridge.solvers.verdict.workspace import Borrowed
@@ -26,7 +27,6 @@ SADDLE = "a saddle point or a maximum"
 STIFFENINGS = 10.0 ** np.arange(-7, 4)  # of the scaled Hessian; less than the first is taken for rounding
 LENGTHS = 10.0 ** np.arange(-10, 9)  # of a move off a saddle, relative to the point
 INVERSE_ITERATIONS, CORRECTIONS, MOST_PRODUCTS, STEPS_FOR_FEW = 12, 8, 20, 6
-FLAT_LENGTHS, FLOOR_STIFFENING = (0.01, 0.1, 0.5), 1e-3  # as LENGTHS and STIFFENINGS, for a flat direction
 DIFFERENCE_STEP = 1e-7
 REMAINDERS = np.array([0.5, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-11, 0.0])  # of a long way back
 FLAT = 1e-6  # of the largest effect: a variable with less may be on a plateau
@@ -35,7 +35,8 @@ FLAT = 1e-6  # of the largest effect: a variable with less may be on a plateau
 class Searches:
     """The searches from one point, which the limits in `sides` hold.
 
-    A point must be lower by `least_gain`. `is_upward` says that the inertia is known to be that of a minimum.
+    A point must be lower by `least_gain`. `is_upward` says that the inertia is known to be that of a minimum,
+    and then any `flat_direction` is known too.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Searches:
         here: Conditions,
         sides: Vector,
         is_upward: bool,
+        flat_direction: Vector | None,
         workspace: Borrowed,
         test: TwoSided,
         check_clock: Callable[[], None],
@@ -50,7 +52,7 @@ class Searches:
     ) -> None:
         self._least_gain = least_gain
         self.here = here
-        self._is_upward = is_upward
+        self._is_upward, self._flat_direction = is_upward, flat_direction
         self._workspace = workspace
         self.test = test
         self._check_clock = check_clock
@@ -130,32 +132,18 @@ class Searches:
         return direction if all_finite(direction) else None
 
     def along_a_flat_direction(self) -> Refutation | None:
-        """There a higher order decides, as in (x - y)² + (x + y)³. The way down may bend, as on Peano's surface."""
-        here = self.here
-        if self._is_upward or here.hessian is None or not here.equations.hessian.values.any():
+        here, direction = self.here, self._flat_direction
+        if here.hessian is None or not (system := self._workspace.system).minds_flatness:
             return None
-        if not (system := self._workspace.system).minds_flatness:
-            return None
-        system.factorise(here, self.unknowns)
-        direction = self._weakest_direction(2) if system.is_flat() else None
+        if not self._is_upward:
+            system.factorise(here, self.unknowns)
+            direction = self._weakest_direction(2) if system.is_flat() else None
         if direction is None:
             return None
-        direction = direction * (np.abs(self._x[direction != 0]).max() or 1.0)
-        system.factorise(here, self.unknowns, FLOOR_STIFFENING)
-        starts = (self._x + way * length * direction for length in FLAT_LENGTHS for way in (1, -1))
-        return self.lowest((x for start in starts for x in self._down_to_the_floor(start, direction)), SADDLE)
-
-    def _down_to_the_floor(self, x: Vector, direction: Vector) -> Iterator[Vector]:
-        """The point, and chord steps from it across the direction."""
-        system, here, n = self._workspace.system, self.here, self._n
-        dual = np.where(self._is_free, direction / system.scale[:n] ** 2, 0.0)
-        yield x
-        for _ in range(2):
-            if (point := probe(here.point.evaluator, self._bounds.clip(x))) is None:
-                return
-            errors = -point.lagrangian_gradient(here.multipliers), here.point.constraints - point.constraints
-            step = system.solve(np.concatenate(errors))[:n]
-            yield (x := self._onto_the_held_rows(point.x + step - direction * (dual @ step) / (dual @ direction)))
+        points = FlatDirections(here, self.unknowns, system, self._least_gain, self._check_clock).lower_points(
+            direction
+        )
+        return self.lowest(map(self._onto_the_held_rows, points), SADDLE)
 
     def _onto_the_held_rows(self, x: Vector) -> Vector:
         """Chord steps, with the Jacobian at the point that is judged."""

@@ -21,13 +21,13 @@ def farthest(task: Task, factor: float = GROWN) -> float:
 
 
 def has_slid_away(task: Task, here: Conditions, unknowns: Mask, workspace: Borrowed) -> bool:
-    """Whether variables without limits have grown along a flat direction, in which their large terms cancel.
+    """Whether variables with no limit ahead have grown along a flat direction, in which their large terms cancel.
 
     A fit does so when it approaches a simpler model: an exponential with a vast time constant is a straight line.
     """
     is_far, (_, rows, columns, entries) = np.abs(here.point.x) > farthest(task), here.equations.hessian
     is_far[here.point.columns] = False
-    if not np.any(is_far & np.isinf(here.bounds.lb) & np.isinf(here.bounds.ub)) or not entries.size:
+    if not np.any(is_far & np.isinf(np.where(here.point.x > 0, here.bounds.ub, here.bounds.lb))) or not entries.size:
         return False
     far = here.point.x * is_far
     terms = entries * far[rows] * far[columns] * np.where(rows == columns, 1, 2)

@@ -38,6 +38,7 @@ class _Candidate(NamedTuple):
     conditions: Conditions
     sides: Vector
     is_upward: bool = False  # whether a factorisation there has had the inertia of a minimum
+    flat_direction: Vector | None = None  # that it has shown all the same
 
 
 class Trial:
@@ -75,15 +76,11 @@ class Trial:
                 newton = self._take_newton_steps(multipliers)
                 if newton.record.words[loops.IS_CLEAN]:
                     return clean_verdict(newton, self._claim)
-                found = self._after_newton_steps(newton, multipliers)
+                best = self._best_of(newton)
                 doubt = "the minimum is flat or degenerate" if newton.record.words[loops.IS_FLAT] else NOT_CONVERGED
-                is_exact = len(found) > 1 and found[0].conditions.error <= 1 and doubt == NOT_CONVERGED
-                if (
-                    is_exact
-                    and self._test.is_feasible(found[0].conditions)
-                    and not self._test.unexplained(found[0].conditions).any()
-                ):
-                    return self._unless_refuted(found[0], Status.SOLVED, None)
+                if best is not None and doubt == NOT_CONVERGED and self._is_exact(best.conditions):
+                    return self._unless_refuted(best, Status.SOLVED, None)
+                found = [each for each in (best, self._start_of(newton, multipliers)) if each is not None]
             else:
                 found = [self._without_newton_steps(multipliers)]
             candidates += found
@@ -119,16 +116,22 @@ class Trial:
         newton.run(task.evaluator, task.bounds, self._claim.x, multipliers, check_clock=self._check_clock)
         return newton
 
-    def _after_newton_steps(self, newton: Newton, multipliers: Vector) -> list[_Candidate]:
-        """The best point that the steps reached, if there is one, and the solver's own."""
+    def _best_of(self, newton: Newton) -> _Candidate | None:
+        """The best point that the steps reached."""
         s, best = newton.record, newton.best(self._task.evaluator)
+        if best is None:
+            return None
+        flat_direction = s.flat_direction[: best.n].copy() if s.words[loops.HAS_FLAT_DIRECTION] else None
+        return _Candidate(best, s.best.sides.copy(), bool(s.words[loops.BEST_IS_UPWARD]), flat_direction)
+
+    def _start_of(self, newton: Newton, multipliers: Vector) -> _Candidate:
+        """The solver's own point."""
+        s = newton.record
         start = self._nearby.conditions(self._point, multipliers, s.numbers.item(loops.START_TRUST))
-        found = [_Candidate(start, s.start.sides.copy(), bool(s.words[loops.START_IS_UPWARD]))]
-        return (
-            found
-            if best is None
-            else [_Candidate(best, s.best.sides.copy(), bool(s.words[loops.BEST_IS_UPWARD])), *found]
-        )
+        return _Candidate(start, s.start.sides.copy(), bool(s.words[loops.START_IS_UPWARD]))
+
+    def _is_exact(self, here: Conditions) -> bool:
+        return here.error <= 1 and self._test.is_feasible(here) and not self._test.unexplained(here).any()
 
     def _without_newton_steps(self, multipliers: Vector) -> _Candidate:
         start = self._nearby.conditions(self._point, multipliers)

@@ -1,4 +1,4 @@
-"""What a compiled rate's graph tells of its jumps: whether it may have any, and its marks. See `workspace.Marks`."""
+"""What a compiled rate's graph tells of its jumps: whether it may have any, and its `RateMarks`."""
 
 from __future__ import annotations
 

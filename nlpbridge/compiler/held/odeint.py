@@ -25,9 +25,9 @@ from nlpbridge.loops.ode.integrator.workspace import (
     CROSSED,
     HEADER,
     MOVING,
-    Marks,
     OdeWorkspace,
     Rate,
+    RateMarks,
     new_marks,
     new_watch,
     new_workspace,
@@ -106,7 +106,7 @@ class OdeintDriver(Driver):
         watch = new_watch(settings.n, rate, self.active if self.active.any() else None, inner.values, epsilon)
         return new_workspace(settings, rate, (jacobian.rows, jacobian.cols), epsilon, store, watch, self._marks)
 
-    def _compile_marks(self) -> Marks:
+    def _compile_marks(self) -> RateMarks:
         inner, decisions = self.inner, decisions_in(self.inner.body, bool(self.active.any()))
         has_moving, has_landmarks = bool(decisions[MOVING]), any(decisions[CROSSED:])
         if not (has_moving or has_landmarks):

@@ -16,35 +16,34 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nlpbridge.functions.digests.digest import fingerprint
 from nlpbridge.functions.notes import inert
 from nlpbridge.functions.notes.bytecode import names_in
+from nlpbridge.functions.notes.libraries import (
+    COMPUTE_NAMES,
+    FIXED,
+    STATELESS,
+    TRANSPARENT,
+    is_library,
+    is_library_code,
+    reads_from_outside,
+)
 from nlpbridge.functions.notes.note import Note, TooMuch, Unproven
 from nlpbridge.functions.notes.reach import LIBRARIES, Reach, hides_state, label, reading
-from nlpbridge.pytorch.torch_internals import names, read_version
+from nlpbridge.pytorch.torch_internals import read_version
 
 MOST_LIBRARY_FUNCTIONS = 300  # are read: all that a small package runs, in a tenth of a second
+SETTING_DEPTH, LONGEST_SETTING = 2, 100  # as in `CONFIG["solver"]["gain"]`
 
-_FIXED = sys.stdlib_module_names | {*LIBRARIES, "scipy"}  # their code is never read
-_STATELESS = ("logging", "warnings", type(torch.ops).__module__)  # no number comes back from their objects
-_OUTSIDE = names("time posix nt socket _socket subprocess urllib http requests httpx sqlite3 _contextvars")
-_TRANSPARENT = (_FIXED - _OUTSIDE) | {""}  # their objects in C show their state to the garbage collector
-_READERS = re.compile(
-    r"(open|read|load|fetch)(_.*|txt|mat|lines?)?|seek|from_?(file|regex)|genfromtxt|memmap|exists|is_?file|stat|glob"
-    r"|getmtime|getenv|now|today|import_module"
-)
-_READS_ANY_GLOBAL = (eval, exec, globals, __import__, input)
 _METHODS_IN_C = (types.MethodDescriptorType, types.ClassMethodDescriptorType)
-_COMPUTE_NAMES = names("getattr hasattr setattr delattr vars dir attrgetter methodcaller asdict astuple copy deepcopy")
 
 
 def take_loose_note(roots: Iterable[Any], whole: Iterable[Any] = (), is_needed: bool = True) -> Note:
@@ -53,31 +52,12 @@ def take_loose_note(roots: Iterable[Any], whole: Iterable[Any] = (), is_needed: 
         return _LooseReach(Note(True, is_needed)).walk_twice(roots, list(whole))
 
 
-def _is_library(module: str) -> bool:
-    package = module.partition(".")[0]
-    return package in _FIXED or _is_installed(getattr(sys.modules.get(package), "__file__", None) or "")
-
-
-def _is_library_code(value: Any) -> bool:
-    if isinstance(value, property | classmethod | staticmethod):
-        value = value.fget if isinstance(value, property) else value.__func__
-    if isinstance(value, types.ModuleType):
-        return _is_library(value.__name__)
-    return (isinstance(value, type) or inspect.isroutine(value)) and _is_library(inert.home_of(value))
-
-
-@cache
-def _is_installed(file: str) -> bool:
-    """For a top-level module or package. An installer leaves its records beside it."""
-    place = Path(file).parent if file.endswith("__init__.py") else Path(file)
-    return bool(file) and any(place.parent.glob("*.dist-info"))
-
-
 class _LooseReach(Reach):
     def __init__(self, note: Note) -> None:
         super().__init__(note)
         self._seen[id(sys.modules)] = sys.modules
-        self._is_first_walk, self._hides_names = True, False
+        self._is_first_walk, self._is_in_libraries, self._hides_names = True, False, False
+        self._library_tables: dict[int, Mapping[str, Any]] = {}  # of modules and classes, by `id`
         self._put_off: list[Any] = []
         self._unread: list[types.FunctionType] = []  # of libraries
         self._own_tables: list[Mapping[str, Any]] = []  # of attributes
@@ -89,6 +69,7 @@ class _LooseReach(Reach):
         self._is_first_walk, self._usual = False, self._rest
         self._hides_names |= bool(whole)
         self.walk([*self._put_off, *whole])
+        self._is_in_libraries = True
         for count, function in enumerate(self._unread, 1):  # the list grows meanwhile, so the nearest come first
             self._library_code(function)
             if count == MOST_LIBRARY_FUNCTIONS:
@@ -99,10 +80,30 @@ class _LooseReach(Reach):
         return self.walk([])
 
     def _follow(self, read: Callable[[Any], Any], owner: Any) -> None:
-        if self._is_first_walk or not _is_library_code(value := read(owner)):
+        if self._is_first_walk or id(getattr(read, "__self__", None)) not in self._library_tables:
             super()._follow(read, owner)
         else:
+            self._follow_setting(read, owner)
+
+    def _follow_setting(self, read: Callable[[Any], Any], owner: Any) -> None:
+        value = read(owner)
+        self._setting(value if is_library_code(value) else self._rest.same(read, owner), SETTING_DEPTH)
+
+    def _setting(self, value: Any, depth: int) -> None:
+        """What a library keeps is followed only so far, since it may lead to a whole application's state."""
+        if is_library_code(value) or type(value) in (Tensor, nn.Parameter, np.ndarray, types.FunctionType):
             self._waiting.append(value)
+        elif depth and type(value) not in inert.VALUES and inert.home_of(type(value)) not in STATELESS:
+            parts: Any = value
+            with suppress(TypeError):
+                parts = vars(value)
+            if type(parts) in (dict, list, tuple) and len(parts) <= LONGEST_SETTING:
+                for part in self._rest.items(parts.values() if type(parts) is dict else parts):
+                    self._setting(part, depth - 1)
+
+    def _library_table(self, table: Mapping[str, Any]) -> None:
+        self._library_tables[id(table)] = table
+        self._tables.append((table, set(), True))
 
     def _visit(self, value: Any) -> None:
         if type(value) in _METHODS_IN_C:
@@ -133,10 +134,8 @@ class _LooseReach(Reach):
 
     def _require_no_reader(self, routine: Any) -> None:
         """For a library's function or class."""
-        name, package = routine.__name__, inert.package_of(routine)
-        self._hides_names |= self._is_first_walk and name in _COMPUTE_NAMES
-        is_reader = package in _OUTSIDE or _READERS.fullmatch(name) or (package, name) == ("nlpbridge", "solve")
-        if (is_reader or routine in _READS_ANY_GLOBAL) and self._is_first_walk:
+        self._hides_names |= self._is_first_walk and routine.__name__ in COMPUTE_NAMES
+        if self._is_first_walk and reads_from_outside(routine):
             raise Unproven(label(routine))
 
     def _built_in(self, function: Any) -> None:
@@ -147,19 +146,20 @@ class _LooseReach(Reach):
             super()._built_in(function)
         except Unproven:
             self._require_no_reader(function)
-            if inert.package_of(function) not in _FIXED:  # an extension may keep any state
+            if inert.package_of(function) not in FIXED:  # an extension may keep any state
                 raise
 
     def _function(self, function: types.FunctionType) -> None:
-        if inert.is_inert(function) or not _is_library(inert.home_of(function)):
+        if inert.is_inert(function) or not is_library(inert.home_of(function)):
             super()._function(function)
         elif self._put_off_once(function):
             self._require_no_reader(function)
             self._waiting.append(vars(function).get("__wrapped__"))  # a decorator's may be the user's
         else:
-            self._unread += [] if inert.package_of(function) in _FIXED else [function]
+            self._unread += [] if inert.package_of(function) in FIXED else [function]
+            follow = self._follow_setting if self._is_in_libraries else self._follow
             for cell in function.__closure__ or ():
-                self._follow(attrgetter("cell_contents"), cell)
+                follow(attrgetter("cell_contents"), cell)
 
     def _code(self, function: types.FunctionType) -> None:
         super()._code(function)
@@ -173,29 +173,29 @@ class _LooseReach(Reach):
         for name in sorted({chain[0] for chain in found.chains} & table.keys()):
             if (id(table), name) not in self._followed:
                 self._followed.add((id(table), name))
-                self._follow(table.__getitem__, name)
+                self._follow_setting(table.__getitem__, name)
 
     def _module(self, module: types.ModuleType) -> None:
-        if not _is_library(module.__name__):
+        if not is_library(module.__name__):
             super()._module(module)
             self._own_tables.append(vars(module))
-        elif self._is_first_walk or module.__name__.partition(".")[0] not in _FIXED:
-            self._tables.append((vars(module), set(), True))
+        elif self._is_first_walk or module.__name__.partition(".")[0] not in FIXED:
+            self._library_table(vars(module))
 
     def _class_as_a_value(self, kind: type) -> None:
-        if not inert.is_inert(kind) and _is_library(inert.home_of(kind)):
+        if not inert.is_inert(kind) and is_library(inert.home_of(kind)):
             self._require_no_reader(kind)
         super()._class_as_a_value(kind)
 
     def _class(self, kind: type) -> None:
         if kind in self._classes or inert.is_inert(kind):
             return
-        if inert.is_written_in_c(kind) or _is_library(inert.home_of(kind)):
+        if inert.is_written_in_c(kind) or is_library(inert.home_of(kind)):
             table = self._classes[kind] = vars(kind)
-            self._tables.append((table, set(), True))
+            self._library_table(table)
             for base in kind.__bases__:
                 self._class(base)
-            if inert.package_of(kind) not in _FIXED:
+            if inert.package_of(kind) not in FIXED:
                 self._rest.equal(len, table)  # a setting may be added, to hide a base's
                 self._waiting += [table[name] for name in ("__call__", "forward") if name in table]
         else:
@@ -220,8 +220,8 @@ class _LooseReach(Reach):
 
     def _instance(self, instance: Any) -> None:
         kind = self._rest.same(type, instance)
-        package, is_own = inert.package_of(kind), not _is_library(inert.home_of(kind))
-        if inert.home_of(kind) in _STATELESS:
+        package, is_own = inert.package_of(kind), not is_library(inert.home_of(kind))
+        if inert.home_of(kind) in STATELESS:
             return
         if issubclass(kind, Tensor):
             self._class(kind)
@@ -238,7 +238,7 @@ class _LooseReach(Reach):
         elif is_own or inert.is_inert(kind):
             super()._instance(instance)
             self._own_tables += [vars(instance)] if kind.__dictoffset__ else []
-            if any(_is_library(inert.home_of(base)) and not inert.is_inert(base) for base in kind.__mro__[1:]):
+            if any(is_library(inert.home_of(base)) and not inert.is_inert(base) for base in kind.__mro__[1:]):
                 self._hides_names = True
         else:
             self._class(kind)
@@ -252,7 +252,7 @@ class _LooseReach(Reach):
         is_cache = hasattr(kind, "cache_info")
         if (array := _as_array(instance)) is not None:
             self._array(array)
-        elif self._is_first_walk and inert.package_of(maker) not in _TRANSPARENT and not is_cache:
+        elif self._is_first_walk and inert.package_of(maker) not in TRANSPARENT and not is_cache:
             raise Unproven(f"an object of type {label(kind)}")
         is_code = hasattr(kind, "__get__") or isinstance(instance, types.FrameType | types.CodeType)
         if (is_cache or not is_code) and not self._put_off_once(instance):

@@ -1,4 +1,4 @@
-"""In plain PyTorch, a rate's marks: checksums of the discrete decisions in one call. See `workspace.Marks`."""
+"""In plain PyTorch, a rate's marks: checksums of the discrete decisions in one call. See `workspace.RateMarks`."""
 
 from __future__ import annotations
 

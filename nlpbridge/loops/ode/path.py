@@ -119,7 +119,7 @@ class _PlainIntegration:
         sampling = Procedure(in_python(self._sample, self._out))
         return new_watch(self._settings.n, rate, varies, sampling, max(epsilon, mode.epsilon))
 
-    def _new_marks(self, is_watched: bool) -> at.Marks:
+    def _new_marks(self, is_watched: bool) -> at.RateMarks:
         start, times, inputs = (part.detach() for part in self._operands)
         moving, *of_time = self._marking(times[0].to(start), start, inputs[0].to(start)).decisions
         compute = Procedure(in_python(self._mark, self._marks))

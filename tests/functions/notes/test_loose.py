@@ -275,13 +275,17 @@ def test_data_past_the_limit_of_a_proof_is_followed(monkeypatch):
 
 
 def test_the_settings_of_an_installed_package_are_followed(tmp_path, monkeypatch):
-    (tmp_path / "plant_settings.py").write_text("GAIN = 1.0")
-    (tmp_path / "plant.py").write_text("import plant_settings as s\ndef gain():\n    return getattr(s, 'x', s.GAIN)")
+    (tmp_path / "plant_settings.py").write_text("GAIN = 1.0\nTABLE = {'in': {'gain': 1.0}}\nAPP = [[[0] * 10**6]]")
+    gain = "getattr(s, 'x', s.APP and s.GAIN) * s.TABLE['in']['gain']"
+    (tmp_path / "plant.py").write_text(f"import plant_settings as s\ndef gain():\n    return {gain}")
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "plant-1.0.dist-info").mkdir()
     plant = __import__("plant")
     problem = nb.Problem(lambda x: (plant.gain() * x**3).sum(), X)
     assert_follows(problem, lambda value: setattr(plant.s, "GAIN", value))
+    plant.s.GAIN = 1.0
+    assert_follows(problem, lambda value: plant.s.TABLE["in"].update(gain=value))
+    assert problem._model.capture.watch.notes
     del sys.modules["plant"], sys.modules["plant_settings"]
 
 

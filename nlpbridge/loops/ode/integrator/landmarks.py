@@ -32,8 +32,8 @@ LARGEST_BINOMIAL = float(math.comb(SAMPLES - 1, SAMPLES // 2))  # the weight of 
 # Finding a landmark costs as much as four steps, and a table may have thousands. So each mark has a *credit* of
 # landmarks that may prove harmless. Steps restore it slowly, and a landmark that matters does so at once.
 MOST_CREDIT, CREDIT_PER_STEP = 16.0, 1 / 16
-# Positions in `Marks.search`. All landmarks up to CLEAR have been dealt with. The next lies between BEFORE and AFTER,
-# if it has been found.
+# Positions in `RateMarks.search`. All landmarks up to CLEAR have been dealt with. The next lies between BEFORE and
+# AFTER, if it has been found.
 CLEAR, BEFORE, AFTER = range(3)
 
 

@@ -34,7 +34,7 @@ HEADER = 3
 LONGEST_TAPE = 2**29  # numbers, or 4 GB
 # The entries of `OdeWorkspace.numbers`. A position counts intervals; a pace and a last step are in the user's time.
 POSITION, FAILED_AT, PACE, LAST_STEP, CONTRACTION, WATCHED_STEP, JUMP_AT, LAST_MARK = range(8)
-# The entries of `Marks.values`; and, as bits, what a value in the rate may depend on.
+# The entries of `RateMarks.values`; and, as bits, what a value in the rate may depend on.
 MOVING, CROSSED, ROUNDED, COMPARED, MARKS = range(5)
 ON_TIME, ON_STATE, VARIES, ON_TABLE = 1, 2, 4, 8
 
@@ -143,7 +143,7 @@ class JumpWatch(NamedTuple):
     was_rough: Longs
 
 
-class Marks(NamedTuple):
+class RateMarks(NamedTuple):
     """Numbers that change exactly where some discrete decision in the rate does. `compute` reads the point.
 
     MOVING follows the comparisons and roundings whose place moves with what is differentiated, for jumps.py. The
@@ -176,7 +176,7 @@ class OdeWorkspace(NamedTuple):
     accuracy: Accuracy
     probe: StepTangents
     watch: JumpWatch
-    marks: Marks
+    marks: RateMarks
     stage_matrix: Band  # of the equations of all stages
     state_matrix: Band  # of one implicit Euler step
     euler: Floats  # that step's `Tableau.matrix`
@@ -223,10 +223,10 @@ def new_watch(n: int, rate: Rate, varies: Mask | None, values: Any, epsilon: flo
 
 def new_marks(
     n: int = 0, compute: Any = 0, values: Floats | None = None, has_moving: bool = False, has_landmarks: bool = False
-) -> Marks:
+) -> RateMarks:
     values = np.zeros(MARKS) if values is None else values
     scratches = (np.zeros(size) for size in (3, MARKS, MARKS, SAMPLES * n))
-    return Marks._make([int(has_moving), int(has_landmarks), compute, values, *scratches])
+    return RateMarks._make([int(has_moving), int(has_landmarks), compute, values, *scratches])
 
 
 def is_moving(dependence: int) -> bool:
@@ -241,7 +241,7 @@ def new_workspace(
     epsilon: float,
     store_size: int,
     watch: JumpWatch,
-    marks: Marks,
+    marks: RateMarks,
 ) -> OdeWorkspace:
     """`structure` is that of the rate's Jacobian, and `epsilon` that of its dtype."""
     n, tableau, intervals, input_size = settings.n, settings.tableau, settings.intervals, settings.input_size

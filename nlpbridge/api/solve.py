@@ -130,6 +130,7 @@ class Solve:
         self._bounds = self._definition.bounds(capture, arguments.lower, arguments.upper, arguments.limits)
         multipliers, bound_multipliers = self._warm_multipliers()
         residuals = self._fit_residuals()
+        is_a_refit = residuals is not None and arguments.params is not None
         task = Task(
             capture.evaluator(self._params),
             self._x0,
@@ -142,7 +143,7 @@ class Solve:
             maximize=self._definition.maximize,
             scales=self._definition.scales(capture),
             workspaces=self._history.workspaces,
-            is_repeated=arguments.is_repeated or arguments.warm_start is not None,
+            is_repeated=arguments.is_repeated or arguments.warm_start is not None or is_a_refit,
             needs_autograd=capture.needs_autograd,
             keep_inside=arguments.keep_inside,
             on_state=arguments.on_state,

@@ -335,3 +335,12 @@ def test_what_a_method_cannot_take(problem):
         with pytest.raises(nb.SolverError, match=message):
             solve()
     assert plain.solve("BFGS").residuals is None
+
+
+def test_a_fit_that_is_solved_again_with_other_data_goes_to_our_own_solver():
+    times = torch.linspace(0, 5, 50, dtype=torch.float64)
+    fit = nb.LeastSquares(lambda x, p: x[0] * (-x[1] * times).exp() - p["y"], [1.0, 1.0], params={"y": (-times).exp()})
+    assert fit.solve().solver == "trf"
+    again = fit.solve(params={"y": 2 * (-0.7 * times).exp()})
+    assert again.success and again.solver == "nlpbridge"
+    assert_allclose(again.x, [2, 0.7])

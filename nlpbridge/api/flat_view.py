@@ -6,9 +6,12 @@ is compared once in each round, since that can take longer than a callback. The 
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from nlpbridge.api.instance import Instance
 from nlpbridge.errors import warn
@@ -50,6 +53,7 @@ class _Bound(NamedTuple):
     every_entry: Sequence[Facts | _Paced]  # of the notes of the functions and the params
     usual_entries: Sequence[Facts | _Paced]
     obstacle: str | None  # in words, why notes are lacking
+    misses_live_inputs: bool  # so a call that is repeated is computed anew
 
 
 class FlatView:
@@ -58,21 +62,30 @@ class FlatView:
         self._bound: _Bound | None = None
         self._called = ANY  # a bit for each callback of this round
         self._whole_comparisons = 0  # that are still to be made
+        self._latest_vectors: dict[int, Any] = {}  # by callback
         self._slow_calls, self._slow_seconds, self._has_warned = 0, 0.0, False
 
     def forget(self) -> None:
         """Let go of the notes."""
         self._bound = None
 
-    def evaluator(self, callback: int = ANY) -> Evaluator:
+    def evaluator(self, callback: int = ANY, vector: Any = None) -> Evaluator:
+        """`vector` is the callback's point, or what it multiplies."""
         bound = self._bound
         if bound is None or bound.obstacle is not None or bound.latest is not bound.model.capture:
-            return self._bind().evaluator
+            bound = self._bind()
+            if not bound.misses_live_inputs:
+                return bound.evaluator
+        if bound.misses_live_inputs and vector is not None:
+            if np.array_equal(vector, self._latest_vectors.get(callback, ())):
+                bound.own.compilation.forget()
+            self._latest_vectors[callback] = copy.copy(vector)
         self._whole_comparisons -= 1
-        if self._called & callback or self._whole_comparisons >= 0:
+        if self._called & callback:
             self._called, compared = callback, bound.every_entry
         else:
-            self._called, compared = self._called | callback, bound.usual_entries
+            self._called |= callback
+            compared = bound.every_entry if self._whole_comparisons >= 0 else bound.usual_entries
         for entries in compared:
             if not entries.hold():
                 return self._bind().evaluator
@@ -96,7 +109,8 @@ class FlatView:
             obstacle = own.watch.loose_obstacle or own.watch.obstacle
         usual = [note.usual for note in notes if note.usual]
         every = [*(_Paced(note.rest) if note.bytes > MOST_BYTES else note.rest for note in notes), *usual]
-        bound = _Bound(model, model.capture, own, own.evaluator(params), every, usual, obstacle)
+        misses_live_inputs = any(note.misses_live_inputs for note in notes)
+        bound = _Bound(model, model.capture, own, own.evaluator(params), every, usual, obstacle, misses_live_inputs)
         if obstacle is not None and self._bound is not None and self._bound.own is own:
             self._announce_when_slow(obstacle, time.perf_counter() - started)
         is_bulky = any(note.bytes > MOST_BYTES for note in notes)

@@ -243,19 +243,19 @@ class Problem:
 
     def objective(self, x: Vector) -> float:
         """The objective that is minimised."""
-        return self._flat.evaluator(OBJECTIVE).objective(x)
+        return self._flat.evaluator(OBJECTIVE, x).objective(x)
 
     def gradient(self, x: Vector) -> Vector:
         """The objective's gradient."""
-        return self._flat.evaluator(GRADIENT).gradient(x)
+        return self._flat.evaluator(GRADIENT, x).gradient(x)
 
     def constraints(self, x: Vector) -> Vector:
         """The constraint rows."""
-        return self._flat.evaluator(CONSTRAINTS).constraints(x)
+        return self._flat.evaluator(CONSTRAINTS, x).constraints(x)
 
     def jacobian(self, x: Vector) -> Vector:
         """The constraint Jacobian's entries, in the order of `jacobianstructure()`."""
-        return self._flat.evaluator(JACOBIAN).jacobian(x)
+        return self._flat.evaluator(JACOBIAN, x).jacobian(x)
 
     def jacobianstructure(self) -> Structure:
         """The rows and columns of the Jacobian's entries, which hold at every point."""
@@ -264,7 +264,7 @@ class Problem:
 
     def hessian(self, x: Vector, lagrange: Vector, obj_factor: float) -> Vector:
         """The entries of `obj_factor * ∇²f + Σ lagrange[i] * ∇²g[i]`, in the order of `hessianstructure()`."""
-        return self._flat.evaluator(HESSIAN).hessian(x, lagrange, _factor(obj_factor))
+        return self._flat.evaluator(HESSIAN, x).hessian(x, lagrange, _factor(obj_factor))
 
     def hessianstructure(self) -> Structure:
         """The rows and columns of the entries in the Hessian's lower triangle, without duplicates."""
@@ -273,20 +273,20 @@ class Problem:
 
     def jacobian_matrix(self, x: Vector) -> scipy.sparse.csr_array:
         """The constraint Jacobian, as a sparse array."""
-        return jacobian_matrix(self._flat.evaluator(JACOBIAN), x)
+        return jacobian_matrix(self._flat.evaluator(JACOBIAN, x), x)
 
     def hessian_matrix(
         self, x: Vector, lagrange: Vector | None = None, obj_factor: float = 1.0
     ) -> scipy.sparse.csr_array:
         """The Lagrangian Hessian, as a full symmetric sparse array. Without `lagrange` it is the objective's."""
-        evaluator = self._flat.evaluator(HESSIAN)
+        evaluator = self._flat.evaluator(HESSIAN, x)
         return hessian_matrix(
             evaluator, x, np.zeros(evaluator.m) if lagrange is None else lagrange, _factor(obj_factor)
         )
 
     def hessian_vector(self, x: Vector, v: Vector, lagrange: Vector | None = None, obj_factor: float = 1.0) -> Vector:
         """The Lagrangian Hessian times `v`, without forming the matrix."""
-        evaluator = self._flat.evaluator(HESSIAN)
+        evaluator = self._flat.evaluator(HESSIAN, v)
         return evaluator.hessian_vector(
             x, v, np.zeros(evaluator.m) if lagrange is None else lagrange, _factor(obj_factor)
         )

@@ -34,7 +34,7 @@ class ScipyView:
 
     def _following(self, place: Place, callback: int) -> Callable[..., Any]:
         def call(*arguments: Any, **keywords: Any) -> Any:
-            evaluator, latest = self._flat.evaluator(callback), self._latest
+            evaluator, latest = self._flat.evaluator(callback, arguments[-1] if arguments else None), self._latest
             if evaluator is not latest[0]:
                 functions = _functions_in(self._keywords_for(evaluator))
                 if self._flat.capture().shapes != self._shapes or functions.keys() != latest[1].keys():

@@ -53,7 +53,10 @@ class Capture:
         self.shapes = {name: node.shape for name, node in self.recording.results.items()}
         self.assumptions = Assumptions(self.recording.assumptions, params)
         self.survey = survey_of(self.recording)  # of its kinks, if it has any
-        self.watch, self.needs_autograd = Watch(self.plain), bool(self.recording.not_compiled)
+        self.watch, self.needs_autograd = (
+            Watch(self.plain, self.recording.not_compiled),
+            bool(self.recording.not_compiled),
+        )
         self._compilation: Callable[[], Compilation | None] = weakref.ref(compilation)
         self._has_agreed = False  # whether its values were those of a plain run, at the end of some solve
         self._derived: dict[tuple[tuple[str, ...], Hashable], Any] = {}
@@ -92,7 +95,8 @@ class Capture:
     def after_changes_in(self, eager: set[str], probe: Probe) -> Capture:
         """The capture once these eager functions have changed. They need no new code, but it is another problem."""
         later = copy.copy(self)
-        later.probe, later.watch = replace(probe, unsteady=self.probe.unsteady), Watch(self.plain)
+        later.probe = replace(probe, unsteady=self.probe.unsteady)
+        later.watch = Watch(self.plain, self.recording.not_compiled)
         later._derived = {key: kept for key, kept in self._derived.copy().items() if eager.isdisjoint(key[0])}
         return later
 
@@ -319,7 +323,7 @@ class Model:
         plain, point = PlainFunctions(users, self._leaves), self._leaves(self._start)
         eager = dict.fromkeys(self._functions, "") if self._route == "eager" else {}
         recording, engine = build(users, for_sharing(point), for_sharing(params), eager, self._branches)
-        watch = Watch(plain)
+        watch = Watch(plain, recording.not_compiled)
         note = watch.before_run(self._is_following)
         known: Known = {}
         any_params = not recording.not_compiled and not any(found.assumptions for found in recording.captured.values())

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from nlpbridge.functions.notes.loose import take_loose_note
+from collections.abc import Container
+
+from nlpbridge.functions.notes.loose import take_loose_note, take_note_beside_live_code
 from nlpbridge.functions.notes.note import Note, Unproven
 from nlpbridge.functions.notes.reach import take_note
 from nlpbridge.functions.plain_run import PlainFunctions
@@ -18,7 +20,8 @@ class Watch:
             watch.confirm(note, ...)
     """
 
-    def __init__(self, plain: PlainFunctions) -> None:
+    def __init__(self, plain: PlainFunctions, eager: Container[str]) -> None:
+        self._eager = eager
         self._functions, self._users = [user.function for user in plain.users], plain.users
         self.note: Note | None = None  # the proof
         self.notes: list[Note] = []  # for the flat view: that, or else loose ones
@@ -44,10 +47,21 @@ class Watch:
                 self.obstacle, self.loose_obstacle = f"they reach {unproven}", ""
         if (is_needed or not runs) and not self.loose_obstacle:
             try:
-                return take_loose_note(self._functions, is_needed=is_needed)
+                return self._loose_note(is_needed)
             except Unproven as unproven:
                 self.loose_obstacle = f"they reach {unproven}" if is_needed else ""
         return None
+
+    def _loose_note(self, is_needed: bool) -> Note:
+        try:
+            return take_loose_note(self._functions, is_needed=is_needed)
+        except Unproven:
+            if not any(user.name in self._eager or user.needs.custom_functions for user in self._users):
+                raise
+        compiled, eager = (
+            [user.function for user in self._users if (user.name in self._eager) == is_eager] for is_eager in (0, 1)
+        )
+        return take_note_beside_live_code(compiled, eager, is_needed)
 
     def confirm(self, note: Note | None, is_steady: bool, is_live: bool) -> None:
         """`is_live` says that callbacks run the functions too, and so will go on changing what this run has changed."""

@@ -52,9 +52,18 @@ def take_loose_note(roots: Iterable[Any], whole: Iterable[Any] = (), is_needed: 
         return _LooseReach(Note(True, is_needed)).walk_twice(roots, list(whole))
 
 
+def take_note_beside_live_code(compiled: Iterable[Any], eager: Iterable[Any], is_needed: bool) -> Note:
+    """The same, but eager functions and custom Functions may read from outside, as callbacks run them at each point."""
+    with reading():
+        note = _LooseReach(Note(True, is_needed), list(eager)).walk_twice(compiled, [])
+    note.misses_live_inputs = True
+    return note
+
+
 class _LooseReach(Reach):
-    def __init__(self, note: Note) -> None:
+    def __init__(self, note: Note, live: list[Any] | None = None) -> None:
         super().__init__(note)
+        self._live = live
         self._seen[id(sys.modules)] = sys.modules
         self._is_first_walk, self._is_in_libraries, self._hides_names = True, False, False
         self._library_tables: dict[int, Mapping[str, Any]] = {}  # of modules and classes, by `id`
@@ -68,7 +77,7 @@ class _LooseReach(Reach):
             del self._seen[id(value)]
         self._is_first_walk, self._usual = False, self._rest
         self._hides_names |= bool(whole)
-        self.walk([*self._put_off, *whole])
+        self.walk([*self._put_off, *whole, *(self._live or ())])
         self._is_in_libraries = True
         for count, function in enumerate(self._unread, 1):  # the list grows meanwhile, so the nearest come first
             self._library_code(function)
@@ -183,6 +192,8 @@ class _LooseReach(Reach):
             self._library_table(vars(module))
 
     def _class_as_a_value(self, kind: type) -> None:
+        if self._live is not None and issubclass(kind, torch.autograd.Function) and self._put_off_once(kind):
+            return
         if not inert.is_inert(kind) and is_library(inert.home_of(kind)):
             self._require_no_reader(kind)
         super()._class_as_a_value(kind)

@@ -176,6 +176,7 @@ class Note:
 
     def __init__(self, is_loose: bool = False, is_needed: bool = False) -> None:
         self.usual, self.rest, self.is_loose = Facts(), Facts(), is_loose
+        self.misses_live_inputs = False  # whether code that callbacks run reads something that is not noted
         self.kept_alive: list[Any] = []  # such as the tensors' memory
         self.bytes, self._most_bytes = 0, MOST_NEEDED_BYTES if is_needed else MOST_BYTES
 

@@ -310,6 +310,32 @@ def test_a_file_is_read_at_each_callback_and_that_is_announced(way, tmp_path, mo
             assert_follows(problem, lambda value: path.write_text(str(value)))
 
 
+@pytest.mark.parametrize("engine", ["auto", "eager"])
+def test_a_simulator_that_reads_a_file_runs_once_a_point_and_follows_it(engine, tmp_path):
+    (path := tmp_path / "gain").write_text("1")
+    calls = []
+
+    class Simulator(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            calls.append(1)
+            ctx.gain = float(path.read_text())
+            return ctx.gain * x
+
+        @staticmethod
+        def backward(ctx, weight):
+            return ctx.gain * weight
+
+    problem = nb.Problem(lambda x: squares(Simulator.apply(x)), X, engine=engine)
+    problem.objective(X), problem.gradient(X), calls.clear()
+    for shift in (1, 2, 3):
+        problem.objective(X + shift), problem.gradient(X + shift)
+    assert len(calls) == 3
+    assert problem.objective(X) == 4
+    path.write_text("3")
+    assert problem.objective(X) == 36
+
+
 @pytest.mark.cuda
 def test_tensors_on_a_gpu_are_followed(device):
     gain, factor = torch.ones(2, dtype=torch.float64, device=device)

@@ -23,9 +23,9 @@ from nlpbridge.pytorch.torch_internals import never_compiled
 
 OBJECTIVE, GRADIENT, CONSTRAINTS, JACOBIAN, HESSIAN = (1 << k for k in range(5))
 ANY = -1  # for what is no part of a round
-WHOLE_COMPARISONS = 50  # calls after a change, before rounds count
-BULKY_COMPARISONS = 4  # the same for a note that is paced; and how many it allows in a row
-BULKY_SHARE = 0.03  # of the time
+# After a change, each call compares everything until this many calls or bytes have gone by, and for the FEW at least.
+MOST_WHOLE_COMPARISONS, MOST_WHOLE_BYTES, FEW_COMPARISONS = 50, 2**23, 4
+BULKY_SHARE = 0.03  # of the time, for a note that is paced
 SECONDS_BEFORE_WARNING, CALLS_BEFORE_WARNING = 0.1, 50  # spent on looking without a note
 
 
@@ -41,7 +41,7 @@ class _Paced:
             return self._facts.hold(with_contents=False)
         holds = self._facts.hold()
         pause = (time.perf_counter() - started) / BULKY_SHARE
-        self._due = max(self._due, started - BULKY_COMPARISONS * pause) + pause
+        self._due = max(self._due, started - FEW_COMPARISONS * pause) + pause
         return holds
 
 
@@ -113,8 +113,8 @@ class FlatView:
         bound = _Bound(model, model.capture, own, own.evaluator(params), every, usual, obstacle, misses_live_inputs)
         if obstacle is not None and self._bound is not None and self._bound.own is own:
             self._announce_when_slow(obstacle, time.perf_counter() - started)
-        is_bulky = any(note.bytes > MOST_BYTES for note in notes)
-        self._whole_comparisons = BULKY_COMPARISONS if is_bulky else WHOLE_COMPARISONS
+        affordable = MOST_WHOLE_BYTES // (1 + sum(note.bytes for note in notes))
+        self._whole_comparisons = min(max(affordable, FEW_COMPARISONS), MOST_WHOLE_COMPARISONS)
         self._bound, self._called = bound, ANY
         return bound
 

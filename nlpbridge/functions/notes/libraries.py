@@ -22,9 +22,9 @@ _OUTSIDE = names("time posix nt socket _socket subprocess urllib http requests h
 TRANSPARENT = (FIXED - _OUTSIDE) | {""}  # their objects in C show their state to the garbage collector
 _READERS = re.compile(
     r"(open|read|load|fetch)(_.*|txt|mat|lines?)?|seek|from_?(file|regex)|genfromtxt|memmap|exists|is_?file|stat|glob"
-    r"|getmtime|getenv|now|today|import_module"
+    r"|getmtime|getenv|now|today|input|import_module|__import__"
 )
-_READS_ANY_GLOBAL = (eval, exec, globals, __import__, input)
+REACH_ANY_GLOBAL = names("eval exec globals")
 COMPUTE_NAMES = names("getattr hasattr setattr delattr vars dir attrgetter methodcaller asdict astuple copy deepcopy")
 
 
@@ -32,7 +32,7 @@ def reads_from_outside(routine: Any) -> bool:
     """For a library's function or class."""
     name, package = routine.__name__, inert.package_of(routine)
     is_a_solve = (package, name) == ("nlpbridge", "solve")
-    return package in _OUTSIDE or bool(_READERS.fullmatch(name)) or routine in _READS_ANY_GLOBAL or is_a_solve
+    return package in _OUTSIDE or bool(_READERS.fullmatch(name)) or is_a_solve
 
 
 def is_library(module: str) -> bool:

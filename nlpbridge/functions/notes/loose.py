@@ -30,6 +30,7 @@ from nlpbridge.functions.notes.bytecode import names_in
 from nlpbridge.functions.notes.libraries import (
     COMPUTE_NAMES,
     FIXED,
+    REACH_ANY_GLOBAL,
     STATELESS,
     TRANSPARENT,
     is_library,
@@ -172,7 +173,11 @@ class _LooseReach(Reach):
 
     def _code(self, function: types.FunctionType) -> None:
         super()._code(function)
-        if names_in(function.__code__).obstacle == "a relative import":
+        found = names_in(function.__code__)
+        if any(chain[0] in REACH_ANY_GLOBAL for chain in found.chains):
+            self._own_tables.append(function.__globals__)
+            self._hides_names = True
+        if found.obstacle == "a relative import":
             package = inert.package_of(function)
             self._waiting += [module for name, module in sys.modules.items() if name.partition(".")[0] == package]
 

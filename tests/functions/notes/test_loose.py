@@ -140,6 +140,13 @@ def was_made_by_exec():
 
 
 @case
+def evaluates_a_formula():
+    module = module_of("def read():\n    return eval('plant.motor.spec.gain')", plant=Plain())
+    module.plant.motor = types.SimpleNamespace(spec=types.SimpleNamespace(gain=1.0))
+    return module.read, lambda value: setattr(module.plant.motor.spec, "gain", value)
+
+
+@case
 def is_local_to_a_thread():
     return attribute_of(threading.local(), lambda owner: owner.gain)
 

@@ -102,7 +102,7 @@ def test_the_backward_pass_reuses_factors_and_factorises_where_they_do_not_serve
     assert kind in shelves[-1].labels[:, shelf.KIND] and shelves[-1].labels[:, shelf.KIND].all()
     reused, has_factorised = gradient()
     assert not has_factorised and torch.equal(gradient()[0], reused)
-    shelves[-1].numbers[::2] *= 3
+    shelves[-1].numbers[::2] = 3.0
     shelves[-1].labels[1, shelf.KIND] = shelf.EMPTY
     afresh, has_factorised = gradient()
     assert has_factorised and not alone

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nlpbridge.jit.arrays import copy
 from nlpbridge.jit.subset import Floats, Ints, Longs
 from nlpbridge.linalg.analysis import Tree
 from nlpbridge.linalg.multifrontal import DONE, INDICES_FULL, PANELS_FULL, System
@@ -45,7 +46,7 @@ def put_replayed(shelf: Shelf, slot: int, sequence: Sequence) -> None:
     """For factors by the standard pivots."""
     count = sequence.standard.column_start[sequence.system.tree.size]
     if count <= shelf.number_width:
-        _copy(sequence.factors.lower, 0, shelf.numbers, slot * shelf.number_width, count)
+        copy(sequence.factors.lower, 0, shelf.numbers, slot * shelf.number_width, count)
         shelf.labels[slot * LABELS + KIND], shelf.labels[slot * LABELS + NUMBER_COUNT] = REPLAYED, count
 
 
@@ -54,7 +55,7 @@ def take_replayed(shelf: Shelf, slot: int, sequence: Sequence) -> int:
     plan, count = sequence.standard, shelf.labels[slot * LABELS + NUMBER_COUNT]
     if not plan.block_count[0] or plan.column_start[sequence.system.tree.size] != count:
         return 0
-    _copy(shelf.numbers, slot * shelf.number_width, sequence.factors.lower, 0, count)
+    copy(shelf.numbers, slot * shelf.number_width, sequence.factors.lower, 0, count)
     sequence.counts[IN_USE] = STANDARD
     return 1
 
@@ -66,9 +67,9 @@ def put_searched(shelf: Shelf, slot: int, system: System) -> None:
     if 2 * size + count > shelf.number_width or 3 * fronts + rows > shelf.index_width:
         return
     first, at = slot * shelf.number_width, slot * shelf.index_width
-    _copy(f.inverse, 1, shelf.numbers, first, size)
-    _copy(f.coupling, 1, shelf.numbers, first + size, size)
-    _copy(f.panels, 0, shelf.numbers, first + 2 * size, count)
+    copy(f.inverse, 1, shelf.numbers, first, size)
+    copy(f.coupling, 1, shelf.numbers, first + size, size)
+    copy(f.panels, 0, shelf.numbers, first + 2 * size, count)
     for front in range(fronts):
         shelf.indices[at], shelf.indices[at + 1] = f.eliminated[front], f.rows[front]
         shelf.indices[at + 2], at = f.indices_at[front], at + 3
@@ -84,17 +85,12 @@ def take_searched(shelf: Shelf, slot: int, system: System) -> int:
     count, rows = shelf.labels[slot * LABELS + NUMBER_COUNT], shelf.labels[slot * LABELS + INDEX_COUNT]
     if count > f.panels_capacity or rows > f.indices_capacity:
         return PANELS_FULL if count > f.panels_capacity else INDICES_FULL
-    _copy(shelf.numbers, first, f.inverse, 1, size)
-    _copy(shelf.numbers, first + size, f.coupling, 1, size)
-    _copy(shelf.numbers, first + 2 * size, f.panels, 0, count)
+    copy(shelf.numbers, first, f.inverse, 1, size)
+    copy(shelf.numbers, first + size, f.coupling, 1, size)
+    copy(shelf.numbers, first + 2 * size, f.panels, 0, count)
     for front in range(system.tree.front_count):
         f.eliminated[front], f.rows[front] = shelf.indices[at], shelf.indices[at + 1]
         f.indices_at[front], at = shelf.indices[at + 2], at + 3
     for row in range(rows):
         f.indices[row] = shelf.indices[at + row]
     return DONE
-
-
-def _copy(source: Floats, first: int, target: Floats, to: int, count: int) -> None:
-    for k in range(count):
-        target[to + k] = source[first + k]

@@ -53,10 +53,8 @@ class Capture:
         self.shapes = {name: node.shape for name, node in self.recording.results.items()}
         self.assumptions = Assumptions(self.recording.assumptions, params)
         self.survey = survey_of(self.recording)  # of its kinks, if it has any
-        self.watch, self.needs_autograd = (
-            Watch(self.plain, self.recording.not_compiled),
-            bool(self.recording.not_compiled),
-        )
+        self.watch = Watch(self.plain, self.recording.not_compiled)
+        self.needs_autograd = bool(self.recording.not_compiled)
         self._compilation: Callable[[], Compilation | None] = weakref.ref(compilation)
         self._has_agreed = False  # whether its values were those of a plain run, at the end of some solve
         self._derived: dict[tuple[tuple[str, ...], Hashable], Any] = {}

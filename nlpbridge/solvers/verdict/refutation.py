@@ -140,10 +140,8 @@ class Searches:
             direction = self._weakest_direction(2) if system.is_flat() else None
         if direction is None:
             return None
-        points = FlatDirections(here, self.unknowns, system, self._least_gain, self._check_clock).lower_points(
-            direction
-        )
-        return self.lowest(map(self._onto_the_held_rows, points), SADDLE)
+        flat = FlatDirections(here, self.unknowns, system, self._least_gain, self._check_clock)
+        return self.lowest(map(self._onto_the_held_rows, flat.lower_points(direction)), SADDLE)
 
     def _onto_the_held_rows(self, x: Vector) -> Vector:
         """Chord steps, with the Jacobian at the point that is judged."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from nlpbridge.jit.arrays import copy
 from nlpbridge.loops.band import add_multiple
-from nlpbridge.loops.ode.integrator.workspace import OdeWorkspace, copy, evaluate, fill
+from nlpbridge.loops.ode.integrator.workspace import OdeWorkspace, evaluate, fill
 
 NUDGE = 1e-7  # relative
 

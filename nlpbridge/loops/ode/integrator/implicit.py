@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import math
 
+from nlpbridge.jit.arrays import copy
 from nlpbridge.jit.procedures import call
 from nlpbridge.jit.subset import Floats
 from nlpbridge.loops import band
 from nlpbridge.loops.band import Band
 from nlpbridge.loops.ode.integrator.tolerances import scaled_error, set_allowed, unit
-from nlpbridge.loops.ode.integrator.workspace import CONTRACTION, LAST_STEP, OdeWorkspace, copy, evaluate, fill, span
+from nlpbridge.loops.ode.integrator.workspace import CONTRACTION, LAST_STEP, OdeWorkspace, evaluate, fill, span
 
 MOST_ITERATIONS = 16
 SLOWEST = 0.5  # the contraction at which an iteration is given up

@@ -15,12 +15,13 @@ from __future__ import annotations
 
 import math
 
+from nlpbridge.jit.arrays import copy
 from nlpbridge.jit.procedures import call
 from nlpbridge.loops.ode.integrator import workspace as at
 from nlpbridge.loops.ode.integrator.explicit import NUDGE
 from nlpbridge.loops.ode.integrator.implicit import lagrange
 from nlpbridge.loops.ode.integrator.tolerances import unit
-from nlpbridge.loops.ode.integrator.workspace import DEEPEST, MOVING, OdeWorkspace, copy, fill, is_finite, span
+from nlpbridge.loops.ode.integrator.workspace import DEEPEST, MOVING, OdeWorkspace, fill, is_finite, span
 
 EXPLICIT_SURPRISE, IMPLICIT_SURPRISE = 4.0, 16.0  # an error estimate beside the one expected
 FORGETTING = 0.7  # of the expectation, in a step

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 
-from nlpbridge.jit.procedures import call
+from nlpbridge.jit.arrays import copy
 from nlpbridge.loops.ode.integrator.tolerances import FLOOR, unit
 from nlpbridge.loops.ode.integrator.workspace import (
     COMPARED,
@@ -21,7 +21,7 @@ from nlpbridge.loops.ode.integrator.workspace import (
     MARKS,
     SAMPLES,
     OdeWorkspace,
-    copy,
+    call_at,
     fill,
 )
 
@@ -65,7 +65,7 @@ def longest_step(w: OdeWorkspace, s: float, h: float) -> float:
 
 
 def _mark(w: OdeWorkspace, s: float) -> None:
-    _call_at(w, s, w.marks.compute)
+    call_at(w, w.marks.compute, s, w.y, 0)
 
 
 def _clear_up_to(w: OdeWorkspace, s: float) -> None:
@@ -128,10 +128,4 @@ def _stands_out(w: OdeWorkspace, s: float, h: float) -> int:
 
 
 def _call_rate(w: OdeWorkspace, s: float) -> None:
-    _call_at(w, s, w.rate.values)
-
-
-def _call_at(w: OdeWorkspace, s: float, procedure: int) -> None:
-    copy(w.y, 0, w.rate.point, 0, w.n)
-    w.rate.point[w.n] = s
-    call(procedure)
+    call_at(w, w.rate.values, s, w.y, 0)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
+from nlpbridge.jit.arrays import copy
 from nlpbridge.jit.subset import Floats
 from nlpbridge.loops import band
 from nlpbridge.loops.band import add_multiple
 from nlpbridge.loops.ode.integrator.implicit import factorise, weight
-from nlpbridge.loops.ode.integrator.workspace import NONE, OdeWorkspace, StepTangents, copy, differentiate, fill
+from nlpbridge.loops.ode.integrator.workspace import NONE, OdeWorkspace, StepTangents, differentiate, fill
 
 
 def linearise(w: OdeWorkspace, s: float, h: float) -> int:

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import math
 
+from nlpbridge.jit.arrays import copy
 from nlpbridge.loops.band import add_multiple
 from nlpbridge.loops.ode.integrator import implicit
 from nlpbridge.loops.ode.integrator import workspace as at
 from nlpbridge.loops.ode.integrator.linearised import linearise, push
 from nlpbridge.loops.ode.integrator.tolerances import TINY, unit
-from nlpbridge.loops.ode.integrator.workspace import OdeWorkspace, copy, fill
+from nlpbridge.loops.ode.integrator.workspace import OdeWorkspace, fill
 
 REST = 1e-4  # the most that any entry moves in a step, beside its peak
 SLACK, TIGHTEST = 100.0, 1e-9  # the probe's tolerance, beside rtol and at the least

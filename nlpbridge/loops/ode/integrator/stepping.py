@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 
+from nlpbridge.jit.arrays import copy
 from nlpbridge.jit.subset import Floats
 from nlpbridge.loops.ode.integrator import explicit, implicit, jumps, landmarks, probe, tolerances
 from nlpbridge.loops.ode.integrator import workspace as at
-from nlpbridge.loops.ode.integrator.workspace import OdeWorkspace, copy, fill, hold, is_finite, record, span
+from nlpbridge.loops.ode.integrator.workspace import OdeWorkspace, fill, hold, is_finite, record, span
 
 RUNG = 2**-0.25  # the ratio of neighbouring lengths
 # None of these lies on a rung, where rounding would decide between two lengths.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nlpbridge.jit.arrays import copy
 from nlpbridge.jit.procedures import call
 from nlpbridge.jit.subset import Flags, Floats, Longs, floats_at
 from nlpbridge.loops.band import add_multiple
@@ -22,7 +23,6 @@ from nlpbridge.loops.ode.integrator.workspace import (
     NONE,
     OdeWorkspace,
     StepTangents,
-    copy,
     differentiate,
     fill,
     hold,

@@ -16,6 +16,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from nlpbridge.irregular import irregular
+from nlpbridge.jit.arrays import copy
 from nlpbridge.jit.plans import Calls, bind, scratch
 from nlpbridge.jit.procedures import call
 from nlpbridge.jit.routines import C_LIBRARY, c_address, entry_address
@@ -314,21 +315,22 @@ def evaluate(w: OdeWorkspace, s: float, states: Floats, at: int, rates: Floats) 
     """Put the rate of the state at `states[at:]` into `rates[at:]`. Returns whether both are finite."""
     if not is_finite(states, at, w.n):
         return 0
-    _call_rate(w, s, states, at)
+    call_at(w, w.rate.values, s, states, at)
     copy(w.rate.out, 0, rates, at, w.n)
     return is_finite(rates, at, w.n)
 
 
 def differentiate(w: OdeWorkspace, s: float, states: Floats, at: int) -> None:
     """Fill the rate's `entries`."""
-    _call_rate(w, s, states, at)
+    call_at(w, w.rate.values, s, states, at)
     call(w.rate.jacobian)
 
 
-def _call_rate(w: OdeWorkspace, s: float, states: Floats, at: int) -> None:
+def call_at(w: OdeWorkspace, procedure: int, s: float, states: Floats, at: int) -> None:
+    """Put the state at `states[at:]` and `s` into the point, and call a procedure that reads it."""
     copy(states, at, w.rate.point, 0, w.n)
     w.rate.point[w.n] = s
-    call(w.rate.values)
+    call(procedure)
 
 
 def record(w: OdeWorkspace, interval: int, s: float, h: float) -> int:
@@ -353,11 +355,6 @@ def record(w: OdeWorkspace, interval: int, s: float, h: float) -> int:
 def free_tape(w: OdeWorkspace) -> None:
     call_address(w.free, w.words[TAPE])
     w.words[TAPE] = w.words[CAPACITY] = 0
-
-
-def copy(source: Floats, at: int, target: Floats, to: int, count: int) -> None:
-    for k in range(count):
-        target[to + k] = source[at + k]
 
 
 def fill(target: Floats, count: int, value: float) -> None:
